@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.25)
+project(Fuseline VERSION 0.1.0 LANGUAGES C CXX)
+
+option(FUSELINE_PYTHON "Build the Python extension" OFF)
+option(FUSELINE_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(LLVM 19.1 CONFIG QUIET HINTS /usr/lib/llvm-19)
+find_package(fmt QUIET)
+find_package(CLI11 QUIET)
+find_package(nlohmann_json QUIET)
+find_package(Threads REQUIRED)
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)
+if(NOT (LLVM_FOUND AND fmt_FOUND AND CLI11_FOUND AND nlohmann_json_FOUND AND DLPACK_INCLUDE_DIR))
+  message(FATAL_ERROR
+    "Fuseline needs LLVM 19, fmt, CLI11, nlohmann-json and DLPack. On Debian, run `make packages` or\n"
+    "  apt-get install llvm-19-dev libfmt-dev libcli11-dev nlohmann-json3-dev libdlpack-dev")
+endif()
+
+# Contraction would change the rounding of the interpreter and of the math functions' constants.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(fuseline STATIC ${core_sources})
+add_library(Fuseline::fuseline ALIAS fuseline)
+target_compile_features(fuseline PUBLIC cxx_std_20)
+target_include_directories(fuseline PUBLIC include src)
+target_include_directories(fuseline SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE LLVM nlohmann_json::nlohmann_json Threads::Threads)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
+add_executable(fuseline_cli ${cli_sources})
+set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH_USE_LINK_PATH ON)
+target_compile_definitions(fuseline_cli PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(fuseline_cli PRIVATE fuseline CLI11::CLI11)
+
+if(FUSELINE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FUSELINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

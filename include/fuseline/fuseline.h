@@ -1,0 +1,18 @@
+#pragma once
+
+/// Fuseline's C++ interface:
+///
+///     const fuseline::Graph graph = fuseline::load("model.ir");
+///     const fuseline::Program program = fuseline::compile(graph, {input});
+///     const fuseline::Tensor output = program({input})[0].as<fuseline::Tensor>();
+///
+/// `docs/cpp.md` lists the names that are public. The others in these headers may change.
+
+#include "executor/program.h"
+#include "formats/graph_file.h"
+#include "interp/interpreter.h"
+#include "ir/graph.h"
+#include "ir/parser.h"
+#include "passes/passes.h"
+#include "support/error.h"
+#include "tensor/tensor.h"

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "ir/graph.h"
+
+namespace fuseline::python {
+
+namespace nb = nanobind;
+
+/// What Python holds of a graph. Handles to its parts keep it alive too.
+struct GraphHandle {
+  std::shared_ptr<Graph> graph;
+
+  static GraphHandle of(Graph graph) { return {std::make_shared<Graph>(std::move(graph))}; }
+};
+
+void bind_graph(nb::module_& module);
+void bind_program(nb::module_& module);
+
+}  // namespace fuseline::python

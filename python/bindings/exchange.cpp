@@ -1,0 +1,257 @@
+#include "exchange.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "dlpack.h"
+#include "support/error.h"
+#include "support/ranges.h"
+
+namespace fuseline::python {
+namespace {
+
+/// A class of a library that Fuseline never imports itself. It is looked up once that is there.
+class LazyClass {
+ public:
+  constexpr LazyClass(const char* module, const char* name) : module_(module), name_(name) {}
+
+  PyTypeObject* get() {
+    if (const nb::handle module = type_ ? nb::handle() : imported_module(module_); module && nb::hasattr(module, name_)) {
+      type_ = reinterpret_cast<PyTypeObject*>(nb::object(module.attr(name_)).release().ptr());
+    }
+    return type_;
+  }
+
+  bool has_instance(nb::handle object) { return get() && PyObject_TypeCheck(object.ptr(), type_); }
+
+ private:
+  const char* module_;
+  const char* name_;
+  PyTypeObject* type_ = nullptr;
+};
+
+constinit LazyClass torch_tensor("torch", "Tensor");
+constinit LazyClass torch_device("torch", "device");
+constinit LazyClass numpy_array("numpy", "ndarray");
+constinit LazyClass numpy_scalar("numpy", "generic");
+
+/// PyTorch's C functions for DLPack, or null if this release lacks them.
+const dlpack::ExchangeApi* torch_api() {
+  static const auto* api = []() -> const dlpack::ExchangeApi* {
+    const nb::object capsule = nb::getattr(nb::handle(reinterpret_cast<PyObject*>(torch_tensor.get())), "__dlpack_c_exchange_api__", nb::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+    const auto* found = static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    return found->version.major == dlpack::kMajorVersion && found->view_object ? found : nullptr;
+  }();
+  return api;
+}
+
+DLDataType to_dlpack(DType dtype) {
+  uint8_t code = is_floating(dtype) ? kDLFloat : kDLInt;
+  if (dtype == DType::kBool) code = dlpack::kBoolCode;
+  if (dtype == DType::kUInt8) code = kDLUInt;
+  if (dtype == DType::kBFloat16) code = kDLBfloat;
+  return {code, static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+[[noreturn]] void refuse(nb::handle object, const char* attribute) {
+  fail<Unsupported>("a tensor whose {} is {} is not supported", attribute, nb::str(nb::object(object.attr(attribute))).c_str());
+}
+
+/// The owner of an imported tensor owns nothing, and points to the Python object.
+Tensor borrow(nb::handle object, const DLTensor& from) {
+  if (from.device.device_type != kDLCPU) refuse(object, "device");
+  for (const DTypeInfo& entry : kDTypes) {
+    const DLDataType dtype = to_dlpack(entry.dtype);
+    if (dtype.code != from.dtype.code || dtype.bits != from.dtype.bits) continue;
+    return {entry.dtype, Dims(from.shape, from.shape + from.ndim), Dims(from.strides, from.strides + from.ndim),
+            static_cast<char*>(from.data) + from.byte_offset, std::shared_ptr<void>(std::shared_ptr<void>(), object.ptr())};
+  }
+  refuse(object, "dtype");
+}
+
+/// Through the Python protocols, which is slower than `torch_api`.
+Tensor borrow_slowly(nb::handle object, nb::handle exporter) {
+  nb::ndarray<nb::ro> array;
+  if (!nb::try_cast(exporter, array, false)) refuse(object, "dtype");
+  return borrow(object, {const_cast<void*>(array.data()), {static_cast<DLDeviceType>(array.device_type()), 0},
+                         static_cast<int>(array.ndim()), {array.dtype().code, array.dtype().bits, 1},
+                         const_cast<int64_t*>(array.shape_ptr()), const_cast<int64_t*>(array.stride_ptr()), 0});
+}
+
+bool is_borrowed(const Tensor& tensor) { return tensor.owner().use_count() == 0; }
+
+template <class Library>
+nb::object to_ndarray(const Tensor& tensor) {
+  const nb::capsule owner(new Tensor(tensor), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+  const std::vector<size_t> sizes(tensor.sizes().begin(), tensor.sizes().end());
+  const DLDataType dtype = to_dlpack(tensor.dtype());
+  return nb::ndarray<Library>(tensor.data(), sizes.size(), sizes.data(), owner, tensor.strides().data(),
+                              {dtype.code, dtype.bits, 1}, nb::device::cpu::value).cast();
+}
+
+nb::object to_torch(const Tensor& tensor) {
+  if (!torch_api()) return to_ndarray<nb::pytorch>(tensor);
+  struct Holder {
+    dlpack::ManagedTensor managed;
+    std::shared_ptr<void> owner;
+  };
+  // PyTorch copies the sizes and strides before this returns.
+  auto* holder = new Holder{{.version = {dlpack::kMajorVersion, 0},
+                             .deleter = [](dlpack::ManagedTensor* self) { delete static_cast<Holder*>(self->manager); },
+                             .tensor = {tensor.data(), {kDLCPU, 0}, static_cast<int>(tensor.sizes().size()), to_dlpack(tensor.dtype()),
+                                        const_cast<int64_t*>(tensor.sizes().data()), const_cast<int64_t*>(tensor.strides().data()), 0}},
+                            tensor.owner()};
+  holder->managed.manager = holder;
+  void* object = nullptr;
+  if (torch_api()->managed_to_object(&holder->managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
+}
+
+}  // namespace
+
+nb::handle imported_module(const char* name) { return PyDict_GetItemString(PyImport_GetModuleDict(), name); }
+
+bool Exchange::is_tensor(nb::handle object) { return torch_tensor.has_instance(object) || numpy_array.has_instance(object); }
+
+Tensor Exchange::import_torch(nb::handle object) {
+  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  wants_gradients |= nb::getattr(object, requires_grad).is(Py_True);
+  if (nb::steal(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(Py_True)) {
+    object = copies_.emplace_back(object.attr("resolve_neg")());
+  }
+  if (!torch_api()) return borrow_slowly(object, object.attr("detach")());
+
+  DLTensor view{};
+  if (torch_api()->view_object(object.ptr(), &view) != 0) {
+    const nb::python_error cause;
+    const std::string text = nb::str(cause.value()).c_str();
+    fail<Unsupported>("a tensor is not a plain, strided one on the CPU: {}", text.substr(0, text.find('\n')));
+  }
+  Tensor tensor = borrow(object, view);
+  require<Unsupported>(tensor.data() || tensor.numel() == 0, "a tensor has no memory of its own");
+  return tensor;
+}
+
+Tensor Exchange::import_array(nb::handle object) {
+  const bool is_plain = nb::cast<bool>(object.attr("flags").attr("aligned")) && nb::cast<bool>(object.attr("dtype").attr("isnative"));
+  if (is_plain) {
+    Tensor tensor = borrow_slowly(object, object);
+    if (all_of(tensor.strides(), [](int64_t stride) { return stride >= 0; })) return tensor;
+  }
+  object = copies_.emplace_back(object.attr("astype")(object.attr("dtype").attr("newbyteorder")("="), "C"));
+  return borrow_slowly(object, object);
+}
+
+Tensor Exchange::import_tensor(nb::handle object) {
+  const bool is_torch = torch_tensor.has_instance(object);
+  if (library_ == Library::kUnknown) library_ = is_torch ? Library::kTorch : Library::kNumpy;
+  return is_torch ? import_torch(object) : import_array(object);
+}
+
+Datum Exchange::import(nb::handle object, int depth) {
+  require(depth < kMaxNesting, "an argument is nested more than {} deep", kMaxNesting);
+  if (is_tensor(object)) return import_tensor(object);
+  if (object.is_none()) return {};
+  if (PyBool_Check(object.ptr())) return object.is(Py_True);
+  if (PyFloat_Check(object.ptr())) return PyFloat_AsDouble(object.ptr());
+  if (PyUnicode_Check(object.ptr())) return nb::cast<std::string>(object);
+  if (PyLong_Check(object.ptr())) {
+    int overflow = 0;
+    const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+    require(overflow == 0, "an int does not fit in 64 bits");
+    return value;
+  }
+  if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) {
+    // A copy, since another thread may change a list while the call runs.
+    std::vector<Datum> items;
+    for (const nb::handle item : nb::object(copies_.emplace_back(nb::tuple(object)))) items.push_back(import(item, depth + 1));
+    return PyList_Check(object.ptr()) ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
+  }
+  if (nb::isinstance<Weight>(object)) return nb::cast<const Weight&>(object).tensor;
+  if (numpy_scalar.has_instance(object)) return import(object.attr("item")(), depth + 1);
+  if (torch_device.has_instance(object)) return Device{nb::str(object).c_str()};
+  fail("a graph cannot take a value of type {}", nb::inst_name(object).c_str());
+}
+
+std::vector<Datum> Exchange::import_all(const nb::tuple& objects) {
+  std::vector<Datum> values;
+  values.reserve(objects.size());
+  for (const nb::handle object : objects) values.push_back(import(object));
+  return values;
+}
+
+nb::object Exchange::export_new(const Tensor& tensor) const {
+  if (library_ == Library::kTorch || (library_ == Library::kUnknown && torch_tensor.get())) return to_torch(tensor);
+  require<Unsupported>(tensor.dtype() != DType::kBFloat16, "NumPy has no bfloat16; pass PyTorch tensors");
+  return to_ndarray<nb::numpy>(tensor);
+}
+
+nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
+  const Tensor whole = import_tensor(base);
+  if (whole.data() == tensor.data() && whole.sizes() == tensor.sizes() && whole.strides() == tensor.strides()) {
+    return nb::borrow(base);
+  }
+  if (!torch_tensor.has_instance(base)) {
+    const auto release = [held = base.inc_ref()](void*) {
+      const nb::gil_scoped_acquire acquire;
+      held.dec_ref();
+    };
+    nb::object view = to_ndarray<nb::numpy>({tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(), std::shared_ptr<void>(tensor.data(), release)});
+    view.attr("flags").attr("writeable") = base.attr("flags").attr("writeable");
+    return view;
+  }
+  const int64_t offset = (static_cast<char*>(tensor.data()) - static_cast<char*>(whole.data())) / size_of(tensor.dtype());
+  return base.attr("as_strided")(tensor.sizes(), tensor.strides(), nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
+}
+
+void Exchange::count_views(const Datum& output) {
+  if (output.items()) {
+    for (const Datum& item : *output.items()) count_views(item);
+  }
+  if (!output.is<Tensor>() || is_borrowed(output.as<Tensor>())) return;
+  const auto& tensor = output.as<Tensor>();
+  const char* block = static_cast<char*>(tensor.owner().get());
+  Shared& shared = shared_[block];
+  ++shared.views;
+  shared.elements = std::max(shared.elements, (static_cast<char*>(tensor.data()) - block) / size_of(tensor.dtype()) + tensor.span());
+}
+
+nb::object Exchange::export_tensor(const Tensor& tensor) {
+  if (is_borrowed(tensor)) return view_of(static_cast<PyObject*>(tensor.owner().get()), tensor);
+  const auto found = shared_.find(tensor.owner().get());
+  if (found == shared_.end() || found->second.views == 1 || tensor.numel() == 0) return export_new(tensor);
+  Shared& shared = found->second;
+  if (!shared.base) shared.base = export_new({tensor.dtype(), {shared.elements}, {1}, tensor.owner().get(), tensor.owner()});
+  return view_of(shared.base, tensor);
+}
+
+nb::object Exchange::export_value(const Datum& output) {
+  if (output.is<Tensor>()) return export_tensor(output.as<Tensor>());
+  if (output.is<bool>()) return nb::bool_(output.as<bool>());
+  if (output.is<int64_t>()) return nb::int_(output.as<int64_t>());
+  if (output.is<double>()) return nb::float_(output.as<double>());
+  if (output.is<std::string>()) return nb::cast(output.as<std::string>());
+  if (output.is<Device>()) return nb::cast(output.as<Device>().name);
+  if (output.is<None>()) return nb::none();
+  nb::list items;
+  for (const Datum& item : *output.items()) items.append(export_value(item));
+  return output.is<List>() ? nb::object(items) : nb::tuple(items);
+}
+
+nb::tuple Exchange::export_all(const std::vector<Datum>& outputs) {
+  for (const Datum& output : outputs) count_views(output);
+  nb::list items;
+  for (const Datum& output : outputs) items.append(export_value(output));
+  return nb::tuple(items);
+}
+
+nb::object Exchange::export_outputs(const std::vector<Datum>& outputs) {
+  if (outputs.size() != 1) return outputs.empty() ? nb::none() : nb::object(export_all(outputs));
+  if (outputs[0].items()) count_views(outputs[0]);
+  return export_value(outputs[0]);
+}
+
+}  // namespace fuseline::python

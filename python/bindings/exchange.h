@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "bindings.h"
+
+namespace fuseline::python {
+
+/// A copy of a tensor that belongs to Fuseline.
+struct Weight {
+  Tensor tensor;
+};
+
+/// Moves the values of one call between Python and the core, without copying tensors. It must be
+/// used and destroyed with the GIL held, and outlive the tensors that it imports.
+class Exchange {
+ public:
+  /// Whether `object` is a PyTorch tensor or a NumPy array.
+  static bool is_tensor(nb::handle object);
+
+  Tensor import_tensor(nb::handle object);
+  Datum import(nb::handle object, int depth = 0);
+  std::vector<Datum> import_all(const nb::tuple& objects);
+
+  /// The outputs, as the same kind of tensor as the first that was imported. One that views an
+  /// import is a view of that object, and those that share memory share their storage.
+  nb::tuple export_all(const std::vector<Datum>& outputs);
+
+  /// A graph's outputs as Python has them: one as itself, several as a tuple, none as None.
+  nb::object export_outputs(const std::vector<Datum>& outputs);
+
+  /// Whether an imported tensor asks for gradients.
+  bool wants_gradients = false;
+
+ private:
+  enum class Library : uint8_t { kUnknown, kTorch, kNumpy };
+
+  /// A block of memory that several outputs view.
+  struct Shared {
+    int64_t elements = 0;
+    int views = 0;
+    nb::object base;
+  };
+
+  Tensor import_torch(nb::handle object);
+  Tensor import_array(nb::handle object);
+  void count_views(const Datum& output);
+  nb::object export_value(const Datum& output);
+  nb::object export_tensor(const Tensor& tensor);
+  nb::object export_new(const Tensor& tensor) const;
+  nb::object view_of(nb::handle base, const Tensor& tensor);
+
+  Library library_ = Library::kUnknown;
+  std::vector<nb::object> copies_;
+  std::map<const void*, Shared> shared_;
+};
+
+/// The module `name`, if the process has imported it.
+nb::handle imported_module(const char* name);
+
+}  // namespace fuseline::python

@@ -1,0 +1,75 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "exchange.h"
+#include "fuseline/fuseline.h"
+#include "ops/operator.h"
+#include "support/ranges.h"
+
+namespace fuseline::python {
+namespace {
+
+template <class E>
+nb::object bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
+  nb::object type = nb::steal(PyErr_NewExceptionWithDoc(fmt::format("fuseline.{}", name).c_str(), doc, base.ptr(), nullptr));
+  module.attr(name) = type;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* python_type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const E& error) {
+          // A message may quote bytes that are not UTF-8.
+          const std::string_view text = error.what();
+          PyErr_SetObject(static_cast<PyObject*>(python_type),
+                          nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")).ptr());
+        }
+      },
+      type.ptr());
+  return type;
+}
+
+void bind_errors(nb::module_& module) {
+  const nb::object base = bind_error<Error>(module, "Error", PyExc_RuntimeError, "The base of Fuseline's errors.");
+  bind_error<InvalidProgram>(module, "InvalidProgram", base, "The program, a file or the arguments are wrong.");
+  bind_error<Unsupported>(module, "Unsupported", base, "Fuseline lacks something that the program needs.");
+  bind_error<ExecutionError>(module, "ExecutionError", base, "A call failed on its data.");
+  bind_error<InternalError>(module, "InternalError", base, "A bug in Fuseline.");
+}
+
+nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
+  Exchange exchange;
+  const std::vector<Datum> arguments = exchange.import_all(args);
+  const Graph graph = handle.graph->clone();  // Another thread may edit the original.
+  std::vector<Datum> outputs;
+  {
+    const nb::gil_scoped_release release;
+    outputs = interpret(graph, arguments);
+  }
+  return exchange.export_outputs(outputs);
+}
+
+}  // namespace
+}  // namespace fuseline::python
+
+NB_MODULE(_core, module) {
+  using namespace fuseline;
+  using namespace fuseline::python;
+  module.attr("__version__") = FUSELINE_VERSION;
+  bind_errors(module);
+  bind_graph(module);
+  bind_program(module);
+
+  module.def("parse", [](std::string_view text) { return GraphHandle::of(parse(text)); }, nb::arg("text"),
+             "Reads a graph from TorchScript's IR text.");
+  module.def("load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); }, nb::arg("path"),
+             "Reads NAME.ir, with its weights from NAME.safetensors.");
+  module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
+  module.def("run_pass", [](std::string_view name, const GraphHandle& handle) {
+    handle.graph->lint();
+    return passes::named(name).run(*handle.graph);
+  });
+  module.def("schemas", [] { return mapped(all_operators(), [](const Operator* op) { return op->schema.text; }); });
+}

@@ -1,0 +1,57 @@
+#pragma once
+
+// `main.cpp` reads the command line into these; each command returns the exit status.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "executor/program.h"
+#include "support/error.h"
+
+namespace fuseline::cli {
+
+/// The command line is wrong, which gives exit status 2.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A program, and where its arguments come from.
+struct Request {
+  std::string file;
+  std::vector<std::string> inputs;  ///< Each is `NAME=FILE.npy` or `NAME=VALUE`.
+  std::string inputs_file;
+  std::vector<std::string> sizes;  ///< Each is `NAME=SIZE`, or `SIZE` for all open sizes.
+  uint64_t seed = 0;
+  Options options;
+};
+
+/// The arguments that `request` gives, and seeded random ones for the rest.
+std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
+
+/// A duration with a fitting unit.
+std::string duration_text(double seconds);
+
+/// What compiling took and gave, as a line.
+std::string compilation_text(const Stats& stats);
+
+struct RunRequest : Request {
+  std::string output;
+  bool check = false;
+};
+int run(const RunRequest& request);
+
+struct BenchRequest : Request {
+  double seconds = 1;
+};
+int bench(const BenchRequest& request);
+
+struct OptRequest : Request {
+  std::vector<std::string> passes{"optimize"};
+  std::string stage = "graph";
+  std::string output;
+};
+int opt(const OptRequest& request);
+
+}  // namespace fuseline::cli

@@ -1,0 +1,65 @@
+#include "cli/commands.h"
+#include "formats/graph_file.h"
+#include "formats/safetensors.h"
+#include "interp/compare.h"
+#include "interp/interpreter.h"
+#include "ir/printer.h"
+#include "support/ranges.h"
+
+namespace fuseline::cli {
+namespace {
+
+using Leaves = std::vector<std::pair<std::string, Datum>>;
+
+void flatten(const Datum& value, const std::string& name, Leaves& leaves) {
+  if (!value.items()) leaves.emplace_back(name, value);
+  for (size_t index = 0; value.items() && index < value.items()->size(); ++index) {
+    flatten((*value.items())[index], fmt::format("{}.{}", name, index), leaves);
+  }
+}
+
+std::string summary(const Datum& value) {
+  if (!value.is<Tensor>()) return literal_text(value);
+  const auto& tensor = value.as<Tensor>();
+  constexpr int64_t kShown = 6;
+  Dims corner = tensor.sizes();
+  for (int64_t& size : corner) size = std::min<int64_t>(size, &size == &corner.back() ? kShown : 1);
+  const std::vector<Scalar> first = tensor.view(corner, tensor.strides()).values();
+  return fmt::format("{} = [{}{}]", tensor.str(), join(first, [](const Scalar& item) {
+                       return is_floating(item.dtype()) ? fmt::format("{:.6g}", item.real()) : item.str();
+                     }), std::ssize(first) < tensor.numel() ? ", ..." : "");
+}
+
+void write_outputs(const std::string& path, const Leaves& leaves) {
+  NamedTensors tensors;
+  for (const auto& [name, value] : leaves) {
+    if (value.is<Tensor>()) tensors[name] = value.as<Tensor>();
+    if (value.is<double>()) tensors[name] = Tensor::from(DType::kFloat64, {}, {value.as<double>()});
+    if (value.is<int64_t>()) tensors[name] = Tensor::from(DType::kInt64, {}, {value.as<int64_t>()});
+    if (value.is<bool>()) tensors[name] = Tensor::from(DType::kBool, {}, {value.as<bool>()});
+  }
+  write_safetensors(path, tensors).commit();
+}
+
+}  // namespace
+
+int run(const RunRequest& request) {
+  const Graph graph = load(request.file);
+  const Program program(graph, request.options);
+  const std::vector<Datum> arguments = gather_arguments(graph, request);
+  const std::vector<Datum> outputs = program(arguments);
+  fmt::print("{}\n", compilation_text(program.stats()));
+
+  Leaves leaves;
+  for (size_t index = 0; index < outputs.size(); ++index) flatten(outputs[index], fmt::format("output{}", index), leaves);
+  for (const auto& [name, value] : leaves) fmt::print("{}: {}\n", name, summary(value));
+  if (!request.output.empty()) write_outputs(request.output, leaves);
+  if (!request.check) return 0;
+
+  const Comparison comparison = compare(Tuple{outputs}, Tuple{interpret(graph, arguments)});
+  require<ExecutionError>(comparison.mismatch.empty(), "the check against the interpreter failed: {}", comparison.mismatch);
+  fmt::print("check against the interpreter passed; largest relative difference {:.1e}\n", comparison.difference);
+  return 0;
+}
+
+}  // namespace fuseline::cli

@@ -1,0 +1,46 @@
+#pragma once
+
+// Turns a plan into LLVM IR.
+
+#include <map>
+
+#include "codegen/vec.h"
+#include "loops/plan.h"
+
+namespace fuseline::codegen {
+
+inline constexpr std::string_view kEntryName = "fuseline_entry";
+
+/// Emits integer expressions, given the values of their variables and symbols.
+class Indices {
+ public:
+  /// `sizes` points to the values of `symbols`.
+  Indices(Builder& builder, const Shape& symbols, llvm::Value* sizes);
+
+  void bind(const IntExpr& variable, llvm::Value* value) { values_[variable] = value; }
+
+  /// An int64, or a vector of them if a variable is bound to one.
+  llvm::Value* emit(const IntExpr& expr);
+
+ private:
+  llvm::Value* emit(const AtomPtr& atom);
+
+  Builder& builder_;
+  std::map<IntExpr, llvm::Value*, IntExpr::Order> values_;
+};
+
+/// The address of the field at `offset` in a `runtime::Context`.
+llvm::Value* context_field(Builder& builder, llvm::Value* context, size_t offset);
+
+/// Makes a function without a body, and moves the builder into it.
+llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Type* result,
+                               const std::vector<llvm::Type*>& parameters);
+
+/// The kernel as `void (int64 begin, int64 end, context, sizes, parameters...)`.
+llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+                            std::string_view name);
+
+/// The kernels, and a `runtime::Entry` that runs the steps.
+void emit_plan(Builder& builder, const loops::Plan& plan, const Shape& symbols);
+
+}  // namespace fuseline::codegen

@@ -1,0 +1,178 @@
+#include <llvm/IR/Module.h>
+
+#include <cstddef>
+
+#include "codegen/emit.h"
+#include "codegen/memory_access.h"
+#include "runtime/runtime.h"
+#include "support/ranges.h"
+
+namespace fuseline::codegen {
+namespace {
+
+using loops::Instruction;
+using loops::Register;
+using Kind = Instruction::Kind;
+
+enum Parameter : uint8_t { kBegin, kEnd, kContext, kSizes, kFirstBuffer };
+
+class KernelEmitter {
+ public:
+  KernelEmitter(Builder& builder, const loops::Kernel& kernel, const Shape& symbols, llvm::Function& function)
+      : builder_(builder),
+        kernel_(kernel),
+        function_(function),
+        indices_(builder, symbols, function.getArg(kSizes)),
+        values_(kernel.body.size()) {
+    unsigned next = kFirstBuffer;
+    for (const loops::Memory& memory : kernel.memories) {
+      // No kernel writes what it reads through another parameter.
+      if (memory.elements == 0) function.addParamAttr(next, llvm::Attribute::NoAlias);
+      memories_.push_back(memory.elements == 0 ? function.getArg(next++)
+                                               : builder.allocate(stored_type(builder, memory.dtype), memory.elements));
+    }
+  }
+
+  /// Emits instructions up to the end of the present loop, or of the kernel.
+  void emit_block() {
+    while (next_ < kernel_.body.size()) {
+      const Instruction& instruction = kernel_.body[next_++];
+      if (instruction.kind == Kind::kEnd) return;
+      if (instruction.result.id >= 0) {
+        values_[instruction.result.id] = emit_value(instruction);
+      } else {
+        emit_statement(instruction);
+      }
+    }
+  }
+
+ private:
+  llvm::Value* value(const Register& operand) const { return values_[operand.id]; }
+  llvm::Value* value(const Register& operand, int lanes) const { return builder_.broadcast(value(operand), lanes); }
+  llvm::Type* type_of(const Register& operand) const { return builder_.type_of(operand.dtype, operand.lanes); }
+
+  llvm::Value* index_in_lanes(const IntExpr& index, const loops::Lanes& lanes) {
+    if (lanes.count > 1) indices_.bind(lanes.variable, ramp(builder_, DType::kInt64, lanes.count));
+    return indices_.emit(index);
+  }
+
+  Access access(const Instruction& instruction, llvm::Value* offset) {
+    const loops::Lanes& lanes = instruction.lanes;
+    const DType dtype = kernel_.memories[instruction.memory].dtype;
+    llvm::Type* element = stored_type(builder_, dtype);
+    const IntExpr stride = lanes.count == 1 ? 1 : instruction.index.stride_along(lanes.variable).value_or(0);
+    const bool is_regular = stride.is_constant() && stride != 0 && !(offset && lanes_of(offset) > 1);
+
+    // The constant goes last, where it becomes the instruction's displacement.
+    const IntExpr index = is_regular && lanes.count > 1 ? instruction.index.substitute(lanes.variable, 0) : instruction.index;
+    llvm::Value* pointer = memories_[instruction.memory];
+    if (offset) pointer = builder_.CreateGEP(element, pointer, offset);
+    pointer = builder_.CreateGEP(element, pointer, index_in_lanes(index - index.constant_term(), lanes));
+    pointer = builder_.CreateGEP(element, pointer, builder_.getInt64(index.constant_term()));
+    if (!is_regular) pointer = builder_.broadcast(pointer, lanes.count);
+    return {dtype, lanes.count, pointer, is_regular ? stride.constant_term() : 0, indices_.emit(lanes.active)};
+  }
+
+  llvm::Value* emit_value(const Instruction& instruction) {
+    const Register& result = instruction.result;
+    const std::vector<Register>& operands = instruction.operands;
+    switch (instruction.kind) {
+      case Kind::kLiteral: {
+        llvm::Type* type = type_of(result);
+        return builder_.CreateBitCast(builder_.getIntN(type->getScalarSizeInBits(), instruction.literal.bits()), type);
+      }
+      case Kind::kIndex: return index_in_lanes(instruction.index, instruction.lanes);
+      case Kind::kApply: {
+        const auto inputs = mapped(operands, [&](const Register& operand) { return Vec{&builder_, value(operand, result.lanes)}; });
+        const DType dtype = operands.back().dtype;
+        return (instruction.op == ScalarOp::kCast ? convert(inputs[0], dtype, result.dtype) : apply(instruction.op, dtype, inputs)).value;
+      }
+      case Kind::kShuffle:
+        if (result.lanes == 1) return builder_.CreateExtractElement(value(operands[0]), instruction.picks[0]);
+        return builder_.CreateShuffleVector(value(operands[0]), value(operands[1]), instruction.picks);
+      case Kind::kLoad: return load(builder_, access(instruction, operands.empty() ? nullptr : value(operands[0])));
+      case Kind::kVariable: {
+        llvm::Value* slot = builder_.allocate(type_of(result));
+        builder_.CreateStore(value(operands[0], result.lanes), slot);
+        return slot;
+      }
+      default: return builder_.CreateLoad(type_of(result), value(operands[0]));
+    }
+  }
+
+  void emit_statement(const Instruction& instruction) {
+    const std::vector<Register>& operands = instruction.operands;
+    switch (instruction.kind) {
+      case Kind::kStore: return store(builder_, access(instruction, nullptr), value(operands[0]));
+      case Kind::kSet: builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0])); return;
+      case Kind::kLet: return indices_.bind(instruction.index, indices_.emit(instruction.start));
+      case Kind::kCheck: return emit_check(instruction);
+      case Kind::kPrefetch:
+        // For reading, into L2, as data.
+        builder_.CreateIntrinsic(llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
+                                 {access(instruction, nullptr).pointer, builder_.getInt32(0), builder_.getInt32(2), builder_.getInt32(1)});
+        return;
+      default: return emit_loop(instruction);
+    }
+  }
+
+  void emit_loop(const Instruction& instruction) {
+    Vec begin{&builder_, builder_.getInt64(0)};
+    Vec end = begin.with(indices_.emit(instruction.index.extent()));
+    if (instruction.kind == Kind::kItems) {
+      const Vec start = begin.with(indices_.emit(instruction.start));
+      begin = (begin.with(function_.getArg(kBegin)) - start).call(llvm::Intrinsic::smax, {begin});
+      end = (end.with(function_.getArg(kEnd)) - start).call(llvm::Intrinsic::smin, {end});
+    }
+    builder_.loop(begin.value, end.value, [&](llvm::Value* index) {
+      indices_.bind(instruction.index, index);
+      emit_block();
+    });
+  }
+
+  /// The task ends at a failed check, and the first to fail records why.
+  void emit_check(const Instruction& instruction) {
+    using runtime::Context;
+    llvm::Value* is_bad = value(instruction.operands[0]);
+    builder_.rarely(builder_.any(is_bad), [&] {
+      llvm::Value* culprit = value(instruction.operands[1]);
+      if (const int lanes = lanes_of(culprit); lanes > 1) {
+        llvm::Value* bits = builder_.CreateBitCast(is_bad, builder_.getIntNTy(lanes));
+        culprit = builder_.CreateExtractElement(culprit, builder_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz, bits, builder_.getFalse()));
+      }
+      const auto field = [&](size_t offset) { return context_field(builder_, function_.getArg(kContext), offset); };
+      llvm::Value* had_failed = builder_.CreateAtomicRMW(llvm::AtomicRMWInst::Xchg, field(offsetof(Context, failed)),
+                                                         builder_.getInt32(1), llvm::Align(4), llvm::AtomicOrdering::Monotonic);
+      builder_.rarely(builder_.CreateIsNull(had_failed), [&] {
+        builder_.CreateStore(builder_.getInt64(instruction.memory), field(offsetof(Context, failed_check)));
+        builder_.CreateStore(culprit, field(offsetof(Context, failed_value)));
+        builder_.CreateStore(indices_.emit(instruction.index), field(offsetof(Context, failed_bound)));
+      });
+      builder_.CreateRetVoid();
+    });
+  }
+
+  Builder& builder_;
+  const loops::Kernel& kernel_;
+  llvm::Function& function_;
+  Indices indices_;
+  std::vector<llvm::Value*> values_;
+  std::vector<llvm::Value*> memories_;
+  size_t next_ = 0;
+};
+
+}  // namespace
+
+llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+                            std::string_view name) {
+  std::vector<llvm::Type*> parameters{builder.getInt64Ty(), builder.getInt64Ty(), builder.getPtrTy(), builder.getPtrTy()};
+  for (const loops::Memory& memory : kernel.memories) {
+    if (memory.elements == 0) parameters.push_back(builder.getPtrTy());
+  }
+  llvm::Function* function = start_function(builder, name, builder.getVoidTy(), parameters);
+  KernelEmitter(builder, kernel, symbols, *function).emit_block();
+  builder.CreateRetVoid();
+  return function;
+}
+
+}  // namespace fuseline::codegen

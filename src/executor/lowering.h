@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "executor/signature.h"
+#include "loops/plan.h"
+
+namespace fuseline {
+
+/// A graph's way down to a plan, for one call and all others of its signature.
+struct Lowering {
+  Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target);
+
+  Decomposer decomposer;  ///< Holds the graph of primitives.
+  Signature signature;
+  Graph optimized;
+  std::vector<Arg> results;  ///< Each tensor views an input or an output of the primitives.
+  loops::Plan plan;
+};
+
+}  // namespace fuseline

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace fuseline {
+
+struct Options {
+  /// The most threads that a call uses. By default, the processors that the process may use.
+  std::optional<int> threads;
+};
+
+struct Stats {
+  int64_t kernels = 0;      ///< Launched by the last call.
+  int64_t arena_bytes = 0;  ///< For the intermediate results of the last call.
+  int64_t compilations = 0;
+  double compile_seconds = 0;
+};
+
+/// A graph that compiles itself for each new signature that it is called with. It may be called
+/// from several threads at once.
+class Program {
+ public:
+  /// Takes a copy of `graph`, which shares its weights. Throws `Unsupported` if it cannot compile.
+  explicit Program(const Graph& graph, const Options& options = {});
+  Program(Program&&) noexcept;
+  Program& operator=(Program&&) noexcept;
+  ~Program();
+
+  /// Returns the graph's outputs. Those that view an argument share its memory and its owner.
+  std::vector<Datum> operator()(const std::vector<Datum>& arguments) const;
+
+  /// Compiles for `arguments` if need be, without running.
+  void prepare(const std::vector<Datum>& arguments) const;
+
+  /// The optimised graph of the last call; before any, the graph as given.
+  Graph graph() const;
+  Stats stats() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// A program that is already compiled for `example_inputs`.
+Program compile(const Graph& graph, const std::vector<Datum>& example_inputs, const Options& options = {});
+
+}  // namespace fuseline

@@ -1,0 +1,80 @@
+// A magic string, a version, the length of a header that is a Python dictionary, and the elements.
+
+#include "formats/npy.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "ir/parser.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+std::map<std::string, Datum> parse_header(std::string_view text) {
+  Scanner scanner(text, "its header");
+  std::map<std::string, Datum> fields;
+  scanner.expect("{");
+  scanner.sequence("}", [&] {
+    const std::optional<Datum> key = parse_literal(scanner, {});
+    scanner.expect(":");
+    const std::optional<Datum> value = parse_literal(scanner, {});
+    if (!key || !value) scanner.fail_expecting("a field");
+    fields[key->as<std::string>()] = *value;
+  });
+  return fields;
+}
+
+Tensor read_contents(std::string_view bytes) {
+  require(bytes.size() >= 12 && bytes.starts_with(kMagic), "it is not a .npy file");
+  const int version = static_cast<unsigned char>(bytes[kMagic.size()]);
+  require<Unsupported>(version >= 1 && version <= 3, "version {} of the .npy format is not supported", version);
+  const size_t length_bytes = version == 1 ? 2 : 4;
+  uint32_t length = 0;
+  std::memcpy(&length, &bytes[kMagic.size() + 2], length_bytes);
+  bytes.remove_prefix(kMagic.size() + 2 + length_bytes);
+  require(length <= bytes.size(), "it is cut short");
+
+  std::map<std::string, Datum> header = parse_header(bytes.substr(0, length));
+  bytes.remove_prefix(length);
+  require<Unsupported>(!header["descr"].is<List>(), "arrays of records are not supported");
+  const auto& code = header["descr"].as<std::string>();
+  const std::optional<DType> dtype = find_dtype(&DTypeInfo::numpy_code, code.substr(code.empty() ? 0 : 1));
+  if (!dtype) fail<Unsupported>("its dtype '{}' is not supported", code);
+
+  const Dims sizes = mapped(header["shape"].as<Tuple>().items, [](const Datum& size) { return size.as<int64_t>(); });
+  const int width = size_of(*dtype);
+  const size_t needed = count_elements(sizes) * width;
+  require(bytes.size() >= needed, "it is cut short");
+
+  Dims strides = row_major_strides(sizes);
+  if (header["fortran_order"].as<bool>()) {
+    strides = row_major_strides({sizes.rbegin(), sizes.rend()});
+    std::reverse(strides.begin(), strides.end());
+  }
+  Tensor tensor = Tensor::empty(*dtype, sizes, strides);
+  auto* data = static_cast<char*>(std::memcpy(tensor.data(), bytes.data(), needed));
+  for (size_t offset = 0; code[0] == '>' && offset < needed; offset += width) {
+    std::reverse(data + offset, data + offset + width);
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Tensor read_npy(const std::string& path) {
+  const std::string bytes = read_file(path);
+  try {
+    return read_contents(bytes);
+  } catch (Error& error) {
+    error.add_context(path + ": ");
+    throw;
+  }
+}
+
+}  // namespace fuseline

@@ -1,0 +1,59 @@
+#include "interp/compare.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "ir/printer.h"
+
+namespace fuseline {
+namespace {
+
+double tolerance(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::kFloat16 ? 4e-3 : 3e-2;
+  return dtype == DType::kFloat32 ? 1e-4 : 1e-10;
+}
+
+Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
+  if (actual.dtype() != expected.dtype() || actual.sizes() != expected.sizes()) {
+    return {0, fmt::format("{} should be {}", actual.str(), expected.str())};
+  }
+  const std::vector<Scalar> got = actual.values();
+  const std::vector<Scalar> wanted = expected.values();
+  double scale = std::numeric_limits<double>::min();
+  for (const Scalar& value : wanted) {
+    if (std::isfinite(value.real())) scale = std::max(scale, std::abs(value.real()));
+  }
+
+  Comparison result;
+  for (size_t index = 0; index < got.size(); ++index) {
+    const double a = got[index].real();
+    const double b = wanted[index].real();
+    if (got[index].bits() == wanted[index].bits() || (std::isnan(a) && std::isnan(b))) continue;
+    const double difference = std::abs(a - b) / scale;
+    if (!is_floating(actual.dtype()) || !(difference <= tolerance(actual.dtype()))) {
+      return {difference, fmt::format("element {} of {} is {} but should be {}", index, actual.str(), got[index].str(), wanted[index].str())};
+    }
+    result.difference = std::max(result.difference, difference);
+  }
+  return result;
+}
+
+}  // namespace
+
+Comparison compare(const Datum& actual, const Datum& expected) {
+  if (actual.is<Tensor>() && expected.is<Tensor>()) return compare_tensors(actual.as<Tensor>(), expected.as<Tensor>());
+  if (!actual.items() || !expected.items() || actual.items()->size() != expected.items()->size()) {
+    if (actual.identical(expected)) return {};
+    return {0, fmt::format("{} should be {}", literal_text(actual), literal_text(expected))};
+  }
+
+  Comparison result;
+  for (size_t index = 0; index < actual.items()->size() && result.mismatch.empty(); ++index) {
+    const Comparison part = compare((*actual.items())[index], (*expected.items())[index]);
+    result = {std::max(result.difference, part.difference), part.mismatch};
+  }
+  return result;
+}
+
+}  // namespace fuseline

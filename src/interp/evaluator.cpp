@@ -1,0 +1,155 @@
+#include "interp/evaluator.h"
+
+#include "interp/scalar_ops.h"
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline::interp {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+/// The dimensions `[first, last)` of `tensor`, at position 0 in the others.
+Tensor part(const Tensor& tensor, ptrdiff_t first, ptrdiff_t last) {
+  return tensor.view({tensor.sizes().begin() + first, tensor.sizes().begin() + last},
+                     {tensor.strides().begin() + first, tensor.strides().begin() + last});
+}
+
+std::vector<Dims> offsets_of(const Tensors& tensors) {
+  return mapped(tensors, [](const Tensor& tensor) { return tensor.offsets(); });
+}
+
+void map(ScalarOp op, const Tensors& operands, const Tensor& result) {
+  const std::vector<Dims> from = offsets_of(operands);
+  const Dims to = result.offsets();
+  for (size_t element = 0; element < to.size(); ++element) {
+    Scalar values[3];
+    for (size_t index = 0; index < operands.size(); ++index) {
+      values[index] = operands[index].at(operands[index].sizes().empty() ? 0 : from[index][element]);
+    }
+    result.set(to[element], evaluate(op, result.dtype(), values[0], values[1], values[2]));
+  }
+}
+
+void cat(int64_t dim, const Tensors& parts, const Tensor& result) {
+  int64_t start = 0;
+  for (const Tensor& piece : parts) {
+    result.view(piece.sizes(), result.strides(), start * result.strides()[dim]).assign(piece);
+    start += piece.sizes()[dim];
+  }
+}
+
+void gather(bool wraps, const Tensor& source, const Tensors& indices, const Tensor& result) {
+  const auto rank = std::ssize(result.sizes());
+  const std::vector<Dims> places = offsets_of(indices);
+  const Dims starts = part(source, 0, rank).offsets();
+  const Dims to = result.offsets();
+  for (size_t element = 0; element < to.size(); ++element) {
+    int64_t offset = starts[element];
+    for (size_t which = 0; which < indices.size(); ++which) {
+      const int64_t size = source.sizes()[rank + which];
+      const int64_t index = indices[which].at(places[which][element]).integer();
+      if (index >= size || index < (wraps ? -size : 0)) {
+        fail<ExecutionError>("{}", index_error(index, size));
+      }
+      offset += (index < 0 ? index + size : index) * source.strides()[rank + which];
+    }
+    result.set(to[element], source.at(offset));
+  }
+}
+
+void reduce(ScalarOp op, const Dims& dims, const Tensor& x, const Tensor& result) {
+  const Dims row = x.view(mapped(dims, [&](int64_t dim) { return x.sizes()[dim]; }),
+                          mapped(dims, [&](int64_t dim) { return x.strides()[dim]; }))
+                       .offsets();
+  const Dims starts = x.view(result.sizes(), x.strides()).offsets();
+  const Dims to = result.offsets();
+  for (size_t element = 0; element < to.size(); ++element) {
+    Scalar total = identity_of(op, x.dtype());
+    if (op == ScalarOp::kAdd && is_floating(x.dtype())) {
+      long double sum = 0;
+      for (const int64_t offset : row) sum += x.at(starts[element] + offset).real();
+      total = static_cast<double>(sum);
+    } else {
+      for (const int64_t offset : row) {
+        total = evaluate(op, x.dtype(), x.at(starts[element] + offset), total);
+      }
+    }
+    result.set(to[element], total);
+  }
+}
+
+/// `Number` is `double`, or `uint64_t`, which wraps around.
+template <class Number>
+void matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
+  constexpr bool kReal = std::is_floating_point_v<Number>;
+  const auto numbers = [](const Tensor& tensor) {
+    return mapped(tensor.offsets(), [&](int64_t offset) {
+      return kReal ? static_cast<Number>(tensor.at(offset).real())
+                   : static_cast<Number>(tensor.at(offset).integer());
+    });
+  };
+  const std::vector<Number> left = numbers(a);
+  const std::vector<Number> right = numbers(b);
+  const int64_t rows = a.sizes().end()[-2];
+  const int64_t depth = a.sizes().back();
+  const int64_t columns = b.sizes().back();
+
+  const Dims to = result.offsets();
+  for (int64_t row = 0; row * columns < std::ssize(to); ++row) {
+    std::vector<Number> sums(columns);
+    for (int64_t k = 0; k < depth; ++k) {
+      const Number factor = left[row * depth + k];
+      const Number* line = &right[(row / rows * depth + k) * columns];
+      for (int64_t column = 0; column < columns; ++column) sums[column] += factor * line[column];
+    }
+    for (int64_t column = 0; column < columns; ++column) {
+      result.set(to[row * columns + column],
+                 static_cast<std::conditional_t<kReal, double, int64_t>>(sums[column]));
+    }
+  }
+}
+
+}  // namespace
+
+Sym Evaluator::constant(const Tensor& tensor) {
+  return Sym({.tracer = this, .dtype = tensor.dtype(), .layout = Layout::of(tensor), .tensor = tensor});
+}
+
+Scalar Evaluator::read(const Sym& tensor) { return tensor_of(tensor).at(0); }
+
+Tensor Evaluator::tensor_of(const Sym& tensor) {
+  const Layout& layout = tensor.layout();
+  return tensor.storage().tensor.view(pin(layout.sizes), pin(layout.strides), pin(layout.offset));
+}
+
+Datum Evaluator::datum_of(const Arg& value) {
+  return value.to_datum(tensor_of, [](const IntExpr& size) { return pin(size); });
+}
+
+void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& operands,
+                        Storage& result) {
+  const Tensors inputs = mapped(operands, tensor_of);
+  result.tensor = Tensor::empty(result.dtype, pin(result.layout.sizes), pin(result.layout.strides));
+  const Tensor& output = result.tensor;
+
+  using enum Primitive::Kind;
+  switch (primitive.kind) {
+    case kMap: return map(primitive.op, inputs, output);
+    case kLiteral: return output.set(0, primitive.literal);
+    case kSize: return output.set(0, pin(primitive.size));
+    case kIota:
+      for (int64_t index = 0; index < output.sizes()[0]; ++index) output.set(index, index);
+      return;
+    case kCat: return cat(primitive.dims[0], inputs, output);
+    case kGather: return gather(primitive.wraps, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
+    case kReduce: return reduce(primitive.op, primitive.dims, inputs[0], output);
+    case kMatmul:
+      return is_floating(result.dtype) ? matmul<double>(inputs[0], inputs[1], output)
+                                       : matmul<uint64_t>(inputs[0], inputs[1], output);
+    case kWrite: return inputs[0].assign(inputs[1]);
+  }
+}
+
+}  // namespace fuseline::interp

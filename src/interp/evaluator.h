@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ops/argument.h"
+
+namespace fuseline::interp {
+
+/// Computes each primitive at once, one element at a time.
+class Evaluator : public Tracer {
+ public:
+  Sym constant(const Tensor& tensor) override;
+  Scalar read(const Sym& tensor) override;
+
+  /// The elements that `tensor` stands for, without a copy.
+  static Tensor tensor_of(const Sym& tensor);
+  static Datum datum_of(const Arg& value);
+
+ protected:
+  void perform(const Primitive& primitive, const std::vector<Sym>& operands,
+               Storage& result) override;
+};
+
+}  // namespace fuseline::interp

@@ -1,0 +1,102 @@
+#include "interp/interpreter.h"
+
+#include "interp/evaluator.h"
+#include "ir/arguments.h"
+#include "ops/operator.h"
+#include "support/error.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+namespace {
+
+using Args = std::vector<Arg>;
+
+class Interpreter {
+ public:
+  explicit Interpreter(const Graph& graph)
+      : values_(graph.value_count()), reads_(graph.value_count()) {}
+
+  Args run(const Block& block, const Args& inputs) {
+    define(block.inputs(), inputs);
+    for (const Node* node : block.nodes()) {
+      Args arguments = read(*node);
+      if (node->kind == kIf) {
+        define(node->outputs(), run(*node->blocks()[is_true(arguments[0]) ? 0 : 1], {}));
+      } else if (node->kind == kLoop) {
+        define(node->outputs(), run_loop(*node->blocks()[0], arguments));
+      } else {
+        define(node->outputs(), invoke(evaluator, *node, std::move(arguments)));
+      }
+    }
+    return read(*block.tail());
+  }
+
+  interp::Evaluator evaluator;
+
+ private:
+  static bool is_true(const Arg& condition) { return condition.integer() != 0; }
+
+  /// The arguments are the most trips, the condition, and the carried values.
+  Args run_loop(const Block& body, const Args& arguments) {
+    const int64_t most = arguments[0].integer().constant_term();
+    Args state(arguments.begin() + 1, arguments.end());
+    for (int64_t trip = 0; trip < most && is_true(state[0]); ++trip) {
+      state[0] = trip;
+      state = run(body, state);
+    }
+    return {state.begin() + 1, state.end()};
+  }
+
+  void define(const std::vector<Value*>& values, const Args& results) {
+    for (size_t index = 0; index < values.size(); ++index) {
+      values_[values[index]->id()] = results[index];
+      reads_[values[index]->id()] = 0;
+    }
+  }
+
+  /// A value is let go after its last use, if all its uses are in its own block.
+  Args read(const Node& node) {
+    return mapped(node.inputs(), [&](const Value* value) {
+      const bool is_last = node.owner() == value->node()->owner() &&
+                           ++reads_[value->id()] == value->uses().size();
+      return is_last ? std::exchange(values_[value->id()], {}) : values_[value->id()];
+    });
+  }
+
+  Args values_;
+  std::vector<size_t> reads_;
+};
+
+/// `datum`, with copies of the tensors that lie in one of `constants`, which the caller must not
+/// be able to change.
+Datum detached(const Datum& datum, const std::vector<Tensor>& constants) {
+  if (datum.is<Tensor>()) {
+    const Tensor& tensor = datum.as<Tensor>();
+    const auto holds = [&](const Tensor& constant) { return constant.owner() == tensor.owner(); };
+    return any_of(constants, holds) ? tensor.clone() : tensor;
+  }
+  if (!datum.items()) return datum;
+  auto items = mapped(*datum.items(), [&](const Datum& item) { return detached(item, constants); });
+  return datum.is<List>() ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
+}
+
+}  // namespace
+
+std::vector<Datum> interpret(const Graph& graph, const std::vector<Datum>& arguments) {
+  graph.lint();
+  require_known_operators(graph);
+
+  std::vector<Tensor> constants;
+  for (const Node* node : graph.body().all_nodes()) {
+    const Datum* value = node->kind == kConstant ? node->output()->constant() : nullptr;
+    if (value) collect_tensors(*value, constants);
+  }
+
+  Interpreter interpreter(graph);
+  const Args inputs = mapped(conform_arguments(graph, arguments), [&](const Datum& argument) { return Arg::from(argument, interpreter.evaluator); });
+  return mapped(interpreter.run(graph.body(), inputs), [&](const Arg& output) {
+    return detached(interp::Evaluator::datum_of(output), constants);
+  });
+}
+
+}  // namespace fuseline

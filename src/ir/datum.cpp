@@ -1,0 +1,74 @@
+#include "ir/datum.h"
+
+#include <bit>
+
+#include "ir/type.h"
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace fuseline {
+namespace {
+
+Dims element_bits(const Tensor& tensor) {
+  Dims bits = tensor.offsets();
+  for (int64_t& item : bits) item = static_cast<int64_t>(tensor.at(item).bits());
+  return bits;
+}
+
+bool identical_tensors(const Tensor& a, const Tensor& b) {
+  if (a.dtype() != b.dtype() || a.sizes() != b.sizes() || a.strides() != b.strides()) return false;
+  return a.data() == b.data() || (a.numel() <= kSmallTensor && element_bits(a) == element_bits(b));
+}
+
+size_t hash_tensor(const Tensor& tensor) {
+  if (tensor.numel() > kSmallTensor) return std::hash<void*>()(tensor.data());
+  size_t seed = 0;
+  for (const int64_t bits : element_bits(tensor)) seed = hash_combine(seed, bits);
+  return seed;
+}
+
+}  // namespace
+
+const std::vector<Datum>* Datum::items() const {
+  if (is<List>()) return &as<List>().items;
+  return is<Tuple>() ? &as<Tuple>().items : nullptr;
+}
+
+bool Datum::identical(const Datum& other) const {
+  if (value_.index() != other.value_.index()) return false;
+  if (is<bool>()) return as<bool>() == other.as<bool>();
+  if (is<int64_t>()) return as<int64_t>() == other.as<int64_t>();
+  if (is<double>()) return Scalar(as<double>()).bits() == Scalar(other.as<double>()).bits();
+  if (is<std::string>()) return as<std::string>() == other.as<std::string>();
+  if (is<Device>()) return as<Device>().name == other.as<Device>().name;
+  if (is<Tensor>()) return identical_tensors(as<Tensor>(), other.as<Tensor>());
+  if (is<None>()) return true;
+  return std::equal(items()->begin(), items()->end(), other.items()->begin(), other.items()->end(),
+                    [](const Datum& a, const Datum& b) { return a.identical(b); });
+}
+
+size_t Datum::hash() const {
+  size_t seed = value_.index();
+  if (is<bool>()) return hash_combine(seed, as<bool>());
+  if (is<int64_t>()) return hash_combine(seed, as<int64_t>());
+  if (is<double>()) return hash_combine(seed, std::bit_cast<uint64_t>(as<double>()));
+  if (is<std::string>()) return std::hash<std::string>()(as<std::string>());
+  if (is<Tensor>()) return hash_tensor(as<Tensor>());
+  if (items()) {
+    for (const Datum& item : *items()) seed = hash_combine(seed, item.hash());
+  }
+  return seed;
+}
+
+void Datum::wrong_kind(const Datum& wanted) const {
+  const Type type = wanted.is<Tensor>() ? Type::tensor() : Type::of(wanted);
+  fail("expected {}, but found {}", type.str(), Type::of(*this).str());
+}
+
+void collect_tensors(const Datum& datum, std::vector<Tensor>& tensors) {
+  if (datum.is<Tensor>()) tensors.push_back(datum.as<Tensor>());
+  if (!datum.items()) return;
+  for (const Datum& item : *datum.items()) collect_tensors(item, tensors);
+}
+
+}  // namespace fuseline

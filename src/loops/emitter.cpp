@@ -1,0 +1,273 @@
+#include "loops/emitter.h"
+
+#include <bit>
+
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline::loops {
+namespace {
+
+using Kind = Expr::Kind;
+
+/// About 2 µs: handing less to another core costs more than it saves.
+constexpr int64_t kLeastTaskCycles = 8000;
+constexpr int kMemoryCost = 2;
+
+}  // namespace
+
+Scope Scope::at(const Span& span, const IntExpr& offset) const {
+  Scope inner = *this;
+  inner.bindings.emplace_back(span.axis, span.start + offset);
+  inner.cuts.emplace_back(span.axis, span.cut);
+  return inner;
+}
+
+int lanes_for(const IntExpr& count, int most) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count.range().high, 1, most))));
+}
+
+Emitter::Emitter(const Nest& nest, std::vector<Buffer>& buffers, const Target& target)
+    : nest(nest), buffers(buffers), target(target), free_axes_(nest.exprs.size()) {
+  for (const Store& store : nest.stores) free_axes(store.value);
+
+  int widest = size_of(DType::kFloat32);
+  cost_ = kMemoryCost * std::ssize(nest.stores);
+  for (int index = 0; index < std::ssize(nest.exprs); ++index) {
+    const Expr& expr = nest.exprs[index];
+    if (free_axes(index).empty() && expr.kind != Kind::kReduce) continue;
+    if (is_floating(expr.dtype)) widest = std::max(widest, size_of(expr.dtype));
+    if (expr.kind == Kind::kLoad) cost_ += kMemoryCost;
+    if (expr.kind == Kind::kApply || expr.kind == Kind::kReduce) cost_ += info(expr.op).cost;
+  }
+  for (const Store& store : nest.stores) widest = std::max(widest, size_of(buffers[store.buffer].dtype));
+  narrow_lanes_ = target.vector_bytes / widest;
+}
+
+int Emitter::wide_lanes() const {
+  const int most = target.vector_registers / 8;
+  return narrow_lanes_ * std::min(most, cost_ <= 80 ? 4 : (cost_ <= 250 ? 2 : 1));
+}
+
+void Emitter::set_total_cycles(int64_t cycles) {
+  const int64_t each = std::max<int64_t>(cycles / std::max<int64_t>(estimate(builder.kernel.items), 1), 1);
+  builder.kernel.grain = (kLeastTaskCycles + each - 1) / each;
+}
+
+const Shape& Emitter::free_axes(int index) {
+  std::optional<Shape>& known = free_axes_[index];
+  if (known) return *known;
+  const Expr& expr = nest.exprs[index];
+  Shape axes = expr.kind == Kind::kProduct ? nest.axes : expr.index.variables();
+  for (const int operand : expr.operands) {
+    for (const IntExpr& axis : free_axes(operand)) {
+      if (!contains(axes, axis) && !contains(expr.axes, axis)) axes.push_back(axis);
+    }
+  }
+  return known.emplace(std::move(axes));
+}
+
+bool Emitter::varies(int expr, const Shape& axes) const {
+  return any_of(free_axes_[expr].value(), [&](const IntExpr& axis) { return contains(axes, axis); });
+}
+
+std::vector<Span> Emitter::spans(const Scope& scope, const IntExpr& axis) const {
+  if (!nest.has_cuts(axis)) return {{axis, 0, 0, scope.resolve(axis.extent())}};
+  const Shape cuts = nest.boundaries(axis);
+  std::vector<Span> result;
+  for (size_t next = 1; next < cuts.size(); ++next) {
+    result.push_back({axis, cuts[next - 1], cuts[next - 1], cuts[next] - cuts[next - 1]});
+  }
+  return result;
+}
+
+void Emitter::parallel(const std::vector<Tiling>& tilings,
+                       const std::function<void(Scope&, const std::vector<Span>&)>& body) {
+  std::vector<std::vector<Span>> pieces(1);
+  for (const Tiling& tiling : tilings) {
+    std::vector<std::vector<Span>> longer;
+    const std::vector<Span> choices = spans({}, tiling.axis);
+    for (const std::vector<Span>& piece : pieces) {
+      for (const Span& span : choices) longer.emplace_back(piece).push_back(span);
+    }
+    pieces = std::move(longer);
+  }
+
+  for (std::vector<Span>& piece : pieces) {
+    Shape counts;
+    for (size_t axis = 0; axis < piece.size(); ++axis) {
+      counts.push_back(ceil_div(piece[axis].length, tilings[axis].block));
+    }
+    builder.items(product(counts), [&](const IntExpr& item) {
+      const Shape blocks = Layout::row_major(counts).coordinates(item);
+      Scope scope;
+      for (size_t axis = 0; axis < piece.size(); ++axis) {
+        Span& span = piece[axis];
+        const int64_t block = tilings[axis].block;
+        const IntExpr position = builder.let(blocks[axis], counts[axis]) * block;
+        span.start += position;
+        span.length = floor_mod(span.length, block) == 0 ? block : min(block, span.length - position);
+        if (block == 1) scope = scope.at(span, 0);
+      }
+      body(scope, piece);
+    });
+  }
+}
+
+void Emitter::serial(const Scope& scope, const Span& span, const Body& body) {
+  builder.loop(span.length, [&](const IntExpr& offset) {
+    Scope inner = scope.at(span, offset);
+    body(inner);
+  });
+}
+
+void Emitter::vectorized(const Scope& scope, const Span& span, int narrow, int wide, const Body& body) {
+  const auto step = [&](const IntExpr& offset, int count, const IntExpr& active) {
+    const Lanes lanes = Lanes::of(count, active);
+    Scope inner = scope.at(span, offset + lanes.variable);
+    inner.lanes = lanes;
+    body(inner);
+  };
+
+  const IntExpr steps = floor_div(span.length, wide);
+  builder.loop(steps, [&](const IntExpr& index) { step(index * wide, wide, wide); });
+
+  const IntExpr rest = floor_mod(span.length, wide);
+  if (rest == 0) return;
+  if (rest.is_constant()) return step(steps * wide, std::max(narrow, lanes_for(rest, wide)), rest);
+  builder.loop(ceil_div(rest, narrow), [&](const IntExpr& index) {
+    step(steps * wide + index * narrow, narrow, min(narrow, rest - index * narrow));
+  });
+}
+
+void Emitter::loops(const Scope& scope, const Shape& axes, int narrow, int wide, const Body& body) {
+  if (axes.empty()) {
+    Scope inner = scope;
+    return body(inner);
+  }
+  for (const Span& span : spans(scope, axes[0])) {
+    if (axes.size() == 1 && wide > 1) {
+      vectorized(scope, span, narrow, wide, body);
+    } else {
+      serial(scope, span, [&](Scope& inner) { loops(inner, {axes.begin() + 1, axes.end()}, narrow, wide, body); });
+    }
+  }
+}
+
+Register Emitter::value(Scope& scope, int expr) {
+  if (const auto found = scope.values.find(expr); found != scope.values.end()) return found->second;
+  const auto kept = scope.kept.find(expr);
+  const Register result = kept == scope.kept.end()
+                              ? compute(scope, nest.exprs[expr])
+                              : builder.load(kept->second.memory, scope.resolve(kept->second.address), scope.lanes);
+  return scope.values[expr] = result;
+}
+
+Register Emitter::compute(Scope& scope, const Expr& expr) {
+  const auto operands = [&] { return mapped(expr.operands, [&](int operand) { return value(scope, operand); }); };
+  switch (expr.kind) {
+    case Kind::kLiteral: return builder.literal(expr.literal);
+    case Kind::kIndex: return builder.index(scope.resolve(expr.index), scope.lanes);
+    case Kind::kLoad: {
+      const std::vector<Register> offset = operands();
+      return builder.load(memory_of(expr.buffer), scope.resolve(expr.index), scope.lanes, offset);
+    }
+    case Kind::kChecked: return checked_position(scope, expr);
+    case Kind::kChoice: {
+      const IntExpr cut = substitute(expr.index, scope.cuts);
+      const auto after = std::partition_point(expr.cuts.begin() + 1, expr.cuts.end(),
+                                              [&](const IntExpr& start) { return !decide_less(cut, start); });
+      return value(scope, expr.operands[after - expr.cuts.begin() - 1]);
+    }
+    case Kind::kApply: {
+      const std::vector<Register> values = operands();
+      if (expr.op == ScalarOp::kCast) return builder.cast(values[0], expr.dtype);
+      if (can_fail(expr.op, expr.dtype)) {
+        const Register is_zero = builder.apply(ScalarOp::kEqual, {values[1], builder.literal(Scalar(0).to(expr.dtype))});
+        builder.check(is_zero, scope.lanes, values[1], 0, expr.origin);
+      }
+      return builder.apply(expr.op, values);
+    }
+    default: fail<InternalError>("a reduction or a product is used before it is computed");
+  }
+}
+
+Register Emitter::checked_position(Scope& scope, const Expr& expr) {
+  using enum ScalarOp;
+  const Register given = value(scope, expr.operands[0]);
+  const Register zero = builder.literal(0);
+  const Register size = builder.index(expr.index);
+  Register position = given;
+  if (expr.wraps) {
+    position = builder.apply(kWhere, {builder.apply(kLess, {given, zero}), builder.apply(kAdd, {given, size}), given});
+  }
+  const Register is_outside =
+      builder.apply(kOr, {builder.apply(kLess, {position, zero}), builder.apply(kLessEqual, {size, position})});
+  builder.check(is_outside, scope.lanes, given, expr.index, expr.origin);
+  return position;
+}
+
+void Emitter::hoist(Scope& scope, const std::vector<int>& roots, const Shape& axes) {
+  std::vector<bool> seen(nest.exprs.size());
+  for (std::vector<int> pending = roots; !pending.empty();) {
+    const int expr = pending.back();
+    pending.pop_back();
+    if (seen[expr]) continue;
+    seen[expr] = true;
+    if (!varies(expr, axes)) {
+      value(scope, expr);
+    } else if (nest.exprs[expr].kind != Kind::kChoice && !scope.kept.contains(expr)) {
+      append(pending, nest.exprs[expr].operands);
+    }
+  }
+}
+
+std::vector<int> Emitter::stored_values() const {
+  return mapped(nest.stores, [](const Store& store) { return store.value; });
+}
+
+void Emitter::store_results(Scope& scope) {
+  for (const Store& store : nest.stores) {
+    const Register result = value(scope, store.value);
+    builder.store(memory_of(store.buffer), scope.resolve(store.address), result, scope.lanes);
+  }
+}
+
+void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to, const IntExpr& rows,
+                     const IntExpr& columns, int tile) {
+  const Lanes read = Lanes::of(tile, columns);
+  const Lanes written = Lanes::of(tile, tile);
+  const auto copy_tile = [&](const IntExpr& first, const IntExpr& count) {
+    std::vector<Register> lines;
+    for (int line = 0; line < tile; ++line) {
+      const IntExpr row = first + min(line, count - 1);
+      lines.push_back(builder.load(from.memory, from.start + row * from.stride + read.variable, read));
+    }
+
+    // Each round swaps the blocks off the diagonal of every square of twice `distance`.
+    for (int distance = tile / 2; distance > 0; distance /= 2) {
+      std::vector<int> upper;
+      std::vector<int> lower;
+      for (int lane = 0; lane < tile; ++lane) {
+        upper.push_back(lane & distance ? tile + lane - distance : lane);
+        lower.push_back(lane & distance ? tile + lane : lane + distance);
+      }
+      for (int line = 0; line < tile; ++line) {
+        if (line & distance) continue;
+        const Register a = lines[line];
+        const Register b = lines[line + distance];
+        lines[line] = builder.shuffle(a, b, upper);
+        lines[line + distance] = builder.shuffle(a, b, lower);
+      }
+    }
+    for (int line = 0; line < tile; ++line) {
+      builder.store(to.memory, to.start + to.stride * line + first + written.variable, lines[line], written);
+    }
+  };
+  builder.loop(ceil_div(rows, tile), [&](const IntExpr& index) {
+    copy_tile(index * tile, floor_mod(rows, tile) == 0 ? IntExpr(tile) : rows - index * tile);
+  });
+}
+
+}  // namespace fuseline::loops

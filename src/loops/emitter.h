@@ -1,0 +1,133 @@
+#pragma once
+
+// The vocabulary that schedules are written in: loops over a nest's axes, and its expressions'
+// values within them.
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "loops/kernel.h"
+#include "loops/nest.h"
+#include "loops/target.h"
+
+namespace fuseline::loops {
+
+/// The values `[start, start + length)` of an axis. They lie between two of its cuts.
+struct Span {
+  IntExpr axis;
+  IntExpr cut;  ///< The cut at or before `start`.
+  IntExpr start;
+  IntExpr length;
+};
+
+/// A place within a kernel's loops. An inner loop works on a copy, so what it computes stays in it.
+struct Scope {
+  /// An expression's value has been put in scratch memory, at an address in terms of the axes.
+  struct Kept {
+    int memory;
+    IntExpr address;
+  };
+
+  std::vector<std::pair<IntExpr, IntExpr>> bindings;
+  std::vector<std::pair<IntExpr, IntExpr>> cuts;
+  Lanes lanes;
+  std::map<int, Register> values;
+  std::map<int, Kept> kept;
+
+  /// A copy in which `span`'s axis is `offset` after its start.
+  Scope at(const Span& span, const IntExpr& offset) const;
+
+  /// `index` in terms of the kernel's loop variables.
+  IntExpr resolve(const IntExpr& index) const { return substitute(index, bindings); }
+};
+
+class Emitter {
+ public:
+  using Body = std::function<void(Scope&)>;
+
+  /// An axis whose items are `block` values long; with a block of 1 it is simply bound.
+  struct Tiling {
+    IntExpr axis;
+    int64_t block = 1;
+  };
+
+  Emitter(const Nest& nest, std::vector<Buffer>& buffers, const Target& target);
+
+  /// Makes an item of each combination of blocks. `body` gets the spans of `tilings`, in order.
+  void parallel(const std::vector<Tiling>& tilings,
+                const std::function<void(Scope&, const std::vector<Span>&)>& body);
+
+  /// The whole of `axis`, split at its cuts.
+  std::vector<Span> spans(const Scope& scope, const IntExpr& axis) const;
+
+  void serial(const Scope& scope, const Span& span, const Body& body);
+
+  /// Steps through `span` in vectors of `wide` lanes, and through what is left in narrower or
+  /// partly idle ones, of at least `narrow` lanes.
+  void vectorized(const Scope& scope, const Span& span, int narrow, int wide, const Body& body);
+
+  /// Loops over all of `axes`. The last is vectorised, unless `wide` is 1.
+  void loops(const Scope& scope, const Shape& axes, int narrow, int wide, const Body& body);
+
+  /// Emits what is missing of an expression. Reductions must be in `scope` already.
+  Register value(Scope& scope, int expr);
+
+  /// Emits the parts of `roots` that stay the same along `axes`, before loops over those.
+  void hoist(Scope& scope, const std::vector<int>& roots, const Shape& axes);
+
+  void store_results(Scope& scope);
+  std::vector<int> stored_values() const;
+
+  int memory_of(int buffer) { return builder.parameter(buffer, buffers[buffer].dtype); }
+
+  /// Whether an expression's value changes along one of `axes`.
+  bool varies(int expr, const Shape& axes) const;
+
+  /// The lanes of one register of the widest dtype in use, and of a step that keeps the processor
+  /// busy without running out of registers.
+  int narrow_lanes() const { return narrow_lanes_; }
+  int wide_lanes() const;
+
+  /// Roughly, the cycles that one register's worth of elements takes.
+  int64_t cost() const { return cost_; }
+
+  /// Sets the kernel's grain from the cycles that all its items take.
+  void set_total_cycles(int64_t cycles);
+
+  const Nest& nest;
+  std::vector<Buffer>& buffers;
+  const Target& target;
+  KernelBuilder builder;
+
+ private:
+  const Shape& free_axes(int expr);
+  Register compute(Scope& scope, const Expr& expr);
+  Register checked_position(Scope& scope, const Expr& expr);
+
+  std::vector<std::optional<Shape>> free_axes_;
+  int narrow_lanes_;
+  int64_t cost_ = 0;
+};
+
+/// A matrix in memory, one of whose dimensions is contiguous.
+struct Strip {
+  int memory;
+  IntExpr start;
+  IntExpr stride;
+};
+
+/// Copies `rows` runs of `columns` elements, at most `tile`, from `from` to `to`, where they become
+/// columns. Whole tiles are written, so `to` must have room for them.
+void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to, const IntExpr& rows,
+                     const IntExpr& columns, int tile);
+
+/// The least power of two that is at least `count`, but no more than `most`.
+int lanes_for(const IntExpr& count, int most);
+
+// The schedules, a file each.
+void schedule_elementwise(Emitter& emitter);
+void schedule_reduction(Emitter& emitter);
+void schedule_matmul(Emitter& emitter);
+
+}  // namespace fuseline::loops

@@ -1,0 +1,226 @@
+// A primitive's element at an address, as expressions and demands on its operands. See `fuser.h`.
+
+#include "loops/fuser.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline::loops {
+namespace {
+
+using Kind = Expr::Kind;
+
+/// Each piece of a nest is a loop of its own in the generated code.
+constexpr int64_t kMaxPieces = 32;
+
+Layout leading_dims(const Layout& layout, int64_t count) {
+  return {{layout.sizes.begin(), layout.sizes.begin() + count},
+          {layout.strides.begin(), layout.strides.begin() + count},
+          layout.offset};
+}
+
+}  // namespace
+
+bool Fuser::DemandOrder::operator()(const Key& a, const Key& b) const {
+  const auto& [a_nest, a_value, a_address] = a;
+  const auto& [b_nest, b_value, b_address] = b;
+  if (a_nest != b_nest || a_value != b_value) return std::tie(a_nest, a_value) < std::tie(b_nest, b_value);
+  return a_address.compare(b_address) < 0;
+}
+
+int Fuser::require_element(const Demand& consumer, const Value* operand, const IntExpr& address) {
+  std::vector<Demand>& demands = facts(operand).demands;
+  const auto [place, is_new] =
+      demand_places_.try_emplace({consumer.nest, root_of(operand)->id(), address}, demands.size());
+  if (is_new) demands.push_back({consumer.nest, add(consumer, {.dtype = dtype_of(*operand)}), address, 0, 0});
+  Demand& demand = demands[place->second];
+  demand.runs = std::max(demand.runs, consumer.runs);
+  demand.depth = std::max(demand.depth, consumer.depth + 1);
+  return demand.expr;
+}
+
+int Fuser::require_memory(int nest, const Value* operand) {
+  facts(operand).first_reader = std::max(facts(operand).first_reader, nest);
+  return buffer_of(operand);
+}
+
+int Fuser::add(const Demand& demand, Expr expr) { return drafts_[demand.nest].nest.add(std::move(expr)); }
+
+void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) {
+  const Layout layout = layout_of(*node.output());
+  demand.runs = count_runs(node, demand);
+
+  Expr expr;
+  if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
+    expr = expand_reduction(*reduction, demand);
+  } else if (primitive.kind == Primitive::Kind::kMap) {
+    expr = {.kind = Kind::kApply, .op = primitive.op, .origin = &node};
+    for (const Value* operand : node.inputs()) {
+      const Layout source = layout_of(*operand);
+      const IntExpr address = source.rank() == 0 ? source.offset : layout.translate(demand.address, source);
+      expr.operands.push_back(require_element(demand, operand, address));
+    }
+    drafts_[demand.nest].operations += 1 + info(primitive.op).cost / 8;
+  } else if (primitive.kind == Primitive::Kind::kGather) {
+    expr = expand_gather(node, primitive, demand);
+  } else if (primitive.kind == Primitive::Kind::kCat) {
+    expr = expand_cat(node, primitive.dims[0], demand);
+  } else if (primitive.kind == Primitive::Kind::kMatmul) {
+    expr = expand_product(node, demand);
+  } else if (primitive.kind == Primitive::Kind::kLiteral) {
+    expr = {.kind = Kind::kLiteral, .literal = primitive.literal};
+  } else {
+    expr = {.kind = Kind::kIndex, .index = primitive.kind == Primitive::Kind::kSize ? primitive.size : demand.address};
+  }
+  expr.dtype = dtype_of(*node.output());
+  drafts_[demand.nest].nest.exprs[demand.expr] = std::move(expr);
+}
+
+Expr Fuser::expand_gather(const Node& node, const Primitive& primitive, const Demand& demand) {
+  const Layout layout = layout_of(*node.output());
+  const Layout source = layout_of(*node.inputs()[0]);
+  const auto add_index = [&](Expr expr) {
+    expr.dtype = DType::kInt64;
+    return add(demand, std::move(expr));
+  };
+
+  int offset = -1;
+  for (int64_t dim = layout.rank(); dim < source.rank(); ++dim) {
+    const Value* index = node.inputs()[1 + dim - layout.rank()];
+    const int given = require_element(demand, index, layout.translate(demand.address, layout_of(*index)));
+    const int position = add_index({.kind = Kind::kChecked, .operands = {given}, .index = source.sizes[dim],
+                                    .wraps = primitive.wraps, .origin = &node});
+    const int stride = add_index({.kind = Kind::kIndex, .index = source.strides[dim]});
+    const int step = add_index({.kind = Kind::kApply, .op = ScalarOp::kMul, .operands = {position, stride}});
+    offset = offset < 0 ? step : add_index({.kind = Kind::kApply, .op = ScalarOp::kAdd, .operands = {offset, step}});
+    drafts_[demand.nest].operations += 4;
+  }
+  return {.kind = Kind::kLoad,
+          .operands = {offset},
+          .index = layout.translate(demand.address, leading_dims(source, layout.rank())),
+          .buffer = require_memory(demand.nest, node.inputs()[0])};
+}
+
+Shape Fuser::coordinates_of(const Layout& layout, const Demand& demand) const {
+  const Draft& draft = drafts_[demand.nest];
+  const bool is_own = layout == draft.layout && demand.address == draft.address();
+  return is_own ? draft.coordinates : layout.coordinates(demand.address);
+}
+
+/// The loop variable that `coordinate` is, but for a constant, and where it lies on its axis.
+std::optional<Fuser::Stretch> Fuser::stretch_of(const Demand& demand, const IntExpr& coordinate) const {
+  const IntExpr variable = coordinate - coordinate.constant_term();
+  if (!variable.atom() || variable.atom()->kind != Atom::Kind::kVariable) return std::nullopt;
+  for (const Stretch& stretch : drafts_[demand.nest].stretches) {
+    if (stretch.variable == variable) return stretch;
+  }
+  return Stretch{variable, variable, 0};
+}
+
+bool Fuser::can_split(const Node& node, int64_t dim, const Demand& demand) const {
+  const Draft& draft = drafts_[demand.nest];
+  const Layout layout = layout_of(*node.output());
+  const IntExpr coordinate = coordinates_of(layout, demand)[dim];
+  const auto is_constant = [](const IntExpr& size) { return size.is_constant(); };
+  if (coordinate.is_constant()) return layout.sizes[dim].is_constant();
+
+  const std::optional<Stretch> stretch = stretch_of(demand, coordinate);
+  if (!stretch || draft.nest.contraction || draft.pieces * std::ssize(node.inputs()) > kMaxPieces) return false;
+  if (layout.sizes[dim].is_constant()) return all_of(draft.nest.boundaries(stretch->axis), is_constant);
+  return coordinate == stretch->axis && coordinate.extent() == layout.sizes[dim] &&
+         !draft.nest.has_cuts(coordinate);
+}
+
+Expr Fuser::expand_cat(const Node& node, int64_t dim, const Demand& demand) {
+  Draft& draft = drafts_[demand.nest];
+  const Shape coordinates = coordinates_of(layout_of(*node.output()), demand);
+  const IntExpr shift = coordinates[dim].constant_term();
+  const std::optional<Stretch> whole = stretch_of(demand, coordinates[dim]);
+  const IntExpr extent = whole ? whole->variable.extent() : 1;
+
+  Expr choice{.kind = Kind::kChoice, .index = whole ? whole->axis : 0};
+  IntExpr end = -shift;
+  for (const Value* part : node.inputs()) {
+    // The part lies at `[start, end)` of the variable, whose values are `[0, extent)`.
+    const Layout source = layout_of(*part);
+    const IntExpr start = std::exchange(end, end + source.sizes[dim]);
+    const IntExpr first = decide_less(start, 0) ? 0 : start;
+    const IntExpr length = (decide_less(extent, end) ? extent : end) - first;
+    if (!decide_less(0, length)) continue;
+
+    Shape position = coordinates;
+    position[dim] += -shift - start;
+    IntExpr address = source.address(position);
+    if (whole && length != extent) {
+      address = address.substitute(whole->variable, first + stretch_variable(draft, whole->axis, whole->start + first, length));
+    }
+    Demand share = demand;
+    share.runs *= static_cast<double>(estimate(length)) / static_cast<double>(estimate(extent));
+    choice.operands.push_back(require_element(share, part, address));
+    choice.cuts.push_back(whole ? whole->start + first : 0);
+  }
+  if (choice.operands.size() == 1) return {.kind = Kind::kApply, .operands = choice.operands};
+  draft.pieces *= std::ssize(choice.operands);
+  return choice;
+}
+
+IntExpr Fuser::stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr& start, const IntExpr& length) {
+  if (length == 1) return 0;
+  for (const Stretch& stretch : draft.stretches) {
+    if (stretch.axis == axis && stretch.start == start && stretch.variable.extent() == length) {
+      return stretch.variable;
+    }
+  }
+  return draft.stretches.emplace_back(Stretch{IntExpr::variable("stretch", length), axis, start}).variable;
+}
+
+/// How the nest's axes lie in the product, if the nest meets each of its elements once and can
+/// follow its rows.
+std::optional<Layout> Fuser::product_layout(const Node& node, const Demand& demand) const {
+  const Draft& draft = drafts_[demand.nest];
+  if (draft.nest.contraction || draft.nest.row_axes || draft.pieces > 1) return std::nullopt;
+
+  Layout axes;
+  for (const IntExpr& axis : draft.nest.axes) {
+    axes.sizes.push_back(axis.extent());
+    axes.strides.push_back(demand.address.stride_along(axis).value_or(0));
+  }
+  const Layout layout = layout_of(*node.output());
+  if (!axes.dense_order() || axes.numel() != layout.numel() || !layout.is_row_major() ||
+      axes.address(draft.nest.axes) != demand.address) {
+    return std::nullopt;
+  }
+  const IntExpr& columns = layout.sizes.back();
+  const IntExpr row = IntExpr::variable("row", leading_dims(layout, layout.rank() - 1).numel());
+  const IntExpr column = IntExpr::variable("column", columns);
+  const IntExpr stored = axes.translate(row * columns + column, Layout::row_major(axes.sizes));
+  return stored.stride_along(column) == IntExpr(1) ? std::optional(axes) : std::nullopt;
+}
+
+Expr Fuser::expand_product(const Node& node, const Demand& demand) {
+  Draft& draft = drafts_[demand.nest];
+  const Layout layout = layout_of(*node.output());
+  const Layout left = layout_of(*node.inputs()[0]);
+  draft.new_axes = mapped(layout.sizes, [](const IntExpr& size) { return IntExpr::variable("axis", size); });
+
+  Shape old_axes;
+  if (layout == draft.layout && demand.address == draft.address()) {
+    const Dims order = layout.dense_order().value();
+    old_axes = mapped(order, [&](int64_t dim) { return draft.new_axes[dim]; });
+  } else {
+    old_axes = product_layout(node, demand).value().coordinates(layout.address(draft.new_axes));
+  }
+  for (size_t axis = 0; axis < old_axes.size(); ++axis) {
+    draft.product_axes.emplace_back(draft.nest.axes[axis], old_axes[axis]);
+  }
+
+  const IntExpr depth = IntExpr::variable("depth", left.sizes.back());
+  const auto matrix = [&](const Value* operand, ptrdiff_t depth_from_end) {
+    Shape position = draft.new_axes;
+    position.end()[-depth_from_end] = depth;
+    return Contraction::Matrix{require_memory(demand.nest, operand), layout_of(*operand).address(position)};
+  };
+  draft.nest.contraction = {depth, matrix(node.inputs()[0], 1), matrix(node.inputs()[1], 2)};
+  return {.kind = Kind::kProduct};
+}
+
+}  // namespace fuseline::loops

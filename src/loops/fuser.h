@@ -1,0 +1,129 @@
+#pragma once
+
+// Fusion walks the graph from its outputs back. Each consumer leaves a demand on its operands: "this
+// nest needs your element at this address". When a value's turn comes, all its demands are known,
+// and it is either computed in place of each, or stored and loaded. `fusion.cpp` makes that choice,
+// and `expansion.cpp` turns a primitive at an address into expressions and further demands.
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "loops/fusion.h"
+
+namespace fuseline::loops {
+
+class Fuser {
+ public:
+  explicit Fuser(const Graph& graph);
+  FusedGraph run();
+
+ private:
+  struct Demand {
+    int nest;
+    int expr;  ///< A placeholder, until the value's turn comes.
+    IntExpr address;
+    double runs;  ///< How often the consumer is evaluated.
+    int depth;    ///< Of expressions between a store and this one.
+  };
+
+  /// A stretch of an axis that one part of a cat covers. Its own variable has the tighter range
+  /// that lets addresses simplify, and stands for `axis - start` in the end.
+  struct Stretch {
+    IntExpr variable;
+    IntExpr axis;
+    IntExpr start;
+  };
+
+  /// A nest in the making.
+  struct Draft {
+    Nest nest;
+    Layout layout;      ///< Of the value that it was started for.
+    Shape coordinates;  ///< Of that value's element.
+    Shape spare_axes;   ///< Bound by reductions alone.
+    std::vector<Stretch> stretches;
+    std::vector<std::pair<IntExpr, IntExpr>> product_axes;  ///< Each axis in a product's terms.
+    Shape new_axes;                                         ///< The product's own.
+    int operations = 0;
+    int64_t pieces = 1;
+
+    IntExpr address() const { return layout.address(coordinates); }
+  };
+
+  /// What is known of a value that is not a view.
+  struct Facts {
+    std::vector<Demand> demands;
+    int buffer = -1;
+    int first_reader = -1;  ///< The earliest nest that needs it in memory.
+    int cost = 1;           ///< Of computing an element from the graph's inputs.
+    bool follows_reduction = false;
+    bool follows_product = false;
+  };
+
+  Facts& facts(const Value* value);
+  void survey(const Node& node);
+  void decide(const Node& node);
+  void store(const Node& node, const Primitive& primitive);
+  std::optional<Demand> find_host(const Node& node, const Primitive& primitive);
+  bool is_worth_inlining(const Node& node, const Primitive& primitive);
+  bool demands_agree(const Node& node, const Primitive& primitive);
+  double count_runs(const Node& node, const Demand& demand);
+  int buffer_of(const Value* value);
+  int start_nest(const Layout& layout);
+  Demand placeholder(int nest, DType dtype);
+  void load(const Demand& demand, int buffer);
+  Nest finish(Draft& draft);
+
+  bool can_expand(const Node& node, const Primitive& primitive, const Demand& demand);
+  void expand(const Node& node, const Primitive& primitive, Demand demand);
+  int require_element(const Demand& consumer, const Value* operand, const IntExpr& address);
+  int require_memory(int nest, const Value* operand);
+  int add(const Demand& demand, Expr expr);
+
+  Expr expand_gather(const Node& node, const Primitive& primitive, const Demand& demand);
+
+  Shape coordinates_of(const Layout& layout, const Demand& demand) const;
+  std::optional<Stretch> stretch_of(const Demand& demand, const IntExpr& coordinate) const;
+  static IntExpr stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr& start, const IntExpr& length);
+  bool can_split(const Node& node, int64_t dim, const Demand& demand) const;
+  Expr expand_cat(const Node& node, int64_t dim, const Demand& demand);
+
+  /// A reduction over one operand, or over the product of two.
+  struct Reduction {
+    ScalarOp op;
+    DType dtype;
+    Layout result;
+    std::vector<const Value*> operands;
+    std::vector<Layout> kept;  ///< Each operand along the result's dimensions.
+    Shape extents;             ///< Outermost first, without those of size 1.
+    std::vector<Shape> strides;
+  };
+  static std::optional<Reduction> as_reduction(const Node& node, const Primitive& primitive);
+  static bool can_unroll(const Reduction& reduction);
+  bool can_reduce_in_place(const Reduction& reduction, const Demand& demand) const;
+  int reduced_element(const Reduction& reduction, const Demand& demand, const Shape& position);
+  Shape bind_axes(const Demand& demand, const Shape& extents);
+  Expr expand_reduction(const Reduction& reduction, Demand demand);
+  Expr reduce_in_two_stages(const Reduction& reduction, const Demand& demand);
+
+  std::optional<Layout> product_layout(const Node& node, const Demand& demand) const;
+  Expr expand_product(const Node& node, const Demand& demand);
+
+  struct DemandOrder {
+    using Key = std::tuple<int, uint32_t, IntExpr>;
+    bool operator()(const Key& a, const Key& b) const;
+  };
+
+  const Graph& graph_;
+  std::vector<Facts> facts_;
+  std::vector<Buffer> buffers_;
+  std::deque<Draft> drafts_;  ///< The last to run comes first.
+  std::map<DemandOrder::Key, size_t, DemandOrder> demand_places_;
+};
+
+/// The value that `value` views, or itself.
+const Value* root_of(const Value* value);
+
+double estimated_points(const Shape& axes);
+
+}  // namespace fuseline::loops

@@ -1,0 +1,97 @@
+#pragma once
+
+// What fusion hands to the schedules: which values a kernel computes at each point of its axes.
+// It says nothing of loop order, vectors or threads.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/primitive.h"
+
+namespace fuseline::loops {
+
+/// Memory that kernels read or write.
+struct Buffer {
+  enum class Kind : uint8_t { kInput, kOutput, kConstant, kTemporary };
+
+  Kind kind;
+  DType dtype;
+  IntExpr elements;  ///< Of a temporary.
+  int index = 0;     ///< Among the graph's inputs or outputs.
+  Tensor constant;
+};
+
+/// One element's worth of computation. Operands are indices into `Nest::exprs`.
+struct Expr {
+  enum class Kind : uint8_t {
+    kLiteral,
+    kIndex,    ///< The value of `index`.
+    kLoad,     ///< `buffer[index]`, moved by the operand if there is one.
+    kApply,    ///< `op` on the operands.
+    kReduce,   ///< `op` on the operand over all values of `axes`.
+    kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
+    kChecked,  ///< The operand as a position within the size `index`.
+    kProduct,  ///< The element of the nest's matrix product.
+  };
+
+  Kind kind = Kind::kLiteral;
+  DType dtype = DType::kFloat32;
+  ScalarOp op = ScalarOp::kCast;
+  std::vector<int> operands;
+  Scalar literal;
+  IntExpr index;
+  int buffer = -1;
+  Shape axes;
+  Shape cuts;
+  bool wraps = false;
+  const Node* origin = nullptr;  ///< For the message, if it can fail.
+};
+
+struct Store {
+  int buffer;
+  IntExpr address;
+  int value;
+};
+
+/// A matrix product over `depth`. The last two of its nest's axes are the row and the column.
+struct Contraction {
+  struct Matrix {
+    int buffer;
+    IntExpr address;
+  };
+
+  IntExpr depth;
+  Matrix left;
+  Matrix right;
+};
+
+struct Nest {
+  /// Loop variables, outermost in memory first. A reduction may bind one of them again, so that an
+  /// expression that both it and a store need is one expression.
+  Shape axes;
+
+  /// The axes that the reductions' results vary along, which are the same for all of them.
+  std::optional<Shape> row_axes;
+
+  std::optional<Contraction> contraction;
+  std::vector<Expr> exprs;
+  std::vector<Store> stores;
+
+  int add(Expr expr);
+
+  /// Where the loops over `axis` must be split: from 0 to its extent, in order.
+  Shape boundaries(const IntExpr& axis) const;
+  bool has_cuts(const IntExpr& axis) const;
+
+  /// Every address, and every index used as a value.
+  std::vector<IntExpr*> indices();
+};
+
+/// Splits axes to be rid of divisions, and merges those that every access walks as one.
+void simplify_axes(Nest& nest);
+
+IntExpr count_points(const Shape& axes);
+
+}  // namespace fuseline::loops

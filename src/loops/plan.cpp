@@ -1,0 +1,95 @@
+#include "loops/plan.h"
+
+#include <fmt/core.h>
+
+#include <unordered_map>
+
+#include "loops/emitter.h"
+#include "loops/fusion.h"
+#include "loops/memory_plan.h"
+#include "support/ranges.h"
+
+namespace fuseline::loops {
+namespace {
+
+KernelBuilder schedule(const Nest& nest, std::vector<Buffer>& buffers, const Target& target) {
+  Emitter emitter(nest, buffers, target);
+  if (nest.contraction) {
+    schedule_matmul(emitter);
+  } else if (nest.row_axes) {
+    schedule_reduction(emitter);
+  } else {
+    schedule_elementwise(emitter);
+  }
+  return std::move(emitter.builder);
+}
+
+Check describe_check(const Node* origin) {
+  return {Primitive::of(*origin).kind == Primitive::Kind::kGather, origin->source.scope,
+          whereabouts(origin->source)};
+}
+
+/// Finds a place for each buffer that a step uses.
+std::map<int, Location> locate(const std::vector<std::vector<int>>& uses, const std::vector<Buffer>& buffers,
+                               int inputs, Plan& plan) {
+  std::map<int, Location> locations;
+  std::map<int, size_t> temporaries;
+  std::vector<Lifetime> lifetimes;
+  for (int step = 0; step < std::ssize(uses); ++step) {
+    for (const int index : uses[step]) {
+      const Buffer& buffer = buffers[index];
+      if (buffer.kind == Buffer::Kind::kTemporary) {
+        const auto [place, is_new] = temporaries.try_emplace(index, lifetimes.size());
+        if (is_new) lifetimes.push_back({buffer.elements * size_of(buffer.dtype), step, step});
+        lifetimes[place->second].last = step;
+      } else if (buffer.kind != Buffer::Kind::kConstant) {
+        locations[index] = {Location::Kind::kArgument, buffer.index + (buffer.kind == Buffer::Kind::kOutput ? inputs : 0)};
+      } else if (locations.try_emplace(index, Location{Location::Kind::kConstant, std::ssize(plan.constants)}).second) {
+        plan.constants.push_back(buffer.constant);
+      }
+    }
+  }
+
+  const ArenaLayout arena = plan_arena(lifetimes);
+  plan.arena_bytes = arena.bytes;
+  for (const auto& [index, place] : temporaries) locations[index] = {Location::Kind::kArena, arena.offsets[place]};
+  return locations;
+}
+
+}  // namespace
+
+Plan make_plan(const Graph& primitives, const Target& target) {
+  FusedGraph fused = fuse(primitives);
+  Plan plan;
+  std::unordered_map<std::string, int> kernels;
+  std::vector<std::vector<int>> uses;
+  for (const Nest& nest : fused.nests) {
+    KernelBuilder built = schedule(nest, fused.buffers, target);
+    const auto [place, is_new] = kernels.try_emplace(built.kernel.str(), plan.kernels.size());
+    if (is_new) plan.kernels.push_back(std::move(built.kernel));
+    plan.steps.push_back({place->second, {}, mapped(built.checks, describe_check)});
+    uses.push_back(std::move(built.buffers));
+  }
+
+  const auto locations = locate(uses, fused.buffers, static_cast<int>(primitives.inputs().size()), plan);
+  for (size_t step = 0; step < uses.size(); ++step) {
+    plan.steps[step].parameters = mapped(uses[step], [&](int buffer) { return locations.at(buffer); });
+  }
+  return plan;
+}
+
+std::string Plan::str() const {
+  constexpr std::string_view kPlaces[] = {"argument", "constant", "arena"};
+  std::string text = fmt::format("plan, with an arena of {} bytes:\n", arena_bytes.str());
+  for (const Step& step : steps) {
+    text += fmt::format("  kernel{}({})\n", step.kernel, join(step.parameters, [&](const Location& location) {
+                          return fmt::format("{}[{}]", kPlaces[static_cast<int>(location.kind)], location.position.str());
+                        }));
+  }
+  for (size_t index = 0; index < kernels.size(); ++index) {
+    text += fmt::format("\nkernel{}:\n{}", index, kernels[index].str());
+  }
+  return text;
+}
+
+}  // namespace fuseline::loops

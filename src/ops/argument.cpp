@@ -1,0 +1,141 @@
+#include "ops/argument.h"
+
+#include "ir/printer.h"
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline {
+
+using Kind = Type::Kind;
+
+Arg::Arg(const std::vector<Sym>& tensors) : Arg(list({tensors.begin(), tensors.end()})) {}
+
+Arg::Arg(const Scalar& number) : Arg(number.integer()) {
+  if (number.dtype() == DType::kBool) value_ = number.integer() != 0;
+  if (is_floating(number.dtype())) value_ = Real{number.real()};
+}
+
+Arg Arg::list(std::vector<Arg> items) {
+  Arg result;
+  result.value_ = Sequence{std::make_shared<std::vector<Arg>>(std::move(items)), false};
+  return result;
+}
+
+Arg Arg::tuple(std::vector<Arg> items) {
+  Arg result = list(std::move(items));
+  std::get<Sequence>(result.value_).is_tuple = true;
+  return result;
+}
+
+Arg Arg::from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf) {
+  if (datum.is<Tensor>() || datum.is<double>()) return leaf(datum);
+  if (datum.is<bool>()) return datum.as<bool>();
+  if (datum.is<int64_t>()) return datum.as<int64_t>();
+  if (datum.is<std::string>()) return datum.as<std::string>();
+  if (datum.is<Device>()) return datum.as<Device>();
+  if (datum.is<None>()) return {};
+  auto items = mapped(*datum.items(), [&](const Datum& item) { return from(item, leaf); });
+  return datum.is<List>() ? list(std::move(items)) : tuple(std::move(items));
+}
+
+Arg Arg::from(const Datum& datum, Tracer& tracer) {
+  return from(datum, [&](const Datum& leaf) {
+    return leaf.is<Tensor>() ? Arg(tracer.constant(leaf.as<Tensor>())) : Arg(leaf.as<double>());
+  });
+}
+
+Datum Arg::to_datum(const std::function<Tensor(const Sym&)>& to_tensor,
+                    const std::function<int64_t(const IntExpr&)>& size) const {
+  if (is<Sym>()) return to_tensor(tensor());
+  if (is<bool>()) return std::get<bool>(value_);
+  if (is<IntExpr>()) return size(integer());
+  if (is<Real>()) return number().real();
+  if (is<std::string>()) return text();
+  if (is<Device>()) return Device{text()};
+  if (is<None>()) return {};
+  auto data = mapped(items(), [&](const Arg& item) { return item.to_datum(to_tensor, size); });
+  return is_tuple() ? Datum(Tuple{std::move(data)}) : Datum(List{std::move(data)});
+}
+
+bool Arg::is_constant() const {
+  if (is_sequence()) return all_of(items(), [](const Arg& item) { return item.is_constant(); });
+  if (is<IntExpr>()) return integer().is_constant();
+  return is<Real>() ? !real().traced : !is<Sym>();
+}
+
+Datum Arg::constant() const {
+  return to_datum({}, [](const IntExpr& value) { return value.constant_term(); });
+}
+
+template <class T>
+const T& Arg::get(std::string_view wanted) const {
+  if (!is<T>()) fail("expected {}, but found {}", wanted, type().str());
+  return std::get<T>(value_);
+}
+
+const Sym& Arg::tensor() const { return get<Sym>("a tensor"); }
+const Real& Arg::real() const { return get<Real>("a number"); }
+std::vector<Arg>& Arg::items() const { return *get<Sequence>("a list or a tuple").items; }
+
+const std::string& Arg::text() const {
+  return is<Device>() ? std::get<Device>(value_).name : get<std::string>("a string");
+}
+
+IntExpr Arg::integer() const {
+  return is<bool>() ? IntExpr(std::get<bool>(value_)) : get<IntExpr>("an int");
+}
+
+Scalar Arg::number() const {
+  if (is<bool>()) return std::get<bool>(value_);
+  if (is<IntExpr>()) return pin(integer());
+  const Real& number = real();
+  if (number.traced) number.traced->tracer().pin_floats(number.inputs);
+  return number.value;
+}
+
+Sym Arg::as_tensor(Tracer& tracer) const {
+  if (is<Sym>()) return tensor();
+  if (is<IntExpr>()) return tracer.size(integer());
+  if (const Real* number = std::get_if<Real>(&value_); number && number->traced) {
+    return *number->traced;
+  }
+  return tracer.literal(number());
+}
+
+Type Arg::type() const {
+  if (is<Sym>()) return Type::tensor(tensor().dtype(), tensor().layout());
+  if (is_tuple()) return Type::tuple(mapped(items(), [](const Arg& item) { return item.type(); }));
+  return erased_type();
+}
+
+Type Arg::erased_type() const {
+  constexpr Kind kKinds[] = {Kind::kNone,   Kind::kBool,   Kind::kInt,   Kind::kFloat,
+                             Kind::kString, Kind::kDevice, Kind::kTensor};
+  if (!is_sequence()) return kKinds[value_.index()];
+  if (is_tuple()) {
+    return Type::tuple(mapped(items(), [](const Arg& item) { return item.erased_type(); }));
+  }
+  // A list's items are of one kind, or None.
+  const auto first = std::find_if(items().begin(), items().end(),
+                                  [](const Arg& item) { return !item.is<None>(); });
+  const Type element = first == items().end() ? Type() : first->erased_type();
+  const bool has_none = any_of(items(), [](const Arg& item) { return item.is<None>(); });
+  return Type::list(has_none ? Type::optional(element) : element);
+}
+
+std::string Arg::str() const {
+  if (is<Sym>()) return tensor().str();
+  if (is<IntExpr>()) return integer().str();
+  if (is<Real>()) return Scalar(real().value).str();
+  if (!is_sequence()) return literal_text(constant());
+
+  constexpr size_t kMostShown = 8;
+  const std::vector<Arg> shown(items().begin(),
+                               items().begin() + std::min(std::ssize(items()), ptrdiff_t{kMostShown}));
+  const std::string text = join(shown, [](const Arg& item) { return item.str(); }) +
+                           (items().size() > kMostShown ? ", ..." : "");
+  return is_tuple() ? "(" + text + ")" : "[" + text + "]";
+}
+
+}  // namespace fuseline

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/datum.h"
+#include "ir/type.h"
+#include "ops/sym.h"
+
+namespace fuseline {
+
+/// A float. One that derives from the graph's float inputs is also a tensor without dimensions,
+/// so that a plan need not depend on its value.
+struct Real {
+  double value = 0;
+  std::optional<Sym> traced;
+  uint64_t inputs = 0;  ///< A bit for each float input that it derives from, modulo 64.
+};
+
+/// What an operator takes and returns: a `Datum` whose tensors, sizes and floats may be symbolic.
+class Arg {
+ public:
+  Arg() = default;
+  Arg(bool value) : value_(value) {}
+  Arg(int64_t value) : value_(IntExpr(value)) {}
+  Arg(IntExpr value) : value_(std::move(value)) {}
+  Arg(double value) : value_(Real{value}) {}
+  Arg(Real value) : value_(std::move(value)) {}
+  Arg(std::string value) : value_(std::move(value)) {}
+  Arg(Device value) : value_(std::move(value)) {}
+  Arg(Sym value) : value_(std::move(value)) {}
+  Arg(const std::vector<Sym>& tensors);
+  Arg(const Scalar& number);
+
+  /// Copies of a list share its items, as in Python.
+  static Arg list(std::vector<Arg> items);
+  static Arg tuple(std::vector<Arg> items);
+
+  /// `datum`, with `leaf` called on each tensor and float in turn.
+  static Arg from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf);
+  static Arg from(const Datum& datum, Tracer& tracer);
+
+  /// The reverse, with `tensor` called on each tensor and `size` on each integer in turn.
+  Datum to_datum(const std::function<Tensor(const Sym&)>& tensor,
+                 const std::function<int64_t(const IntExpr&)>& size) const;
+
+  /// Whether it is the same in every call, and if so, its value.
+  bool is_constant() const;
+  Datum constant() const;
+
+  template <class T>
+  bool is() const {
+    return std::holds_alternative<T>(value_);
+  }
+  bool is_sequence() const { return is<Sequence>(); }
+  bool is_tuple() const { return is_sequence() && std::get<Sequence>(value_).is_tuple; }
+
+  // Each of these throws `InvalidProgram` if the value is of another kind.
+  const Sym& tensor() const;
+  const Real& real() const;
+  const std::string& text() const;  ///< A string, or a device's name.
+  std::vector<Arg>& items() const;
+  IntExpr integer() const;  ///< Of an int or a bool.
+
+  /// The value of a bool, an int or a float, to which the plan is then tied.
+  Scalar number() const;
+
+  /// A tensor as it is, and a number as a bool, int64 or float64 tensor without dimensions.
+  Sym as_tensor(Tracer& tracer) const;
+
+  /// The full type, and the kinds alone.
+  Type type() const;
+  Type erased_type() const;
+
+  /// For messages.
+  std::string str() const;
+
+ private:
+  struct Sequence {
+    std::shared_ptr<std::vector<Arg>> items;
+    bool is_tuple;
+  };
+
+  template <class T>
+  const T& get(std::string_view wanted) const;
+
+  std::variant<None, bool, IntExpr, Real, std::string, Device, Sym, Sequence> value_;
+};
+
+}  // namespace fuseline

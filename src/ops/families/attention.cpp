@@ -1,0 +1,69 @@
+#include <cmath>
+
+#include "ops/table.h"
+
+namespace fuseline::ops {
+namespace {
+
+/// Keys or values, with each head repeated for the query heads that share it.
+Sym for_each_query_head(const Sym& x, const Sym& query) {
+  require(x.rank() >= 3 && query.rank() >= 3, "grouped heads need a dimension of heads");
+  const int64_t heads = pin(x.size(-3));
+  const int64_t query_heads = pin(query.size(-3));
+  if (heads == query_heads) return x;
+  require(heads > 0 && query_heads % heads == 0, "{} heads do not divide {}", heads, query_heads);
+  return repeat_interleave(x, query_heads / heads, -3);
+}
+
+Sym masked(const Sym& scores, const Sym& mask, DType dtype) {
+  mask.expand(scores.sizes());  // Refuses a mask that is larger than the scores.
+  if (mask.dtype() == DType::kBool) return scores + where(mask, scores.like(0), -INFINITY);
+  require(mask.dtype() == dtype || mask.dtype() == DType::kFloat32,
+          "the mask must be bool, float32 or of the query's dtype");
+  return scores + mask.to(scores.dtype());
+}
+
+/// Eager's fused kernel lays the result out like the query; its general path, row-major.
+bool eager_fuses(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask) {
+  const auto suits = [&](const Sym& x) {
+    return x.rank() == 4 && x.layout().strides[3] == 1 && x.size(0) == query.size(0) &&
+           x.size(1) == query.size(1) && x.size(3) == query.size(3);
+  };
+  return suits(query) && suits(key) && suits(value) &&
+         (!mask || mask->rank() == 2 || mask->rank() == 4);
+}
+
+Sym attention(const Sym& query, Sym key, Sym value, const std::optional<Sym>& mask, double dropout,
+              bool causal, const std::optional<Sym>& scale, bool grouped) {
+  require<Unsupported>(dropout == 0, "dropout draws random numbers; call eval() on the module");
+  const DType dtype = query.dtype();
+  require(is_floating(dtype) && key.dtype() == dtype && value.dtype() == dtype,
+          "the query, key and value must have one floating-point dtype");
+  require(std::min({query.rank(), key.rank(), value.rank()}) >= 2,
+          "the query, key and value need at least two dimensions");
+  if (grouped) {
+    key = for_each_query_head(key, query);
+    value = for_each_query_head(value, query);
+  }
+
+  Sym scores = matmul(query, key.transpose(-2, -1));
+  scores = scores * (scale ? scale->to(scores.dtype()) : scores.like(1 / std::sqrt(pin(query.size(-1)))));
+  if (causal) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -INFINITY);
+  if (mask) scores = masked(scores, *mask, dtype);
+
+  const Sym result = matmul(softmax(scores, scores.rank() - 1, true).contiguous(), value.widened());
+  return eager_fuses(query, key, value, mask) ? result.copy(dtype, preserved_layout(query.layout()))
+                                              : result.to(dtype);
+}
+
+}  // namespace
+
+void add_attention(Table& table) {
+  table.add(
+      "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
+      "Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, "
+      "bool enable_gqa=False) -> Tensor",
+      attention);
+}
+
+}  // namespace fuseline::ops

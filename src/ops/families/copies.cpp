@@ -1,0 +1,114 @@
+// Conversions of dtype and memory format, and the writes that are not element-wise operators.
+
+#include "ops/table.h"
+
+namespace fuseline::ops {
+namespace {
+
+using MemoryFormat = std::optional<int64_t>;
+
+// ATen's numbers for the memory formats.
+constexpr int64_t kContiguous = 0;
+constexpr int64_t kPreserve = 1;
+constexpr int64_t kChannelsLast = 2;
+constexpr int64_t kChannelsLast3d = 3;
+
+bool has_format(const Sym& x, int64_t format) {
+  return x.layout().is_empty() ||
+         x.layout().dense_order() == formatted(x.layout(), format).dense_order();
+}
+
+Sym convert(const Sym& x, std::optional<DType> requested, bool /*non_blocking*/, bool copy,
+            MemoryFormat format) {
+  const DType dtype = requested.value_or(x.dtype());
+  // Eager goes by what the strides suggest here, and does not ask whether they leave gaps.
+  const Layout layout = formatted(x.layout(), format);
+  const bool suits = format.value_or(kPreserve) == kPreserve ||
+                     layout.dense_order() == suggested_layout({x}, x.sizes()).dense_order();
+  return !copy && dtype == x.dtype() && suits ? x : x.copy(dtype, layout);
+}
+
+Sym copy_into(const Sym& target, const Sym& source) {
+  Sym trimmed = source;
+  while (trimmed.rank() > target.rank() && trimmed.size(0) == 1) trimmed = trimmed.drop({0});
+  return write(target, trimmed);
+}
+
+}  // namespace
+
+Layout formatted(const Layout& layout, std::optional<int64_t> memory_format) {
+  const int64_t format = memory_format.value_or(kPreserve);
+  if (format == kPreserve) return preserved_layout(layout);
+  if (format == kContiguous) return Layout::row_major(layout.sizes);
+  require((format == kChannelsLast && layout.rank() == 4) ||
+              (format == kChannelsLast3d && layout.rank() == 5),
+          "the memory format {} does not suit {} dimensions", format, layout.rank());
+  return Layout::channels_last(layout.sizes);
+}
+
+Sym write(const Sym& target, const Sym& value) {
+  for (int64_t dim = 0; dim < target.rank(); ++dim) {
+    require(target.layout().strides[dim] != 0 || !decide_less(1, target.size(dim)),
+            "several elements of the written tensor share their memory; clone it first");
+  }
+  const Sym source = value.copy(target.dtype(), Layout::row_major(target.sizes()));
+  target.tracer().emit({Primitive::Kind::kWrite}, {target, source}, target.dtype(), {});
+  return target;
+}
+
+void add_copies(Table& table) {
+  table.add("aten::clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
+            [](const Sym& x, MemoryFormat format) { return convert(x, {}, false, true, format); });
+  table.add(unary("lift_fresh_copy"), [](const Sym& x) { return convert(x, {}, false, true, {}); });
+  table.add("aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)",
+            [](const Sym& x, int64_t format) {
+              return has_format(x, format) ? x : convert(x, {}, false, true, format);
+            });
+
+  table.add(
+      "aten::to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, "
+      "MemoryFormat? memory_format=None) -> Tensor(a)",
+      convert);
+  table.add(
+      "aten::to.device(Tensor(a) self, Device device, ScalarType dtype, bool non_blocking=False, "
+      "bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)",
+      [](const Sym& x, const Device&, DType dtype, bool, bool copy, MemoryFormat format) {
+        return convert(x, dtype, false, copy, format);
+      });
+  table.add(
+      "aten::to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, "
+      "MemoryFormat? memory_format=None) -> Tensor(a)",
+      [](const Sym& x, const Sym& other, bool, bool copy, MemoryFormat format) {
+        return convert(x, other.dtype(), false, copy, format);
+      });
+  table.add(
+      "aten::to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, "
+      "Device? device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, "
+      "MemoryFormat? memory_format=None) -> Tensor(a)",
+      [](const Sym& x, Options options, bool, bool copy, MemoryFormat format) {
+        return convert(x, options.dtype, false, copy, format);
+      });
+  table.add(
+      "aten::to.prim_Device(Tensor(a) self, Device? device, int? dtype=None, "
+      "bool non_blocking=False, bool copy=False) -> Tensor(a|b)",
+      [](const Sym& x, const std::optional<Device>&, std::optional<DType> dtype, bool, bool copy) {
+        return convert(x, dtype, false, copy, {});
+      });
+  table.add(
+      "aten::_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, "
+      "Device? device=None, bool? pin_memory=None, bool non_blocking=False, "
+      "MemoryFormat? memory_format=None) -> Tensor",
+      [](const Sym& x, Options options, bool, MemoryFormat format) {
+        return convert(x, options.dtype, false, true, format);
+      });
+  table.add(
+      "aten::type_as(Tensor self, Tensor other) -> Tensor",
+      [](const Sym& x, const Sym& other) { return convert(x, other.dtype(), false, false, {}); },
+      kMayAlias);
+
+  table.add("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)", copy_into);
+  table.add("aten::zero_(Tensor(a!) self) -> Tensor(a!)",
+            [](const Sym& x) { return write(x, x.like(0)); });
+}
+
+}  // namespace fuseline::ops

@@ -1,0 +1,114 @@
+#include <cmath>
+#include <numbers>
+
+#include "ops/table.h"
+
+namespace fuseline::ops {
+namespace {
+
+using enum ScalarOp;
+using std::numbers::ln2;
+using std::numbers::pi;
+
+/// From here on, `e^-x` is lost beside `e^x`, and 1 beside `x * x`, even in float64.
+constexpr double kLargeExponent = 20;
+constexpr double kLargeNumber = 0x1p28;
+
+/// `e^x / 2`, without overflow on the way.
+Sym half_exp(const Sym& x) {
+  const Sym root = exp(x * 0.5);
+  return root * 0.5 * root;
+}
+
+Sym sinh(const Sym& x) {
+  const Sym size = abs(x);
+  const Sym grown = expm1(size);
+  return copysign(where(size > kLargeExponent, half_exp(size), (grown + grown / (grown + 1)) * 0.5), x);
+}
+
+Sym cosh(const Sym& x) {
+  const Sym size = abs(x);
+  const Sym grown = exp(size);
+  return where(size > kLargeExponent, half_exp(size), (grown + 1 / grown) * 0.5);
+}
+
+Sym asinh(const Sym& x) {
+  const Sym size = abs(x);
+  const Sym large = size > kLargeNumber;
+  const Sym square = x * x;
+  const Sym logarithm = log1p(where(large, size, size + square / (1 + sqrt(1 + square))));
+  return copysign(where(large, logarithm + ln2, logarithm), x);
+}
+
+Sym acosh(const Sym& x) {
+  const Sym large = x > kLargeNumber;
+  const Sym above = x - 1;
+  const Sym logarithm = log1p(where(large, x, above + sqrt(above * (x + 1))));
+  return where(x < 1, NAN, where(large, logarithm + ln2, logarithm));
+}
+
+Sym atanh(const Sym& x) { return copysign(log1p(2 * abs(x) / (1 - abs(x))) * 0.5, x); }
+
+/// The other leg of a right triangle whose hypotenuse is 1.
+Sym other_leg(const Sym& x) { return sqrt((1 - x) * (1 + x)); }
+
+Sym hypot(const Sym& a, const Sym& b) {
+  const Sym longer = maximum(abs(a), abs(b));
+  const Sym ratio = minimum(abs(a), abs(b)) / longer;
+  const Sym length = where(equal(longer, 0), 0, longer * sqrt(fma(ratio, ratio, a.like(1))));
+  return where(equal(abs(a), INFINITY) | equal(abs(b), INFINITY), INFINITY, length);
+}
+
+Sym logaddexp(const Sym& a, const Sym& b) {
+  const Sym sum = maximum(a, b) + log1p(exp(-abs(a - b)));
+  return where(equal(a, b) & equal(abs(a), INFINITY), a, sum);
+}
+
+Sym logit(const Sym& x, std::optional<double> eps) {
+  const Sym p = eps && *eps >= 0 ? where(x < *eps, *eps, smaller(1 - x.like(*eps), x)) : x;
+  return log(p / (1 - p));
+}
+
+}  // namespace
+
+void add_math(Table& table) {
+  table.pointwise(unary("sqrt"), kFloat, unary_body<kSqrt>);
+  table.pointwise(unary("rsqrt"), kFloat, [](const Sym& x) { return 1 / sqrt(x); });
+  table.pointwise(unary("exp"), kFloat, unary_body<kExp>);
+  table.pointwise(unary("exp2"), kFloat, [](const Sym& x) { return pow(2, x); });
+  table.pointwise(unary("expm1"), kFloat, unary_body<kExpm1>);
+  table.pointwise(unary("log"), kFloat, unary_body<kLog>);
+  table.pointwise(unary("log2"), kFloat, unary_body<kLog2>);
+  table.pointwise(unary("log10"), kFloat, unary_body<kLog10>);
+  table.pointwise(unary("log1p"), kFloat, unary_body<kLog1p>);
+  table.pointwise(unary("erf special_erf"), kFloat, unary_body<kErf>);
+  table.pointwise(unary("erfc special_erfc"), kFloat, unary_body<kErfc>);
+
+  table.pointwise(unary("sin"), kFloat, unary_body<kSin>);
+  table.pointwise(unary("cos"), kFloat, unary_body<kCos>);
+  table.pointwise(unary("tan"), kFloat, unary_body<kTan>);
+  table.pointwise(unary("asin arcsin"), kFloat, [](const Sym& x) { return atan2(x, other_leg(x)); });
+  table.pointwise(unary("acos arccos"), kFloat, [](const Sym& x) { return atan2(other_leg(x), x); });
+  table.pointwise(unary("atan arctan"), kFloat, [](const Sym& x) { return atan2(x, 1); });
+  table.pointwise("aten::atan2(Tensor self, Tensor other) -> Tensor", kFloat, binary_body<kAtan2>);
+  table.pointwise(unary("deg2rad"), kFloat, [](const Sym& x) { return x * (pi / 180); });
+  table.pointwise(unary("rad2deg"), kFloat, [](const Sym& x) { return x * (180 / pi); });
+
+  table.pointwise(unary("sinh"), kFloat, sinh);
+  table.pointwise(unary("cosh"), kFloat, cosh);
+  table.pointwise(unary("tanh"), kFloat, unary_body<kTanh>);
+  table.pointwise(unary("asinh arcsinh"), kFloat, asinh);
+  table.pointwise(unary("acosh arccosh"), kFloat, acosh);
+  table.pointwise(unary("atanh arctanh"), kFloat, atanh);
+
+  table.pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", kOnlyFloat, hypot);
+  table.pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", kOnlyFloat, logaddexp);
+  table.pointwise("aten::logit(Tensor self, float? eps=None) -> Tensor", kFloat, logit);
+  table.pointwise(
+      "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor "
+      "aten::xlogy.Scalar_Other(Tensor self, Scalar other) -> Tensor "
+      "aten::xlogy.Scalar_Self(Scalar self, Tensor other) -> Tensor",
+      kFloat, [](const Sym& x, const Sym& y) { return where(equal(x, 0) & !isnan(y), 0, x * log(y)); });
+}
+
+}  // namespace fuseline::ops

@@ -1,0 +1,106 @@
+#include "ops/table.h"
+
+namespace fuseline::ops {
+namespace {
+
+Shape leading(const Sym& x, int64_t dropped) { return {x.sizes().begin(), x.sizes().end() - dropped}; }
+
+Shape followed_by(Shape sizes, const Shape& more) {
+  append(sizes, more);
+  return sizes;
+}
+
+template <int left_rank, int right_rank>
+Sym exact_product(const Sym& a, const Sym& b) {
+  require(a.rank() == left_rank && b.rank() == right_rank,
+          "it needs tensors of {} and {} dimensions", left_rank, right_rank);
+  require(left_rank < 3 || decide_equal(a.size(0), b.size(0)), "the batch sizes differ");
+  return matmul(a, b);
+}
+
+template <int left_rank, int right_rank>
+Sym multiply(const Sym& a, const Sym& b) {
+  return exact_product<left_rank, right_rank>(a, b).to(a.dtype());
+}
+
+/// `beta * bias + alpha * product`, rounded once to the bias's dtype.
+Sym add_bias(const Sym& product, const Sym& bias, const Sym& beta, const Sym& alpha) {
+  const auto scaled = [](const Sym& x, const Sym& factor) {
+    return is_literal(factor, 1) ? x : x * factor.to(x.dtype());
+  };
+  const Sym addend = bias.widened().expand(product.sizes());
+  const Sym term = scaled(product, alpha);
+  // A beta of 0 hides a NaN in the bias.
+  const Sym sum = term + (is_literal(beta, 1) ? addend : where(equal(beta, 0), 0, scaled(addend, beta)));
+  return sum.to(bias.dtype()).contiguous();
+}
+
+template <int left_rank, int right_rank>
+Sym multiply_add(const Sym& bias, const Sym& a, const Sym& b, const Sym& beta, const Sym& alpha) {
+  require(bias.dtype() == a.dtype(), "the tensors must have one dtype");
+  return add_bias(exact_product<left_rank, right_rank>(a, b), bias, beta, alpha);
+}
+
+Sym linear(const Sym& x, const Sym& weight, const std::optional<Sym>& bias) {
+  require(weight.rank() <= 2, "the weight must have one or two dimensions");
+  const Sym product = matmul(x, weight.transpose(0, -1));
+  if (!bias) return product.to(x.dtype());
+  require(bias->dtype() == x.dtype(), "the tensors must have one dtype");
+  return add_bias(product, *bias, product.like(1), product.like(1));
+}
+
+std::string with_bias(std::string_view name, std::string_view left, std::string_view right) {
+  return fmt::format(
+      "aten::{}(Tensor self, Tensor {}, Tensor {}, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
+      name, left, right);
+}
+
+}  // namespace
+
+Sym matmul(const Sym& a, const Sym& b) {
+  require(a.rank() > 0 && b.rank() > 0, "both tensors need at least one dimension");
+  require(a.dtype() == b.dtype(), "the tensors must have one dtype, not {} and {}",
+          name_of(a.dtype()), name_of(b.dtype()));
+  require(a.dtype() != DType::kBool, "it is not defined for bool");
+  if (b.rank() == 1) {
+    const Sym column = matmul(a, b.unsqueeze(1));
+    return column.drop({column.rank() - 1});
+  }
+  const IntExpr depth = a.size(-1);
+  require(decide_equal(depth, b.size(-2)), "the inner sizes {} and {} differ", depth.str(),
+          b.size(-2).str());
+
+  // With one matrix on the right, all rows on the left make one matrix.
+  if (b.rank() == 2 && a.rank() != 2) {
+    const Shape rows = leading(a, 1);
+    return matmul(a.reshape({product(rows), depth}), b).reshape(followed_by(rows, {b.size(-1)}));
+  }
+  if (a.rank() == 1) return matmul(a.unsqueeze(0), b).drop({b.rank() - 2});
+
+  const Shape batch = broadcast_sizes(leading(a, 2), leading(b, 2));
+  return a.tracer().emit({Primitive::Kind::kMatmul},
+                         {a.widened().expand(followed_by(batch, {a.size(-2), depth})),
+                          b.expand(followed_by(batch, {b.size(-2), b.size(-1)}))},
+                         computation_dtype(a.dtype()),
+                         Layout::row_major(followed_by(batch, {a.size(-2), b.size(-1)})));
+}
+
+void add_matmuls(Table& table) {
+  table.add("aten::matmul(Tensor self, Tensor other) -> Tensor",
+            [](const Sym& a, const Sym& b) { return matmul(a, b).to(a.dtype()); });
+  table.add("aten::dot(Tensor self, Tensor tensor) -> Tensor", multiply<1, 1>);
+  table.add("aten::mv(Tensor self, Tensor vec) -> Tensor", multiply<2, 1>);
+  table.add("aten::mm(Tensor self, Tensor mat2) -> Tensor", multiply<2, 2>);
+  table.add("aten::bmm(Tensor self, Tensor mat2) -> Tensor", multiply<3, 3>);
+  table.add(with_bias("addmv", "mat", "vec"), multiply_add<2, 1>);
+  table.add(with_bias("addmm", "mat1", "mat2"), multiply_add<2, 2>);
+  table.add(with_bias("baddbmm", "batch1", "batch2"), multiply_add<3, 3>);
+  table.add("aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor", linear);
+  table.add("aten::outer(Tensor self, Tensor vec2) -> Tensor", [](const Sym& a, const Sym& b) {
+    require(a.rank() == 1 && b.rank() == 1, "it needs two vectors");
+    const DType dtype = promote_types(a.dtype(), b.dtype());
+    return (a.to(dtype).widened().unsqueeze(1) * b.to(dtype).widened()).to(dtype);
+  });
+}
+
+}  // namespace fuseline::ops

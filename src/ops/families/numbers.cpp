@@ -1,0 +1,165 @@
+// TorchScript's operators on ints, floats and bools, and those that ask a tensor for one.
+
+#include <cmath>
+
+#include "ops/table.h"
+
+namespace fuseline::ops {
+namespace {
+
+using enum ScalarOp;
+
+bool are_integers(const Arg& a, const Arg& b) { return !a.is<Real>() && !b.is<Real>(); }
+
+/// What is computed from a float input stays a kernel argument.
+template <ScalarOp op, class Compute>
+Arg real_arithmetic(Tracer& tracer, const Arg& a, const Arg& b) {
+  const auto as_real = [](const Arg& x) { return x.is<Real>() ? x.real() : Real{x.number().real()}; };
+  const Real left = as_real(a);
+  const Real right = as_real(b);
+  Real result{Compute()(left.value, right.value), std::nullopt, left.inputs | right.inputs};
+  if (left.traced || right.traced) {
+    result.traced = apply(op, {Arg(left).as_tensor(tracer), Arg(right).as_tensor(tracer)});
+  }
+  return result;
+}
+
+template <ScalarOp op, class Compute>
+Arg arithmetic(Tracer& tracer, const Arg& a, const Arg& b) {
+  if (are_integers(a, b)) return Compute()(a.integer(), b.integer());
+  return real_arithmetic<op, Compute>(tracer, a, b);
+}
+
+IntExpr divisor(const Arg& value) {
+  return value.integer().range().low > 0 ? value.integer() : pin(value.integer());
+}
+
+Arg floor_divide(const Arg& a, const Arg& b) {
+  if (are_integers(a, b)) return floor_div(a.integer(), divisor(b));
+  return std::floor(a.number().real() / b.number().real());
+}
+
+Arg remainder(const Arg& a, const Arg& b) {
+  if (are_integers(a, b)) return floor_mod(a.integer(), divisor(b));
+  const double modulus = b.number().real();
+  return std::fmod(modulus + std::fmod(a.number().real(), modulus), modulus);
+}
+
+bool is_less(const Arg& a, const Arg& b) {
+  if (are_integers(a, b)) return decide_less(a.integer(), b.integer());
+  return a.number().real() < b.number().real();
+}
+
+bool is_equal(const Arg& a, const Arg& b) {
+  if (a.is<std::string>() || a.is<Device>()) return a.text() == b.text();
+  if (a.is_sequence()) {
+    return std::equal(a.items().begin(), a.items().end(), b.items().begin(), b.items().end(), is_equal);
+  }
+  if (are_integers(a, b)) return decide_equal(a.integer(), b.integer());
+  return a.number().real() == b.number().real();
+}
+
+Scalar value_of(const Arg& x) {
+  if (!x.is<Sym>()) return x.number();
+  require(decide_equal(x.tensor().layout().numel(), 1), "it needs a tensor of one element");
+  return x.tensor().literal() ? *x.tensor().literal() : x.tensor().tracer().read(x.tensor());
+}
+
+Arg to_int(const Arg& x) {
+  if (x.is<IntExpr>()) return x;
+  const Scalar value = value_of(x);
+  require<ExecutionError>(std::isfinite(value.real()), "{} cannot become an int", value.str());
+  return value.integer();
+}
+
+std::string of_numbers(std::string_view name, std::string_view result) {
+  return fmt::format("{}(Scalar a, Scalar b) -> {} ", name, result);
+}
+
+std::string equality(std::string_view name) {
+  return for_each_name(name,
+                       "aten::{0}(Scalar a, Scalar b) -> bool aten::{0}.str(str a, str b) -> bool "
+                       "aten::{0}.device(Device a, Device b) -> bool "
+                       "aten::{0}.int_list(int[] a, int[] b) -> bool");
+}
+
+std::string conversion(std::string_view name, std::string_view result) {
+  return fmt::format("aten::{0}.Tensor(Tensor a) -> {1} aten::{0}.Scalar(Scalar a) -> {1} ", name, result);
+}
+
+void add_tensor_queries(Table& table) {
+  table.add("aten::size(Tensor self) -> int[]",
+            [](const Sym& x) { return Arg::list({x.sizes().begin(), x.sizes().end()}); });
+  table.add(
+      "aten::size.int(Tensor self, int dim) -> int aten::sym_size.int(Tensor self, int dim) -> SymInt",
+      [](const Sym& x, int64_t dim) {
+        require(x.rank() > 0, "the tensor has no dimensions");
+        return x.size(dim);
+      });
+  table.add("aten::len.Tensor(Tensor t) -> int", [](const Sym& x) {
+    require(x.rank() > 0, "the tensor has no dimensions");
+    return x.size(0);
+  });
+  table.add("aten::numel(Tensor self) -> int aten::sym_numel(Tensor self) -> SymInt",
+            [](const Sym& x) { return x.layout().numel(); });
+  table.add("aten::dim(Tensor self) -> int", [](const Sym& x) { return x.rank(); });
+  table.add("prim::dtype(Tensor a) -> int", [](const Sym& x) { return info(x.dtype()).aten_code; });
+  table.add("prim::device(Tensor a) -> Device", [](const Sym&) { return Device{"cpu"}; });
+  table.add("aten::is_floating_point(Tensor self) -> bool",
+            [](const Sym& x) { return is_floating(x.dtype()); });
+}
+
+void add_conversions(Table& table) {
+  table.add("aten::item(Tensor self) -> Scalar aten::ScalarImplicit(Tensor a) -> Scalar", value_of);
+  table.add(conversion("Int", "int") + "aten::IntImplicit(Tensor a) -> int", to_int);
+  table.add(conversion("Float", "float") + "aten::FloatImplicit(Tensor a) -> float",
+            [](const Arg& x) { return x.is<Real>() ? x : Arg(value_of(x).real()); });
+  table.add(conversion("Bool", "bool"), [](const Arg& x) { return value_of(x).real() != 0; });
+  table.add("prim::NumToTensor.Scalar(Scalar a) -> Tensor", [](const Sym& x) {
+    // The tracer wraps each size in a tensor, and must be able to unwrap it again.
+    return x.literal() ? x : x.copy(x.dtype(), {});
+  });
+}
+
+}  // namespace
+
+void add_numbers(Table& table) {
+  table.add(of_numbers("aten::add", "Scalar"), arithmetic<kAdd, std::plus<>>);
+  table.add(of_numbers("aten::sub", "Scalar"), arithmetic<kSub, std::minus<>>);
+  table.add(of_numbers("aten::mul", "Scalar"), arithmetic<kMul, std::multiplies<>>);
+  table.add(of_numbers("aten::div", "float"), real_arithmetic<kDiv, std::divides<>>);
+  table.add(of_numbers("aten::floordiv", "Scalar"), floor_divide);
+  table.add(of_numbers("aten::remainder", "Scalar"), remainder);
+  table.add(of_numbers("aten::pow", "float"), [](double a, double b) { return std::pow(a, b); });
+  table.add("aten::sqrt.Scalar(Scalar a) -> Scalar", [](double x) { return std::sqrt(x); });
+  table.add("aten::neg.Scalar(Scalar a) -> Scalar", [](Tracer& tracer, const Arg& x) {
+    return arithmetic<kMul, std::multiplies<>>(tracer, x, int64_t{-1});
+  });
+  table.add(of_numbers("prim::min", "Scalar"), [](const Arg& a, const Arg& b) { return is_less(b, a) ? b : a; });
+  table.add(of_numbers("prim::max", "Scalar"), [](const Arg& a, const Arg& b) { return is_less(a, b) ? b : a; });
+
+  table.add(equality("eq"), is_equal);
+  table.add(equality("ne"), [](const Arg& a, const Arg& b) { return !is_equal(a, b); });
+  table.add(of_numbers("aten::lt", "bool"), is_less);
+  table.add(of_numbers("aten::gt", "bool"), [](const Arg& a, const Arg& b) { return is_less(b, a); });
+  table.add(of_numbers("aten::le", "bool"),
+            [](const Arg& a, const Arg& b) { return is_less(a, b) || is_equal(a, b); });
+  table.add(of_numbers("aten::ge", "bool"),
+            [](const Arg& a, const Arg& b) { return is_less(b, a) || is_equal(a, b); });
+  table.add("aten::__not__(bool self) -> bool", [](bool x) { return !x; });
+  table.add("aten::__and__.bool(bool a, bool b) -> bool", [](bool a, bool b) { return a && b; });
+  table.add("aten::__or__.bool(bool a, bool b) -> bool", [](bool a, bool b) { return a || b; });
+
+  table.add("aten::__range_length(int lo, int hi, int step) -> int",
+            [](const IntExpr& low, const IntExpr& high, int64_t step) {
+              return max(-floor_div(low - high, step), 0);
+            });
+  table.add("aten::__derive_index(int index, int start, int step) -> int",
+            [](const IntExpr& index, const IntExpr& start, const IntExpr& step) {
+              return start + index * step;
+            });
+  add_tensor_queries(table);
+  add_conversions(table);
+}
+
+}  // namespace fuseline::ops

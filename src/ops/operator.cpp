@@ -1,0 +1,145 @@
+#include "ops/operator.h"
+
+#include <set>
+
+#include "ir/printer.h"
+#include "ops/table.h"
+#include "support/error.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+namespace {
+
+using Kind = Type::Kind;
+
+const ops::Table& table() {
+  static const ops::Table instance;
+  return instance;
+}
+
+/// The conversions that TorchScript's front end and Python's argument parser make on their own.
+bool converts(const Operator& op, const Parameter& parameter, const Type& given) {
+  const Type& wanted = parameter.type.is(Kind::kOptional) ? parameter.type.element() : parameter.type;
+  if (wanted.is(Kind::kTensor)) return op.has(kElementwise) && Type(Kind::kScalar).admits(given);
+  if (wanted.is(Kind::kDevice)) return given.is(Kind::kString);
+  if (given.is(Kind::kBool)) return wanted.is(Kind::kInt);
+  return given.is(Kind::kInt) &&
+         (wanted.is(Kind::kFloat) || wanted.is(Kind::kBool) || parameter.accepts_single);
+}
+
+bool accepts(const Operator& op, const std::vector<Type>& given, bool exactly) {
+  const std::vector<Parameter>& parameters = op.schema.arguments;
+  if (given.size() > parameters.size() && !op.schema.variadic) return false;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const Parameter& parameter = parameters[index];
+    if (index >= given.size()) {
+      if (exactly || !parameter.default_value) return false;
+    } else if (!parameter.type.admits(given[index])) {
+      if (exactly || !converts(op, parameter, given[index])) return false;
+    }
+  }
+  return true;
+}
+
+/// The text names no overload, unless the importer met one that the table lacks.
+std::vector<const Operator*> candidates(const Node& node) {
+  std::vector<const Operator*> found;
+  const bool named = node.find_attribute("overload") != nullptr;
+  for (const Operator& op : table().overloads(node.kind)) {
+    if (!named || node.attribute("overload").as<std::string>() == op.schema.overload) {
+      found.push_back(&op);
+    }
+  }
+  return found;
+}
+
+const Operator* select(const Node& node, const std::vector<Type>& given) {
+  const std::vector<const Operator*> overloads = candidates(node);
+  for (const bool exactly : {true, false}) {
+    for (const Operator* op : overloads) {
+      if (accepts(*op, given, exactly)) return op;
+    }
+  }
+  return nullptr;
+}
+
+Arg constant_value(Tracer& tracer, const Node& node) {
+  if (const Datum* value = node.output()->constant()) return Arg::from(*value, tracer);
+  if (const Attribute* weight = node.find_attribute("weight")) {
+    fail("the weight {} has no data; load the graph from its file, with its weights beside it",
+         attribute_text(*weight));
+  }
+  fail<Unsupported>("the text does not hold the value of this constant ({})",
+                    attribute_text(node.attributes.front()).substr(0, 40));
+}
+
+DType default_float_of(const Node& node) {
+  if (!node.find_attribute("default_dtype")) return DType::kFloat32;
+  const DType dtype = ops::dtype_from_code(node.attribute("default_dtype").as<int64_t>());
+  require(is_floating(dtype), "the default dtype must be a floating-point one");
+  return dtype;
+}
+
+std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs) {
+  const Operator* op = select(node, mapped(inputs, [](const Arg& arg) { return arg.erased_type(); }));
+  if (!op) {
+    require<Unsupported>(!candidates(node).empty(), "Fuseline lacks this operator");
+    fail("no form of this operator takes these arguments; it has\n  {}",
+         join(candidates(node), [](const Operator* form) { return form->schema.text; }, "\n  "));
+  }
+
+  const Schema& schema = op->schema;
+  Invocation invocation{tracer, node, inputs};
+  for (size_t index = inputs.size(); index < schema.arguments.size(); ++index) {
+    invocation.arguments.push_back(Arg::from(schema.arguments[index].default_value.value(), tracer));
+  }
+  tracer.default_float = default_float_of(node);
+  const Arg result = op->body(invocation);
+
+  std::vector<Arg> results;
+  if (schema.variadic_results || schema.results.size() > 1) {
+    results = result.items();
+  } else if (!schema.results.empty()) {
+    results = {result};
+  }
+  require(results.size() == node.outputs().size(), "it has {} results, but the graph names {}",
+          results.size(), node.outputs().size());
+  return results;
+}
+
+}  // namespace
+
+std::vector<const Operator*> all_operators() { return table().all(); }
+
+const Operator* find_operator(const Node& node) {
+  return select(node, mapped(node.inputs(), [](const Value* input) { return input->type; }));
+}
+
+void require_known_operators(const Graph& graph) {
+  std::set<std::string> missing;
+  const Node* first = nullptr;
+  for (const Node* node : graph.body().all_nodes()) {
+    if (node->kind == kConstant || node->kind == kIf || node->kind == kLoop) continue;
+    if (!candidates(*node).empty()) continue;
+    const bool named = node->find_attribute("overload") && !table().overloads(node->kind).empty();
+    missing.insert(node->kind + (named ? "." + node->attribute("overload").as<std::string>() : ""));
+    if (!first) first = node;
+  }
+  if (first) {
+    fail<Unsupported>("unknown or unsupported operator{}: {}{}", missing.size() > 1 ? "s" : "",
+                      join(missing, std::identity()), whereabouts(first->source));
+  }
+}
+
+std::vector<Arg> invoke(Tracer& tracer, const Node& node, std::vector<Arg> inputs) {
+  try {
+    if (node.kind == kConstant) return {constant_value(tracer, node)};
+    return run_operator(tracer, node, inputs);
+  } catch (Error& error) {
+    const std::string arguments = Arg::tuple(std::move(inputs)).str();
+    error.add_context(node.kind + arguments + ": ", whereabouts(node.source));
+    throw;
+  }
+}
+
+}  // namespace fuseline

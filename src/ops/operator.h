@@ -1,0 +1,57 @@
+#pragma once
+
+// The operator table, as its users see it. `table.h` is for those who add to it.
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "ops/argument.h"
+#include "ops/schema.h"
+
+namespace fuseline {
+
+/// What passes may ask about an operator, beyond its schema's alias marks.
+enum Traits : uint8_t {
+  kNoTraits = 0,
+  kElementwise = 1,  ///< Each element of the result depends on the operands' elements at its place.
+  kHasEffect = 2,    ///< Matters even if its results are unused.
+  kMayAlias = 4,     ///< Its results may be, hold or be held by its arguments, without any mark.
+  kReadsType = 8,    ///< Its result's declared type is one of its parameters.
+  kConcatenates = 16,  ///< It is `aten::cat` or an alias of it.
+};
+
+constexpr Traits operator|(Traits a, Traits b) { return static_cast<Traits>(int{a} | int{b}); }
+
+/// One use of an operator, with defaults filled in.
+struct Invocation {
+  Tracer& tracer;
+  const Node& node;
+  std::vector<Arg> arguments;
+};
+
+struct Operator {
+  Schema schema;
+  Traits traits;
+
+  /// Several results come as a tuple.
+  std::function<Arg(Invocation&)> body;
+
+  bool has(Traits trait) const { return (traits & trait) != 0; }
+};
+
+/// Every operator, sorted by name.
+std::vector<const Operator*> all_operators();
+
+/// The overload that the types of `node`'s inputs select, or null if the table has none.
+const Operator* find_operator(const Node& node);
+
+/// Throws `Unsupported`, naming all at once, if `graph` uses operators that the table lacks.
+void require_known_operators(const Graph& graph);
+
+/// Runs a constant or an operator on `inputs` and returns one value per output. An error names
+/// the operator, its arguments and its source.
+std::vector<Arg> invoke(Tracer& tracer, const Node& node, std::vector<Arg> inputs);
+
+}  // namespace fuseline

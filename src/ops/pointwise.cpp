@@ -1,0 +1,109 @@
+// What all element-wise operators share: promotion, broadcasting and the result's strides.
+
+#include <cmath>
+
+#include "ops/table.h"
+
+namespace fuseline::ops {
+namespace {
+
+using Role = Table::Role;
+
+DType common_dtype(const std::vector<Arg>& operands, Promotion promotion, DType default_float) {
+  const DType dtype = result_type(operands, default_float);
+  const auto is_bool = [](const Arg& operand) {
+    return operand.is<bool>() || (operand.is<Sym>() && operand.tensor().dtype() == DType::kBool);
+  };
+  require(!(promotion & kNoBoolOperand && any_of(operands, is_bool)), "it is not defined for bool");
+
+  const bool refused = (promotion & kOnlyFloat && !is_floating(dtype)) ||
+                       (promotion & kOnlyIntegral && is_floating(dtype)) ||
+                       (promotion & kNotBool && dtype == DType::kBool);
+  require(!refused, "it is not defined for {}", name_of(dtype));
+  return promotion & kFloat && !is_floating(dtype) ? default_float : dtype;
+}
+
+Layout result_layout(const std::vector<Sym>& tensors) {
+  Shape sizes;
+  for (const Sym& tensor : tensors) sizes = broadcast_sizes(sizes, tensor.sizes());
+  if (sizes.empty()) return {};
+  return elementwise_layout(
+      mapped(tensors, [&](const Sym& tensor) { return tensor.expand(sizes).layout(); }));
+}
+
+Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector<Role>& roles,
+                  const Table::Body& body) {
+  Tracer& tracer = invocation.tracer;
+  std::vector<Arg> operands;
+  std::vector<Sym> tensors;
+  for (size_t index = 0; index < roles.size(); ++index) {
+    const Arg& argument = invocation.arguments[index];
+    if (argument.is<Sym>()) tensors.push_back(argument.tensor());
+    if (roles[index] == Role::kOperand && !argument.is<None>()) operands.push_back(argument);
+  }
+  const DType dtype = common_dtype(operands, promotion, tracer.default_float);
+  const DType wide = computation_dtype(dtype);
+  const Layout layout = result_layout(tensors);
+
+  for (size_t index = 0; index < roles.size(); ++index) {
+    Arg& argument = invocation.arguments[index];
+    if (roles[index] == Role::kOther || argument.is<None>()) continue;
+    if (roles[index] == Role::kCondition) {
+      const Sym condition = argument.as_tensor(tracer);
+      require(is_unsigned(condition.dtype()), "the condition must be a bool tensor");
+      argument = condition.to(DType::kBool);
+    } else if (roles[index] == Role::kCoefficient) {
+      argument = checked_cast(tracer, argument, wide);
+    } else if (promotion & kChecked) {
+      argument = checked_cast(tracer, argument, dtype).to(wide);
+    } else {
+      const Sym operand = argument.as_tensor(tracer);
+      const bool stays_wide = promotion & kWideScalar && index == 1 && operand.layout().numel() == 1;
+      argument = (stays_wide ? operand : operand.to(dtype)).to(wide);
+    }
+  }
+
+  Sym result = body(invocation).tensor();
+  const DType result_dtype = result.dtype() == wide ? dtype : result.dtype();
+  const bool is_new = !any_of(tensors, [&](const Sym& input) { return input.shares_storage(result); });
+  if (is_new && !result.literal() && result.dtype() == result_dtype && result.layout() == layout) {
+    return result;
+  }
+  return result.copy(result_dtype, layout);
+}
+
+bool fits(const Scalar& value, DType dtype) {
+  if (dtype == DType::kBool) return true;
+  if (is_floating(dtype)) return !std::isfinite(value.real()) || std::isfinite(value.to(dtype).real());
+  const int64_t highest = Scalar::highest(dtype).integer();
+  const int64_t lowest = Scalar::lowest(dtype).integer();
+  if (is_floating(value.dtype())) {
+    return value.real() >= static_cast<double>(lowest) && value.real() <= static_cast<double>(highest);
+  }
+  // A negative integer wraps around in an unsigned dtype.
+  return value.integer() <= highest && value.integer() >= (is_unsigned(dtype) ? -highest : lowest);
+}
+
+}  // namespace
+
+Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype) {
+  const Sym tensor = value.as_tensor(tracer);
+  if (const std::optional<Scalar>& number = tensor.literal(); number && !value.is<Sym>()) {
+    require(fits(*number, dtype), "{} cannot be converted to {} without overflow", number->str(),
+            name_of(dtype));
+  }
+  return tensor.to(dtype);
+}
+
+void Table::insert_pointwise(std::string_view schemas, Promotion promotion,
+                             const std::vector<Role>& roles, const Body& body) {
+  for (Schema& schema : parse_schemas(schemas)) {
+    const Operator op{std::move(schema), kElementwise, [=](Invocation& invocation) {
+                        return Arg(run_pointwise(invocation, promotion, roles, body));
+                      }};
+    operators_[op.schema.name].push_back(op);
+    insert_in_place(op);
+  }
+}
+
+}  // namespace fuseline::ops

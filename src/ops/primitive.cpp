@@ -1,0 +1,140 @@
+#include "ops/primitive.h"
+
+#include "support/error.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+namespace {
+
+using Kind = Primitive::Kind;
+
+constexpr ScalarOpInfo kScalarOps[] = {
+    {"cast", 1, 1},    {"where", 3, 1},      {"fma", 3, 1},         {"add", 2, 1},
+    {"sub", 2, 1},     {"mul", 2, 1},        {"div", 2, 8},         {"rem", 2, 100},
+    {"maximum", 2, 2}, {"minimum", 2, 2},    {"larger", 2, 1},      {"smaller", 2, 1},
+    {"and", 2, 1},     {"or", 2, 1},         {"xor", 2, 1},         {"shift_left", 2, 2},
+    {"shift_right", 2, 2}, {"copysign", 2, 1}, {"equal", 2, 1},     {"not_equal", 2, 1},
+    {"less", 2, 1},    {"less_equal", 2, 1}, {"neg", 1, 1},         {"abs", 1, 1},
+    {"floor", 1, 1},   {"ceil", 1, 1},       {"trunc", 1, 1},       {"round", 1, 1},
+    {"sqrt", 1, 8},    {"exp", 1, 14},       {"expm1", 1, 18},      {"log", 1, 20},
+    {"log2", 1, 70},   {"log10", 1, 70},     {"log1p", 1, 35},      {"tanh", 1, 25},
+    {"erf", 1, 30},    {"erfc", 1, 200},     {"sin", 1, 25},        {"cos", 1, 25},
+    {"tan", 1, 35},    {"atan2", 2, 35},     {"pow", 2, 120},
+};
+static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
+
+/// In the order of `Primitive::Kind`. A map is named for its operation.
+constexpr std::string_view kKindNames[] = {"",       "literal", "size",   "iota", "cat",
+                                           "gather", "reduce",  "matmul", "write"};
+constexpr std::string_view kPrefix = "fl::";
+
+ScalarOp scalar_op_named(std::string_view name) {
+  for (size_t index = 0; index < std::size(kScalarOps); ++index) {
+    if (kScalarOps[index].name == name) return static_cast<ScalarOp>(index);
+  }
+  fail("there is no primitive '{}'", name);
+}
+
+IntExpr size_attribute(const Node& node, std::string_view name) {
+  const Attribute* attribute = node.find_attribute(name);
+  const IntExpr* size = attribute ? std::get_if<IntExpr>(&attribute->value) : nullptr;
+  return size ? *size : IntExpr(node.attribute(name).as<int64_t>());
+}
+
+}  // namespace
+
+const ScalarOpInfo& info(ScalarOp op) { return kScalarOps[static_cast<int>(op)]; }
+
+bool is_defined(ScalarOp op, DType dtype) {
+  using enum ScalarOp;
+  if (op == kCast || op == kWhere) return true;
+  if (is_half(dtype)) return false;
+  if (is_comparison(op) || (op >= kMaximum && op <= kSmaller)) return true;
+  if (op >= kAnd && op <= kXor) return !is_floating(dtype);
+  if (op == kShiftLeft || op == kShiftRight) return is_integer(dtype);
+  if (op <= kRem || op == kNeg || op == kAbs || op == kPow) return dtype != DType::kBool;
+  return is_floating(dtype);
+}
+
+Scalar identity_of(ScalarOp op, DType dtype) {
+  switch (op) {
+    case ScalarOp::kAdd: return Scalar(0).to(dtype);
+    case ScalarOp::kMul: return Scalar(1).to(dtype);
+    case ScalarOp::kMaximum:
+    case ScalarOp::kLarger: return Scalar::lowest(dtype);
+    case ScalarOp::kMinimum:
+    case ScalarOp::kSmaller: return Scalar::highest(dtype);
+    default: fail("'{}' is not a reduction", info(op).name);
+  }
+}
+
+std::string Primitive::node_kind() const {
+  return std::string(kPrefix).append(kind == Kind::kMap ? info(op).name
+                                                        : kKindNames[static_cast<int>(kind)]);
+}
+
+std::vector<Attribute> Primitive::attributes() const {
+  switch (kind) {
+    case Kind::kLiteral:
+      return {{"value", is_floating(literal.dtype()) ? Datum(literal.real()) : literal.integer()}};
+    case Kind::kSize: return {{"value", size}};
+    case Kind::kCat: return {{"dim", Datum(dims[0])}};
+    case Kind::kGather: return {{"wraps", Datum(int64_t{wraps})}};
+    case Kind::kReduce:
+      return {{"op", Datum(std::string(info(op).name))},
+              {"dims", Datum(List{{dims.begin(), dims.end()}})}};
+    default: return {};
+  }
+}
+
+Primitive Primitive::of(const Node& node) {
+  const std::string_view name = std::string_view(node.kind).substr(kPrefix.size());
+  const auto* named = std::find(std::begin(kKindNames), std::end(kKindNames), name);
+  if (named == std::end(kKindNames)) return {Kind::kMap, scalar_op_named(name)};
+
+  Primitive primitive{static_cast<Kind>(named - std::begin(kKindNames))};
+  if (primitive.kind == Kind::kLiteral) {
+    const Datum& value = node.attribute("value");
+    const Scalar literal = value.is<double>() ? Scalar(value.as<double>()) : value.as<int64_t>();
+    primitive.literal = literal.to(dtype_of(*node.output()));
+  } else if (primitive.kind == Kind::kSize) {
+    primitive.size = size_attribute(node, "value");
+  } else if (primitive.kind == Kind::kCat) {
+    primitive.dims = {node.attribute("dim").as<int64_t>()};
+  } else if (primitive.kind == Kind::kGather) {
+    primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
+  } else if (primitive.kind == Kind::kReduce) {
+    primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
+    primitive.dims = mapped(node.attribute("dims").as<List>().items,
+                            [](const Datum& dim) { return dim.as<int64_t>(); });
+  }
+  return primitive;
+}
+
+std::vector<std::string> Primitive::node_kinds() {
+  std::vector<std::string> kinds;
+  for (const ScalarOpInfo& op : kScalarOps) kinds.push_back(std::string(kPrefix).append(op.name));
+  for (const std::string_view name : kKindNames) {
+    if (!name.empty() && name != "write") kinds.push_back(std::string(kPrefix).append(name));
+  }
+  return kinds;
+}
+
+Layout layout_of(const Value& value) {
+  std::optional<Layout> layout = value.type.details().layout();
+  if (!layout) fail("a primitive's type needs all its sizes, unlike {}", value.type.str());
+  if (value.node()->kind == kView) layout->offset = size_attribute(*value.node(), "offset");
+  return *std::move(layout);
+}
+
+DType dtype_of(const Value& value) {
+  const std::optional<DType> dtype = value.type.details().dtype();
+  if (!dtype) fail("a primitive's type needs a dtype, unlike {}", value.type.str());
+  return *dtype;
+}
+
+std::string index_error(int64_t index, int64_t size) {
+  return fmt::format("index {} is out of range for a dimension of size {}", index, size);
+}
+
+}  // namespace fuseline

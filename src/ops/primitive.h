@@ -1,0 +1,126 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace fuseline {
+
+/// The operations on single elements. Operands share one dtype, which is also the result's, except
+/// for the condition of `kWhere`, the comparisons and `kCast`. Only those that move bits (`kCast`,
+/// `kWhere`) see the 16-bit floats.
+enum class ScalarOp : uint8_t {
+  kCast,
+  kWhere,
+  kFma,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,      ///< Truncates integers, and fails on a zero integer divisor.
+  kRem,      ///< The remainder of a truncating division.
+  kMaximum,  ///< NaN if either operand is.
+  kMinimum,
+  kLarger,   ///< `a > b ? a : b`, which is one instruction.
+  kSmaller,  ///< `a < b ? a : b`.
+  kAnd,
+  kOr,
+  kXor,
+  kShiftLeft,  ///< A count outside the width shifts every bit out.
+  kShiftRight,
+  kCopySign,
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kNeg,
+  kAbs,
+  kFloor,
+  kCeil,
+  kTrunc,
+  kRound,  ///< Halves go to the even neighbour.
+  kSqrt,
+  kExp,
+  kExpm1,
+  kLog,
+  kLog2,
+  kLog10,
+  kLog1p,
+  kTanh,
+  kErf,
+  kErfc,
+  kSin,
+  kCos,
+  kTan,
+  kAtan2,
+  kPow,
+};
+
+struct ScalarOpInfo {
+  std::string_view name;
+  int arity;
+  int cost;  ///< Roughly, in vector instructions.
+};
+
+const ScalarOpInfo& info(ScalarOp op);
+
+constexpr bool is_comparison(ScalarOp op) {
+  return op >= ScalarOp::kEqual && op <= ScalarOp::kLessEqual;
+}
+
+constexpr bool can_fail(ScalarOp op, DType dtype) {
+  return (op == ScalarOp::kDiv || op == ScalarOp::kRem) && !is_floating(dtype);
+}
+
+/// Whether a primitive may apply `op` to operands of `dtype`.
+bool is_defined(ScalarOp op, DType dtype);
+
+/// What a reduction with `op` starts from.
+Scalar identity_of(ScalarOp op, DType dtype);
+
+/// One of the few operations that all operators decompose into, without its operands. The
+/// interpreter and the back end know only these. Each makes a new tensor without gaps.
+struct Primitive {
+  enum class Kind : uint8_t {
+    kMap,      ///< `op` on each element. An operand has the result's sizes, or no dimensions.
+    kLiteral,  ///< `literal`, without dimensions.
+    kSize,     ///< `size`, without dimensions.
+    kIota,     ///< 0, 1, 2, ...
+    kCat,      ///< The operands side by side along `dims[0]`.
+    kGather,   ///< `source[c..., index0[c...], index1[c...], ...]`; every index is checked.
+    kReduce,   ///< `op` over `dims`, which stay with size 1.
+    kMatmul,   ///< Over equal batch dimensions. The right operand may be a 16-bit float.
+    kWrite,    ///< Copies the second operand into the first. Only the interpreter has it.
+  };
+
+  Kind kind;
+  ScalarOp op = ScalarOp::kCast;
+  Dims dims;
+  Scalar literal;
+  IntExpr size;
+  bool wraps = false;  ///< A gather counts a negative index from the end.
+
+  /// As a graph's node has it: `fl::exp`, `fl::reduce[op="add", dims=[1]]`.
+  std::string node_kind() const;
+  std::vector<Attribute> attributes() const;
+  static Primitive of(const Node& node);
+
+  /// The kinds of node that stand for primitives.
+  static std::vector<std::string> node_kinds();
+};
+
+/// A strided window on a primitive's result, an input or a constant; never on another view. Its
+/// sizes and strides are in its type, and its offset is an attribute.
+inline constexpr std::string_view kView = "fl::view";
+
+/// The layout of a value in a graph of primitives, within the value that it views.
+Layout layout_of(const Value& value);
+DType dtype_of(const Value& value);
+
+/// The message for an index that a gather refuses.
+std::string index_error(int64_t index, int64_t size);
+inline constexpr std::string_view kZeroDivisionError = "integer division by zero";
+
+}  // namespace fuseline

@@ -1,0 +1,91 @@
+#include "ops/schema.h"
+
+#include "ir/parser.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+namespace {
+
+Type base_type(std::string_view name) {
+  if (name == "Tensor") return Type::tensor();
+  if (name == "ScalarType" || name == "Layout" || name == "MemoryFormat") return Type::Kind::kInt;
+  for (const auto& [kind, word] : kSimpleTypes) {
+    if (name == word) return kind;
+  }
+  return Type::other(std::string(name));
+}
+
+Parameter parse_parameter_type(Scanner& scanner) {
+  Parameter parameter{.type = base_type(scanner.name("a type"))};
+  while (true) {
+    if (scanner.accept("(")) {
+      parameter.aliased = true;
+      parameter.written |= contains(scanner.balanced(")"), '!');
+      scanner.expect(")");
+    } else if (scanner.accept("[")) {
+      parameter.accepts_single = scanner.number().has_value();
+      scanner.expect("]");
+      parameter.type = Type::list(parameter.type);
+    } else if (scanner.accept("?")) {
+      parameter.type = Type::optional(parameter.type);
+    } else {
+      return parameter;
+    }
+  }
+}
+
+void parse_argument(Scanner& scanner, Schema& schema) {
+  if (scanner.accept("*")) return;
+  if (scanner.accept("...")) {
+    schema.variadic = true;
+    return;
+  }
+  Parameter& argument = schema.arguments.emplace_back(parse_parameter_type(scanner));
+  argument.name = scanner.name("an argument's name");
+  if (!scanner.accept("=")) return;
+  argument.default_value = parse_literal(scanner, argument.type);
+  if (!argument.default_value) scanner.fail_expecting("a default value");
+}
+
+Schema parse_schema(Scanner& scanner) {
+  const size_t start = scanner.position();
+  Schema schema;
+  schema.name = scanner.name("a namespace");
+  scanner.expect("::");
+  const std::string_view name = scanner.name("an operator's name");
+  const size_t dot = name.find('.');
+  schema.name.append("::").append(name.substr(0, dot));
+  if (dot != std::string_view::npos) schema.overload = name.substr(dot + 1);
+
+  scanner.expect("(");
+  scanner.sequence(")", [&] { parse_argument(scanner, schema); });
+  scanner.expect("->");
+  if (scanner.accept("...")) {
+    schema.variadic_results = true;
+  } else if (scanner.accept("(")) {
+    scanner.sequence(")", [&] {
+      Parameter& result = schema.results.emplace_back(parse_parameter_type(scanner));
+      if (is_name_character(scanner.peek())) result.name = scanner.name("a result's name");
+    });
+  } else {
+    schema.results.push_back(parse_parameter_type(scanner));
+  }
+  schema.text = scanner.since(start);
+  schema.text.erase(schema.text.find_last_not_of(" \n") + 1);
+  return schema;
+}
+
+}  // namespace
+
+bool Schema::writes() const {
+  return any_of(arguments, [](const Parameter& argument) { return argument.written; });
+}
+
+std::vector<Schema> parse_schemas(std::string_view text) {
+  Scanner scanner(text, "a schema");
+  std::vector<Schema> schemas;
+  while (!scanner.at_end()) schemas.push_back(parse_schema(scanner));
+  return schemas;
+}
+
+}  // namespace fuseline

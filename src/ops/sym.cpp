@@ -1,0 +1,210 @@
+#include "ops/sym.h"
+
+#include <numeric>
+
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline {
+namespace {
+
+using Kind = Primitive::Kind;
+
+/// Whether eager takes these strides for channels-last, even with gaps.
+bool looks_channels_last(const Layout& layout) {
+  if (layout.rank() != 4 && layout.rank() != 5) return false;
+  const Dims order = layout.rank() == 4 ? Dims{0, 2, 3, 1} : Dims{0, 2, 3, 4, 1};
+  int64_t least = 0;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    const int64_t stride = estimate(layout.strides[*dim]);
+    if (layout.sizes[*dim] == 0 || stride < std::max<int64_t>(least, 1)) return false;
+    if (*dim == 0 && least == estimate(layout.strides[1])) return false;
+    least = stride * estimate(layout.sizes[*dim]);
+  }
+  return true;
+}
+
+}  // namespace
+
+int64_t wrap_dim(int64_t dim, int64_t rank) {
+  const int64_t count = std::max<int64_t>(rank, 1);
+  require(dim >= -count && dim < count, "dimension {} is out of range [{}, {}]", dim, -count,
+          count - 1);
+  return dim < 0 ? dim + count : dim;
+}
+
+Shape broadcast_sizes(const Shape& a, const Shape& b) {
+  if (a.size() < b.size()) return broadcast_sizes(b, a);
+  Shape result = a;
+  for (size_t back = 1; back <= b.size(); ++back) {
+    IntExpr& size = result[a.size() - back];
+    const IntExpr& other = b[b.size() - back];
+    if (other == 1 || other == size) continue;
+    if (size != 1 && decide_equal(size, other)) {
+      if (other.is_constant()) size = other;
+    } else if (decide_equal(size, 1)) {
+      size = other;
+    } else if (!decide_equal(other, 1)) {
+      fail("the sizes {} and {} do not broadcast", to_string(a), to_string(b));
+    }
+  }
+  return result;
+}
+
+Layout preserved_layout(const Layout& layout) {
+  if (layout.dense_order()) return {layout.sizes, layout.strides, 0};
+  return elementwise_layout({layout});
+}
+
+Layout suggested_layout(const std::vector<Sym>& sources, const Shape& sizes) {
+  const bool channels_last = all_of(sources, [](const Sym& source) { return looks_channels_last(source.layout()); });
+  return channels_last ? Layout::channels_last(sizes) : Layout::row_major(sizes);
+}
+
+Sym::Sym(Storage storage)
+    : storage_(std::make_shared<Storage>(std::move(storage))), layout_(storage_->layout) {}
+
+int64_t Sym::wrap(int64_t dim) const { return wrap_dim(dim, rank()); }
+
+IntExpr Sym::size(int64_t dim) const {
+  const int64_t wrapped = wrap(dim);
+  return rank() == 0 ? IntExpr(1) : sizes()[wrapped];
+}
+
+std::string Sym::str() const {
+  return fmt::format("{}({})", info(dtype()).ir_name,
+                     join(sizes(), [](const IntExpr& size) { return size.str(); }));
+}
+
+Sym Sym::view(Layout layout) const {
+  check_sizes(layout.sizes);
+  Sym result = *this;
+  result.layout_ = std::move(layout);
+  return result;
+}
+
+Sym Sym::expand(const Shape& new_sizes) const {
+  if (new_sizes == sizes()) return *this;
+  const int64_t added = std::ssize(new_sizes) - rank();
+  Layout result{new_sizes, Shape(new_sizes.size()), layout_.offset};
+  for (int64_t dim = 0; dim < rank(); ++dim) {
+    const IntExpr& size = sizes()[dim];
+    if (added >= 0 && (size == 1 ? new_sizes[dim + added] == 1
+                                 : decide_equal(size, new_sizes[dim + added]))) {
+      result.strides[dim + added] = layout_.strides[dim];
+    } else if (added < 0 || !decide_equal(size, 1)) {
+      fail("cannot expand the sizes {} to {}", to_string(sizes()), to_string(new_sizes));
+    }
+  }
+  return view(std::move(result));
+}
+
+Sym Sym::permute(const Dims& order) const {
+  return view({mapped(order, [&](int64_t dim) { return sizes()[dim]; }),
+               mapped(order, [&](int64_t dim) { return layout_.strides[dim]; }), layout_.offset});
+}
+
+Sym Sym::transpose(int64_t a, int64_t b) const {
+  if (wrap(a) == wrap(b)) return *this;
+  Dims order(rank());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[wrap(a)], order[wrap(b)]);
+  return permute(order);
+}
+
+Sym Sym::unsqueeze(int64_t dim) const {
+  dim = wrap_dim(dim, rank() + 1);
+  Layout result = layout_;
+  result.sizes.insert(result.sizes.begin() + dim, 1);
+  result.strides.insert(result.strides.begin() + dim,
+                        dim == rank() ? IntExpr(1) : sizes()[dim] * layout_.strides[dim]);
+  return view(std::move(result));
+}
+
+Sym Sym::narrow(int64_t dim, const IntExpr& start, const IntExpr& length) const {
+  require(rank() > 0, "a tensor without dimensions cannot be sliced");
+  Layout result = layout_;
+  result.sizes[wrap(dim)] = length;
+  result.offset += start * layout_.strides[wrap(dim)];
+  return view(std::move(result));
+}
+
+Sym Sym::drop(const Dims& dims) const {
+  Dims kept;
+  for (int64_t dim = 0; dim < rank(); ++dim) {
+    if (!contains(dims, dim)) kept.push_back(dim);
+  }
+  return permute(kept);
+}
+
+Sym Sym::to(DType new_dtype) const {
+  if (new_dtype == dtype()) return *this;
+  if (literal()) return tracer().literal(literal()->to(new_dtype)).expand(sizes());
+  return copy(new_dtype, preserved_layout(layout_));
+}
+
+Sym Sym::contiguous() const {
+  return layout_.is_row_major() ? *this : copy(dtype(), Layout::row_major(sizes()));
+}
+
+Sym Sym::reshape(const Shape& new_sizes) const {
+  if (std::optional<Layout> layout = layout_.reshaped(new_sizes)) return view(*std::move(layout));
+  return copy(dtype(), Layout::row_major(sizes())).view(Layout::row_major(new_sizes));
+}
+
+Sym Sym::copy(DType new_dtype, const Layout& layout) const {
+  return tracer().emit({Kind::kMap, ScalarOp::kCast}, {rank() == 0 ? *this : expand(layout.sizes)},
+                       new_dtype, layout);
+}
+
+Sym Sym::like(const Scalar& value) const { return tracer().literal(value.to(dtype())); }
+
+Sym apply(ScalarOp op, const std::vector<Sym>& operands) {
+  Shape sizes;
+  for (const Sym& operand : operands) sizes = broadcast_sizes(sizes, operand.sizes());
+
+  std::vector<Sym> expanded;
+  std::vector<Layout> layouts;
+  for (const Sym& operand : operands) {
+    expanded.push_back(operand.rank() == 0 ? operand : operand.expand(sizes));
+    if (operand.rank() > 0) layouts.push_back(expanded.back().layout());
+  }
+
+  const DType dtype = operands.back().dtype();
+  if (dtype == DType::kBool && op == ScalarOp::kAdd) op = ScalarOp::kOr;
+  if (dtype == DType::kBool && op == ScalarOp::kMul) op = ScalarOp::kAnd;
+  return operands[0].tracer().emit({Kind::kMap, op}, expanded,
+                                   is_comparison(op) ? DType::kBool : dtype,
+                                   layouts.empty() ? Layout() : elementwise_layout(layouts));
+}
+
+Sym reduce(ScalarOp op, const Sym& x, const Dims& dims) {
+  Primitive primitive{Kind::kReduce, op};
+  Shape sizes = x.sizes();
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (!contains(dims, dim)) continue;
+    primitive.dims.push_back(dim);
+    sizes[dim] = 1;
+  }
+  if (x.dtype() == DType::kBool && op == ScalarOp::kAdd) primitive.op = ScalarOp::kMaximum;
+  if (x.dtype() == DType::kBool && op == ScalarOp::kMul) primitive.op = ScalarOp::kMinimum;
+  return x.tracer().emit(primitive, {x}, x.dtype(), Layout::row_major(sizes));
+}
+
+Sym concatenate(const std::vector<Sym>& parts, int64_t dim) {
+  const Sym& first = parts.front();
+  Shape sizes = first.sizes();
+  sizes[dim] = 0;
+  for (const Sym& part : parts) sizes[dim] += part.size(dim);
+
+  return first.tracer().emit({.kind = Kind::kCat, .dims = {dim}}, parts, first.dtype(), suggested_layout(parts, sizes));
+}
+
+Sym positions(const Sym& x, int64_t dim) {
+  Layout layout{x.sizes(), Shape(x.rank()), 0};
+  if (x.rank() > 0) layout.strides[x.wrap(dim)] = 1;
+  return x.tracer().iota(x.size(dim)).view(std::move(layout));
+}
+
+}  // namespace fuseline

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/primitive.h"
+#include "tensor/layout.h"
+
+namespace fuseline {
+
+class Tracer;
+
+/// The memory behind a `Sym`: an input, a constant or a primitive's result.
+struct Storage {
+  Tracer* tracer;
+  DType dtype;
+  Layout layout;
+  std::optional<Scalar> literal;  ///< Every element's value, where that is known.
+
+  // Each tracer fills in what it needs.
+  Value* value = nullptr;
+  Tensor tensor;
+};
+
+/// A tensor as an operator's body sees it. Views only change its layout. Everything else asks its
+/// tracer for primitives, so one body serves the interpreter, type inference and the compiler.
+class Sym {
+ public:
+  explicit Sym(Storage storage);
+
+  Tracer& tracer() const { return *storage_->tracer; }
+  const Storage& storage() const { return *storage_; }
+  bool shares_storage(const Sym& other) const { return storage_ == other.storage_; }
+
+  /// The whole of the storage.
+  Sym base() const { return view(storage_->layout); }
+
+  DType dtype() const { return storage_->dtype; }
+  const Layout& layout() const { return layout_; }
+  const Shape& sizes() const { return layout_.sizes; }
+  int64_t rank() const { return layout_.rank(); }
+  const std::optional<Scalar>& literal() const { return storage_->literal; }
+
+  /// `dim` counted from the front; a tensor without dimensions accepts 0 and -1.
+  int64_t wrap(int64_t dim) const;
+  IntExpr size(int64_t dim) const;
+
+  /// As in `Float(2, 3)`.
+  std::string str() const;
+
+  // Views.
+  Sym view(Layout layout) const;
+  Sym expand(const Shape& sizes) const;
+  Sym permute(const Dims& order) const;
+  Sym transpose(int64_t a, int64_t b) const;
+  Sym unsqueeze(int64_t dim) const;
+  Sym narrow(int64_t dim, const IntExpr& start, const IntExpr& length) const;
+
+  /// Without `dims`, of each of which the first element is kept.
+  Sym drop(const Dims& dims) const;
+
+  // Each of these returns the tensor itself, or a view, if no copy is needed.
+  Sym to(DType dtype) const;
+  Sym widened() const { return to(computation_dtype(dtype())); }
+  Sym contiguous() const;
+  Sym reshape(const Shape& sizes) const;
+
+  /// A new tensor, to whose sizes this one is broadcast.
+  Sym copy(DType dtype, const Layout& layout) const;
+
+  /// A number of this tensor's dtype.
+  Sym like(const Scalar& value) const;
+
+ private:
+  std::shared_ptr<const Storage> storage_;
+  Layout layout_;
+};
+
+/// Gives primitives their meaning: computes them, records them, or only keeps their types.
+class Tracer {
+ public:
+  Tracer() = default;
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+  virtual ~Tracer() = default;
+
+  /// Checks the operands against the primitive's contract, and returns its result.
+  Sym emit(const Primitive& primitive, const std::vector<Sym>& operands, DType dtype,
+           const Layout& layout);
+
+  Sym literal(const Scalar& value);
+  Sym size(const IntExpr& value);
+  Sym iota(const IntExpr& count);
+
+  virtual Sym constant(const Tensor& tensor) = 0;
+
+  /// The one element of `tensor`. Only the interpreter has it.
+  virtual Scalar read(const Sym& tensor);
+
+  /// Ties the result to the present values of the float inputs in the bit set `inputs`.
+  virtual void pin_floats(uint64_t inputs);
+
+  /// `torch.get_default_dtype()`, for the operator being traced.
+  DType default_float = DType::kFloat32;
+
+ protected:
+  /// Fills in the tracer's own fields of `result`.
+  virtual void perform(const Primitive& primitive, const std::vector<Sym>& operands,
+                       Storage& result) = 0;
+};
+
+int64_t wrap_dim(int64_t dim, int64_t rank);
+Shape broadcast_sizes(const Shape& a, const Shape& b);
+
+/// The layout that a copy has under `torch.preserve_format`.
+Layout preserved_layout(const Layout& layout);
+
+/// A channels-last layout of `sizes` if all `sources` look so, else a row-major one.
+Layout suggested_layout(const std::vector<Sym>& sources, const Shape& sizes);
+
+/// `op` on operands of one dtype, which are broadcast. Nothing is promoted.
+Sym apply(ScalarOp op, const std::vector<Sym>& operands);
+
+/// `op` over `dims`, which stay with size 1.
+Sym reduce(ScalarOp op, const Sym& x, const Dims& dims);
+
+/// `parts`, of one dtype, side by side along `dim`.
+Sym concatenate(const std::vector<Sym>& parts, int64_t dim);
+
+/// The position of each element along `dim`, as a tensor of `x`'s sizes.
+Sym positions(const Sym& x, int64_t dim);
+
+}  // namespace fuseline

@@ -1,0 +1,199 @@
+#pragma once
+
+// How operators are declared. A body is a function without captures, whose parameters say how the
+// schema's arguments are read, in order; it may leave out those at the end that it ignores.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "ops/notation.h"
+#include "ops/operator.h"
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline::ops {
+
+/// The four arguments `dtype`, `layout`, `device` and `pin_memory` of a factory.
+struct Options {
+  std::optional<DType> dtype;
+};
+
+/// In an element-wise body, a value in the dtype of the computation that had no say in that dtype.
+struct Coefficient : Sym {};
+
+/// In an element-wise body, a bool tensor that is broadcast but not promoted.
+struct Condition : Sym {};
+
+/// Reads an invocation's arguments one after another.
+class Reader {
+ public:
+  explicit Reader(Invocation& invocation) : invocation_(invocation) {}
+
+  template <class T>
+  using As = std::type_identity<T>;
+
+  Tracer& read(As<Tracer>) const { return invocation_.tracer; }
+  Invocation& read(As<Invocation>) const { return invocation_; }
+  const Arg& read(As<Arg>) { return invocation_.arguments.at(next_++); }
+  Sym read(As<Sym>);
+  Coefficient read(As<Coefficient>) { return {read(As<Sym>())}; }
+  Condition read(As<Condition>) { return {read(As<Sym>())}; }
+  bool read(As<bool>);
+  int64_t read(As<int64_t>);
+  double read(As<double>);
+  IntExpr read(As<IntExpr>);
+  std::string read(As<std::string>);
+  Device read(As<Device>);
+  DType read(As<DType>);
+  Options read(As<Options>);
+  Shape read(As<Shape>);
+  Dims read(As<Dims>);
+  std::vector<Sym> read(As<std::vector<Sym>>);
+
+  template <class T>
+  std::optional<T> read(As<std::optional<T>>) {
+    if (!invocation_.arguments.at(next_).is<None>()) return read(As<T>());
+    ++next_;
+    return std::nullopt;
+  }
+
+ private:
+  Invocation& invocation_;
+  size_t next_ = 0;
+};
+
+/// Which dtypes an element-wise operator takes, and what it computes in. The default is PyTorch's
+/// promotion of its operands; 16-bit floats are computed in float32 and rounded once.
+enum Promotion : uint8_t {
+  kAnyType = 0,
+  kFloat = 1,           ///< Integers and bools become the default float.
+  kOnlyFloat = 2,       ///< Integers and bools are refused.
+  kOnlyIntegral = 4,    ///< Floats are refused.
+  kNotBool = 8,         ///< The promoted dtype may not be bool.
+  kNoBoolOperand = 16,  ///< No operand may be bool.
+  kWideScalar = 32,     ///< A lone second operand is not first rounded to a 16-bit float.
+  kChecked = 64,        ///< A number that the promoted dtype cannot hold is refused.
+};
+
+constexpr Promotion operator|(Promotion a, Promotion b) {
+  return static_cast<Promotion>(int{a} | int{b});
+}
+
+class Table {
+ public:
+  using Body = std::function<Arg(Invocation&)>;
+
+  /// Holds every family of operators.
+  Table();
+
+  /// Declares the overloads in `schemas`, which share `body`.
+  template <class Function>
+  void add(std::string_view schemas, Function body, Traits traits = kNoTraits) {
+    insert(schemas, bind(+body), traits);
+  }
+
+  /// Declares element-wise operators and their in-place forms. The `Sym` parameters of `body` are
+  /// the operands, already promoted. The result gets eager's dtype and strides.
+  template <class Function>
+  void pointwise(std::string_view schemas, Promotion promotion, Function body) {
+    insert_pointwise(schemas, promotion, roles_of(+body), bind(+body));
+  }
+
+  /// Declares the in-place form of each overload of `name`, with an underscore after it.
+  void add_in_place(std::string_view name);
+
+  const std::vector<Operator>& overloads(std::string_view name) const;
+  std::vector<const Operator*> all() const;
+
+  enum class Role : uint8_t { kOperand, kCoefficient, kCondition, kOther };
+
+ private:
+  template <class Result, class... Parameters>
+  static Body bind(Result (*function)(Parameters...)) {
+    return [function](Invocation& invocation) -> Arg {
+      [[maybe_unused]] Reader reader(invocation);
+      // Braces evaluate from left to right.
+      std::tuple<decltype(reader.read(Reader::As<std::decay_t<Parameters>>()))...> arguments{
+          reader.read(Reader::As<std::decay_t<Parameters>>())...};
+      return std::apply(function, std::move(arguments));
+    };
+  }
+
+  template <class T>
+  static constexpr Role role_of() {
+    if (std::is_same_v<T, Sym> || std::is_same_v<T, std::optional<Sym>>) return Role::kOperand;
+    if (std::is_same_v<T, Coefficient>) return Role::kCoefficient;
+    return std::is_same_v<T, Condition> ? Role::kCondition : Role::kOther;
+  }
+
+  template <class Result, class... Parameters>
+  static std::vector<Role> roles_of(Result (*)(Parameters...)) {
+    return {role_of<std::decay_t<Parameters>>()...};
+  }
+
+  void insert(std::string_view schemas, const Body& body, Traits traits);
+  void insert_pointwise(std::string_view schemas, Promotion promotion,
+                        const std::vector<Role>& roles, const Body& body);
+  void insert_in_place(const Operator& functional);
+
+  std::map<std::string, std::vector<Operator>, std::less<>> operators_;
+};
+
+/// The schema `aten::NAME(Tensor self) -> Tensor`, for each of the space-separated `names`.
+std::string unary(std::string_view names);
+
+/// The overloads `NAME.Tensor` and `NAME.Scalar`, of `self` and `other`, for each of `names`.
+std::string with_tensor_or_scalar(std::string_view names);
+
+/// `pattern` with each of the space-separated `names` in place of its `{0}`.
+std::string for_each_name(std::string_view names, std::string_view pattern);
+
+DType dtype_from_code(int64_t code);
+
+/// PyTorch's `result_type` of tensors and numbers.
+DType result_type(const std::vector<Arg>& operands, DType default_float);
+
+/// A number or a tensor as a tensor of `dtype`. A number that `dtype` cannot hold is refused.
+Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype);
+
+/// Copies `value`, broadcast and converted, into `target`, and returns that.
+Sym write(const Sym& target, const Sym& value);
+
+/// The layout for a tensor like `layout` under a `MemoryFormat` argument; none preserves it.
+Layout formatted(const Layout& layout, std::optional<int64_t> memory_format);
+
+/// `dims` of `x` counted from the front, without repeats.
+Dims wrap_dims(const Sym& x, const Dims& dims);
+
+/// The softmax of a float32 or float64 tensor. If `safe`, a row of only -inf gives zeros.
+Sym softmax(const Sym& x, int64_t dim, bool safe);
+
+Sym repeat_interleave(const Sym& x, const IntExpr& count, std::optional<int64_t> dim);
+
+/// `torch.matmul`, with a result in the dtype of the computation.
+Sym matmul(const Sym& a, const Sym& b);
+
+// The families, a file each.
+void add_activations(Table& table);
+void add_arithmetic(Table& table);
+void add_attention(Table& table);
+void add_comparisons(Table& table);
+void add_containers(Table& table);
+void add_copies(Table& table);
+void add_factories(Table& table);
+void add_indexing(Table& table);
+void add_joining(Table& table);
+void add_math(Table& table);
+void add_matmuls(Table& table);
+void add_normalization(Table& table);
+void add_numbers(Table& table);
+void add_primitives(Table& table);
+void add_reductions(Table& table);
+void add_views(Table& table);
+
+}  // namespace fuseline::ops

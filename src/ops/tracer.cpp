@@ -1,0 +1,127 @@
+// The contracts of the primitives. Graphs of primitives can be parsed from text, so the interpreter
+// and the back end rely on these checks rather than on the operators' good conduct.
+
+#include "ops/sym.h"
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline {
+namespace {
+
+using Kind = Primitive::Kind;
+using Operands = std::vector<Sym>;
+
+Shape with_size(Shape sizes, int64_t dim, const IntExpr& size) {
+  if (dim >= 0 && dim < std::ssize(sizes)) sizes[dim] = size;
+  return sizes;
+}
+
+bool is_valid_map(ScalarOp op, const Operands& operands, DType dtype, const Shape& sizes) {
+  if (std::ssize(operands) != info(op).arity) return false;
+  const DType common = operands.back().dtype();
+  for (size_t index = 0; index < operands.size(); ++index) {
+    const Sym& operand = operands[index];
+    if (operand.dtype() != (op == ScalarOp::kWhere && index == 0 ? DType::kBool : common)) return false;
+    if (operand.rank() > 0 && operand.sizes() != sizes) return false;
+  }
+  return is_defined(op, common) &&
+         (op == ScalarOp::kCast || dtype == (is_comparison(op) ? DType::kBool : common));
+}
+
+bool is_valid_cat(int64_t dim, const Operands& operands, DType dtype, const Shape& sizes) {
+  if (dim < 0 || dim >= std::ssize(sizes)) return false;
+  IntExpr total;
+  for (const Sym& part : operands) {
+    if (!decide_equal(with_size(part.sizes(), dim, 0), with_size(sizes, dim, 0))) {
+      fail("{} and {} differ outside dimension {}", operands[0].str(), part.str(), dim);
+    }
+    if (part.dtype() != dtype) return false;
+    total += part.sizes()[dim];
+  }
+  return total == sizes[dim];
+}
+
+bool is_valid_gather(const Operands& operands, DType dtype, const Shape& sizes) {
+  if (operands.size() < 2) return false;
+  const Sym& source = operands[0];
+  return source.dtype() == dtype && source.sizes().size() == sizes.size() + operands.size() - 1 &&
+         std::equal(sizes.begin(), sizes.end(), source.sizes().begin()) &&
+         std::all_of(operands.begin() + 1, operands.end(), [&](const Sym& index) {
+           return index.dtype() == DType::kInt64 && index.sizes() == sizes;
+         });
+}
+
+bool is_valid_reduce(const Primitive& primitive, const Sym& x, DType dtype, const Shape& sizes) {
+  identity_of(primitive.op, dtype);
+  Shape reduced = x.sizes();
+  int64_t previous = -1;
+  for (const int64_t dim : primitive.dims) {
+    if (std::exchange(previous, dim) >= dim || dim >= x.rank()) return false;
+    reduced[dim] = 1;
+  }
+  return x.dtype() == dtype && is_defined(primitive.op, dtype) && reduced == sizes;
+}
+
+bool is_valid_matmul(const Sym& a, const Sym& b, DType dtype, const Shape& sizes) {
+  const auto rank = std::ssize(sizes);
+  return rank >= 2 && a.rank() == rank && b.rank() == rank && a.dtype() == dtype &&
+         computation_dtype(b.dtype()) == dtype && is_defined(ScalarOp::kFma, dtype) &&
+         with_size(a.sizes(), rank - 1, b.size(-1)) == sizes &&
+         with_size(b.sizes(), rank - 2, a.size(-2)) == sizes && decide_equal(a.size(-1), b.size(-2));
+}
+
+bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
+              const Shape& sizes) {
+  const size_t count = operands.size();
+  switch (primitive.kind) {
+    case Kind::kMap: return is_valid_map(primitive.op, operands, dtype, sizes);
+    case Kind::kLiteral: return count == 0 && sizes.empty();
+    case Kind::kSize: return count == 0 && sizes.empty() && dtype == DType::kInt64;
+    case Kind::kIota: return count == 0 && sizes.size() == 1 && dtype == DType::kInt64;
+    case Kind::kCat: return count > 0 && is_valid_cat(primitive.dims[0], operands, dtype, sizes);
+    case Kind::kGather: return is_valid_gather(operands, dtype, sizes);
+    case Kind::kReduce: return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
+    case Kind::kMatmul: return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
+    case Kind::kWrite:
+      return count == 2 && operands[0].dtype() == operands[1].dtype() &&
+             operands[0].sizes() == operands[1].sizes();
+  }
+  return false;
+}
+
+}  // namespace
+
+Sym Tracer::emit(const Primitive& primitive, const std::vector<Sym>& operands, DType dtype,
+                 const Layout& layout) {
+  check_sizes(layout.sizes);
+  if (!is_valid(primitive, operands, dtype, layout.sizes) || !layout.dense_order()) {
+    fail("{} cannot make {} from ({})", primitive.node_kind(), Type::tensor(dtype, layout).str(),
+         join(operands, [](const Sym& operand) { return operand.str(); }));
+  }
+  Storage result{this, dtype, layout};
+  if (primitive.kind == Kind::kLiteral) result.literal = primitive.literal;
+  perform(primitive, operands, result);
+  return Sym(std::move(result));
+}
+
+Sym Tracer::literal(const Scalar& value) {
+  return emit({.kind = Kind::kLiteral, .literal = value}, {}, value.dtype(), {});
+}
+
+Sym Tracer::size(const IntExpr& value) {
+  if (value.is_constant()) return literal(value.constant_term());
+  return emit({.kind = Kind::kSize, .size = value}, {}, DType::kInt64, {});
+}
+
+Sym Tracer::iota(const IntExpr& count) {
+  return emit({Kind::kIota}, {}, DType::kInt64, Layout::row_major({count}));
+}
+
+Scalar Tracer::read(const Sym& /*tensor*/) {
+  fail<Undecided>("reading a tensor's value into a number does not compile; the interpreter runs it");
+}
+
+void Tracer::pin_floats(uint64_t /*inputs*/) { fail<Undecided>("a float input is not known"); }
+
+}  // namespace fuseline

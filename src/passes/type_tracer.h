@@ -1,0 +1,24 @@
+#pragma once
+
+#include "ops/sym.h"
+#include "tensor/guards.h"
+
+namespace fuseline {
+
+/// Runs operators on types alone.
+class TypeTracer : public Tracer {
+ public:
+  Sym input(DType dtype, const Layout& layout) { return Sym({this, dtype, layout}); }
+  Sym constant(const Tensor& tensor) override { return input(tensor.dtype(), Layout::of(tensor)); }
+
+  /// The elements in the largest primitive's result so far.
+  int64_t largest = 0;
+
+ protected:
+  void perform(const Primitive& /*primitive*/, const std::vector<Sym>& /*operands*/,
+               Storage& result) override {
+    largest = std::max(largest, estimate(result.layout.numel()));
+  }
+};
+
+}  // namespace fuseline

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fuseline {
+
+/// The bytes of a file. Throws `InvalidProgram`, naming the path, if it cannot be read.
+std::string read_file(const std::string& path);
+
+/// A file that is written beside its destination and takes its place only on `commit`, so that a
+/// failure leaves what was there before.
+class PendingFile {
+ public:
+  PendingFile(std::string path, const std::vector<std::string_view>& pieces);
+  PendingFile(const PendingFile&) = delete;
+  PendingFile& operator=(const PendingFile&) = delete;
+  ~PendingFile();
+
+  void commit();
+
+ private:
+  std::string path_;
+  std::string temporary_;
+};
+
+}  // namespace fuseline

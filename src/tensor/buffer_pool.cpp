@@ -1,0 +1,94 @@
+#include "tensor/buffer_pool.h"
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdlib>
+
+#include "support/error.h"
+
+namespace fuseline {
+namespace {
+
+constexpr size_t kAlignment = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
+
+/// Lies just before the data of every block.
+struct Header {
+  void* allocation;
+  size_t bytes;
+};
+
+Header& header_of(void* data) { return static_cast<Header*>(data)[-1]; }
+
+void release(void* data) {
+  if (data) std::free(header_of(data).allocation);
+}
+
+void* allocate(size_t bytes) {
+  // Large blocks are streamed through, where huge pages save most misses of the TLB.
+  const bool huge = bytes >= kHugePage / 2;
+  const size_t alignment = huge ? kHugePage : kAlignment;
+  const size_t rounded = (bytes + alignment - 1) / alignment * alignment;
+  auto* start = static_cast<char*>(std::malloc(rounded + alignment + sizeof(Header)));
+  require<ExecutionError>(start != nullptr, "out of memory: cannot allocate {} bytes", bytes);
+
+  char* data = start + sizeof(Header);
+  data += -reinterpret_cast<uintptr_t>(data) % alignment;
+  if (huge) madvise(data, (bytes + kHugePage / 2) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  header_of(data) = {start, bytes};
+  return data;
+}
+
+bool serves(size_t block, size_t request) { return block >= request && block / 2 <= request; }
+
+}  // namespace
+
+BufferPool::~BufferPool() {
+  for (Slot& slot : slots_) release(slot.data);
+}
+
+BufferPool& BufferPool::for_tensors() {
+  static auto* pool = new BufferPool(size_t{32} << 10, size_t{256} << 20);
+  return *pool;
+}
+
+void* BufferPool::exchange(Slot& slot, void* data) {
+  const size_t bytes = data ? header_of(data).bytes : 0;
+  held_ += bytes;
+  slot.bytes.store(bytes, std::memory_order_relaxed);
+  void* previous = slot.data.exchange(data);
+  if (previous) held_ -= header_of(previous).bytes;
+  return previous;
+}
+
+void* BufferPool::take(size_t bytes) {
+  if (bytes < smallest_) return allocate(bytes);
+  for (Slot& slot : slots_) {
+    if (!serves(slot.bytes.load(std::memory_order_relaxed), bytes)) continue;
+    void* data = exchange(slot, nullptr);
+    if (data && serves(header_of(data).bytes, bytes)) return data;
+    release(data);
+  }
+  return allocate(bytes);
+}
+
+void BufferPool::give_back(void* data) {
+  const size_t bytes = header_of(data).bytes;
+  if (bytes < smallest_ || bytes > capacity_) {
+    release(data);
+    return;
+  }
+  // Blocks of sizes that are no longer asked for make way in turn.
+  for (size_t turn = 0; turn < slots_.size(); ++turn) {
+    for (Slot& slot : slots_) {
+      if (slot.data.load(std::memory_order_relaxed) || held_ + bytes > capacity_) continue;
+      release(exchange(slot, data));
+      return;
+    }
+    release(exchange(slots_[next_victim_++ % slots_.size()], nullptr));
+  }
+  release(data);
+}
+
+}  // namespace fuseline

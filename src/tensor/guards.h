@@ -1,0 +1,39 @@
+#pragma once
+
+// Questions about sizes that may be symbolic. Where the answer is not the same for all values, it
+// is the answer for the call being compiled, and a guard records what the plan now relies on.
+
+#include "support/error.h"
+#include "tensor/int_expr.h"
+#include "tensor/tensor.h"
+
+namespace fuseline {
+
+struct Guard {
+  enum class Relation : uint8_t { kZero, kNotZero, kNotNegative };
+
+  IntExpr expr;
+  Relation relation;
+
+  bool accepts(int64_t value) const;
+  bool operator==(const Guard&) const = default;
+};
+
+/// Thrown when an answer depends on a value that is not at hand, as in a pass run without a call.
+class Undecided : public Unsupported {
+ public:
+  using Unsupported::Unsupported;
+};
+
+bool decide_equal(const IntExpr& a, const IntExpr& b);
+bool decide_equal(const Shape& a, const Shape& b);
+bool decide_less(const IntExpr& a, const IntExpr& b);
+
+/// The value of `expr` in this call, to which the plan is then tied.
+int64_t pin(const IntExpr& expr);
+Dims pin(const Shape& shape);
+
+/// A typical value of `expr`, for choices that cannot change a result. It records nothing.
+int64_t estimate(const IntExpr& expr);
+
+}  // namespace fuseline

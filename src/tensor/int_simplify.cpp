@@ -1,0 +1,140 @@
+// The operations on `IntExpr` that reason with ranges: division, remainder, minimum and order.
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/int_expr.h"
+
+namespace fuseline {
+namespace {
+
+using Term = IntExpr::Term;
+
+int64_t divide_down(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+IntExpr make_atom(Atom::Kind kind, IntExpr::Range range, const IntExpr& a, const IntExpr& b) {
+  return IntExpr(std::make_shared<Atom>(Atom{.kind = kind, .range = range, .left = a, .right = b}));
+}
+
+/// A dividend, written as `quotient * divisor + rest`.
+struct Split {
+  IntExpr quotient;
+  IntExpr rest;
+};
+
+std::optional<Term> divide_term(Term term, const Term& divisor) {
+  if (term.coefficient % divisor.coefficient != 0) return std::nullopt;
+  term.coefficient /= divisor.coefficient;
+  for (const AtomPtr& factor : divisor.factors) {
+    const auto same = [&](const AtomPtr& other) { return other->compare(*factor) == 0; };
+    const auto found = std::find_if(term.factors.begin(), term.factors.end(), same);
+    if (found == term.factors.end()) return std::nullopt;
+    term.factors.erase(found);
+  }
+  return term;
+}
+
+/// Takes out of `a` the terms that are multiples of `b`.
+Split split_multiples(const IntExpr& a, const IntExpr& b) {
+  Split split{b.is_constant() ? divide_down(a.constant_term(), b.constant_term()) : 0, a};
+  split.rest += -split.quotient * b;
+  const Term lead = b.is_constant() ? Term{b.constant_term(), {}} : b.terms().front();
+  for (const Term& term : a.terms()) {
+    const std::optional<Term> part = divide_term(term, lead);
+    if (!part) continue;
+    const IntExpr multiple = IntExpr::sum(0, {*part});
+    const IntExpr rest = split.rest - multiple * b;
+    if (rest.terms().size() < split.rest.terms().size()) split = {split.quotient + multiple, rest};
+  }
+  return split;
+}
+
+bool is_below(const IntExpr& a, const IntExpr& limit) {
+  return provably_at_most(0, a) && provably_at_most(a + 1, limit);
+}
+
+/// The quotient and the remainder.
+Split divide(const IntExpr& a, const IntExpr& b) {
+  require<ExecutionError>(b != 0, "integer division by zero");
+  if (b == 1 || b == -1) return {a * b, 0};
+  if (a.is_constant() && b.is_constant()) {
+    const int64_t rest = a.constant_term() % b.constant_term();
+    const bool adjust = rest != 0 && (rest < 0) != (b.constant_term() < 0);
+    return {a.constant_term() / b.constant_term() - (adjust ? 1 : 0), adjust ? rest + b : rest};
+  }
+  if (b.is_constant() && b.constant_term() < 0 && b != INT64_MIN) {
+    const Split mirrored = divide(-a, -b);
+    return {mirrored.quotient, -mirrored.rest};
+  }
+
+  const auto [whole, rest] = split_multiples(a, b);
+  if (is_below(rest, b)) return {whole, rest};
+  const IntExpr::Range range = rest.range();
+  IntExpr::Range quotients{range.low < 0 ? INT64_MIN : 0, INT64_MAX};
+
+  if (b.is_constant()) {
+    const int64_t divisor = b.constant_term();
+    if (range.low != INT64_MIN) quotients.low = divide_down(range.low, divisor);
+    if (range.high != INT64_MAX) quotients.high = divide_down(range.high, divisor);
+    if (quotients.low == quotients.high) return {whole + quotients.low, rest - b * quotients.low};
+
+    // (g * high + low) / (g * c) is high / c when 0 <= low < g.
+    for (const Term& term : rest.terms()) {
+      const int64_t common = std::gcd(term.coefficient, divisor);
+      if (common == 1) continue;
+      const auto [high, low] = split_multiples(rest, common);
+      if (!is_below(low, common)) continue;
+      const Split inner = divide(high, divisor / common);
+      return {whole + inner.quotient, inner.rest * common + low};
+    }
+  }
+
+  const int64_t most = b.range().high;
+  Split result{make_atom(Atom::Kind::kQuotient, quotients, rest, b),
+               make_atom(Atom::Kind::kRemainder, {0, most == INT64_MAX ? most : most - 1}, rest, b)};
+  if (const Atom* inner = rest.atom(); inner && b.is_constant() && inner->right.is_constant()) {
+    if (inner->kind == Atom::Kind::kQuotient) {
+      result.quotient = floor_div(inner->left, inner->right * b);
+    } else if (inner->kind == Atom::Kind::kRemainder && floor_mod(inner->right, b) == 0) {
+      result.rest = floor_mod(inner->left, b);
+    }
+  }
+  return {whole + result.quotient, result.rest};
+}
+
+}  // namespace
+
+IntExpr floor_div(const IntExpr& a, const IntExpr& b) { return divide(a, b).quotient; }
+IntExpr floor_mod(const IntExpr& a, const IntExpr& b) { return divide(a, b).rest; }
+
+IntExpr min(const IntExpr& a, const IntExpr& b) {
+  if (provably_at_most(a, b)) return a;
+  if (provably_at_most(b, a)) return b;
+  const IntExpr::Range range{std::min(a.range().low, b.range().low),
+                             std::min(a.range().high, b.range().high)};
+  return a.compare(b) < 0 ? make_atom(Atom::Kind::kMinimum, range, a, b)
+                          : make_atom(Atom::Kind::kMinimum, range, b, a);
+}
+
+bool provably_at_most(const IntExpr& a, const IntExpr& b) {
+  if (a.range().high <= b.range().low) return true;
+  if (a.is_constant() && b.is_constant()) return false;
+  if (a == INT64_MAX || b == INT64_MIN || b == -INT64_MAX) return false;
+  const IntExpr slack = b - a;
+  if (slack.range().low >= 0) return true;
+
+  // Where the slack shrinks as a variable grows, it is least at the variable's last value. Newer
+  // variables go first, since their extents may name older ones.
+  const std::vector<IntExpr> variables = slack.variables();
+  for (auto variable = variables.rbegin(); variable != variables.rend(); ++variable) {
+    const std::optional<IntExpr> stride = slack.stride_along(*variable);
+    if (stride && stride->range().high <= 0) {
+      return provably_at_most(0, slack.substitute(*variable, variable->extent() - 1));
+    }
+  }
+  return false;
+}
+
+}  // namespace fuseline

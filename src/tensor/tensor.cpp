@@ -1,0 +1,133 @@
+#include "tensor/tensor.h"
+
+#include <cstring>
+
+#include "support/error.h"
+#include "support/ranges.h"
+#include "tensor/buffer_pool.h"
+
+namespace fuseline {
+namespace {
+
+std::string sizes_text(const Dims& sizes) {
+  return join(sizes, [](int64_t size) { return std::to_string(size); });
+}
+
+int64_t span_of(const Dims& sizes, const Dims& strides) {
+  if (count_elements(sizes) == 0) return 0;
+  int64_t span = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 1) continue;
+    require(strides[dim] >= 0 && strides[dim] <= (kMaxElements - span) / (sizes[dim] - 1),
+            "a tensor of sizes [{}] cannot have the strides [{}]", sizes_text(sizes),
+            sizes_text(strides));
+    span += (sizes[dim] - 1) * strides[dim];
+  }
+  return span;
+}
+
+}  // namespace
+
+int64_t count_elements(const Dims& sizes) {
+  require(sizes.size() <= kMaxRank, "a tensor may have at most {} dimensions", kMaxRank);
+  int64_t count = 1;
+  for (const int64_t size : sizes) {
+    if (size < 0) fail("the sizes [{}] include a negative one", sizes_text(sizes));
+    if (size > kMaxElements / count) fail("the sizes [{}] are too large", sizes_text(sizes));
+    count *= std::max<int64_t>(size, 1);
+  }
+  return contains(sizes, 0) ? 0 : count;
+}
+
+Dims row_major_strides(const Dims& sizes) {
+  count_elements(sizes);
+  Dims strides(sizes.size());
+  int64_t stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(sizes[dim], 1);
+  }
+  return strides;
+}
+
+std::shared_ptr<void> allocate_elements(DType dtype, int64_t count) {
+  require<ExecutionError>(count >= 0 && count <= kMaxElements, "a tensor of {} elements is too large", count);
+  return {BufferPool::for_tensors().take(count * size_of(dtype)), [](void* block) { BufferPool::for_tensors().give_back(block); }};
+}
+
+Tensor::Tensor(DType dtype, Dims sizes, Dims strides, void* data, std::shared_ptr<void> owner)
+    : dtype_(dtype),
+      sizes_(std::move(sizes)),
+      strides_(std::move(strides)),
+      data_(data),
+      owner_(std::move(owner)) {
+  require(sizes_.size() == strides_.size(), "a tensor needs as many strides as sizes");
+}
+
+Tensor Tensor::empty(DType dtype, const Dims& sizes) {
+  return empty(dtype, sizes, row_major_strides(sizes));
+}
+
+Tensor Tensor::empty(DType dtype, const Dims& sizes, const Dims& strides) {
+  require(sizes.size() == strides.size(), "a tensor needs as many strides as sizes");
+  const std::shared_ptr<void> block = allocate_elements(dtype, span_of(sizes, strides));
+  return {dtype, sizes, strides, block.get(), block};
+}
+
+Tensor Tensor::from(DType dtype, const Dims& sizes, const std::vector<Scalar>& values) {
+  require(count_elements(sizes) == std::ssize(values), "{} values do not fill the sizes [{}]",
+          values.size(), sizes_text(sizes));
+  Tensor result = empty(dtype, sizes);
+  for (int64_t index = 0; index < std::ssize(values); ++index) result.set(index, values[index]);
+  return result;
+}
+
+int64_t Tensor::span() const { return span_of(sizes_, strides_); }
+
+Tensor Tensor::view(Dims sizes, Dims strides, int64_t offset) const {
+  return {dtype_, std::move(sizes), std::move(strides), address(offset), owner_};
+}
+
+Dims Tensor::offsets() const {
+  Dims offsets(numel());
+  if (offsets.empty()) return offsets;
+  int64_t filled = 1;
+  for (size_t dim = sizes_.size(); dim-- > 0;) {
+    for (int64_t index = filled; index < filled * sizes_[dim]; ++index) {
+      offsets[index] = offsets[index - filled] + strides_[dim];
+    }
+    filled *= sizes_[dim];
+  }
+  return offsets;
+}
+
+std::vector<Scalar> Tensor::values() const {
+  return mapped(offsets(), [&](int64_t offset) { return at(offset); });
+}
+
+Tensor Tensor::clone() const {
+  Tensor copy = empty(dtype_, sizes_, strides_);
+  if (numel() > 0) std::memcpy(copy.data_, data_, span() * size_of(dtype_));
+  return copy;
+}
+
+Tensor Tensor::contiguous() const {
+  if (strides_ == row_major_strides(sizes_)) return *this;
+  Tensor copy = empty(dtype_, sizes_);
+  copy.assign(*this);
+  return copy;
+}
+
+void Tensor::assign(const Tensor& source) const {
+  const Dims to = offsets();
+  const Dims from = source.offsets();
+  for (size_t index = 0; index < to.size(); ++index) {
+    std::memmove(address(to[index]), source.address(from[index]), size_of(dtype_));
+  }
+}
+
+std::string Tensor::str() const {
+  return fmt::format("{}({})", info(dtype_).ir_name, sizes_text(sizes_));
+}
+
+}  // namespace fuseline
