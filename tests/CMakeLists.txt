@@ -1,0 +1,15 @@
+find_package(GTest REQUIRED)
+find_program(FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(fuseline_tests ${test_sources})
+target_link_libraries(fuseline_tests PRIVATE fuseline GTest::gtest_main)
+add_test(NAME unit COMMAND fuseline_tests --gtest_brief=1)
+
+# A graph's first line gives the arguments for `fuseline opt`; the rest of its comments are checks.
+file(GLOB_RECURSE graphs CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.ir)
+foreach(graph IN LISTS graphs)
+  add_test(NAME ${graph} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} COMMAND bash -o pipefail -c
+    [["$0" opt "$2" $(sed -n 's/^# opt//p' "$2") | "$1" "$2"]]
+    $<TARGET_FILE:fuseline_cli> ${FILECHECK} ${graph})
+endforeach()

@@ -36,7 +36,9 @@ def fit(points: list[mp.mpf], values: list[mp.mpf], weights: list[mp.mpf], terms
             [points[at] ** power for power in range(terms)] + [(-1) ** row / weights[at]]
             for row, at in enumerate(chosen)
         ]
-        *coefficients, _level = mp.lu_solve(mp.matrix(rows), mp.matrix([values[at] for at in chosen]))
+        *coefficients, _level = mp.lu_solve(
+            mp.matrix(rows), mp.matrix([values[at] for at in chosen])
+        )
         errors = [
             (mp.polyval(coefficients[::-1], x) - y) * w
             for x, y, w in zip(points, values, weights, strict=True)
@@ -74,21 +76,58 @@ def problems(double: bool) -> list[Problem]:
     atanh_tail, _ = odd_tail(mp.atanh)
     quarter = float(mp.pi / 4) ** 2 * 1.03
     return [
-        Problem("kExp", "e^r = 1 + r + r^2 P(r)", -0.3467, 0.3467,
-                lambda r: (mp.expm1(r) - r) / r**2, lambda r: abs(r**2 / mp.expm1(r))),
-        Problem("kLog", "2 atanh(s) = 2 s + s^3 P(s^2)", 0, 0.02944,
-                lambda z: 2 * atanh_tail(z), lambda z: z / 2),
-        Problem("kLogTail", "2 atanh(s) = 2 s + 2/3 s^3 + s^5 P(s^2), to more than full precision", 0, 0.02944,
-                lambda z: (2 * atanh_tail(z) - mp.mpf(2) / 3) / z, lambda z: z**2 / 2, 1e-4),
+        Problem(
+            "kExp",
+            "e^r = 1 + r + r^2 P(r)",
+            -0.3467,
+            0.3467,
+            lambda r: (mp.expm1(r) - r) / r**2,
+            lambda r: abs(r**2 / mp.expm1(r)),
+        ),
+        Problem(
+            "kLog",
+            "2 atanh(s) = 2 s + s^3 P(s^2)",
+            0,
+            0.02944,
+            lambda z: 2 * atanh_tail(z),
+            lambda z: z / 2,
+        ),
+        Problem(
+            "kLogTail",
+            "2 atanh(s) = 2 s + 2/3 s^3 + s^5 P(s^2), to more than full precision",
+            0,
+            0.02944,
+            lambda z: (2 * atanh_tail(z) - mp.mpf(2) / 3) / z,
+            lambda z: z**2 / 2,
+            1e-4,
+        ),
         Problem("kSin", "sin r = r + r^3 P(r^2)", 0, quarter, *odd_tail(mp.sin)),
-        Problem("kCos", "cos r = 1 + r^2 P(r^2)", 0, quarter,
-                lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, lambda z: z / mp.cos(mp.sqrt(z))),
+        Problem(
+            "kCos",
+            "cos r = 1 + r^2 P(r^2)",
+            0,
+            quarter,
+            lambda z: (mp.cos(mp.sqrt(z)) - 1) / z,
+            lambda z: z / mp.cos(mp.sqrt(z)),
+        ),
         Problem("kAtan", "atan t = t + t^3 P(t^2), for t up to 1", 0, 1, *odd_tail(mp.atan)),
-        Problem("kErfNear", "erf x = x + x P(x^2), for x up to 1", 0, 1,
-                lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
-                lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)), 0.5),
-        Problem("kErfFar", "erfc x = e^P(x - 1), from 1 to where erf rounds to 1", 0, 5 if double else 3,
-                lambda u: mp.log(mp.erfc(u + 1)), lambda u: mp.erfc(u + 1) / mp.erf(u + 1)),
+        Problem(
+            "kExp2",
+            "2^r = 1 + r P(r)",
+            -0.5,
+            0.5,
+            lambda r: (2**r - 1) / r,
+            lambda r: r / (2**r - 1),
+        ),
+        Problem(
+            "kErf",
+            "erfc x = 2^(x P(x)), up to where erf rounds to 1",
+            0,
+            6 if double else 4,
+            lambda x: mp.log(mp.erfc(x), 2) / x,
+            lambda x: x * mp.ln2 * mp.erfc(x) / mp.erf(x),
+            0.5,
+        ),
     ]
 
 
@@ -102,7 +141,9 @@ def main() -> None:
             "{" + ", ".join(repr(float(c)) for c in solve(problem, epsilon)) + "}"
             for problem, epsilon in ((single, 2.0**-23), (double, 2.0**-52))
         ]
-        print(f"\n/// {single.meaning}.\ninline constexpr Polynomial {single.name}{{{', '.join(lists)}}};")
+        print(
+            f"\n/// {single.meaning}.\ninline constexpr Polynomial {single.name}{{{', '.join(lists)}}};"
+        )
     print("\n}  // namespace polynomials\n}  // namespace fuseline::codegen")
 
 

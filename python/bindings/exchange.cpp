@@ -17,7 +17,8 @@ class LazyClass {
   constexpr LazyClass(const char* module, const char* name) : module_(module), name_(name) {}
 
   PyTypeObject* get() {
-    if (const nb::handle module = type_ ? nb::handle() : imported_module(module_); module && nb::hasattr(module, name_)) {
+    if (const nb::handle module = type_ ? nb::handle() : imported_module(module_);
+        module && nb::hasattr(module, name_)) {
       type_ = reinterpret_cast<PyTypeObject*>(nb::object(module.attr(name_)).release().ptr());
     }
     return type_;
@@ -39,9 +40,12 @@ constinit LazyClass numpy_scalar("numpy", "generic");
 /// PyTorch's C functions for DLPack, or null if this release lacks them.
 const dlpack::ExchangeApi* torch_api() {
   static const auto* api = []() -> const dlpack::ExchangeApi* {
-    const nb::object capsule = nb::getattr(nb::handle(reinterpret_cast<PyObject*>(torch_tensor.get())), "__dlpack_c_exchange_api__", nb::none());
+    const nb::object capsule =
+        nb::getattr(nb::handle(reinterpret_cast<PyObject*>(torch_tensor.get())),
+                    "__dlpack_c_exchange_api__", nb::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
-    const auto* found = static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    const auto* found = static_cast<dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     return found->version.major == dlpack::kMajorVersion && found->view_object ? found : nullptr;
   }();
   return api;
@@ -56,7 +60,8 @@ DLDataType to_dlpack(DType dtype) {
 }
 
 [[noreturn]] void refuse(nb::handle object, const char* attribute) {
-  fail<Unsupported>("a tensor whose {} is {} is not supported", attribute, nb::str(nb::object(object.attr(attribute))).c_str());
+  fail<Unsupported>("a tensor whose {} is {} is not supported", attribute,
+                    nb::str(nb::object(object.attr(attribute))).c_str());
 }
 
 /// The owner of an imported tensor owns nothing, and points to the Python object.
@@ -65,8 +70,10 @@ Tensor borrow(nb::handle object, const DLTensor& from) {
   for (const DTypeInfo& entry : kDTypes) {
     const DLDataType dtype = to_dlpack(entry.dtype);
     if (dtype.code != from.dtype.code || dtype.bits != from.dtype.bits) continue;
-    return {entry.dtype, Dims(from.shape, from.shape + from.ndim), Dims(from.strides, from.strides + from.ndim),
-            static_cast<char*>(from.data) + from.byte_offset, std::shared_ptr<void>(std::shared_ptr<void>(), object.ptr())};
+    return {entry.dtype, Dims(from.shape, from.shape + from.ndim),
+            Dims(from.strides, from.strides + from.ndim),
+            static_cast<char*>(from.data) + from.byte_offset,
+            std::shared_ptr<void>(std::shared_ptr<void>(), object.ptr())};
   }
   refuse(object, "dtype");
 }
@@ -75,20 +82,27 @@ Tensor borrow(nb::handle object, const DLTensor& from) {
 Tensor borrow_slowly(nb::handle object, nb::handle exporter) {
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(exporter, array, false)) refuse(object, "dtype");
-  return borrow(object, {const_cast<void*>(array.data()), {static_cast<DLDeviceType>(array.device_type()), 0},
-                         static_cast<int>(array.ndim()), {array.dtype().code, array.dtype().bits, 1},
-                         const_cast<int64_t*>(array.shape_ptr()), const_cast<int64_t*>(array.stride_ptr()), 0});
+  return borrow(object, {const_cast<void*>(array.data()),
+                         {static_cast<DLDeviceType>(array.device_type()), 0},
+                         static_cast<int>(array.ndim()),
+                         {array.dtype().code, array.dtype().bits, 1},
+                         const_cast<int64_t*>(array.shape_ptr()),
+                         const_cast<int64_t*>(array.stride_ptr()),
+                         0});
 }
 
 bool is_borrowed(const Tensor& tensor) { return tensor.owner().use_count() == 0; }
 
 template <class Library>
 nb::object to_ndarray(const Tensor& tensor) {
-  const nb::capsule owner(new Tensor(tensor), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+  const nb::capsule owner(new Tensor(tensor),
+                          [](void* held) noexcept { delete static_cast<Tensor*>(held); });
   const std::vector<size_t> sizes(tensor.sizes().begin(), tensor.sizes().end());
   const DLDataType dtype = to_dlpack(tensor.dtype());
-  return nb::ndarray<Library>(tensor.data(), sizes.size(), sizes.data(), owner, tensor.strides().data(),
-                              {dtype.code, dtype.bits, 1}, nb::device::cpu::value).cast();
+  return nb::ndarray<Library>(tensor.data(), sizes.size(), sizes.data(), owner,
+                              tensor.strides().data(), {dtype.code, dtype.bits, 1},
+                              nb::device::cpu::value)
+      .cast();
 }
 
 nb::object to_torch(const Tensor& tensor) {
@@ -98,11 +112,17 @@ nb::object to_torch(const Tensor& tensor) {
     std::shared_ptr<void> owner;
   };
   // PyTorch copies the sizes and strides before this returns.
-  auto* holder = new Holder{{.version = {dlpack::kMajorVersion, 0},
-                             .deleter = [](dlpack::ManagedTensor* self) { delete static_cast<Holder*>(self->manager); },
-                             .tensor = {tensor.data(), {kDLCPU, 0}, static_cast<int>(tensor.sizes().size()), to_dlpack(tensor.dtype()),
-                                        const_cast<int64_t*>(tensor.sizes().data()), const_cast<int64_t*>(tensor.strides().data()), 0}},
-                            tensor.owner()};
+  auto* holder = new Holder{
+      {.version = {dlpack::kMajorVersion, 0},
+       .deleter = [](dlpack::ManagedTensor* self) { delete static_cast<Holder*>(self->manager); },
+       .tensor = {tensor.data(),
+                  {kDLCPU, 0},
+                  static_cast<int>(tensor.sizes().size()),
+                  to_dlpack(tensor.dtype()),
+                  const_cast<int64_t*>(tensor.sizes().data()),
+                  const_cast<int64_t*>(tensor.strides().data()),
+                  0}},
+      tensor.owner()};
   holder->managed.manager = holder;
   void* object = nullptr;
   if (torch_api()->managed_to_object(&holder->managed, &object) != 0) throw nb::python_error();
@@ -111,9 +131,13 @@ nb::object to_torch(const Tensor& tensor) {
 
 }  // namespace
 
-nb::handle imported_module(const char* name) { return PyDict_GetItemString(PyImport_GetModuleDict(), name); }
+nb::handle imported_module(const char* name) {
+  return PyDict_GetItemString(PyImport_GetModuleDict(), name);
+}
 
-bool Exchange::is_tensor(nb::handle object) { return torch_tensor.has_instance(object) || numpy_array.has_instance(object); }
+bool Exchange::is_tensor(nb::handle object) {
+  return torch_tensor.has_instance(object) || numpy_array.has_instance(object);
+}
 
 Tensor Exchange::import_torch(nb::handle object) {
   static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
@@ -128,7 +152,8 @@ Tensor Exchange::import_torch(nb::handle object) {
   if (torch_api()->view_object(object.ptr(), &view) != 0) {
     const nb::python_error cause;
     const std::string text = nb::str(cause.value()).c_str();
-    fail<Unsupported>("a tensor is not a plain, strided one on the CPU: {}", text.substr(0, text.find('\n')));
+    fail<Unsupported>("a tensor is not a plain, strided one on the CPU: {}",
+                      text.substr(0, text.find('\n')));
   }
   Tensor tensor = borrow(object, view);
   require<Unsupported>(tensor.data() || tensor.numel() == 0, "a tensor has no memory of its own");
@@ -136,12 +161,14 @@ Tensor Exchange::import_torch(nb::handle object) {
 }
 
 Tensor Exchange::import_array(nb::handle object) {
-  const bool is_plain = nb::cast<bool>(object.attr("flags").attr("aligned")) && nb::cast<bool>(object.attr("dtype").attr("isnative"));
+  const bool is_plain = nb::cast<bool>(object.attr("flags").attr("aligned")) &&
+                        nb::cast<bool>(object.attr("dtype").attr("isnative"));
   if (is_plain) {
     Tensor tensor = borrow_slowly(object, object);
     if (all_of(tensor.strides(), [](int64_t stride) { return stride >= 0; })) return tensor;
   }
-  object = copies_.emplace_back(object.attr("astype")(object.attr("dtype").attr("newbyteorder")("="), "C"));
+  object = copies_.emplace_back(
+      object.attr("astype")(object.attr("dtype").attr("newbyteorder")("="), "C"));
   return borrow_slowly(object, object);
 }
 
@@ -167,8 +194,10 @@ Datum Exchange::import(nb::handle object, int depth) {
   if (PyList_Check(object.ptr()) || PyTuple_Check(object.ptr())) {
     // A copy, since another thread may change a list while the call runs.
     std::vector<Datum> items;
-    for (const nb::handle item : nb::object(copies_.emplace_back(nb::tuple(object)))) items.push_back(import(item, depth + 1));
-    return PyList_Check(object.ptr()) ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
+    for (const nb::handle item : nb::object(copies_.emplace_back(nb::tuple(object))))
+      items.push_back(import(item, depth + 1));
+    return PyList_Check(object.ptr()) ? Datum(List{std::move(items)})
+                                      : Datum(Tuple{std::move(items)});
   }
   if (nb::isinstance<Weight>(object)) return nb::cast<const Weight&>(object).tensor;
   if (numpy_scalar.has_instance(object)) return import(object.attr("item")(), depth + 1);
@@ -184,14 +213,17 @@ std::vector<Datum> Exchange::import_all(const nb::tuple& objects) {
 }
 
 nb::object Exchange::export_new(const Tensor& tensor) const {
-  if (library_ == Library::kTorch || (library_ == Library::kUnknown && torch_tensor.get())) return to_torch(tensor);
-  require<Unsupported>(tensor.dtype() != DType::kBFloat16, "NumPy has no bfloat16; pass PyTorch tensors");
+  if (library_ == Library::kTorch || (library_ == Library::kUnknown && torch_tensor.get()))
+    return to_torch(tensor);
+  require<Unsupported>(tensor.dtype() != DType::kBFloat16,
+                       "NumPy has no bfloat16; pass PyTorch tensors");
   return to_ndarray<nb::numpy>(tensor);
 }
 
 nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
   const Tensor whole = import_tensor(base);
-  if (whole.data() == tensor.data() && whole.sizes() == tensor.sizes() && whole.strides() == tensor.strides()) {
+  if (whole.data() == tensor.data() && whole.sizes() == tensor.sizes() &&
+      whole.strides() == tensor.strides()) {
     return nb::borrow(base);
   }
   if (!torch_tensor.has_instance(base)) {
@@ -199,12 +231,16 @@ nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
       const nb::gil_scoped_acquire acquire;
       held.dec_ref();
     };
-    nb::object view = to_ndarray<nb::numpy>({tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(), std::shared_ptr<void>(tensor.data(), release)});
-    view.attr("flags").attr("writeable") = base.attr("flags").attr("writeable");
+    nb::object view =
+        to_ndarray<nb::numpy>({tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(),
+                               std::shared_ptr<void>(tensor.data(), release)});
+    if (!nb::cast<bool>(base.attr("flags").attr("writeable"))) view.attr("setflags")(false);
     return view;
   }
-  const int64_t offset = (static_cast<char*>(tensor.data()) - static_cast<char*>(whole.data())) / size_of(tensor.dtype());
-  return base.attr("as_strided")(tensor.sizes(), tensor.strides(), nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
+  const int64_t offset = (static_cast<char*>(tensor.data()) - static_cast<char*>(whole.data())) /
+                         size_of(tensor.dtype());
+  return base.attr("as_strided")(tensor.sizes(), tensor.strides(),
+                                 nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
 }
 
 void Exchange::count_views(const Datum& output) {
@@ -216,15 +252,20 @@ void Exchange::count_views(const Datum& output) {
   const char* block = static_cast<char*>(tensor.owner().get());
   Shared& shared = shared_[block];
   ++shared.views;
-  shared.elements = std::max(shared.elements, (static_cast<char*>(tensor.data()) - block) / size_of(tensor.dtype()) + tensor.span());
+  shared.elements = std::max(
+      shared.elements,
+      (static_cast<char*>(tensor.data()) - block) / size_of(tensor.dtype()) + tensor.span());
 }
 
 nb::object Exchange::export_tensor(const Tensor& tensor) {
   if (is_borrowed(tensor)) return view_of(static_cast<PyObject*>(tensor.owner().get()), tensor);
   const auto found = shared_.find(tensor.owner().get());
-  if (found == shared_.end() || found->second.views == 1 || tensor.numel() == 0) return export_new(tensor);
+  if (found == shared_.end() || found->second.views == 1 || tensor.numel() == 0)
+    return export_new(tensor);
   Shared& shared = found->second;
-  if (!shared.base) shared.base = export_new({tensor.dtype(), {shared.elements}, {1}, tensor.owner().get(), tensor.owner()});
+  if (!shared.base)
+    shared.base =
+        export_new({tensor.dtype(), {shared.elements}, {1}, tensor.owner().get(), tensor.owner()});
   return view_of(shared.base, tensor);
 }
 

@@ -14,7 +14,8 @@ namespace {
 
 template <class E>
 nb::object bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
-  nb::object type = nb::steal(PyErr_NewExceptionWithDoc(fmt::format("fuseline.{}", name).c_str(), doc, base.ptr(), nullptr));
+  nb::object type = nb::steal(PyErr_NewExceptionWithDoc(fmt::format("fuseline.{}", name).c_str(),
+                                                        doc, base.ptr(), nullptr));
   module.attr(name) = type;
   nb::register_exception_translator(
       [](const std::exception_ptr& thrown, void* python_type) {
@@ -23,8 +24,9 @@ nb::object bind_error(nb::module_& module, const char* name, nb::handle base, co
         } catch (const E& error) {
           // A message may quote bytes that are not UTF-8.
           const std::string_view text = error.what();
-          PyErr_SetObject(static_cast<PyObject*>(python_type),
-                          nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")).ptr());
+          PyErr_SetObject(
+              static_cast<PyObject*>(python_type),
+              nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")).ptr());
         }
       },
       type.ptr());
@@ -32,9 +34,12 @@ nb::object bind_error(nb::module_& module, const char* name, nb::handle base, co
 }
 
 void bind_errors(nb::module_& module) {
-  const nb::object base = bind_error<Error>(module, "Error", PyExc_RuntimeError, "The base of Fuseline's errors.");
-  bind_error<InvalidProgram>(module, "InvalidProgram", base, "The program, a file or the arguments are wrong.");
-  bind_error<Unsupported>(module, "Unsupported", base, "Fuseline lacks something that the program needs.");
+  const nb::object base =
+      bind_error<Error>(module, "Error", PyExc_RuntimeError, "The base of Fuseline's errors.");
+  bind_error<InvalidProgram>(module, "InvalidProgram", base,
+                             "The program, a file or the arguments are wrong.");
+  bind_error<Unsupported>(module, "Unsupported", base,
+                          "Fuseline lacks something that the program needs.");
   bind_error<ExecutionError>(module, "ExecutionError", base, "A call failed on its data.");
   bind_error<InternalError>(module, "InternalError", base, "A bug in Fuseline.");
 }
@@ -62,14 +67,18 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_program(module);
 
-  module.def("parse", [](std::string_view text) { return GraphHandle::of(parse(text)); }, nb::arg("text"),
-             "Reads a graph from TorchScript's IR text.");
-  module.def("load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); }, nb::arg("path"),
-             "Reads NAME.ir, with its weights from NAME.safetensors.");
+  module.def(
+      "parse", [](std::string_view text) { return GraphHandle::of(parse(text)); }, nb::arg("text"),
+      "Reads a graph from TorchScript's IR text.");
+  module.def(
+      "load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); },
+      nb::arg("path"), "Reads NAME.ir, with its weights from NAME.safetensors.");
   module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
   module.def("run_pass", [](std::string_view name, const GraphHandle& handle) {
     handle.graph->lint();
     return passes::named(name).run(*handle.graph);
   });
-  module.def("schemas", [] { return mapped(all_operators(), [](const Operator* op) { return op->schema.text; }); });
+  module.def("schemas", [] {
+    return mapped(all_operators(), [](const Operator* op) { return op->schema.text; });
+  });
 }

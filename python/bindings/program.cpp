@@ -23,7 +23,8 @@ struct Key {
   std::vector<nb::object> objects;  ///< Compared by type and `==`.
 
   bool operator==(const Key& other) const {
-    return words == other.words && std::ranges::equal(objects, other.objects, [](const nb::object& a, const nb::object& b) {
+    return words == other.words &&
+           std::ranges::equal(objects, other.objects, [](const nb::object& a, const nb::object& b) {
              return a.is(b) || (a.type().is(b.type()) && a.equal(b));
            });
   }
@@ -51,7 +52,8 @@ class Flattener {
 
     if (PyTuple_CheckExact(raw) || PyList_CheckExact(raw)) {
       key.words.push_back(PySequence_Fast_GET_SIZE(raw));
-      for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(raw); ++index) add(PySequence_Fast_GET_ITEM(raw, index), depth + 1);
+      for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(raw); ++index)
+        add(PySequence_Fast_GET_ITEM(raw, index), depth + 1);
     } else if (PyDict_CheckExact(raw)) {
       key.words.push_back(PyDict_Size(raw));
       for (const auto [name, value] : nb::borrow<nb::dict>(object)) {
@@ -74,7 +76,8 @@ class Flattener {
   void add_modes() {
     static const nb::handle core = nb::module_::import_("torch._C").release();
     static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
-    static const nb::handle is_autocasting = nb::object(core.attr("_is_any_autocast_enabled")).release();
+    static const nb::handle is_autocasting =
+        nb::object(core.attr("_is_any_autocast_enabled")).release();
     for (const nb::handle getter : {default_dtype, is_autocasting}) {
       key.words.push_back(reinterpret_cast<intptr_t>(getter().ptr()));  // Each is a singleton.
     }
@@ -103,7 +106,8 @@ class Flattener {
 class Dispatcher {
  public:
   /// With a `program`, every call goes to it. Without, each key gets a capture of its own.
-  explicit Dispatcher(std::shared_ptr<Program> program) : last(program), only_(std::move(program)) {}
+  explicit Dispatcher(std::shared_ptr<Program> program)
+      : last(program), only_(std::move(program)) {}
 
   nb::object call(nb::handle self, nb::tuple args, nb::handle kwargs, bool runs) {
     Exchange exchange;
@@ -118,7 +122,8 @@ class Dispatcher {
     if (has_keywords) flat.add(kwargs, 1);
     flat.add_modes();
     const Capture* capture = find(flat.key);
-    if (!capture) capture = add_capture(self, flat.key, args, has_keywords ? nb::borrow(kwargs) : nb::dict());
+    if (!capture)
+      capture = add_capture(self, flat.key, args, has_keywords ? nb::borrow(kwargs) : nb::dict());
     if (last != capture->program) last = capture->program;
     return finish(self, *capture, flat.tensors, exchange, runs);
   }
@@ -142,20 +147,24 @@ class Dispatcher {
     return nullptr;
   }
 
-  const Capture* add_capture(nb::handle self, const Key& key, const nb::tuple& args, const nb::object& kwargs) {
+  const Capture* add_capture(nb::handle self, const Key& key, const nb::tuple& args,
+                             const nb::object& kwargs) {
     const Capture* capture = nullptr;
     const auto add_if_missing = [&] {
       capture = find(key);
       if (capture) return;
       const nb::object made = self.attr("_capture")(args, kwargs);
-      capture = &captures_[key.hash()].emplace_back(key, Capture{nb::cast<std::shared_ptr<Program>>(made[0]), made[1]}).second;
+      capture =
+          &captures_[key.hash()]
+               .emplace_back(key, Capture{nb::cast<std::shared_ptr<Program>>(made[0]), made[1]})
+               .second;
     };
     self.attr("_exclusively")(nb::cpp_function(add_if_missing));
     return capture;
   }
 
-  static nb::object finish(nb::handle self, const Capture& capture, const std::vector<Datum>& arguments,
-                           Exchange& exchange, bool runs) {
+  static nb::object finish(nb::handle self, const Capture& capture,
+                           const std::vector<Datum>& arguments, Exchange& exchange, bool runs) {
     if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
     std::vector<Datum> outputs;
     {
@@ -178,7 +187,10 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
   // nanobind turns C++ errors into Python's only on the way out of its own functions.
   try {
     try {
-      return nb::cast<Dispatcher&>(nb::handle(self)).call(self, nb::borrow<nb::tuple>(args), kwargs, true).release().ptr();
+      return nb::cast<Dispatcher&>(nb::handle(self))
+          .call(self, nb::borrow<nb::tuple>(args), kwargs, true)
+          .release()
+          .ptr();
     } catch (const nb::python_error&) {
       throw;
     } catch (...) {
@@ -194,22 +206,28 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Compiled")
-      .def("__init__", [](Program* self, const GraphHandle& handle, std::optional<int> threads) {
-        new (self) Program(*handle.graph, {threads});
-      }, nb::arg("graph"), nb::arg("threads").none())
+      .def(
+          "__init__",
+          [](Program* self, const GraphHandle& handle, std::optional<int> threads) {
+            new (self) Program(*handle.graph, {threads});
+          },
+          nb::arg("graph"), nb::arg("threads").none())
       .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();
-        return nb::make_tuple(stats.kernels, stats.compilations, stats.compile_seconds, stats.arena_bytes);
+        return nb::make_tuple(stats.kernels, stats.compilations, stats.compile_seconds,
+                              stats.arena_bytes);
       });
 
-  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {0, nullptr}};
+  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)},
+                                      {0, nullptr}};
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
       .def_ro("_last", &Dispatcher::last)
-      .def("_prepare", [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
-        self.p->call(self.h, std::move(args), kwargs, false);
-      });
+      .def("_prepare",
+           [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
+             self.p->call(self.h, std::move(args), kwargs, false);
+           });
 }
 
 }  // namespace fuseline::python

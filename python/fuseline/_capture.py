@@ -61,7 +61,9 @@ def _example(value: torch.Tensor | np.ndarray) -> torch.Tensor:
     return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="K"))
 
 
-def _input_names(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+def _input_names(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[str]:
     """A name for each tensor, from the parameter that it is passed for."""
     names = [f"input{index}" for index in range(len(args))]
     with contextlib.suppress(TypeError, ValueError):
@@ -149,7 +151,11 @@ class Source:
             if not isinstance(leaf, _IMMUTABLE):
                 raise Unsupported(f"a result of type {type(leaf).__name__} is not supported")
 
-        function = self._function.forward if isinstance(self._function, torch.nn.Module) else self._function
+        function = (
+            self._function.forward
+            if isinstance(self._function, torch.nn.Module)
+            else self._function
+        )
         graph = import_program(exported, _input_names(function, args, kwargs), self._weight)
         return graph, None if template.is_plain() else template
 
@@ -165,7 +171,9 @@ def _export(module: _Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.Ex
             module(*(tensor.clone() for tensor in tensors))
         except Exception as failure:
             shapes = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
-            raise InvalidProgram(f"PyTorch rejects this call with ({shapes}): {failure}") from failure
+            raise InvalidProgram(
+                f"PyTorch rejects this call with ({shapes}): {failure}"
+            ) from failure
     reason = str(cause).strip().partition("\n")[0]
     raise Unsupported(
         f"torch.export cannot follow this code ({type(cause).__name__}: {reason}); torch.compile "

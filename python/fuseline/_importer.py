@@ -34,7 +34,11 @@ _CODES: dict[object, int] = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
-_NUMBERS = {"bool": (bool, torch.SymBool), "int": (int, torch.SymInt), "float": (float, torch.SymFloat)}
+_NUMBERS = {
+    "bool": (bool, torch.SymBool),
+    "int": (int, torch.SymInt),
+    "float": (float, torch.SymFloat),
+}
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 WeightLookup = Callable[[str, torch.Tensor], tuple[str, Weight]]
@@ -51,7 +55,7 @@ def _type_text(example: object) -> str:
     if not isinstance(example, torch.Tensor):
         return next((name for name, kinds in _NUMBERS.items() if isinstance(example, kinds)), "Any")
     if example.dtype not in _DTYPES or example.layout != torch.strided:
-        raise Unsupported(f"tensors of {example.dtype} and {example.layout} are not supported")
+        return "Tensor"  # An input is refused when it is passed, and an operator by name.
 
     def listed(sizes: tuple[Any, ...]) -> list[str]:
         return [str(size) if isinstance(size, int) else "*" for size in sizes]
@@ -129,16 +133,23 @@ class _Importer:
 
         schema = target._schema
         arguments = [
-            args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            args[index]
+            if index < len(args)
+            else kwargs.get(parameter.name, parameter.default_value)
             for index, parameter in enumerate(schema.arguments)
         ]
         count = len(schema.returns)
-        made = self._insert(node, schema.name, arguments, [example] if count == 1 else example or [None] * count)
+        examples = [example] if count == 1 else example or [None] * count
+        made = self._insert(node, schema.name, arguments, examples)
         if target.name() not in _known_overloads():
             made._add_attribute("overload", schema.overload_name)
-        if count == 1 and isinstance(example, list | tuple):
-            return self._insert(node, "prim::ListUnpack", made.outputs, example).outputs
-        return made.outputs[0] if count == 1 else made.outputs
+        results = [
+            self._insert(node, "prim::ListUnpack", [output], items).outputs
+            if isinstance(items, list | tuple)
+            else output
+            for output, items in zip(made.outputs, examples, strict=True)
+        ]
+        return results[0] if count == 1 else results
 
     def _insert(self, node: fx.Node, kind: str, arguments: Any, examples: Any) -> Node:
         inputs = [self.value(argument) for argument in arguments]
@@ -151,7 +162,9 @@ class _Importer:
         return made
 
 
-def import_program(exported: torch.export.ExportedProgram, names: list[str], weight: WeightLookup) -> Graph:
+def import_program(
+    exported: torch.export.ExportedProgram, names: list[str], weight: WeightLookup
+) -> Graph:
     """`names` are those of the inputs, and `weight` gives a tensor's name and Fuseline's copy."""
     importer = _Importer()
     graph = importer.graph
@@ -172,7 +185,9 @@ def import_program(exported: torch.export.ExportedProgram, names: list[str], wei
             if stored[spec.target].dim() > 0:
                 value.node._add_attribute("weight", name)
         else:
-            raise Unsupported(f"the program's {spec.kind.name.lower()} {node.name} is not supported")
+            raise Unsupported(
+                f"the program's {spec.kind.name.lower()} {node.name} is not supported"
+            )
 
     for output in importer.run(exported.graph_module, inputs):
         graph.add_output(importer.value(output))

@@ -28,7 +28,8 @@ Datum parse_value(const std::string& name, const std::string& text, const Type& 
   if (type.holds_tensor() && text != "None") return read_npy(text);
   Scanner scanner(text, "--input " + name);
   const std::optional<Datum> value = parse_literal(scanner, type);
-  if (!value || !scanner.at_end()) fail<UsageError>("'{}' is not a value of type {}", text, type.str());
+  if (!value || !scanner.at_end())
+    fail<UsageError>("'{}' is not a value of type {}", text, type.str());
   return *value;
 }
 
@@ -38,7 +39,8 @@ class Generator {
     for (const std::string& assignment : request.sizes) {
       const auto [name, text] = split_assignment(assignment);
       const Datum size = parse_value(name, text, Kind::kInt);
-      require<UsageError>(size.is<int64_t>() && size.as<int64_t>() >= 0, "--size needs a whole number, not '{}'", text);
+      require<UsageError>(size.is<int64_t>() && size.as<int64_t>() >= 0,
+                          "--size needs a whole number, not '{}'", text);
       sizes_[name] = size.as<int64_t>();
     }
   }
@@ -59,15 +61,18 @@ class Generator {
     if (type.is(Kind::kInt)) return 1;
     if (type.is(Kind::kBool)) return true;
     if (type.is(Kind::kOptional) || type.is(Kind::kNone)) return {};
-    if (type.is(Kind::kTuple)) return Tuple{mapped(type.elements(), [&](const Type& part) { return make(name, part); })};
+    if (type.is(Kind::kTuple))
+      return Tuple{mapped(type.elements(), [&](const Type& part) { return make(name, part); })};
 
     const TensorType& details = type.details();
     const std::optional<DType> dtype = details.dtype();
     if (!dtype || !details.sizes) {
-      fail<UsageError>("cannot make a random input %{0} of type {1}; give it with --input {0}=FILE.npy", name,
-                       type.is(Kind::kUntyped) ? "Tensor" : type.str());
+      fail<UsageError>(
+          "cannot make a random input %{0} of type {1}; give it with --input {0}=FILE.npy", name,
+          type.is(Kind::kUntyped) ? "Tensor" : type.str());
     }
-    const Tensor tensor = Tensor::empty(*dtype, mapped(*details.sizes, [&](const auto& size) { return choose(size); }));
+    const Tensor tensor = Tensor::empty(
+        *dtype, mapped(*details.sizes, [&](const auto& size) { return choose(size); }));
     const int64_t count = tensor.numel();
     for (int64_t index = 0; index < count; ++index) tensor.set(index, element(*dtype));
     return with_declared_strides(tensor, details);
@@ -108,11 +113,13 @@ const Value& find_input(const Graph& graph, const std::string& name) {
 std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) {
   std::map<const Value*, Datum> given;
   if (!request.inputs_file.empty()) {
-    for (const auto& [name, tensor] : read_safetensors(request.inputs_file)) given[&find_input(graph, name)] = tensor;
+    for (const auto& [name, tensor] : read_safetensors(request.inputs_file))
+      given[&find_input(graph, name)] = tensor;
   }
   for (const std::string& assignment : request.inputs) {
     const auto [name, text] = split_assignment(assignment);
-    require<UsageError>(!name.empty(), "--input needs NAME=FILE.npy or NAME=VALUE, not '{}'", assignment);
+    require<UsageError>(!name.empty(), "--input needs NAME=FILE.npy or NAME=VALUE, not '{}'",
+                        assignment);
     const Value& input = find_input(graph, name);
     given[&input] = parse_value(name, text, input.type);
   }

@@ -12,8 +12,9 @@ std::string duration_text(double seconds) {
 }
 
 std::string compilation_text(const Stats& stats) {
-  return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena", duration_text(stats.compile_seconds),
-                     stats.kernels, stats.kernels == 1 ? "" : "s", stats.arena_bytes);
+  return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena",
+                     duration_text(stats.compile_seconds), stats.kernels,
+                     stats.kernels == 1 ? "" : "s", stats.arena_bytes);
 }
 
 int bench(const BenchRequest& request) {
@@ -26,14 +27,17 @@ int bench(const BenchRequest& request) {
   constexpr size_t kFewestCalls = 5;
   constexpr size_t kMostCalls = 10'000'000;
   std::vector<double> times;
-  for (double total = 0; (total < request.seconds || times.size() < kFewestCalls) && times.size() < kMostCalls;) {
+  for (double total = 0;
+       (total < request.seconds || times.size() < kFewestCalls) && times.size() < kMostCalls;) {
     const auto start = std::chrono::steady_clock::now();
     program(arguments);
-    total += times.emplace_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    total += times.emplace_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   std::sort(times.begin(), times.end());
-  fmt::print("{} per call (median of {}; fastest {}, 90th percentile {})\n", duration_text(times[times.size() / 2]),
-             times.size(), duration_text(times.front()), duration_text(times[times.size() * 9 / 10]));
+  fmt::print("{} per call (median of {}; fastest {}, 90th percentile {})\n",
+             duration_text(times[times.size() / 2]), times.size(), duration_text(times.front()),
+             duration_text(times[times.size() * 9 / 10]));
   return 0;
 }
 

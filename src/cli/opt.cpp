@@ -33,14 +33,17 @@ int opt(const OptRequest& request) {
 
   require_compilable(graph);
   const codegen::Machine machine = codegen::Machine::host();
-  const Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)), machine.target);
+  const Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)),
+                          machine.target);
   if (request.stage == "primitives") {
     deliver(lowering.decomposer.primitives, request);
   } else if (request.stage == "plan") {
     deliver(lowering.plan.str(), request);
   } else {
-    const auto format = request.stage == "llvm" ? codegen::Format::kLlvm : codegen::Format::kAssembly;
-    deliver(codegen::generate(lowering.plan, lowering.signature.symbols(), machine, format), request);
+    const auto format =
+        request.stage == "llvm" ? codegen::Format::kLlvm : codegen::Format::kAssembly;
+    deliver(codegen::generate(lowering.plan, lowering.signature.symbols(), machine, format),
+            request);
   }
   return 0;
 }

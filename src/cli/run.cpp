@@ -25,9 +25,13 @@ std::string summary(const Datum& value) {
   Dims corner = tensor.sizes();
   for (int64_t& size : corner) size = std::min<int64_t>(size, &size == &corner.back() ? kShown : 1);
   const std::vector<Scalar> first = tensor.view(corner, tensor.strides()).values();
-  return fmt::format("{} = [{}{}]", tensor.str(), join(first, [](const Scalar& item) {
-                       return is_floating(item.dtype()) ? fmt::format("{:.6g}", item.real()) : item.str();
-                     }), std::ssize(first) < tensor.numel() ? ", ..." : "");
+  return fmt::format("{} = [{}{}]", tensor.str(),
+                     join(first,
+                          [](const Scalar& item) {
+                            return is_floating(item.dtype()) ? fmt::format("{:.6g}", item.real())
+                                                             : item.str();
+                          }),
+                     std::ssize(first) < tensor.numel() ? ", ..." : "");
 }
 
 void write_outputs(const std::string& path, const Leaves& leaves) {
@@ -51,14 +55,17 @@ int run(const RunRequest& request) {
   fmt::print("{}\n", compilation_text(program.stats()));
 
   Leaves leaves;
-  for (size_t index = 0; index < outputs.size(); ++index) flatten(outputs[index], fmt::format("output{}", index), leaves);
+  for (size_t index = 0; index < outputs.size(); ++index)
+    flatten(outputs[index], fmt::format("output{}", index), leaves);
   for (const auto& [name, value] : leaves) fmt::print("{}: {}\n", name, summary(value));
   if (!request.output.empty()) write_outputs(request.output, leaves);
   if (!request.check) return 0;
 
   const Comparison comparison = compare(Tuple{outputs}, Tuple{interpret(graph, arguments)});
-  require<ExecutionError>(comparison.mismatch.empty(), "the check against the interpreter failed: {}", comparison.mismatch);
-  fmt::print("check against the interpreter passed; largest relative difference {:.1e}\n", comparison.difference);
+  require<ExecutionError>(comparison.mismatch.empty(),
+                          "the check against the interpreter failed: {}", comparison.mismatch);
+  fmt::print("check against the interpreter passed; largest relative difference {:.1e}\n",
+             comparison.difference);
   return 0;
 }
 

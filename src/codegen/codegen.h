@@ -25,7 +25,8 @@ struct Machine {
 enum class Format : uint8_t { kObject, kAssembly, kLlvm };
 
 /// The plan's kernels and entry point, whose array of sizes holds the values of `symbols`.
-std::string generate(const loops::Plan& plan, const Shape& symbols, const Machine& machine, Format format);
+std::string generate(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
+                     Format format);
 
 /// An object file from `generate`, loaded into this process for as long as the object lives.
 class LoadedCode {

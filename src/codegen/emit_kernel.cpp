@@ -18,7 +18,8 @@ enum Parameter : uint8_t { kBegin, kEnd, kContext, kSizes, kFirstBuffer };
 
 class KernelEmitter {
  public:
-  KernelEmitter(Builder& builder, const loops::Kernel& kernel, const Shape& symbols, llvm::Function& function)
+  KernelEmitter(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+                llvm::Function& function)
       : builder_(builder),
         kernel_(kernel),
         function_(function),
@@ -28,8 +29,10 @@ class KernelEmitter {
     for (const loops::Memory& memory : kernel.memories) {
       // No kernel writes what it reads through another parameter.
       if (memory.elements == 0) function.addParamAttr(next, llvm::Attribute::NoAlias);
-      memories_.push_back(memory.elements == 0 ? function.getArg(next++)
-                                               : builder.allocate(stored_type(builder, memory.dtype), memory.elements));
+      memories_.push_back(
+          memory.elements == 0
+              ? function.getArg(next++)
+              : builder.allocate(stored_type(builder, memory.dtype), memory.elements));
     }
   }
 
@@ -48,8 +51,12 @@ class KernelEmitter {
 
  private:
   llvm::Value* value(const Register& operand) const { return values_[operand.id]; }
-  llvm::Value* value(const Register& operand, int lanes) const { return builder_.broadcast(value(operand), lanes); }
-  llvm::Type* type_of(const Register& operand) const { return builder_.type_of(operand.dtype, operand.lanes); }
+  llvm::Value* value(const Register& operand, int lanes) const {
+    return builder_.broadcast(value(operand), lanes);
+  }
+  llvm::Type* type_of(const Register& operand) const {
+    return builder_.type_of(operand.dtype, operand.lanes);
+  }
 
   llvm::Value* index_in_lanes(const IntExpr& index, const loops::Lanes& lanes) {
     if (lanes.count > 1) indices_.bind(lanes.variable, ramp(builder_, DType::kInt64, lanes.count));
@@ -60,17 +67,23 @@ class KernelEmitter {
     const loops::Lanes& lanes = instruction.lanes;
     const DType dtype = kernel_.memories[instruction.memory].dtype;
     llvm::Type* element = stored_type(builder_, dtype);
-    const IntExpr stride = lanes.count == 1 ? 1 : instruction.index.stride_along(lanes.variable).value_or(0);
-    const bool is_regular = stride.is_constant() && stride != 0 && !(offset && lanes_of(offset) > 1);
+    const IntExpr stride =
+        lanes.count == 1 ? 1 : instruction.index.stride_along(lanes.variable).value_or(0);
+    const bool is_regular =
+        stride.is_constant() && stride != 0 && !(offset && lanes_of(offset) > 1);
 
     // The constant goes last, where it becomes the instruction's displacement.
-    const IntExpr index = is_regular && lanes.count > 1 ? instruction.index.substitute(lanes.variable, 0) : instruction.index;
+    const IntExpr index = is_regular && lanes.count > 1
+                              ? instruction.index.substitute(lanes.variable, 0)
+                              : instruction.index;
     llvm::Value* pointer = memories_[instruction.memory];
     if (offset) pointer = builder_.CreateGEP(element, pointer, offset);
-    pointer = builder_.CreateGEP(element, pointer, index_in_lanes(index - index.constant_term(), lanes));
+    pointer =
+        builder_.CreateGEP(element, pointer, index_in_lanes(index - index.constant_term(), lanes));
     pointer = builder_.CreateGEP(element, pointer, builder_.getInt64(index.constant_term()));
     if (!is_regular) pointer = builder_.broadcast(pointer, lanes.count);
-    return {dtype, lanes.count, pointer, is_regular ? stride.constant_term() : 0, indices_.emit(lanes.active)};
+    return {dtype, lanes.count, pointer, is_regular ? stride.constant_term() : 0,
+            indices_.emit(lanes.active)};
   }
 
   llvm::Value* emit_value(const Instruction& instruction) {
@@ -79,18 +92,26 @@ class KernelEmitter {
     switch (instruction.kind) {
       case Kind::kLiteral: {
         llvm::Type* type = type_of(result);
-        return builder_.CreateBitCast(builder_.getIntN(type->getScalarSizeInBits(), instruction.literal.bits()), type);
+        return builder_.CreateBitCast(
+            builder_.getIntN(type->getScalarSizeInBits(), instruction.literal.bits()), type);
       }
       case Kind::kIndex: return index_in_lanes(instruction.index, instruction.lanes);
       case Kind::kApply: {
-        const auto inputs = mapped(operands, [&](const Register& operand) { return Vec{&builder_, value(operand, result.lanes)}; });
+        const auto inputs = mapped(operands, [&](const Register& operand) {
+          return Vec{&builder_, value(operand, result.lanes)};
+        });
         const DType dtype = operands.back().dtype;
-        return (instruction.op == ScalarOp::kCast ? convert(inputs[0], dtype, result.dtype) : apply(instruction.op, dtype, inputs)).value;
+        return (instruction.op == ScalarOp::kCast ? convert(inputs[0], dtype, result.dtype)
+                                                  : apply(instruction.op, dtype, inputs))
+            .value;
       }
       case Kind::kShuffle:
-        if (result.lanes == 1) return builder_.CreateExtractElement(value(operands[0]), instruction.picks[0]);
-        return builder_.CreateShuffleVector(value(operands[0]), value(operands[1]), instruction.picks);
-      case Kind::kLoad: return load(builder_, access(instruction, operands.empty() ? nullptr : value(operands[0])));
+        if (result.lanes == 1)
+          return builder_.CreateExtractElement(value(operands[0]), instruction.picks[0]);
+        return builder_.CreateShuffleVector(value(operands[0]), value(operands[1]),
+                                            instruction.picks);
+      case Kind::kLoad:
+        return load(builder_, access(instruction, operands.empty() ? nullptr : value(operands[0])));
       case Kind::kVariable: {
         llvm::Value* slot = builder_.allocate(type_of(result));
         builder_.CreateStore(value(operands[0], result.lanes), slot);
@@ -104,13 +125,16 @@ class KernelEmitter {
     const std::vector<Register>& operands = instruction.operands;
     switch (instruction.kind) {
       case Kind::kStore: return store(builder_, access(instruction, nullptr), value(operands[0]));
-      case Kind::kSet: builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0])); return;
+      case Kind::kSet:
+        builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0]));
+        return;
       case Kind::kLet: return indices_.bind(instruction.index, indices_.emit(instruction.start));
       case Kind::kCheck: return emit_check(instruction);
       case Kind::kPrefetch:
         // For reading, into L2, as data.
         builder_.CreateIntrinsic(llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
-                                 {access(instruction, nullptr).pointer, builder_.getInt32(0), builder_.getInt32(2), builder_.getInt32(1)});
+                                 {access(instruction, nullptr).pointer, builder_.getInt32(0),
+                                  builder_.getInt32(2), builder_.getInt32(1)});
         return;
       default: return emit_loop(instruction);
     }
@@ -138,15 +162,22 @@ class KernelEmitter {
       llvm::Value* culprit = value(instruction.operands[1]);
       if (const int lanes = lanes_of(culprit); lanes > 1) {
         llvm::Value* bits = builder_.CreateBitCast(is_bad, builder_.getIntNTy(lanes));
-        culprit = builder_.CreateExtractElement(culprit, builder_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz, bits, builder_.getFalse()));
+        culprit = builder_.CreateExtractElement(
+            culprit,
+            builder_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz, bits, builder_.getFalse()));
       }
-      const auto field = [&](size_t offset) { return context_field(builder_, function_.getArg(kContext), offset); };
-      llvm::Value* had_failed = builder_.CreateAtomicRMW(llvm::AtomicRMWInst::Xchg, field(offsetof(Context, failed)),
-                                                         builder_.getInt32(1), llvm::Align(4), llvm::AtomicOrdering::Monotonic);
+      const auto field = [&](size_t offset) {
+        return context_field(builder_, function_.getArg(kContext), offset);
+      };
+      llvm::Value* had_failed = builder_.CreateAtomicRMW(
+          llvm::AtomicRMWInst::Xchg, field(offsetof(Context, failed)), builder_.getInt32(1),
+          llvm::Align(4), llvm::AtomicOrdering::Monotonic);
       builder_.rarely(builder_.CreateIsNull(had_failed), [&] {
-        builder_.CreateStore(builder_.getInt64(instruction.memory), field(offsetof(Context, failed_check)));
+        builder_.CreateStore(builder_.getInt64(instruction.memory),
+                             field(offsetof(Context, failed_check)));
         builder_.CreateStore(culprit, field(offsetof(Context, failed_value)));
-        builder_.CreateStore(indices_.emit(instruction.index), field(offsetof(Context, failed_bound)));
+        builder_.CreateStore(indices_.emit(instruction.index),
+                             field(offsetof(Context, failed_bound)));
       });
       builder_.CreateRetVoid();
     });
@@ -165,7 +196,8 @@ class KernelEmitter {
 
 llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
                             std::string_view name) {
-  std::vector<llvm::Type*> parameters{builder.getInt64Ty(), builder.getInt64Ty(), builder.getPtrTy(), builder.getPtrTy()};
+  std::vector<llvm::Type*> parameters{builder.getInt64Ty(), builder.getInt64Ty(),
+                                      builder.getPtrTy(), builder.getPtrTy()};
   for (const loops::Memory& memory : kernel.memories) {
     if (memory.elements == 0) parameters.push_back(builder.getPtrTy());
   }

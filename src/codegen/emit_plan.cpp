@@ -23,8 +23,9 @@ llvm::Value* load_pointer(Builder& builder, llvm::Value* address) {
 
 /// The kernel as a `runtime::Task`, whose array holds the context, the sizes and the parameters.
 llvm::Function* emit_task(Builder& builder, llvm::Function* kernel) {
-  llvm::Function* task = start_function(builder, kernel->getName().str() + "_task", builder.getVoidTy(),
-                                        {builder.getPtrTy(), builder.getInt64Ty(), builder.getInt64Ty()});
+  llvm::Function* task =
+      start_function(builder, kernel->getName().str() + "_task", builder.getVoidTy(),
+                     {builder.getPtrTy(), builder.getInt64Ty(), builder.getInt64Ty()});
   std::vector<llvm::Value*> arguments{task->getArg(1), task->getArg(2)};
   for (int64_t index = 0; arguments.size() < kernel->arg_size(); ++index) {
     arguments.push_back(load_pointer(builder, slot(builder, task->getArg(0), index)));
@@ -43,7 +44,8 @@ class EntryEmitter {
  public:
   EntryEmitter(Builder& builder, const loops::Plan& plan, const Shape& symbols)
       : builder_(builder),
-        entry_(start_function(builder, kEntryName, builder.getInt32Ty(), std::vector<llvm::Type*>(3, builder.getPtrTy()))),
+        entry_(start_function(builder, kEntryName, builder.getInt32Ty(),
+                              std::vector<llvm::Type*>(3, builder.getPtrTy()))),
         indices_(builder, symbols, entry_->getArg(2)) {
     entry_->setLinkage(llvm::Function::ExternalLinkage);
     size_t most = 0;
@@ -51,7 +53,8 @@ class EntryEmitter {
     task_arguments_ = builder.allocate(builder.getPtrTy(), static_cast<int64_t>(most) + 2);
   }
 
-  void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel, const EmittedKernel& emitted) {
+  void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel,
+                 const EmittedKernel& emitted) {
     std::vector<llvm::Value*> pointers{entry_->getArg(0), entry_->getArg(2)};
     for (const Location& location : step.parameters) pointers.push_back(locate(location));
     llvm::Value* items = indices_.emit(kernel.items);
@@ -60,9 +63,11 @@ class EntryEmitter {
       for (int64_t index = 0; index < std::ssize(pointers); ++index) {
         builder_.CreateStore(pointers[index], slot(builder_, task_arguments_, index));
       }
-      const std::vector<llvm::Value*> arguments{emitted.task, task_arguments_, items, builder_.getInt64(kernel.grain),
-                                                field(builder_.getInt32Ty(), offsetof(Context, threads))};
-      const auto types = mapped(arguments, [](const llvm::Value* value) { return value->getType(); });
+      const std::vector<llvm::Value*> arguments{
+          emitted.task, task_arguments_, items, builder_.getInt64(kernel.grain),
+          field(builder_.getInt32Ty(), offsetof(Context, threads))};
+      const auto types =
+          mapped(arguments, [](const llvm::Value* value) { return value->getType(); });
       builder_.CreateCall(llvm::FunctionType::get(builder_.getVoidTy(), types, false),
                           field(builder_.getPtrTy(), offsetof(Context, launch)), arguments);
     } else {
@@ -71,8 +76,9 @@ class EntryEmitter {
     }
 
     if (!step.checks.empty()) {
-      builder_.rarely(builder_.CreateIsNotNull(field(builder_.getInt32Ty(), offsetof(Context, failed))),
-                      [&] { builder_.CreateRet(builder_.getInt32(number + 1)); });
+      builder_.rarely(
+          builder_.CreateIsNotNull(field(builder_.getInt32Ty(), offsetof(Context, failed))),
+          [&] { builder_.CreateRet(builder_.getInt32(number + 1)); });
     }
     // LLVM's time grows faster than a block's length.
     llvm::BasicBlock* next = builder_.new_block();
@@ -93,10 +99,12 @@ class EntryEmitter {
 
   llvm::Value* locate(const Location& location) {
     if (location.kind == Location::Kind::kArena) {
-      return builder_.CreatePtrAdd(field(builder_.getPtrTy(), offsetof(Context, arena)), indices_.emit(location.position));
+      return builder_.CreatePtrAdd(field(builder_.getPtrTy(), offsetof(Context, arena)),
+                                   indices_.emit(location.position));
     }
-    llvm::Value* table = location.kind == Location::Kind::kArgument ? entry_->getArg(1)
-                                                                    : field(builder_.getPtrTy(), offsetof(Context, constants));
+    llvm::Value* table = location.kind == Location::Kind::kArgument
+                             ? entry_->getArg(1)
+                             : field(builder_.getPtrTy(), offsetof(Context, constants));
     return load_pointer(builder_, slot(builder_, table, location.position.constant_term()));
   }
 
@@ -114,8 +122,9 @@ llvm::Value* context_field(Builder& builder, llvm::Value* context, size_t offset
 
 llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Type* result,
                                const std::vector<llvm::Type*>& parameters) {
-  llvm::Function* function = llvm::Function::Create(llvm::FunctionType::get(result, parameters, false),
-                                                    llvm::Function::InternalLinkage, name, builder.module);
+  llvm::Function* function =
+      llvm::Function::Create(llvm::FunctionType::get(result, parameters, false),
+                             llvm::Function::InternalLinkage, name, builder.module);
   function->addFnAttr(llvm::Attribute::NoUnwind);
   function->addFnAttr(llvm::Attribute::NoInline);
   function->addFnAttr("prefer-vector-width", std::to_string(8 * builder.target.vector_bytes));
@@ -126,7 +135,8 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
 void emit_plan(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
   std::vector<EmittedKernel> kernels;
   for (const loops::Kernel& kernel : plan.kernels) {
-    llvm::Function* function = emit_kernel(builder, kernel, symbols, fmt::format("kernel{}", kernels.size()));
+    llvm::Function* function =
+        emit_kernel(builder, kernel, symbols, fmt::format("kernel{}", kernels.size()));
     const bool is_shared = kernel.items.range().high >= 2 * kernel.grain;
     kernels.push_back({function, is_shared ? emit_task(builder, function) : nullptr});
   }

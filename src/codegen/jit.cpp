@@ -39,12 +39,14 @@ struct LoadedCode::Memory : llvm::SectionMemoryManager {
 
 LoadedCode::LoadedCode(const std::string& object) : memory_(std::make_unique<Memory>()) {
   auto file = llvm::object::ObjectFile::createObjectFile(llvm::MemoryBufferRef(object, "plan"));
-  if (!file) fail<InternalError>("cannot read generated code: {}", llvm::toString(file.takeError()));
+  if (!file)
+    fail<InternalError>("cannot read generated code: {}", llvm::toString(file.takeError()));
 
   llvm::RuntimeDyld linker(*memory_, *memory_);
   linker.loadObject(**file);
   linker.resolveRelocations();
-  if (linker.hasError()) fail<InternalError>("cannot link generated code: {}", linker.getErrorString().str());
+  if (linker.hasError())
+    fail<InternalError>("cannot link generated code: {}", linker.getErrorString().str());
   if (std::string problem; memory_->finalizeMemory(&problem)) {
     fail<ExecutionError>("cannot make generated code executable: {}", problem);
   }

@@ -18,7 +18,8 @@ int known_active(const Access& access) {
 
 llvm::Value* mask(Builder& builder, const Access& access) {
   llvm::Value* count = builder.CreateTrunc(access.active, builder.getInt32Ty());
-  return builder.CreateICmpSLT(ramp(builder, DType::kInt32, access.lanes), builder.broadcast(count, access.lanes));
+  return builder.CreateICmpSLT(ramp(builder, DType::kInt32, access.lanes),
+                               builder.broadcast(count, access.lanes));
 }
 
 llvm::Value* element(Builder& builder, const Access& access, llvm::Value* offset) {
@@ -32,7 +33,8 @@ llvm::Value* pointers(Builder& builder, const Access& access) {
 
 llvm::Value* load_run(Builder& builder, const Access& access, int64_t first, int count) {
   llvm::Type* type = llvm::FixedVectorType::get(stored_type(builder, access.dtype), count);
-  return builder.CreateAlignedLoad(type, element(builder, access, builder.getInt64(first)), alignment(access));
+  return builder.CreateAlignedLoad(type, element(builder, access, builder.getInt64(first)),
+                                   alignment(access));
 }
 
 /// Calls `piece` on runs of powers of two that make up the active lanes. Masks are slow without
@@ -70,18 +72,23 @@ llvm::Value* load_vector(Builder& builder, const Access& access) {
     for (int64_t run = 0; run < std::abs(stride); ++run) {
       const int64_t first = std::min(std::min<int64_t>(reach, 0) + run * access.lanes, last);
       llvm::Value* elements = load_run(builder, access, first, access.lanes);
-      result = stride == 1 ? elements : blend(builder, result, elements, [&](int lane) { return lane * stride - first; });
+      result = stride == 1 ? elements : blend(builder, result, elements, [&](int lane) {
+        return lane * stride - first;
+      });
     }
     return result;
   }
   if (stride != 1) {
-    return builder.CreateMaskedGather(type, pointers(builder, access), alignment(access), mask(builder, access), result);
+    return builder.CreateMaskedGather(type, pointers(builder, access), alignment(access),
+                                      mask(builder, access), result);
   }
   if (active < 0 || builder.has_avx512) {
-    return builder.CreateMaskedLoad(type, access.pointer, alignment(access), mask(builder, access), result);
+    return builder.CreateMaskedLoad(type, access.pointer, alignment(access), mask(builder, access),
+                                    result);
   }
   for_each_piece(active, [&](int first, int count) {
-    result = blend(builder, result, load_run(builder, access, first, count), [&](int lane) { return lane - first; });
+    result = blend(builder, result, load_run(builder, access, first, count),
+                   [&](int lane) { return lane - first; });
   });
   return result;
 }
@@ -103,27 +110,33 @@ llvm::Value* ramp(Builder& builder, DType dtype, int lanes, int64_t step) {
 
 llvm::Value* load(Builder& builder, const Access& access) {
   llvm::Value* value = access.lanes == 1
-                           ? builder.CreateAlignedLoad(stored_type(builder, access.dtype), access.pointer, alignment(access))
+                           ? builder.CreateAlignedLoad(stored_type(builder, access.dtype),
+                                                       access.pointer, alignment(access))
                            : load_vector(builder, access);
   return access.dtype == DType::kBool ? builder.CreateIsNotNull(value) : value;
 }
 
 void store(Builder& builder, const Access& access, llvm::Value* value) {
-  value = builder.CreateZExt(builder.broadcast(value, access.lanes), stored_type(builder, access.dtype, access.lanes));
+  value = builder.CreateZExt(builder.broadcast(value, access.lanes),
+                             stored_type(builder, access.dtype, access.lanes));
   const int active = known_active(access);
   if (access.lanes == 1 || (access.stride == 1 && active == access.lanes)) {
     builder.CreateAlignedStore(value, access.pointer, alignment(access));
   } else if (access.stride != 0 && access.stride != 1 && active >= 0) {
     for (int lane = 0; lane < active; ++lane) {
-      builder.CreateStore(builder.CreateExtractElement(value, lane), element(builder, access, builder.getInt64(lane * access.stride)));
+      builder.CreateStore(builder.CreateExtractElement(value, lane),
+                          element(builder, access, builder.getInt64(lane * access.stride)));
     }
   } else if (access.stride != 1) {
-    builder.CreateMaskedScatter(value, pointers(builder, access), alignment(access), mask(builder, access));
+    builder.CreateMaskedScatter(value, pointers(builder, access), alignment(access),
+                                mask(builder, access));
   } else if (active < 0 || builder.has_avx512) {
     builder.CreateMaskedStore(value, access.pointer, alignment(access), mask(builder, access));
   } else {
     for_each_piece(active, [&](int first, int count) {
-      builder.CreateAlignedStore(builder.slice(value, first, count), element(builder, access, builder.getInt64(first)), alignment(access));
+      builder.CreateAlignedStore(builder.slice(value, first, count),
+                                 element(builder, access, builder.getInt64(first)),
+                                 alignment(access));
     });
   }
 }

@@ -9,7 +9,9 @@ namespace {
 using enum ScalarOp;
 namespace intrinsic = llvm::Intrinsic;
 
-llvm::Type* retyped(const Vec& x, DType dtype) { return x.builder->type_of(dtype, lanes_of(x.value)); }
+llvm::Type* retyped(const Vec& x, DType dtype) {
+  return x.builder->type_of(dtype, lanes_of(x.value));
+}
 
 Vec resize(const Vec& x, DType to, bool is_signed) {
   return x.with(x.builder->CreateIntCast(x.value, retyped(x, to), is_signed));
@@ -18,14 +20,18 @@ Vec resize(const Vec& x, DType to, bool is_signed) {
 Vec widen_half(const Vec& x, DType from) {
   if (from == DType::kBFloat16) return (resize(x, DType::kInt32, false) << 16).as_float();
   Builder& builder = *x.builder;
-  llvm::Value* half = builder.CreateBitCast(x.value, x.value->getType()->getWithNewType(builder.getHalfTy()));
+  llvm::Value* half =
+      builder.CreateBitCast(x.value, x.value->getType()->getWithNewType(builder.getHalfTy()));
   return x.with(builder.CreateFPExt(half, retyped(x, DType::kFloat32)));
 }
 
 Vec narrow_to_half(const Vec& x, DType to) {
   Builder& builder = *x.builder;
   if (to == DType::kFloat16) {
-    return x.with(builder.CreateFPTrunc(x.value, x.value->getType()->getWithNewType(builder.getHalfTy()))).bits();
+    return x
+        .with(
+            builder.CreateFPTrunc(x.value, x.value->getType()->getWithNewType(builder.getHalfTy())))
+        .bits();
   }
   const Vec rounded = (x.bits() + 0x7FFF + ((x.bits() >> 16) & 1)) >> 16;
   return resize(select(x != x, 0x7FC0, rounded), to, true);
@@ -35,7 +41,9 @@ Vec float_to_integer(const Vec& x, DType to) {
   const bool is_wide = to == DType::kInt64 || to == DType::kUInt8;
   const double limit = is_wide ? 0x1p63 : 0x1p31;
   const Vec inside = select(abs(x) < limit, x, -limit);
-  return resize(x.with(x.builder->CreateFPToSI(inside.value, retyped(x, is_wide ? DType::kInt64 : DType::kInt32))), to, true);
+  return resize(x.with(x.builder->CreateFPToSI(
+                    inside.value, retyped(x, is_wide ? DType::kInt64 : DType::kInt32))),
+                to, true);
 }
 
 Vec less(const Vec& a, const Vec& b, DType dtype) {
@@ -46,17 +54,21 @@ Vec divide_integers(ScalarOp op, DType dtype, const Vec& a, const Vec& b) {
   Builder& builder = *a.builder;
   if (is_unsigned(dtype)) {
     llvm::Value* divisor = select(b == 0, 1, b).value;
-    return a.with(op == kDiv ? builder.CreateUDiv(a.value, divisor) : builder.CreateURem(a.value, divisor));
+    return a.with(op == kDiv ? builder.CreateUDiv(a.value, divisor)
+                             : builder.CreateURem(a.value, divisor));
   }
   const Vec divisor = select((b == 0) | (b == -1), 1, b);
-  return op == kDiv ? select(b == -1, -a, a / divisor) : a.with(builder.CreateSRem(a.value, divisor.value));
+  return op == kDiv ? select(b == -1, -a, a / divisor)
+                    : a.with(builder.CreateSRem(a.value, divisor.value));
 }
 
 Vec shift(ScalarOp op, DType dtype, const Vec& a, const Vec& b) {
   const Vec is_inside = less(b, b.like(a.width()), DType::kUInt8);
   const Vec count = select(is_inside, b, a.width() - 1);
   if (op == kShiftRight && !is_unsigned(dtype)) return a >> count;
-  return select(is_inside, op == kShiftLeft ? a << count : a.with(a.builder->CreateLShr(a.value, count.value)), 0);
+  return select(is_inside,
+                op == kShiftLeft ? a << count : a.with(a.builder->CreateLShr(a.value, count.value)),
+                0);
 }
 
 /// Squares and multiplies, from the exponent's lowest bit up.
@@ -98,7 +110,8 @@ Vec convert(const Vec& x, DType from, DType to) {
 
   Builder& builder = *x.builder;
   if (is_floating(from)) {
-    return is_floating(to) ? x.with(builder.CreateFPCast(x.value, retyped(x, to))) : float_to_integer(x, to);
+    return is_floating(to) ? x.with(builder.CreateFPCast(x.value, retyped(x, to)))
+                           : float_to_integer(x, to);
   }
   if (!is_floating(to)) return resize(x, to, !is_unsigned(from));
   const Vec whole = size_of(from) < 4 ? resize(x, DType::kInt32, !is_unsigned(from)) : x;

@@ -20,7 +20,9 @@ Vec arithmetic(Instruction::BinaryOps on_floats, Instruction::BinaryOps on_integ
                                              b.beside(a).value));
 }
 
-Vec bitwise(Instruction::BinaryOps op, const Operand& a, const Operand& b) { return arithmetic(op, op, a, b); }
+Vec bitwise(Instruction::BinaryOps op, const Operand& a, const Operand& b) {
+  return arithmetic(op, op, a, b);
+}
 
 Vec compare(CmpInst::Predicate on_floats, CmpInst::Predicate on_integers, const Operand& a,
             const Operand& b) {
@@ -49,7 +51,8 @@ llvm::BasicBlock* Builder::new_block() {
 
 llvm::Value* Builder::allocate(llvm::Type* type, int64_t count) {
   llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
-  llvm::AllocaInst* space = llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type, getInt64(count));
+  llvm::AllocaInst* space =
+      llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type, getInt64(count));
   space->setAlignment(llvm::Align(loops::kCacheLine));
   return space;
 }
@@ -64,7 +67,8 @@ void Builder::rarely(llvm::Value* condition, const std::function<void()>& body) 
   SetInsertPoint(after);
 }
 
-void Builder::loop(llvm::Value* begin, llvm::Value* end, const std::function<void(llvm::Value*)>& body) {
+void Builder::loop(llvm::Value* begin, llvm::Value* end,
+                   const std::function<void(llvm::Value*)>& body) {
   llvm::BasicBlock* before = GetInsertBlock();
   llvm::BasicBlock* top = new_block();
   llvm::BasicBlock* after = new_block();
@@ -100,7 +104,9 @@ llvm::Value* Builder::concatenate(llvm::Value* low, llvm::Value* high) {
   return CreateShuffleVector(low, high, picks);
 }
 
-llvm::Value* Builder::any(llvm::Value* mask) { return lanes_of(mask) == 1 ? mask : CreateOrReduce(mask); }
+llvm::Value* Builder::any(llvm::Value* mask) {
+  return lanes_of(mask) == 1 ? mask : CreateOrReduce(mask);
+}
 
 Vec Vec::like(double number) const {
   if (!is_float()) return like_integer(static_cast<int64_t>(number));
@@ -113,7 +119,8 @@ Vec Vec::like_integer(int64_t number) const {
 }
 
 Vec Vec::bits() const {
-  return with(builder->CreateBitCast(value, value->getType()->getWithNewType(builder->getIntNTy(width()))));
+  return with(
+      builder->CreateBitCast(value, value->getType()->getWithNewType(builder->getIntNTy(width()))));
 }
 
 Vec Vec::as_float() const {
@@ -127,25 +134,44 @@ Vec Vec::call(llvm::Intrinsic::ID intrinsic, const std::vector<Vec>& more) const
   return with(builder->CreateIntrinsic(intrinsic, {value->getType()}, operands));
 }
 
-Vec operator+(const Operand& a, const Operand& b) { return arithmetic(Instruction::FAdd, Instruction::Add, a, b); }
-Vec operator-(const Operand& a, const Operand& b) { return arithmetic(Instruction::FSub, Instruction::Sub, a, b); }
-Vec operator*(const Operand& a, const Operand& b) { return arithmetic(Instruction::FMul, Instruction::Mul, a, b); }
-Vec operator/(const Operand& a, const Operand& b) { return arithmetic(Instruction::FDiv, Instruction::SDiv, a, b); }
+Vec operator+(const Operand& a, const Operand& b) {
+  return arithmetic(Instruction::FAdd, Instruction::Add, a, b);
+}
+Vec operator-(const Operand& a, const Operand& b) {
+  return arithmetic(Instruction::FSub, Instruction::Sub, a, b);
+}
+Vec operator*(const Operand& a, const Operand& b) {
+  return arithmetic(Instruction::FMul, Instruction::Mul, a, b);
+}
+Vec operator/(const Operand& a, const Operand& b) {
+  return arithmetic(Instruction::FDiv, Instruction::SDiv, a, b);
+}
 Vec operator&(const Operand& a, const Operand& b) { return bitwise(Instruction::And, a, b); }
 Vec operator|(const Operand& a, const Operand& b) { return bitwise(Instruction::Or, a, b); }
 Vec operator^(const Operand& a, const Operand& b) { return bitwise(Instruction::Xor, a, b); }
 Vec operator<<(const Operand& a, const Operand& b) { return bitwise(Instruction::Shl, a, b); }
 Vec operator>>(const Operand& a, const Operand& b) { return bitwise(Instruction::AShr, a, b); }
-Vec operator-(const Vec& x) { return x.is_float() ? x.with(x.builder->CreateFNeg(x.value)) : 0 - x; }
+Vec operator-(const Vec& x) {
+  return x.is_float() ? x.with(x.builder->CreateFNeg(x.value)) : 0 - x;
+}
 Vec operator!(const Vec& x) { return x.with(x.builder->CreateNot(x.value)); }
 
-Vec operator==(const Operand& a, const Operand& b) { return compare(CmpInst::FCMP_OEQ, CmpInst::ICMP_EQ, a, b); }
-Vec operator!=(const Operand& a, const Operand& b) { return compare(CmpInst::FCMP_UNE, CmpInst::ICMP_NE, a, b); }
-Vec operator<(const Operand& a, const Operand& b) { return compare(CmpInst::FCMP_OLT, CmpInst::ICMP_SLT, a, b); }
-Vec operator<=(const Operand& a, const Operand& b) { return compare(CmpInst::FCMP_OLE, CmpInst::ICMP_SLE, a, b); }
+Vec operator==(const Operand& a, const Operand& b) {
+  return compare(CmpInst::FCMP_OEQ, CmpInst::ICMP_EQ, a, b);
+}
+Vec operator!=(const Operand& a, const Operand& b) {
+  return compare(CmpInst::FCMP_UNE, CmpInst::ICMP_NE, a, b);
+}
+Vec operator<(const Operand& a, const Operand& b) {
+  return compare(CmpInst::FCMP_OLT, CmpInst::ICMP_SLT, a, b);
+}
+Vec operator<=(const Operand& a, const Operand& b) {
+  return compare(CmpInst::FCMP_OLE, CmpInst::ICMP_SLE, a, b);
+}
 
 Vec select(const Vec& condition, const Operand& a, const Operand& b) {
-  return condition.with(condition.builder->CreateSelect(condition.value, a.beside(b).value, b.beside(a).value));
+  return condition.with(
+      condition.builder->CreateSelect(condition.value, a.beside(b).value, b.beside(a).value));
 }
 
 Vec fma(const Vec& a, const Operand& b, const Operand& c) {
@@ -170,7 +196,8 @@ Vec call_library(std::string_view name, const std::vector<Vec>& operands) {
     const auto arguments = mapped(spilled, [&](llvm::Value* space) -> llvm::Value* {
       return builder.CreateLoad(element, builder.CreateGEP(element, space, lane));
     });
-    builder.CreateStore(builder.CreateCall(function, arguments), builder.CreateGEP(element, spilled[0], lane));
+    builder.CreateStore(builder.CreateCall(function, arguments),
+                        builder.CreateGEP(element, spilled[0], lane));
   });
   return first.with(builder.CreateAlignedLoad(first.value->getType(), spilled[0], llvm::Align(1)));
 }

@@ -102,7 +102,9 @@ inline Vec operator>=(const Operand& a, const Operand& b) { return b <= a; }
 Vec select(const Vec& condition, const Operand& a, const Operand& b);
 Vec fma(const Vec& a, const Operand& b, const Operand& c);
 inline Vec abs(const Vec& x) { return x.call(llvm::Intrinsic::fabs); }
-inline Vec copysign(const Vec& x, const Vec& sign) { return x.call(llvm::Intrinsic::copysign, {sign}); }
+inline Vec copysign(const Vec& x, const Vec& sign) {
+  return x.call(llvm::Intrinsic::copysign, {sign});
+}
 
 /// These keep a NaN in `x`.
 inline Vec at_most(const Vec& x, double limit) { return select(x > limit, limit, x); }

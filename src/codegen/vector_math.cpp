@@ -29,7 +29,9 @@ constexpr Constant kTwoThirds{{0x1.5555555555555p-1, 0x1.5555555555555p-55}};
 constexpr Constant kHalfPi{{0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110}};
 
 bool is_double(const Vec& x) { return x.width() == 64; }
-double by_width(const Vec& x, double float32, double float64) { return is_double(x) ? float64 : float32; }
+double by_width(const Vec& x, double float32, double float64) {
+  return is_double(x) ? float64 : float32;
+}
 int fraction_bits(const Vec& x) { return is_double(x) ? 52 : 23; }
 int exponent_bias(const Vec& x) { return is_double(x) ? 1023 : 127; }
 
@@ -58,15 +60,20 @@ struct Reduced {
 };
 
 /// Adding 1.5 times the first power of two without a fraction rounds to a whole number.
+double rounding_shift(const Vec& x) { return std::ldexp(1.5, fraction_bits(x)); }
+
 Reduced reduce(const Vec& x, double factor, const Constant& constant, int parts, int offset) {
-  const double shift = std::ldexp(1.5, fraction_bits(x)) + offset;
+  const double shift = rounding_shift(x) + offset;
   const Vec shifted = fma(x, factor, shift);
   Reduced result{shifted - shift, x, shifted.bits()};
-  for (int index = 0; index < parts; ++index) result.rest = fma(result.n, -part(x, constant, index), result.rest);
+  for (int index = 0; index < parts; ++index)
+    result.rest = fma(result.n, -part(x, constant, index), result.rest);
   return result;
 }
 
-Vec power_of_two(const Vec& biased_exponent) { return (biased_exponent << fraction_bits(biased_exponent)).as_float(); }
+Vec power_of_two(const Vec& biased_exponent) {
+  return (biased_exponent << fraction_bits(biased_exponent)).as_float();
+}
 
 /// `x * 2^n` by AVX-512's instruction for it, a register at a time.
 Vec scale_natively(const Vec& x, const Vec& n) {
@@ -76,15 +83,19 @@ Vec scale_natively(const Vec& x, const Vec& n) {
   if (lanes > native) {
     const auto half = [&](int first) {
       return scale_natively(x.with(builder.slice(x.value, first, lanes / 2)),
-                            x.with(builder.slice(n.value, first, lanes / 2))).value;
+                            x.with(builder.slice(n.value, first, lanes / 2)))
+          .value;
     };
     llvm::Value* low = half(0);
     return x.with(builder.concatenate(low, half(lanes / 2)));
   }
   constexpr int kCurrentRounding = 4;
   return x.with(builder.CreateIntrinsic(
-      is_double(x) ? llvm::Intrinsic::x86_avx512_mask_scalef_pd_512 : llvm::Intrinsic::x86_avx512_mask_scalef_ps_512, {},
-      {x.value, n.value, x.value, llvm::Constant::getAllOnesValue(builder.getIntNTy(native)), builder.getInt32(kCurrentRounding)}));
+      is_double(x) ? llvm::Intrinsic::x86_avx512_mask_scalef_pd_512
+                   : llvm::Intrinsic::x86_avx512_mask_scalef_ps_512,
+      {},
+      {x.value, n.value, x.value, llvm::Constant::getAllOnesValue(builder.getIntNTy(native)),
+       builder.getInt32(kCurrentRounding)}));
 }
 
 Vec exp_near_zero(const Vec& r) { return fma(fma(evaluate(polynomials::kExp, r), r, 1), r, 1); }
@@ -96,7 +107,8 @@ Vec exp(const Vec& x, const std::optional<Vec>& correction = std::nullopt) {
   const Vec vanishes = x < by_width(x, -104, -746);
   const Vec bounded = at_most(x, by_width(x, 89, 710));
   const bool is_native = x.builder->has_avx512 && lanes_of(x.value) * x.width() >= 512;
-  const auto [n, rest, tag] = reduce(is_native ? bounded : select(vanishes, 0, bounded), log2e, kLn2, 2, 2 * exponent_bias(x));
+  const auto [n, rest, tag] = reduce(is_native ? bounded : select(vanishes, 0, bounded), log2e,
+                                     kLn2, 2, 2 * exponent_bias(x));
   const Vec mantissa = select(vanishes, 0, exp_near_zero(correction ? rest + *correction : rest));
   if (is_native) return scale_natively(mantissa, select(vanishes, 0, n));
 
@@ -122,12 +134,22 @@ Vec tanh(const Vec& x) {
   return copysign(grown / (grown + 2), x);
 }
 
+/// `1 / (1 + e^-x)`, with both halved. At the upper bound, the power of two is infinity.
+Vec sigmoid(const Vec& x) {
+  const Vec bounded = at_most(at_least(-x, -40), by_width(x, 89.5, 710.5));
+  const auto [n, rest, tag] = reduce(bounded, log2e, kLn2, 2, exponent_bias(x) - 1);
+  return 0.5 / fma(exp_near_zero(rest), power_of_two(tag), 0.5);
+}
+
+/// `1 - 2^(x P(x))`, which is accurate near 0 as `expm1` is, so one polynomial serves all.
 Vec erf(const Vec& x) {
-  const Vec size = abs(x);
-  const Vec near = fma(evaluate(polynomials::kErfNear, x * x), x, x);
-  const Vec exponent = evaluate(polynomials::kErfFar, at_most(size, by_width(x, 4, 6)) - 1);
-  const auto [n, rest, tag] = reduce(exponent, log2e, kLn2, 1, exponent_bias(x));
-  return select(size >= 1, copysign(fma(-exp_near_zero(rest), power_of_two(tag), 1), x), near);
+  const Vec size = at_most(abs(x), by_width(x, 4, 6));
+  const Vec slope = evaluate(polynomials::kErf, size);
+  const double shift = rounding_shift(x) + exponent_bias(x);
+  const Vec shifted = fma(size, slope, shift);
+  const Vec rest = fma(size, slope, shift - shifted);
+  const Vec scale = power_of_two(shifted.bits());
+  return copysign(fma(scale * rest, evaluate(polynomials::kExp2, rest), scale - 1), x);
 }
 
 /// A positive, finite `x` as `2^exponent * (1 + fraction)`, with the last between √½ and √2.
@@ -142,7 +164,8 @@ Parts take_apart(const Vec& x) {
   const Vec normal = select(is_denormal, x * std::ldexp(1, bits), x).bits();
   const Vec exponent = (normal - x.like(std::numbers::sqrt2 / 2).bits()) >> bits;
   Builder& builder = *x.builder;
-  llvm::Value* small = builder.CreateTrunc(exponent.value, builder.type_of(DType::kInt32, lanes_of(x.value)));
+  llvm::Value* small =
+      builder.CreateTrunc(exponent.value, builder.type_of(DType::kInt32, lanes_of(x.value)));
   const Vec whole = x.with(builder.CreateSIToFP(small, x.value->getType()));
   return {select(is_denormal, whole - bits, whole), (normal - (exponent << bits)).as_float() - 1};
 }
@@ -196,7 +219,8 @@ Pair precise_log(const Vec& x) {
   const Vec quotient = f / divisor;
   const Pair s{quotient, fma(-quotient, f - (divisor - 2), fma(-quotient, divisor, f)) / divisor};
   const Pair z = s.times(s);
-  const Pair series = Pair::of(x, kTwoThirds).plus({z.high * evaluate(polynomials::kLogTail, z.high), zero});
+  const Pair series =
+      Pair::of(x, kTwoThirds).plus({z.high * evaluate(polynomials::kLogTail, z.high), zero});
   const Pair near = Pair{s.high * 2, s.low * 2}.plus(z.times(s).times(series));
   return Pair::of(x, kLn2).times({exponent, zero}).plus(near);
 }
@@ -210,10 +234,13 @@ Vec log_to_base(const Vec& x, const Constant& factor) {
 Vec pow(const Vec& x, const Vec& y) {
   const Vec base = abs(x);
   const Pair logarithm = precise_log(base);
-  const Pair exponent = Pair{with_log_limits(base, logarithm.high), logarithm.low}.times({y, y.like(0)});
+  const Pair exponent =
+      Pair{with_log_limits(base, logarithm.high), logarithm.low}.times({y, y.like(0)});
   const Vec size = exp(exponent.high, select(abs(exponent.high) < 1000, exponent.low, 0));
 
-  const auto is_whole = [](const Vec& value) { return value.call(llvm::Intrinsic::trunc) == value; };
+  const auto is_whole = [](const Vec& value) {
+    return value.call(llvm::Intrinsic::trunc) == value;
+  };
   const Vec magnitude = select((base == 1) | (y == 0), 1, size);
   const Vec result = select(is_whole(y) & !is_whole(y * 0.5), copysign(magnitude, x), magnitude);
   return select((x < 0) & (x > -kInfinity) & !is_whole(y), NAN, result);
@@ -226,7 +253,8 @@ Vec trigonometric(ScalarOp op, const Vec& x) {
   const Vec cosine = fma(z, evaluate(polynomials::kCos, z), 1);
   const Vec is_odd = (quadrant & 1) != 0;
   Vec result = select(is_odd, cosine, sine);
-  result = op == ScalarOp::kTan ? result / select(is_odd, -sine, cosine) : select((quadrant & 2) != 0, -result, result);
+  result = op == ScalarOp::kTan ? result / select(is_odd, -sine, cosine)
+                                : select((quadrant & 2) != 0, -result, result);
   if (op != ScalarOp::kCos) result = select(x == 0, x, result);
 
   // Three parts of π/2 are too few for huge arguments, which go to the C library.
@@ -264,6 +292,7 @@ Vec apply_math(ScalarOp op, const std::vector<Vec>& operands) {
     case kLog2: return log_to_base(x, kLog2E);
     case kLog10: return log_to_base(x, kLog10E);
     case kLog1p: return log1p(x);
+    case kSigmoid: return sigmoid(x);
     case kTanh: return tanh(x);
     case kErf: return erf(x);
     case kErfc: return call_library("erfc", operands);

@@ -4,15 +4,19 @@
 
 namespace fuseline {
 
-Executable::Executable(const Graph& source, const std::vector<Datum>& arguments, const codegen::Machine& machine)
+Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
+                       const codegen::Machine& machine)
     : lowering_(source, arguments, machine.target),
-      code_(codegen::generate(lowering_.plan, signature().symbols(), machine, codegen::Format::kObject)),
-      constants_(mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {
+      code_(codegen::generate(lowering_.plan, signature().symbols(), machine,
+                              codegen::Format::kObject)),
+      constants_(
+          mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {
   const Graph& primitives = lowering_.decomposer.primitives;
   places_.resize(primitives.value_count());
   int place = 0;
   for (const Value* input : primitives.inputs()) places_[input->id()] = place++;
-  for (const Value* output : primitives.outputs()) outputs_.push_back({dtype_of(*output), layout_of(*output).numel()});
+  for (const Value* output : primitives.outputs())
+    outputs_.push_back({dtype_of(*output), layout_of(*output).numel()});
   for (const Value* output : lowering_.decomposer.published()) places_[output->id()] = place++;
   lowering_.plan.kernels.clear();
 }
@@ -20,7 +24,8 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
 void Executable::report_failure(int step, const runtime::Context& context) const {
   const loops::Check& check = lowering_.plan.steps[step].checks[context.failed_check];
   fail<ExecutionError>("{}: {}{}", check.operation,
-                       check.is_index ? index_error(context.failed_value, context.failed_bound) : std::string(kZeroDivisionError),
+                       check.is_index ? index_error(context.failed_value, context.failed_bound)
+                                      : std::string(kZeroDivisionError),
                        check.whereabouts);
 }
 
@@ -33,7 +38,9 @@ std::vector<Datum> Executable::run(Binding& binding, int threads, BufferPool& ar
   });
 
   const int64_t bytes = arena_bytes(binding);
-  runtime::Context context{.arena = bytes > 0 ? arenas.take(bytes) : nullptr, .constants = constants_.data(), .threads = threads};
+  runtime::Context context{.arena = bytes > 0 ? arenas.take(bytes) : nullptr,
+                           .constants = constants_.data(),
+                           .threads = threads};
   const int32_t status = code_.entry()(&context, binding.arguments.data(), binding.sizes.data());
   if (context.arena) arenas.give_back(context.arena);
   if (status != 0) report_failure(status - 1, context);
@@ -42,11 +49,14 @@ std::vector<Datum> Executable::run(Binding& binding, int threads, BufferPool& ar
     const int place = places_[result.storage().value->id()];
     const auto inputs = std::ssize(binding.tensors);
     const Layout& layout = result.layout();
-    void* data = static_cast<char*>(binding.arguments[place]) + evaluate(layout.offset) * size_of(result.dtype());
-    return Tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate), data,
-                  place < inputs ? binding.tensors[place]->owner() : blocks[place - inputs]);
+    void* data = static_cast<char*>(binding.arguments[place]) +
+                 evaluate(layout.offset) * size_of(result.dtype());
+    return Tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate),
+                  data, place < inputs ? binding.tensors[place]->owner() : blocks[place - inputs]);
   };
-  return mapped(lowering_.results, [&](const Arg& result) { return result.to_datum(std::cref(view), std::cref(evaluate)); });
+  return mapped(lowering_.results, [&](const Arg& result) {
+    return result.to_datum(std::cref(view), std::cref(evaluate));
+  });
 }
 
 }  // namespace fuseline

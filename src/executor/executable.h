@@ -12,12 +12,15 @@ namespace fuseline {
 /// A plan as machine code, with what a call needs around it.
 class Executable {
  public:
-  Executable(const Graph& source, const std::vector<Datum>& arguments, const codegen::Machine& machine);
+  Executable(const Graph& source, const std::vector<Datum>& arguments,
+             const codegen::Machine& machine);
 
   const Signature& signature() const { return lowering_.signature; }
   const Graph& graph() const { return lowering_.optimized; }
   int64_t kernels() const { return std::ssize(lowering_.plan.steps); }
-  int64_t arena_bytes(const Binding& binding) const { return signature().evaluate(lowering_.plan.arena_bytes, binding); }
+  int64_t arena_bytes(const Binding& binding) const {
+    return signature().evaluate(lowering_.plan.arena_bytes, binding);
+  }
 
   /// Runs a call that the signature has matched. It allocates the outputs, and borrows an arena.
   std::vector<Datum> run(Binding& binding, int threads, BufferPool& arenas) const;

@@ -15,14 +15,16 @@ void specialize(Graph& graph, const std::vector<Arg>& patterns) {
     const Arg& pattern = patterns[index];
     input->type = pattern.type();
     if (pattern.is_constant()) {
-      input->replace_all_uses_with(graph.create_constant(pattern.constant())->insert_before(front)->output());
+      input->replace_all_uses_with(
+          graph.create_constant(pattern.constant())->insert_before(front)->output());
     }
   }
 }
 
 }  // namespace
 
-Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target)
+Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
+                   const loops::Target& target)
     : signature(source, arguments, decomposer), optimized(source.clone()) {
   specialize(optimized, signature.patterns());
   passes::optimize(optimized);

@@ -37,7 +37,8 @@ struct Program::State {
 
     const auto start = std::chrono::steady_clock::now();
     newest = new Entry{{source, arguments, machine}, newest};
-    compile_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    compile_seconds +=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     ++compilations;
     const Executable* made = find(arguments, binding);
     require<InternalError>(made != nullptr, "a plan does not match the call that it was made for");
@@ -76,14 +77,16 @@ struct Program::State {
 
 Program::Program(const Graph& graph, const Options& options) : state_(std::make_unique<State>()) {
   state_->threads = options.threads ? *options.threads : runtime::default_thread_count();
-  require(state_->threads >= 1, "the number of threads must be at least 1, not {}", state_->threads);
+  require(state_->threads >= 1, "the number of threads must be at least 1, not {}",
+          state_->threads);
   graph.lint();
   require_compilable(graph);
   state_->source = graph.clone();
 
   // A signature does not see that a size such as `2*n` must follow its symbol.
   for (const Value* input : graph.inputs()) {
-    for (const std::optional<IntExpr>& size : input->type.details().sizes.value_or(PartialShape())) {
+    for (const std::optional<IntExpr>& size :
+         input->type.details().sizes.value_or(PartialShape())) {
       state_->has_derived_sizes |= size && !size->is_constant() && !size->atom();
     }
   }
@@ -110,10 +113,12 @@ Graph Program::graph() const {
 
 Stats Program::stats() const {
   const Executable* last = state_->last;
-  return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations, state_->compile_seconds};
+  return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations,
+          state_->compile_seconds};
 }
 
-Program compile(const Graph& graph, const std::vector<Datum>& example_inputs, const Options& options) {
+Program compile(const Graph& graph, const std::vector<Datum>& example_inputs,
+                const Options& options) {
   Program program(graph, options);
   program.prepare(example_inputs);
   return program;

@@ -46,6 +46,7 @@ class Program {
 };
 
 /// A program that is already compiled for `example_inputs`.
-Program compile(const Graph& graph, const std::vector<Datum>& example_inputs, const Options& options = {});
+Program compile(const Graph& graph, const std::vector<Datum>& example_inputs,
+                const Options& options = {});
 
 }  // namespace fuseline

@@ -4,7 +4,8 @@
 
 namespace fuseline {
 
-Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments, Decomposer& decomposer) {
+Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments,
+                     Decomposer& decomposer) {
   for (size_t index = 0; index < arguments.size(); ++index) {
     const Type& type = graph.inputs()[index]->type;
     patterns_.push_back(Arg::from(arguments[index], [&](const Datum& leaf) -> Arg {
@@ -33,8 +34,11 @@ Layout Signature::symbolic_layout(const Tensor& tensor, const TensorType& declar
       layout.sizes[dim] = symbol(size->atom()->name, value);
     } else if (!size && dim == 0) {
       // Open sizes that are equal now are taken to be one, until a call shows otherwise.
-      const auto same = std::find_if(symbols_.begin(), symbols_.end(), [&](const IntExpr& other) { return other.atom()->hint == value; });
-      layout.sizes[dim] = same != symbols_.end() ? *same : symbol(fmt::format("SS({})", symbols_.size()), value);
+      const auto same = std::find_if(symbols_.begin(), symbols_.end(), [&](const IntExpr& other) {
+        return other.atom()->hint == value;
+      });
+      layout.sizes[dim] =
+          same != symbols_.end() ? *same : symbol(fmt::format("SS({})", symbols_.size()), value);
     }
   }
   return is_row_major ? Layout::row_major(layout.sizes) : layout;
@@ -54,11 +58,14 @@ int64_t Signature::evaluate(const IntExpr& size, const Binding& binding) const {
 
 bool Signature::match(const Sym& pattern, const Tensor& tensor, Binding& binding) const {
   const Layout& layout = pattern.layout();
-  if (pattern.dtype() != tensor.dtype() || layout.sizes.size() != tensor.sizes().size()) return false;
+  if (pattern.dtype() != tensor.dtype() || layout.sizes.size() != tensor.sizes().size())
+    return false;
   for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
     const int64_t size = tensor.sizes()[dim];
     if (!layout.sizes[dim].is_constant()) {
-      int64_t& value = binding.sizes[std::find(symbols_.begin(), symbols_.end(), layout.sizes[dim]) - symbols_.begin()];
+      int64_t& value =
+          binding.sizes[std::find(symbols_.begin(), symbols_.end(), layout.sizes[dim]) -
+                        symbols_.begin()];
       if (size == 0 || (value != 0 && value != size)) return false;
       value = size;
     } else if (layout.sizes[dim].constant_term() != size) {
@@ -66,7 +73,8 @@ bool Signature::match(const Sym& pattern, const Tensor& tensor, Binding& binding
     }
   }
   for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
-    if (tensor.sizes()[dim] != 1 && evaluate(layout.strides[dim], binding) != tensor.strides()[dim]) return false;
+    if (tensor.sizes()[dim] != 1 && evaluate(layout.strides[dim], binding) != tensor.strides()[dim])
+      return false;
   }
   binding.arguments.push_back(tensor.data());
   binding.tensors.push_back(&tensor);
@@ -74,10 +82,12 @@ bool Signature::match(const Sym& pattern, const Tensor& tensor, Binding& binding
 }
 
 bool Signature::match(const Arg& pattern, const Datum& argument, Binding& binding) const {
-  if (pattern.is<Sym>()) return argument.is<Tensor>() && match(pattern.tensor(), argument.as<Tensor>(), binding);
+  if (pattern.is<Sym>())
+    return argument.is<Tensor>() && match(pattern.tensor(), argument.as<Tensor>(), binding);
   if (pattern.is<Real>()) {
     const Real& real = pattern.real();
-    if (!argument.is<double>() || (pinned_floats_ & real.inputs && !argument.identical(real.value))) return false;
+    if (!argument.is<double>() || (pinned_floats_ & real.inputs && !argument.identical(real.value)))
+      return false;
     // Kernels only read their inputs.
     binding.arguments.push_back(const_cast<double*>(&argument.as<double>()));
     binding.tensors.push_back(nullptr);
@@ -85,8 +95,9 @@ bool Signature::match(const Arg& pattern, const Datum& argument, Binding& bindin
   }
   if (pattern.is_sequence()) {
     return (pattern.is_tuple() ? argument.is<Tuple>() : argument.is<List>()) &&
-           std::ranges::equal(pattern.items(), *argument.items(),
-                              [&](const Arg& part, const Datum& item) { return match(part, item, binding); });
+           std::ranges::equal(
+               pattern.items(), *argument.items(),
+               [&](const Arg& part, const Datum& item) { return match(part, item, binding); });
   }
   return argument.identical(pattern.constant());
 }
@@ -96,8 +107,11 @@ bool Signature::match(const std::vector<Datum>& arguments, Binding& binding) con
   binding.tensors.clear();
   binding.sizes.assign(symbols_.size(), 0);
   return std::ranges::equal(patterns_, arguments,
-                            [&](const Arg& pattern, const Datum& argument) { return match(pattern, argument, binding); }) &&
-         all_of(*guards_, [&](const Guard& guard) { return guard.accepts(evaluate(guard.expr, binding)); });
+                            [&](const Arg& pattern, const Datum& argument) {
+                              return match(pattern, argument, binding);
+                            }) &&
+         all_of(*guards_,
+                [&](const Guard& guard) { return guard.accepts(evaluate(guard.expr, binding)); });
 }
 
 }  // namespace fuseline

@@ -23,8 +23,11 @@ void check_version(std::string_view text, const std::string& path) {
   const size_t mark = comments.find(kVersionMark);
   if (mark == std::string_view::npos) return;
   int version = 0;
-  std::from_chars(comments.data() + mark + kVersionMark.size(), comments.data() + comments.size(), version);
-  require<Unsupported>(version <= kVersion, "{} has format version {}, and this Fuseline reads up to {}", path, version, kVersion);
+  std::from_chars(comments.data() + mark + kVersionMark.size(), comments.data() + comments.size(),
+                  version);
+  require<Unsupported>(version <= kVersion,
+                       "{} has format version {}, and this Fuseline reads up to {}", path, version,
+                       kVersion);
 }
 
 void bind_weight(Node& node, const NamedTensors& weights, const std::string& path) {
@@ -35,8 +38,10 @@ void bind_weight(Node& node, const NamedTensors& weights, const std::string& pat
   const Tensor& tensor = found->second;
   const TensorType& type = node.output()->type.details();
   const std::optional<Layout> layout = type.layout();
-  require((type.dtype_name.empty() || type.dtype() == tensor.dtype()) && (!layout || layout->sizes == Layout::of(tensor).sizes),
-          "the weight '{}' is {} in {}, but {} in the graph", name, tensor.str(), path, node.output()->type.str());
+  require((type.dtype_name.empty() || type.dtype() == tensor.dtype()) &&
+              (!layout || layout->sizes == Layout::of(tensor).sizes),
+          "the weight '{}' is {} in {}, but {} in the graph", name, tensor.str(), path,
+          node.output()->type.str());
   node.attributes.push_back({"value", Datum(with_declared_strides(tensor, type))});
 }
 
@@ -48,9 +53,12 @@ NamedTensors name_weights(const Graph& graph) {
     const Datum* value = node->output()->constant();
     const bool is_named = node->find_attribute("weight") != nullptr;
     require(value || !is_named, "a weight of the graph has no data, so it cannot be saved");
-    if (!value || !value->is<Tensor>() || (!is_named && value->as<Tensor>().numel() <= kSmallTensor)) continue;
+    if (!value || !value->is<Tensor>() ||
+        (!is_named && value->as<Tensor>().numel() <= kSmallTensor))
+      continue;
 
-    std::string stem = is_named ? node->attribute("weight").as<std::string>() : node->output()->name;
+    std::string stem =
+        is_named ? node->attribute("weight").as<std::string>() : node->output()->name;
     if (stem.empty()) stem = "constant";
     std::string name = stem;
     while (weights.contains(name)) name = fmt::format("{}.{}", stem, weights.size() + name.size());

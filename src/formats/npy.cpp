@@ -33,7 +33,8 @@ std::map<std::string, Datum> parse_header(std::string_view text) {
 Tensor read_contents(std::string_view bytes) {
   require(bytes.size() >= 12 && bytes.starts_with(kMagic), "it is not a .npy file");
   const int version = static_cast<unsigned char>(bytes[kMagic.size()]);
-  require<Unsupported>(version >= 1 && version <= 3, "version {} of the .npy format is not supported", version);
+  require<Unsupported>(version >= 1 && version <= 3,
+                       "version {} of the .npy format is not supported", version);
   const size_t length_bytes = version == 1 ? 2 : 4;
   uint32_t length = 0;
   std::memcpy(&length, &bytes[kMagic.size() + 2], length_bytes);
@@ -44,10 +45,12 @@ Tensor read_contents(std::string_view bytes) {
   bytes.remove_prefix(length);
   require<Unsupported>(!header["descr"].is<List>(), "arrays of records are not supported");
   const auto& code = header["descr"].as<std::string>();
-  const std::optional<DType> dtype = find_dtype(&DTypeInfo::numpy_code, code.substr(code.empty() ? 0 : 1));
+  const std::optional<DType> dtype =
+      find_dtype(&DTypeInfo::numpy_code, code.substr(code.empty() ? 0 : 1));
   if (!dtype) fail<Unsupported>("its dtype '{}' is not supported", code);
 
-  const Dims sizes = mapped(header["shape"].as<Tuple>().items, [](const Datum& size) { return size.as<int64_t>(); });
+  const Dims sizes = mapped(header["shape"].as<Tuple>().items,
+                            [](const Datum& size) { return size.as<int64_t>(); });
   const int width = size_of(*dtype);
   const size_t needed = count_elements(sizes) * width;
   require(bytes.size() >= needed, "it is cut short");

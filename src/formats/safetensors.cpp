@@ -35,15 +35,17 @@ NamedTensors read_contents(std::string_view bytes) {
   require(bytes.size() >= sizeof length, "it is too short for a safetensors file");
   std::memcpy(&length, bytes.data(), sizeof length);
   bytes.remove_prefix(sizeof length);
-  require(length <= std::min<uint64_t>(bytes.size(), kMaxHeaderBytes), "it is cut short, or not a safetensors file");
+  require(length <= std::min<uint64_t>(bytes.size(), kMaxHeaderBytes),
+          "it is cut short, or not a safetensors file");
 
   const std::string_view data = bytes.substr(length);
   NamedTensors tensors;
   try {
-    const json header = json::parse(bytes.substr(0, length), [](int depth, json::parse_event_t, json&) {
-      require(depth <= kMaxHeaderDepth, "its header is nested too deep");
-      return true;
-    });
+    const json header =
+        json::parse(bytes.substr(0, length), [](int depth, json::parse_event_t, json&) {
+          require(depth <= kMaxHeaderDepth, "its header is nested too deep");
+          return true;
+        });
     require(header.is_object(), "its header is not a JSON object");
     uint64_t total = 0;
     for (const auto& [name, entry] : header.items()) {
@@ -75,7 +77,8 @@ PendingFile write_safetensors(const std::string& path, const NamedTensors& tenso
   std::vector<std::pair<std::string, Tensor>> ordered;
   for (const auto& [name, tensor] : tensors) ordered.emplace_back(name, tensor.contiguous());
   std::sort(ordered.begin(), ordered.end(), [](const auto& a, const auto& b) {
-    return std::pair(-size_of(a.second.dtype()), a.first) < std::pair(-size_of(b.second.dtype()), b.first);
+    return std::pair(-size_of(a.second.dtype()), a.first) <
+           std::pair(-size_of(b.second.dtype()), b.first);
   });
 
   json header = json::object();
@@ -83,7 +86,9 @@ PendingFile write_safetensors(const std::string& path, const NamedTensors& tenso
   size_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
     const size_t bytes = tensor.numel() * size_of(tensor.dtype());
-    header[name] = {{"dtype", info(tensor.dtype()).safetensors_name}, {"shape", tensor.sizes()}, {"data_offsets", {offset, offset + bytes}}};
+    header[name] = {{"dtype", info(tensor.dtype()).safetensors_name},
+                    {"shape", tensor.sizes()},
+                    {"data_offsets", {offset, offset + bytes}}};
     pieces.emplace_back(static_cast<const char*>(tensor.data()), bytes);
     offset += bytes;
   }

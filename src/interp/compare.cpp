@@ -32,7 +32,8 @@ Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
     if (got[index].bits() == wanted[index].bits() || (std::isnan(a) && std::isnan(b))) continue;
     const double difference = std::abs(a - b) / scale;
     if (!is_floating(actual.dtype()) || !(difference <= tolerance(actual.dtype()))) {
-      return {difference, fmt::format("element {} of {} is {} but should be {}", index, actual.str(), got[index].str(), wanted[index].str())};
+      return {difference, fmt::format("element {} of {} is {} but should be {}", index,
+                                      actual.str(), got[index].str(), wanted[index].str())};
     }
     result.difference = std::max(result.difference, difference);
   }
@@ -42,7 +43,8 @@ Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
 }  // namespace
 
 Comparison compare(const Datum& actual, const Datum& expected) {
-  if (actual.is<Tensor>() && expected.is<Tensor>()) return compare_tensors(actual.as<Tensor>(), expected.as<Tensor>());
+  if (actual.is<Tensor>() && expected.is<Tensor>())
+    return compare_tensors(actual.as<Tensor>(), expected.as<Tensor>());
   if (!actual.items() || !expected.items() || actual.items()->size() != expected.items()->size()) {
     if (actual.identical(expected)) return {};
     return {0, fmt::format("{} should be {}", literal_text(actual), literal_text(expected))};

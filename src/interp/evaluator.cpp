@@ -26,7 +26,8 @@ void map(ScalarOp op, const Tensors& operands, const Tensor& result) {
   for (size_t element = 0; element < to.size(); ++element) {
     Scalar values[3];
     for (size_t index = 0; index < operands.size(); ++index) {
-      values[index] = operands[index].at(operands[index].sizes().empty() ? 0 : from[index][element]);
+      values[index] =
+          operands[index].at(operands[index].sizes().empty() ? 0 : from[index][element]);
     }
     result.set(to[element], evaluate(op, result.dtype(), values[0], values[1], values[2]));
   }
@@ -114,7 +115,8 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
 }  // namespace
 
 Sym Evaluator::constant(const Tensor& tensor) {
-  return Sym({.tracer = this, .dtype = tensor.dtype(), .layout = Layout::of(tensor), .tensor = tensor});
+  return Sym(
+      {.tracer = this, .dtype = tensor.dtype(), .layout = Layout::of(tensor), .tensor = tensor});
 }
 
 Scalar Evaluator::read(const Sym& tensor) { return tensor_of(tensor).at(0); }
@@ -143,7 +145,8 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
       for (int64_t index = 0; index < output.sizes()[0]; ++index) output.set(index, index);
       return;
     case kCat: return cat(primitive.dims[0], inputs, output);
-    case kGather: return gather(primitive.wraps, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
+    case kGather:
+      return gather(primitive.wraps, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
     case kReduce: return reduce(primitive.op, primitive.dims, inputs[0], output);
     case kMatmul:
       return is_floating(result.dtype) ? matmul<double>(inputs[0], inputs[1], output)

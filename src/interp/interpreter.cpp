@@ -57,8 +57,8 @@ class Interpreter {
   /// A value is let go after its last use, if all its uses are in its own block.
   Args read(const Node& node) {
     return mapped(node.inputs(), [&](const Value* value) {
-      const bool is_last = node.owner() == value->node()->owner() &&
-                           ++reads_[value->id()] == value->uses().size();
+      const bool is_last =
+          node.owner() == value->node()->owner() && ++reads_[value->id()] == value->uses().size();
       return is_last ? std::exchange(values_[value->id()], {}) : values_[value->id()];
     });
   }
@@ -93,7 +93,9 @@ std::vector<Datum> interpret(const Graph& graph, const std::vector<Datum>& argum
   }
 
   Interpreter interpreter(graph);
-  const Args inputs = mapped(conform_arguments(graph, arguments), [&](const Datum& argument) { return Arg::from(argument, interpreter.evaluator); });
+  const Args inputs = mapped(conform_arguments(graph, arguments), [&](const Datum& argument) {
+    return Arg::from(argument, interpreter.evaluator);
+  });
   return mapped(interpreter.run(graph.body(), inputs), [&](const Arg& output) {
     return detached(interp::Evaluator::datum_of(output), constants);
   });

@@ -45,6 +45,7 @@ double on_reals(ScalarOp op, double a, double b, double c) {
     case kLog2: return std::log2(a);
     case kLog10: return std::log10(a);
     case kLog1p: return std::log1p(a);
+    case kSigmoid: return 1 / (1 + std::exp(-a));
     case kTanh: return std::tanh(a);
     case kErf: return std::erf(a);
     case kErfc: return std::erfc(a);

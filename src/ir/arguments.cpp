@@ -19,14 +19,17 @@ const Type& element_type(const Type& type, size_t index) {
 class Checker {
  public:
   void check(const Datum& argument, const Type& type, const std::string& name) {
-    if (type.is(Kind::kOptional) && !argument.is<None>()) return check(argument, type.element(), name);
+    if (type.is(Kind::kOptional) && !argument.is<None>())
+      return check(argument, type.element(), name);
     const bool is_tensor = argument.is<Tensor>();
-    if (!type.admits(Type::of(argument)) || (is_tensor && !fits(argument.as<Tensor>(), type.details(), name))) {
+    if (!type.admits(Type::of(argument)) ||
+        (is_tensor && !fits(argument.as<Tensor>(), type.details(), name))) {
       fail("the input {} must be {}, but is {}", name, type.str(),
            is_tensor ? argument.as<Tensor>().str() : Type::of(argument).str());
     }
     for (size_t index = 0; argument.items() && index < argument.items()->size(); ++index) {
-      check((*argument.items())[index], element_type(type, index), fmt::format("{}[{}]", name, index));
+      check((*argument.items())[index], element_type(type, index),
+            fmt::format("{}[{}]", name, index));
     }
   }
 
@@ -37,8 +40,9 @@ class Checker {
         const auto found = sizes_.find(IntExpr::symbol(atom.name));
         return found == sizes_.end() ? std::nullopt : std::optional(found->second.value);
       });
-      require(!value.is_constant() || value == seen.value, "the size {} is {}, but {} in the input {}",
-              size.str(), value.str(), seen.value, seen.input);
+      require(!value.is_constant() || value == seen.value,
+              "the size {} is {}, but {} in the input {}", size.str(), value.str(), seen.value,
+              seen.input);
     }
   }
 
@@ -70,12 +74,15 @@ class Checker {
 
 Datum converted(const Datum& argument, const Type& type) {
   if (type.is(Kind::kOptional)) return converted(argument, type.element());
-  if (type.is(Kind::kFloat) && argument.is<int64_t>()) return static_cast<double>(argument.as<int64_t>());
-  if (type.is(Kind::kDevice) && argument.is<std::string>()) return Device{argument.as<std::string>()};
+  if (type.is(Kind::kFloat) && argument.is<int64_t>())
+    return static_cast<double>(argument.as<int64_t>());
+  if (type.is(Kind::kDevice) && argument.is<std::string>())
+    return Device{argument.as<std::string>()};
   if (!argument.items() || !(type.is(Kind::kList) || type.is(Kind::kTuple))) return argument;
 
   std::vector<Datum> items;
-  for (const Datum& item : *argument.items()) items.push_back(converted(item, element_type(type, items.size())));
+  for (const Datum& item : *argument.items())
+    items.push_back(converted(item, element_type(type, items.size())));
   return type.is(Kind::kList) ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
 }
 

@@ -33,7 +33,8 @@ void copy_block(const Block& from, Graph& graph, Block& to, std::vector<Value*>&
     copy->attributes = node->attributes;
     copy->source = node->source;
     copy_inputs(*node, copy);
-    for (const Block* inner : node->blocks()) copy_block(*inner, graph, *graph.add_block(copy), copies);
+    for (const Block* inner : node->blocks())
+      copy_block(*inner, graph, *graph.add_block(copy), copies);
     copy_outputs(*node, copy);
   }
   copy_inputs(*from.tail(), to.tail());

@@ -15,8 +15,9 @@ class Parser {
     scanner_.expect("graph");
     parse_block(graph_.body(), "return");
     if (scanner_.accept("with")) {
-      fail<Unsupported>("the text has subgraphs ('with ... = graph'); print the graph before "
-                        "PyTorch's executor fuses it");
+      fail<Unsupported>(
+          "the text has subgraphs ('with ... = graph'); print the graph before "
+          "PyTorch's executor fuses it");
     }
     if (!scanner_.at_end()) scanner_.fail_expecting("the end of the text");
     return std::move(graph_);

@@ -12,7 +12,8 @@ namespace {
 
 std::string tensor_text(const Tensor& tensor) {
   if (tensor.numel() > kSmallTensor) return "<Tensor>";
-  const std::string values = join(tensor.values(), [](const Scalar& item) { return item.str(); }, " ");
+  const std::string values =
+      join(tensor.values(), [](const Scalar& item) { return item.str(); }, " ");
   if (tensor.sizes().empty()) return "{" + values + "}";
   return fmt::format("{} [ CPU{}Type{{{}}} ]", values, info(tensor.dtype()).ir_name,
                      join(tensor.sizes(), [](int64_t size) { return std::to_string(size); }, ","));
@@ -51,7 +52,8 @@ class Printer {
       return name;
     };
     for (const Value* value : values) {
-      if (!value->name.empty() && taken.insert(stem(value)).second) names_[value->id()] = stem(value);
+      if (!value->name.empty() && taken.insert(stem(value)).second)
+        names_[value->id()] = stem(value);
     }
     size_t next = 0;
     for (const Value* value : values) {
@@ -101,7 +103,8 @@ class Printer {
 
       for (size_t index = 0; index < node->blocks().size(); ++index) {
         const Block& inner = *node->blocks()[index];
-        text_ += fmt::format("{}  block{}({}):\n", indent, index, definitions(inner.inputs(), ", "));
+        text_ +=
+            fmt::format("{}  block{}({}):\n", indent, index, definitions(inner.inputs(), ", "));
         print_nodes(inner, indent + "    ");
         text_ += indent + "    -> (" + references(inner.outputs()) + ")\n";
       }

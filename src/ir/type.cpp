@@ -28,7 +28,8 @@ std::string tensor_text(const TensorType& type) {
     fields.push_back(shape_text(*type.sizes));
     if (type.strides) fields.push_back("strides=[" + shape_text(*type.strides) + "]");
   }
-  if (type.requires_grad) fields.push_back(*type.requires_grad ? "requires_grad=1" : "requires_grad=0");
+  if (type.requires_grad)
+    fields.push_back(*type.requires_grad ? "requires_grad=1" : "requires_grad=0");
   if (!type.device.empty()) fields.push_back("device=" + type.device);
 
   const bool ranked = type.sizes && !type.dtype_name.empty();
@@ -126,14 +127,15 @@ bool Type::admits(const Type& other) const {
   if (is(Kind::kScalar) || other.is(Kind::kScalar)) return is_number(*this) && is_number(other);
   return kind_ == other.kind_ &&
          std::equal(elements().begin(), elements().end(), other.elements().begin(),
-                    other.elements().end(), [](const Type& a, const Type& b) { return a.admits(b); });
+                    other.elements().end(),
+                    [](const Type& a, const Type& b) { return a.admits(b); });
 }
 
 Type Type::erased() const {
   if (elements().empty()) return is(Kind::kTensor) ? Type(kind_) : *this;
-  return {kind_,
-          {.name = parts().name,
-           .elements = mapped(elements(), [](const Type& part) { return part.erased(); })}};
+  return {kind_, {.name = parts().name, .elements = mapped(elements(), [](const Type& part) {
+                                          return part.erased();
+                                        })}};
 }
 
 std::string Type::str() const {
@@ -152,9 +154,9 @@ std::string Type::str() const {
 
 bool Type::operator==(const Type& other) const {
   if (kind_ != other.kind_) return false;
-  return parts_ == other.parts_ || (details() == other.details() &&
-                                    parts().name == other.parts().name &&
-                                    elements() == other.elements());
+  return parts_ == other.parts_ ||
+         (details() == other.details() && parts().name == other.parts().name &&
+          elements() == other.elements());
 }
 
 }  // namespace fuseline

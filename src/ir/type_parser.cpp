@@ -27,7 +27,8 @@ IntExpr parse_factor(Scanner& scanner) {
   if (operands.size() == 2 && name == "min") return min(operands[0], operands[1]);
   if (operands.size() == 2 && (name == "div" || name == "mod")) {
     if (operands[1].range().low < 1) scanner.fail_at(start, "a divisor must be positive");
-    return name == "div" ? floor_div(operands[0], operands[1]) : floor_mod(operands[0], operands[1]);
+    return name == "div" ? floor_div(operands[0], operands[1])
+                         : floor_mod(operands[0], operands[1]);
   }
   scanner.fail_at(start, "expected a size");
 }
@@ -83,7 +84,8 @@ void parse_tensor_field(Scanner& scanner, TensorType& type, PartialShape& sizes)
 Type parse_tensor(Scanner& scanner, std::string_view name) {
   constexpr std::string_view kSuffix = "Tensor";
   const bool ranked = !name.ends_with(kSuffix);
-  TensorType type{.dtype_name = std::string(name.substr(0, name.size() - (ranked ? 0 : kSuffix.size())))};
+  TensorType type{.dtype_name =
+                      std::string(name.substr(0, name.size() - (ranked ? 0 : kSuffix.size())))};
   PartialShape sizes;
   if (scanner.accept("(")) scanner.sequence(")", [&] { parse_tensor_field(scanner, type, sizes); });
   if (ranked || !sizes.empty()) type.sizes = std::move(sizes);
@@ -112,7 +114,8 @@ Type parse_plain_type(Scanner& scanner) {
   for (const auto& [kind, word] : kSimpleTypes) {
     if (name == word) return kind;
   }
-  if (name == "NamedTuple" && scanner.accept("(")) return Type::tuple(parse_elements(scanner, true));
+  if (name == "NamedTuple" && scanner.accept("("))
+    return Type::tuple(parse_elements(scanner, true));
   if (contains(kContainers, name) && scanner.accept("(")) {
     return Type::other(std::string(name), parse_elements(scanner, false));
   }

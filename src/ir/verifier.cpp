@@ -17,7 +17,8 @@ void check_types(std::string_view what, const std::vector<Value*>& given, size_t
   for (size_t index = 0; index < wanted.size(); ++index) {
     const Type& type = given[index + skipped]->type;
     if (!wanted[index]->type.admits(type) && !type.admits(wanted[index]->type)) {
-      fail("one of its {} is {} where the result is {}", what, type.str(), wanted[index]->type.str());
+      fail("one of its {} is {} where the result is {}", what, type.str(),
+           wanted[index]->type.str());
     }
   }
 }

@@ -15,6 +15,10 @@ using Kind = Expr::Kind;
 constexpr int64_t kLeastTaskCycles = 8000;
 constexpr int kMemoryCost = 2;
 
+/// Each task stages its own copy, which pays only if many rows read it.
+constexpr int64_t kLeastSharingRows = 64;
+constexpr int64_t kMaxStagedBytes = 128 << 10;
+
 }  // namespace
 
 Scope Scope::at(const Span& span, const IntExpr& offset) const {
@@ -25,7 +29,8 @@ Scope Scope::at(const Span& span, const IntExpr& offset) const {
 }
 
 int lanes_for(const IntExpr& count, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count.range().high, 1, most))));
+  return static_cast<int>(
+      std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count.range().high, 1, most))));
 }
 
 Emitter::Emitter(const Nest& nest, std::vector<Buffer>& buffers, const Target& target)
@@ -41,7 +46,8 @@ Emitter::Emitter(const Nest& nest, std::vector<Buffer>& buffers, const Target& t
     if (expr.kind == Kind::kLoad) cost_ += kMemoryCost;
     if (expr.kind == Kind::kApply || expr.kind == Kind::kReduce) cost_ += info(expr.op).cost;
   }
-  for (const Store& store : nest.stores) widest = std::max(widest, size_of(buffers[store.buffer].dtype));
+  for (const Store& store : nest.stores)
+    widest = std::max(widest, size_of(buffers[store.buffer].dtype));
   narrow_lanes_ = target.vector_bytes / widest;
 }
 
@@ -51,7 +57,8 @@ int Emitter::wide_lanes() const {
 }
 
 void Emitter::set_total_cycles(int64_t cycles) {
-  const int64_t each = std::max<int64_t>(cycles / std::max<int64_t>(estimate(builder.kernel.items), 1), 1);
+  const int64_t each =
+      std::max<int64_t>(cycles / std::max<int64_t>(estimate(builder.kernel.items), 1), 1);
   builder.kernel.grain = (kLeastTaskCycles + each - 1) / each;
 }
 
@@ -69,7 +76,8 @@ const Shape& Emitter::free_axes(int index) {
 }
 
 bool Emitter::varies(int expr, const Shape& axes) const {
-  return any_of(free_axes_[expr].value(), [&](const IntExpr& axis) { return contains(axes, axis); });
+  return any_of(free_axes_[expr].value(),
+                [&](const IntExpr& axis) { return contains(axes, axis); });
 }
 
 std::vector<Span> Emitter::spans(const Scope& scope, const IntExpr& axis) const {
@@ -107,11 +115,31 @@ void Emitter::parallel(const std::vector<Tiling>& tilings,
         const int64_t block = tilings[axis].block;
         const IntExpr position = builder.let(blocks[axis], counts[axis]) * block;
         span.start += position;
-        span.length = floor_mod(span.length, block) == 0 ? block : min(block, span.length - position);
+        span.length =
+            floor_mod(span.length, block) == 0 ? block : min(block, span.length - position);
         if (block == 1) scope = scope.at(span, 0);
       }
       body(scope, piece);
     });
+  }
+}
+
+void Emitter::stage_shared_operands(const IntExpr& axis, const IntExpr& rows) {
+  const IntExpr& length = axis.extent();
+  if (!length.is_constant() || nest.has_cuts(axis) || estimate(rows) < kLeastSharingRows) return;
+  for (int index = 0; index < std::ssize(nest.exprs); ++index) {
+    const Expr& expr = nest.exprs[index];
+    if (expr.kind != Expr::Kind::kLoad || !expr.operands.empty() || staged_.contains(index) ||
+        expr.index.variables() != Shape{axis} || expr.index.stride_along(axis) == IntExpr(1)) {
+      continue;
+    }
+    staged_bytes_ += length.constant_term() * size_of(expr.dtype);
+    if (staged_bytes_ > kMaxStagedBytes) return;
+    const int memory = builder.scratch(expr.dtype, length.constant_term());
+    loops({}, {axis}, lanes_for(length, narrow_lanes_), narrow_lanes_, [&](Scope& step) {
+      builder.store(memory, step.resolve(axis), value(step, index), step.lanes);
+    });
+    staged_[index] = {memory, axis};
   }
 }
 
@@ -122,7 +150,8 @@ void Emitter::serial(const Scope& scope, const Span& span, const Body& body) {
   });
 }
 
-void Emitter::vectorized(const Scope& scope, const Span& span, int narrow, int wide, const Body& body) {
+void Emitter::vectorized(const Scope& scope, const Span& span, int narrow, int wide,
+                         const Body& body) {
   const auto step = [&](const IntExpr& offset, int count, const IntExpr& active) {
     const Lanes lanes = Lanes::of(count, active);
     Scope inner = scope.at(span, offset + lanes.variable);
@@ -150,22 +179,29 @@ void Emitter::loops(const Scope& scope, const Shape& axes, int narrow, int wide,
     if (axes.size() == 1 && wide > 1) {
       vectorized(scope, span, narrow, wide, body);
     } else {
-      serial(scope, span, [&](Scope& inner) { loops(inner, {axes.begin() + 1, axes.end()}, narrow, wide, body); });
+      serial(scope, span, [&](Scope& inner) {
+        loops(inner, {axes.begin() + 1, axes.end()}, narrow, wide, body);
+      });
     }
   }
 }
 
 Register Emitter::value(Scope& scope, int expr) {
   if (const auto found = scope.values.find(expr); found != scope.values.end()) return found->second;
-  const auto kept = scope.kept.find(expr);
-  const Register result = kept == scope.kept.end()
-                              ? compute(scope, nest.exprs[expr])
-                              : builder.load(kept->second.memory, scope.resolve(kept->second.address), scope.lanes);
+  for (const std::map<int, Scope::Kept>* places : {&scope.kept, &staged_}) {
+    const auto kept = places->find(expr);
+    if (kept == places->end()) continue;
+    return scope.values[expr] =
+               builder.load(kept->second.memory, scope.resolve(kept->second.address), scope.lanes);
+  }
+  const Register result = compute(scope, nest.exprs[expr]);
   return scope.values[expr] = result;
 }
 
 Register Emitter::compute(Scope& scope, const Expr& expr) {
-  const auto operands = [&] { return mapped(expr.operands, [&](int operand) { return value(scope, operand); }); };
+  const auto operands = [&] {
+    return mapped(expr.operands, [&](int operand) { return value(scope, operand); });
+  };
   switch (expr.kind) {
     case Kind::kLiteral: return builder.literal(expr.literal);
     case Kind::kIndex: return builder.index(scope.resolve(expr.index), scope.lanes);
@@ -176,15 +212,17 @@ Register Emitter::compute(Scope& scope, const Expr& expr) {
     case Kind::kChecked: return checked_position(scope, expr);
     case Kind::kChoice: {
       const IntExpr cut = substitute(expr.index, scope.cuts);
-      const auto after = std::partition_point(expr.cuts.begin() + 1, expr.cuts.end(),
-                                              [&](const IntExpr& start) { return !decide_less(cut, start); });
+      const auto after =
+          std::partition_point(expr.cuts.begin() + 1, expr.cuts.end(),
+                               [&](const IntExpr& start) { return !decide_less(cut, start); });
       return value(scope, expr.operands[after - expr.cuts.begin() - 1]);
     }
     case Kind::kApply: {
       const std::vector<Register> values = operands();
       if (expr.op == ScalarOp::kCast) return builder.cast(values[0], expr.dtype);
       if (can_fail(expr.op, expr.dtype)) {
-        const Register is_zero = builder.apply(ScalarOp::kEqual, {values[1], builder.literal(Scalar(0).to(expr.dtype))});
+        const Register is_zero =
+            builder.apply(ScalarOp::kEqual, {values[1], builder.literal(Scalar(0).to(expr.dtype))});
         builder.check(is_zero, scope.lanes, values[1], 0, expr.origin);
       }
       return builder.apply(expr.op, values);
@@ -200,10 +238,11 @@ Register Emitter::checked_position(Scope& scope, const Expr& expr) {
   const Register size = builder.index(expr.index);
   Register position = given;
   if (expr.wraps) {
-    position = builder.apply(kWhere, {builder.apply(kLess, {given, zero}), builder.apply(kAdd, {given, size}), given});
+    position = builder.apply(
+        kWhere, {builder.apply(kLess, {given, zero}), builder.apply(kAdd, {given, size}), given});
   }
-  const Register is_outside =
-      builder.apply(kOr, {builder.apply(kLess, {position, zero}), builder.apply(kLessEqual, {size, position})});
+  const Register is_outside = builder.apply(
+      kOr, {builder.apply(kLess, {position, zero}), builder.apply(kLessEqual, {size, position})});
   builder.check(is_outside, scope.lanes, given, expr.index, expr.origin);
   return position;
 }
@@ -234,15 +273,16 @@ void Emitter::store_results(Scope& scope) {
   }
 }
 
-void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to, const IntExpr& rows,
-                     const IntExpr& columns, int tile) {
+void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
+                     const IntExpr& rows, const IntExpr& columns, int tile) {
   const Lanes read = Lanes::of(tile, columns);
   const Lanes written = Lanes::of(tile, tile);
   const auto copy_tile = [&](const IntExpr& first, const IntExpr& count) {
     std::vector<Register> lines;
     for (int line = 0; line < tile; ++line) {
       const IntExpr row = first + min(line, count - 1);
-      lines.push_back(builder.load(from.memory, from.start + row * from.stride + read.variable, read));
+      lines.push_back(
+          builder.load(from.memory, from.start + row * from.stride + read.variable, read));
     }
 
     // Each round swaps the blocks off the diagonal of every square of twice `distance`.
@@ -262,7 +302,8 @@ void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
       }
     }
     for (int line = 0; line < tile; ++line) {
-      builder.store(to.memory, to.start + to.stride * line + first + written.variable, lines[line], written);
+      builder.store(to.memory, to.start + to.stride * line + first + written.variable, lines[line],
+                    written);
     }
   };
   builder.loop(ceil_div(rows, tile), [&](const IntExpr& index) {

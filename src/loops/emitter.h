@@ -58,6 +58,10 @@ class Emitter {
   void parallel(const std::vector<Tiling>& tilings,
                 const std::function<void(Scope&, const std::vector<Span>&)>& body);
 
+  /// Before the items, copies to scratch memory the strided operands that vary along `axis` alone,
+  /// so that each of a task's `rows` reads them as whole vectors.
+  void stage_shared_operands(const IntExpr& axis, const IntExpr& rows);
+
   /// The whole of `axis`, split at its cuts.
   std::vector<Span> spans(const Scope& scope, const IntExpr& axis) const;
 
@@ -106,7 +110,9 @@ class Emitter {
   Register checked_position(Scope& scope, const Expr& expr);
 
   std::vector<std::optional<Shape>> free_axes_;
+  std::map<int, Scope::Kept> staged_;
   int narrow_lanes_;
+  int64_t staged_bytes_ = 0;
   int64_t cost_ = 0;
 };
 
@@ -119,8 +125,8 @@ struct Strip {
 
 /// Copies `rows` runs of `columns` elements, at most `tile`, from `from` to `to`, where they become
 /// columns. Whole tiles are written, so `to` must have room for them.
-void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to, const IntExpr& rows,
-                     const IntExpr& columns, int tile);
+void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
+                     const IntExpr& rows, const IntExpr& columns, int tile);
 
 /// The least power of two that is at least `count`, but no more than `most`.
 int lanes_for(const IntExpr& count, int most);

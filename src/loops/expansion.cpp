@@ -23,7 +23,8 @@ Layout leading_dims(const Layout& layout, int64_t count) {
 bool Fuser::DemandOrder::operator()(const Key& a, const Key& b) const {
   const auto& [a_nest, a_value, a_address] = a;
   const auto& [b_nest, b_value, b_address] = b;
-  if (a_nest != b_nest || a_value != b_value) return std::tie(a_nest, a_value) < std::tie(b_nest, b_value);
+  if (a_nest != b_nest || a_value != b_value)
+    return std::tie(a_nest, a_value) < std::tie(b_nest, b_value);
   return a_address.compare(b_address) < 0;
 }
 
@@ -31,7 +32,8 @@ int Fuser::require_element(const Demand& consumer, const Value* operand, const I
   std::vector<Demand>& demands = facts(operand).demands;
   const auto [place, is_new] =
       demand_places_.try_emplace({consumer.nest, root_of(operand)->id(), address}, demands.size());
-  if (is_new) demands.push_back({consumer.nest, add(consumer, {.dtype = dtype_of(*operand)}), address, 0, 0});
+  if (is_new)
+    demands.push_back({consumer.nest, add(consumer, {.dtype = dtype_of(*operand)}), address, 0, 0});
   Demand& demand = demands[place->second];
   demand.runs = std::max(demand.runs, consumer.runs);
   demand.depth = std::max(demand.depth, consumer.depth + 1);
@@ -43,7 +45,9 @@ int Fuser::require_memory(int nest, const Value* operand) {
   return buffer_of(operand);
 }
 
-int Fuser::add(const Demand& demand, Expr expr) { return drafts_[demand.nest].nest.add(std::move(expr)); }
+int Fuser::add(const Demand& demand, Expr expr) {
+  return drafts_[demand.nest].nest.add(std::move(expr));
+}
 
 void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) {
   const Layout layout = layout_of(*node.output());
@@ -56,7 +60,8 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
     expr = {.kind = Kind::kApply, .op = primitive.op, .origin = &node};
     for (const Value* operand : node.inputs()) {
       const Layout source = layout_of(*operand);
-      const IntExpr address = source.rank() == 0 ? source.offset : layout.translate(demand.address, source);
+      const IntExpr address =
+          source.rank() == 0 ? source.offset : layout.translate(demand.address, source);
       expr.operands.push_back(require_element(demand, operand, address));
     }
     drafts_[demand.nest].operations += 1 + info(primitive.op).cost / 8;
@@ -69,7 +74,8 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
   } else if (primitive.kind == Primitive::Kind::kLiteral) {
     expr = {.kind = Kind::kLiteral, .literal = primitive.literal};
   } else {
-    expr = {.kind = Kind::kIndex, .index = primitive.kind == Primitive::Kind::kSize ? primitive.size : demand.address};
+    expr = {.kind = Kind::kIndex,
+            .index = primitive.kind == Primitive::Kind::kSize ? primitive.size : demand.address};
   }
   expr.dtype = dtype_of(*node.output());
   drafts_[demand.nest].nest.exprs[demand.expr] = std::move(expr);
@@ -86,12 +92,20 @@ Expr Fuser::expand_gather(const Node& node, const Primitive& primitive, const De
   int offset = -1;
   for (int64_t dim = layout.rank(); dim < source.rank(); ++dim) {
     const Value* index = node.inputs()[1 + dim - layout.rank()];
-    const int given = require_element(demand, index, layout.translate(demand.address, layout_of(*index)));
-    const int position = add_index({.kind = Kind::kChecked, .operands = {given}, .index = source.sizes[dim],
-                                    .wraps = primitive.wraps, .origin = &node});
+    const int given =
+        require_element(demand, index, layout.translate(demand.address, layout_of(*index)));
+    const int position = add_index({.kind = Kind::kChecked,
+                                    .operands = {given},
+                                    .index = source.sizes[dim],
+                                    .wraps = primitive.wraps,
+                                    .origin = &node});
     const int stride = add_index({.kind = Kind::kIndex, .index = source.strides[dim]});
-    const int step = add_index({.kind = Kind::kApply, .op = ScalarOp::kMul, .operands = {position, stride}});
-    offset = offset < 0 ? step : add_index({.kind = Kind::kApply, .op = ScalarOp::kAdd, .operands = {offset, step}});
+    const int step =
+        add_index({.kind = Kind::kApply, .op = ScalarOp::kMul, .operands = {position, stride}});
+    offset =
+        offset < 0
+            ? step
+            : add_index({.kind = Kind::kApply, .op = ScalarOp::kAdd, .operands = {offset, step}});
     drafts_[demand.nest].operations += 4;
   }
   return {.kind = Kind::kLoad,
@@ -107,7 +121,8 @@ Shape Fuser::coordinates_of(const Layout& layout, const Demand& demand) const {
 }
 
 /// The loop variable that `coordinate` is, but for a constant, and where it lies on its axis.
-std::optional<Fuser::Stretch> Fuser::stretch_of(const Demand& demand, const IntExpr& coordinate) const {
+std::optional<Fuser::Stretch> Fuser::stretch_of(const Demand& demand,
+                                                const IntExpr& coordinate) const {
   const IntExpr variable = coordinate - coordinate.constant_term();
   if (!variable.atom() || variable.atom()->kind != Atom::Kind::kVariable) return std::nullopt;
   for (const Stretch& stretch : drafts_[demand.nest].stretches) {
@@ -124,8 +139,10 @@ bool Fuser::can_split(const Node& node, int64_t dim, const Demand& demand) const
   if (coordinate.is_constant()) return layout.sizes[dim].is_constant();
 
   const std::optional<Stretch> stretch = stretch_of(demand, coordinate);
-  if (!stretch || draft.nest.contraction || draft.pieces * std::ssize(node.inputs()) > kMaxPieces) return false;
-  if (layout.sizes[dim].is_constant()) return all_of(draft.nest.boundaries(stretch->axis), is_constant);
+  if (!stretch || draft.nest.contraction || draft.pieces * std::ssize(node.inputs()) > kMaxPieces)
+    return false;
+  if (layout.sizes[dim].is_constant())
+    return all_of(draft.nest.boundaries(stretch->axis), is_constant);
   return coordinate == stretch->axis && coordinate.extent() == layout.sizes[dim] &&
          !draft.nest.has_cuts(coordinate);
 }
@@ -151,7 +168,9 @@ Expr Fuser::expand_cat(const Node& node, int64_t dim, const Demand& demand) {
     position[dim] += -shift - start;
     IntExpr address = source.address(position);
     if (whole && length != extent) {
-      address = address.substitute(whole->variable, first + stretch_variable(draft, whole->axis, whole->start + first, length));
+      address = address.substitute(
+          whole->variable,
+          first + stretch_variable(draft, whole->axis, whole->start + first, length));
     }
     Demand share = demand;
     share.runs *= static_cast<double>(estimate(length)) / static_cast<double>(estimate(extent));
@@ -163,14 +182,16 @@ Expr Fuser::expand_cat(const Node& node, int64_t dim, const Demand& demand) {
   return choice;
 }
 
-IntExpr Fuser::stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr& start, const IntExpr& length) {
+IntExpr Fuser::stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr& start,
+                                const IntExpr& length) {
   if (length == 1) return 0;
   for (const Stretch& stretch : draft.stretches) {
     if (stretch.axis == axis && stretch.start == start && stretch.variable.extent() == length) {
       return stretch.variable;
     }
   }
-  return draft.stretches.emplace_back(Stretch{IntExpr::variable("stretch", length), axis, start}).variable;
+  return draft.stretches.emplace_back(Stretch{IntExpr::variable("stretch", length), axis, start})
+      .variable;
 }
 
 /// How the nest's axes lie in the product, if the nest meets each of its elements once and can
@@ -200,7 +221,8 @@ Expr Fuser::expand_product(const Node& node, const Demand& demand) {
   Draft& draft = drafts_[demand.nest];
   const Layout layout = layout_of(*node.output());
   const Layout left = layout_of(*node.inputs()[0]);
-  draft.new_axes = mapped(layout.sizes, [](const IntExpr& size) { return IntExpr::variable("axis", size); });
+  draft.new_axes =
+      mapped(layout.sizes, [](const IntExpr& size) { return IntExpr::variable("axis", size); });
 
   Shape old_axes;
   if (layout == draft.layout && demand.address == draft.address()) {
@@ -217,7 +239,8 @@ Expr Fuser::expand_product(const Node& node, const Demand& demand) {
   const auto matrix = [&](const Value* operand, ptrdiff_t depth_from_end) {
     Shape position = draft.new_axes;
     position.end()[-depth_from_end] = depth;
-    return Contraction::Matrix{require_memory(demand.nest, operand), layout_of(*operand).address(position)};
+    return Contraction::Matrix{require_memory(demand.nest, operand),
+                               layout_of(*operand).address(position)};
   };
   draft.nest.contraction = {depth, matrix(node.inputs()[0], 1), matrix(node.inputs()[1], 2)};
   return {.kind = Kind::kProduct};

@@ -1,9 +1,9 @@
 #pragma once
 
-// Fusion walks the graph from its outputs back. Each consumer leaves a demand on its operands: "this
-// nest needs your element at this address". When a value's turn comes, all its demands are known,
-// and it is either computed in place of each, or stored and loaded. `fusion.cpp` makes that choice,
-// and `expansion.cpp` turns a primitive at an address into expressions and further demands.
+// Fusion walks the graph from its outputs back. Each consumer leaves a demand on its operands:
+// "this nest needs your element at this address". When a value's turn comes, all its demands are
+// known, and it is either computed in place of each, or stored and loaded. `fusion.cpp` makes that
+// choice, and `expansion.cpp` turns a primitive at an address into expressions and further demands.
 
 #include <map>
 #include <tuple>
@@ -66,6 +66,7 @@ class Fuser {
   void store(const Node& node, const Primitive& primitive);
   std::optional<Demand> find_host(const Node& node, const Primitive& primitive);
   bool is_worth_inlining(const Node& node, const Primitive& primitive);
+  bool strands_reductions(const Node& node, const Demand& demand);
   bool demands_agree(const Node& node, const Primitive& primitive);
   double count_runs(const Node& node, const Demand& demand);
   int buffer_of(const Value* value);
@@ -84,7 +85,8 @@ class Fuser {
 
   Shape coordinates_of(const Layout& layout, const Demand& demand) const;
   std::optional<Stretch> stretch_of(const Demand& demand, const IntExpr& coordinate) const;
-  static IntExpr stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr& start, const IntExpr& length);
+  static IntExpr stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr& start,
+                                  const IntExpr& length);
   bool can_split(const Node& node, int64_t dim, const Demand& demand) const;
   Expr expand_cat(const Node& node, int64_t dim, const Demand& demand);
 
@@ -100,6 +102,7 @@ class Fuser {
   };
   static std::optional<Reduction> as_reduction(const Node& node, const Primitive& primitive);
   static bool can_unroll(const Reduction& reduction);
+  std::optional<Shape> rows_at(int index, const IntExpr& address) const;
   bool can_reduce_in_place(const Reduction& reduction, const Demand& demand) const;
   int reduced_element(const Reduction& reduction, const Demand& demand, const Shape& position);
   Shape bind_axes(const Demand& demand, const Shape& extents);

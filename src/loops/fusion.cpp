@@ -22,7 +22,8 @@ constexpr int kMaxCatDemands = 3;
 constexpr int64_t kAmortizingExtent = 16;
 
 bool is_leaf(const Primitive& primitive) {
-  return primitive.kind == Kind::kLiteral || primitive.kind == Kind::kSize || primitive.kind == Kind::kIota;
+  return primitive.kind == Kind::kLiteral || primitive.kind == Kind::kSize ||
+         primitive.kind == Kind::kIota;
 }
 
 bool is_within(const Shape& variables, const Shape& axes) {
@@ -39,7 +40,9 @@ const Value* root_of(const Value* value) {
   return value->node()->kind == kView ? value->node()->inputs()[0] : value;
 }
 
-double estimated_points(const Shape& axes) { return static_cast<double>(estimate(count_points(axes))); }
+double estimated_points(const Shape& axes) {
+  return static_cast<double>(estimate(count_points(axes)));
+}
 
 Fuser::Fuser(const Graph& graph) : graph_(graph), facts_(graph.value_count()) {}
 
@@ -75,7 +78,8 @@ void Fuser::survey(const Node& node) {
   if (node.kind == kConstant) {
     const auto& tensor = node.output()->constant()->as<Tensor>();
     own.buffer = static_cast<int>(buffers_.size());
-    buffers_.push_back({.kind = Buffer::Kind::kConstant, .dtype = tensor.dtype(), .constant = tensor});
+    buffers_.push_back(
+        {.kind = Buffer::Kind::kConstant, .dtype = tensor.dtype(), .constant = tensor});
     return;
   }
 
@@ -117,20 +121,40 @@ double Fuser::count_runs(const Node& node, const Demand& demand) {
   }
   const bool is_hoisted = !nest.axes.empty() && !contains(variables, nest.axes.back()) &&
                           estimate(nest.axes.back().extent()) >= kAmortizingExtent;
-  return is_hoisted || facts(node.output()).follows_reduction ? estimated_points(variables) : demand.runs;
+  return is_hoisted || facts(node.output()).follows_reduction ? estimated_points(variables)
+                                                              : demand.runs;
 }
 
 /// A product, a reduction or a cat shapes the loops of its nest, so demands that could each be met
 /// alone may not go together.
 bool Fuser::demands_agree(const Node& node, const Primitive& primitive) {
   const std::vector<Demand>& demands = facts(node.output()).demands;
-  if (demands.size() == 1 || primitive.kind == Kind::kMap || primitive.kind == Kind::kGather) return true;
+  if (demands.size() == 1 || primitive.kind == Kind::kMap || primitive.kind == Kind::kGather)
+    return true;
   if (primitive.kind == Kind::kCat) {
-    return std::ssize(demands) <= kMaxCatDemands && layout_of(*node.output()).sizes[primitive.dims[0]].is_constant();
+    return std::ssize(demands) <= kMaxCatDemands &&
+           layout_of(*node.output()).sizes[primitive.dims[0]].is_constant();
   }
   return as_reduction(node, primitive) && all_of(demands, [&](const Demand& demand) {
            return demand.address.variables() == demands[0].address.variables();
          });
+}
+
+/// Whether a map ends several passes over a row, as a softmax's last step does, in a nest that
+/// cannot make those passes. Stored, it starts a nest that can; inlined, each pass would be a
+/// kernel.
+bool Fuser::strands_reductions(const Node& node, const Demand& demand) {
+  const Layout layout = layout_of(*node.output());
+  int dependent = 0;
+  bool is_stranded = false;
+  for (const Value* operand : node.inputs()) {
+    if (!facts(operand).follows_reduction) continue;
+    ++dependent;
+    const Layout source = layout_of(*operand);
+    is_stranded |= contains(source.strides, 0) &&
+                   !rows_at(demand.nest, layout.translate(demand.address, source));
+  }
+  return dependent > 1 && is_stranded;
 }
 
 bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
@@ -148,7 +172,8 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
   if (!demands_agree(node, primitive)) return false;
 
   // Eager reports a bad index or divisor even in an element that nothing uses.
-  const bool may_fail = primitive.kind == Kind::kGather || can_fail(primitive.op, dtype_of(*node.output()));
+  const bool may_fail =
+      primitive.kind == Kind::kGather || can_fail(primitive.op, dtype_of(*node.output()));
   if (may_fail && !is_covered) return false;
   return runs <= elements || own.cost <= kCheapCost;
 }
@@ -175,14 +200,17 @@ std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive&
   std::erase_if(demands, [&](const Demand& demand) { return demand.nest != host; });
   if (host == own.first_reader || demands.size() != 1) return std::nullopt;
   const Draft& draft = drafts_[host];
-  const bool is_in_order = demands[0].address == draft.address() && draft.layout.numel() == layout.numel();
-  return is_in_order && can_expand(node, primitive, demands[0]) ? std::optional(demands[0]) : std::nullopt;
+  const bool is_in_order =
+      demands[0].address == draft.address() && draft.layout.numel() == layout.numel();
+  return is_in_order && can_expand(node, primitive, demands[0]) ? std::optional(demands[0])
+                                                                : std::nullopt;
 }
 
 void Fuser::store(const Node& node, const Primitive& primitive) {
   const int buffer = buffer_of(node.output());
   std::optional<Demand> writer = find_host(node, primitive);
-  if (!writer) writer = placeholder(start_nest(layout_of(*node.output())), dtype_of(*node.output()));
+  if (!writer)
+    writer = placeholder(start_nest(layout_of(*node.output())), dtype_of(*node.output()));
 
   for (const Demand& demand : facts(node.output()).demands) {
     if (demand.nest != writer->nest) load(demand, buffer);
@@ -198,6 +226,7 @@ bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Deman
     return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);
   }
   if (primitive.kind == Kind::kMatmul) return product_layout(node, demand).has_value();
+  if (primitive.kind == Kind::kMap) return !strands_reductions(node, demand);
   return primitive.kind != Kind::kCat || can_split(node, primitive.dims[0], demand);
 }
 
@@ -205,7 +234,8 @@ int Fuser::buffer_of(const Value* value) {
   Facts& own = facts(value);
   if (own.buffer < 0) {
     own.buffer = static_cast<int>(buffers_.size());
-    buffers_.push_back({Buffer::Kind::kTemporary, dtype_of(*value), layout_of(*root_of(value)).numel()});
+    buffers_.push_back(
+        {Buffer::Kind::kTemporary, dtype_of(*value), layout_of(*root_of(value)).numel()});
   }
   return own.buffer;
 }
@@ -214,19 +244,23 @@ int Fuser::start_nest(const Layout& layout) {
   Draft& draft = drafts_.emplace_back(Draft{.layout = layout, .coordinates = Shape(layout.rank())});
   const Dims order = layout.dense_order().value();
   for (const int64_t dim : order) {
-    draft.coordinates[dim] = draft.nest.axes.emplace_back(IntExpr::variable("axis", layout.sizes[dim]));
+    draft.coordinates[dim] =
+        draft.nest.axes.emplace_back(IntExpr::variable("axis", layout.sizes[dim]));
   }
   return static_cast<int>(drafts_.size()) - 1;
 }
 
 Fuser::Demand Fuser::placeholder(int nest, DType dtype) {
   Draft& draft = drafts_[nest];
-  return {nest, draft.nest.add({.dtype = dtype}), draft.address(), estimated_points(draft.nest.axes), 0};
+  return {nest, draft.nest.add({.dtype = dtype}), draft.address(),
+          estimated_points(draft.nest.axes), 0};
 }
 
 void Fuser::load(const Demand& demand, int buffer) {
-  drafts_[demand.nest].nest.exprs[demand.expr] = {
-      .kind = Expr::Kind::kLoad, .dtype = buffers_[buffer].dtype, .index = demand.address, .buffer = buffer};
+  drafts_[demand.nest].nest.exprs[demand.expr] = {.kind = Expr::Kind::kLoad,
+                                                  .dtype = buffers_[buffer].dtype,
+                                                  .index = demand.address,
+                                                  .buffer = buffer};
 }
 
 Nest Fuser::finish(Draft& draft) {

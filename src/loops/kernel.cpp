@@ -17,27 +17,30 @@ std::string statement(const Instruction& instruction) {
   const std::string operands = join(instruction.operands, name);
   const std::string index = instruction.index.str();
   const Lanes& lanes = instruction.lanes;
-  const std::string place = fmt::format("m{}[{}]{}", instruction.memory, index,
-                                        lanes.count == 1 ? "" : fmt::format(" lanes {}/{}", lanes.active.str(), lanes.count));
+  const std::string place = fmt::format(
+      "m{}[{}]{}", instruction.memory, index,
+      lanes.count == 1 ? "" : fmt::format(" lanes {}/{}", lanes.active.str(), lanes.count));
   switch (instruction.kind) {
     case Kind::kLiteral: return instruction.literal.str();
     case Kind::kIndex: return "index " + index;
     case Kind::kApply: return fmt::format("{} {}", info(instruction.op).name, operands);
     case Kind::kShuffle:
-      return fmt::format("shuffle {} <{}>", operands,
-                         join(instruction.picks, [](int pick) { return std::to_string(pick); }, " "));
+      return fmt::format(
+          "shuffle {} <{}>", operands,
+          join(instruction.picks, [](int pick) { return std::to_string(pick); }, " "));
     case Kind::kLoad: return "load " + place + (operands.empty() ? "" : " + " + operands);
     case Kind::kStore: return "store " + place + " = " + operands;
     case Kind::kPrefetch: return "prefetch " + place;
     case Kind::kVariable: return "variable " + operands;
     case Kind::kGet: return "get " + operands;
     case Kind::kSet: return "set " + operands;
-    case Kind::kCheck: return fmt::format("check {} {} within {}", instruction.memory, operands, index);
+    case Kind::kCheck:
+      return fmt::format("check {} {} within {}", instruction.memory, operands, index);
     case Kind::kLoop: return fmt::format("for {} < {} {{", index, instruction.index.extent().str());
     case Kind::kLet: return fmt::format("{} = {}", index, instruction.start.str());
     case Kind::kItems:
-      return fmt::format("parallel {} < {} from item {} {{", index, instruction.index.extent().str(),
-                         instruction.start.str());
+      return fmt::format("parallel {} < {} from item {} {{", index,
+                         instruction.index.extent().str(), instruction.start.str());
     case Kind::kEnd: break;
   }
   return "}";
@@ -107,18 +110,21 @@ Register KernelBuilder::apply(ScalarOp op, const std::vector<Register>& operands
 
 Register KernelBuilder::cast(const Register& value, DType dtype) {
   if (value.dtype == dtype) return value;
-  return emit({.kind = Kind::kApply, .operands = {value}, .op = ScalarOp::kCast}, dtype, value.lanes);
+  return emit({.kind = Kind::kApply, .operands = {value}, .op = ScalarOp::kCast}, dtype,
+              value.lanes);
 }
 
 Register KernelBuilder::shuffle(const Register& a, const Register& b, std::vector<int> picks) {
   const auto lanes = static_cast<int>(picks.size());
-  return emit({.kind = Kind::kShuffle, .operands = {a, b}, .picks = std::move(picks)}, a.dtype, lanes);
+  return emit({.kind = Kind::kShuffle, .operands = {a, b}, .picks = std::move(picks)}, a.dtype,
+              lanes);
 }
 
 Register KernelBuilder::active(const Lanes& lanes) {
   // A variable over all lanes, since the step's own may be known to stay below `active`.
   const Lanes all = Lanes::of(lanes.count, lanes.count);
-  return apply(ScalarOp::kLess, {cast(index(all.variable, all), DType::kInt32), cast(index(lanes.active), DType::kInt32)});
+  return apply(ScalarOp::kLess, {cast(index(all.variable, all), DType::kInt32),
+                                 cast(index(lanes.active), DType::kInt32)});
 }
 
 Register KernelBuilder::fold(ScalarOp op, Register value, int lanes) {
@@ -136,12 +142,18 @@ Register KernelBuilder::load(int memory, const IntExpr& address, const Lanes& la
                              const std::vector<Register>& offset) {
   const bool varies = lanes.vary(address) || (!offset.empty() && offset[0].lanes > 1);
   const Lanes used = varies ? lanes : Lanes();
-  return emit({.kind = Kind::kLoad, .operands = offset, .memory = memory, .index = address, .lanes = used},
-              kernel.memories[memory].dtype, used.count);
+  return emit(
+      {.kind = Kind::kLoad, .operands = offset, .memory = memory, .index = address, .lanes = used},
+      kernel.memories[memory].dtype, used.count);
 }
 
-void KernelBuilder::store(int memory, const IntExpr& address, const Register& value, const Lanes& lanes) {
-  kernel.body.push_back({.kind = Kind::kStore, .operands = {value}, .memory = memory, .index = address, .lanes = lanes});
+void KernelBuilder::store(int memory, const IntExpr& address, const Register& value,
+                          const Lanes& lanes) {
+  kernel.body.push_back({.kind = Kind::kStore,
+                         .operands = {value},
+                         .memory = memory,
+                         .index = address,
+                         .lanes = lanes});
 }
 
 void KernelBuilder::prefetch(int memory, const IntExpr& address) {
@@ -163,21 +175,26 @@ void KernelBuilder::set(const Register& variable, const Register& value) {
 void KernelBuilder::check(const Register& is_bad, const Lanes& lanes, const Register& value,
                           const IntExpr& bound, const Node* origin) {
   const bool has_idle_lanes = is_bad.lanes > 1 && !lanes.is_full();
-  const Register condition = has_idle_lanes ? apply(ScalarOp::kAnd, {is_bad, active(lanes)}) : is_bad;
+  const Register condition =
+      has_idle_lanes ? apply(ScalarOp::kAnd, {is_bad, active(lanes)}) : is_bad;
   const Register shown = cast(value, DType::kInt64);
-  kernel.body.push_back({.kind = Kind::kCheck, .operands = {condition, shown},
-                         .memory = static_cast<int>(checks.size()), .index = bound});
+  kernel.body.push_back({.kind = Kind::kCheck,
+                         .operands = {condition, shown},
+                         .memory = static_cast<int>(checks.size()),
+                         .index = bound});
   checks.push_back(origin);
 }
 
 IntExpr KernelBuilder::let(const IntExpr& value, const IntExpr& extent) {
-  if (value.is_constant() || (value.atom() && value.atom()->kind == Atom::Kind::kVariable)) return value;
+  if (value.is_constant() || (value.atom() && value.atom()->kind == Atom::Kind::kVariable))
+    return value;
   IntExpr variable = IntExpr::variable(fmt::format("i{}", loops_++), extent);
   kernel.body.push_back({.kind = Kind::kLet, .index = variable, .start = value});
   return variable;
 }
 
-void KernelBuilder::nest(Kind kind, const IntExpr& extent, const IntExpr& start, const LoopBody& body) {
+void KernelBuilder::nest(Kind kind, const IntExpr& extent, const IntExpr& start,
+                         const LoopBody& body) {
   const IntExpr variable = IntExpr::variable(fmt::format("i{}", loops_++), extent);
   kernel.body.push_back({.kind = kind, .index = variable, .start = start});
   body(extent == 1 ? IntExpr(0) : variable);

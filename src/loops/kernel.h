@@ -108,8 +108,8 @@ class KernelBuilder {
   void set(const Register& variable, const Register& value);
 
   /// Fails the call, blaming `origin`, if `is_bad` holds in an active lane.
-  void check(const Register& is_bad, const Lanes& lanes, const Register& value, const IntExpr& bound,
-             const Node* origin);
+  void check(const Register& is_bad, const Lanes& lanes, const Register& value,
+             const IntExpr& bound, const Node* origin);
 
   /// A variable for `value`, which lies in `[0, extent)`. Indices that use it stay simple.
   IntExpr let(const IntExpr& value, const IntExpr& extent);
@@ -126,7 +126,8 @@ class KernelBuilder {
 
  private:
   Register emit(Instruction instruction, DType dtype, int lanes);
-  void nest(Instruction::Kind kind, const IntExpr& extent, const IntExpr& start, const LoopBody& body);
+  void nest(Instruction::Kind kind, const IntExpr& extent, const IntExpr& start,
+            const LoopBody& body);
 
   std::map<int, int> parameters_;
   int loops_ = 0;

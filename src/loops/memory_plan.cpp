@@ -54,7 +54,8 @@ ArenaLayout plan_arena(const std::vector<Lifetime>& buffers) {
   // Sizes that are known only at run time come after all the others.
   std::vector<Block> slots;
   for (size_t index = 0; index < buffers.size(); ++index) {
-    if (!buffers[index].bytes.is_constant()) layout.offsets[index] = reuse_slot(slots, buffers[index], layout.bytes);
+    if (!buffers[index].bytes.is_constant())
+      layout.offsets[index] = reuse_slot(slots, buffers[index], layout.bytes);
   }
   return layout;
 }

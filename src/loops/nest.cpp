@@ -26,11 +26,13 @@ bool sets_an_extent(Nest& nest, const IntExpr& axis) {
   });
 }
 
-void replace_axis(Nest& nest, const IntExpr& axis, const Shape& replacements, const IntExpr& value) {
+void replace_axis(Nest& nest, const IntExpr& axis, const Shape& replacements,
+                  const IntExpr& value) {
   for (IntExpr* index : nest.indices()) *index = index->substitute(axis, value);
   for (Shape* list : axis_lists(nest)) {
     const auto place = std::find(list->begin(), list->end(), axis);
-    if (place != list->end()) list->insert(list->erase(place), replacements.begin(), replacements.end());
+    if (place != list->end())
+      list->insert(list->erase(place), replacements.begin(), replacements.end());
   }
 }
 
@@ -39,7 +41,8 @@ bool split_an_axis(Nest& nest) {
   std::vector<AtomPtr> divisions;
   for (const IntExpr* index : nest.indices()) {
     index->for_each_atom([&](const AtomPtr& atom) {
-      const bool divides = atom->kind == Atom::Kind::kQuotient || atom->kind == Atom::Kind::kRemainder;
+      const bool divides =
+          atom->kind == Atom::Kind::kQuotient || atom->kind == Atom::Kind::kRemainder;
       if (divides && atom->right.is_constant()) divisions.push_back(atom);
     });
   }
@@ -109,7 +112,8 @@ Shape Nest::boundaries(const IntExpr& axis) const {
     if (cuts_axis(expr, axis)) append(result, expr.cuts);
   }
   // Symbolic cuts come from one cat, whose parts are not empty, so they are ordered for all sizes.
-  std::sort(result.begin(), result.end(), [](const IntExpr& a, const IntExpr& b) { return decide_less(a, b); });
+  std::sort(result.begin(), result.end(),
+            [](const IntExpr& a, const IntExpr& b) { return decide_less(a, b); });
   result.erase(std::unique(result.begin(), result.end()), result.end());
   return result;
 }
@@ -121,7 +125,8 @@ bool Nest::has_cuts(const IntExpr& axis) const {
 std::vector<IntExpr*> Nest::indices() {
   std::vector<IntExpr*> result;
   for (Expr& expr : exprs) {
-    if (expr.kind == Expr::Kind::kLoad || expr.kind == Expr::Kind::kIndex) result.push_back(&expr.index);
+    if (expr.kind == Expr::Kind::kLoad || expr.kind == Expr::Kind::kIndex)
+      result.push_back(&expr.index);
   }
   for (Store& store : stores) result.push_back(&store.address);
   return result;

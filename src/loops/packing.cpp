@@ -21,8 +21,10 @@ void pack(const Tensor& matrices, const Tensor& panels) {
   const int64_t depth_stride = matrices.strides().end()[-2];
   const int64_t column_stride = matrices.strides().back();
   const int64_t width = panels.sizes().back();
-  const Dims starts = matrices.view({matrices.sizes().begin(), matrices.sizes().end() - 2},
-                                    {matrices.strides().begin(), matrices.strides().end() - 2}).offsets();
+  const Dims starts = matrices
+                          .view({matrices.sizes().begin(), matrices.sizes().end() - 2},
+                                {matrices.strides().begin(), matrices.strides().end() - 2})
+                          .offsets();
 
   auto* to = static_cast<char*>(panels.data());
   for (const int64_t start : starts) {
@@ -63,7 +65,8 @@ Tensor pack_panels(const Tensor& matrices, int64_t width) {
 
   const std::lock_guard lock(mutex);
   std::erase_if(in_use, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<Packed>& entry = in_use[{matrices.data(), matrices.dtype(), matrices.sizes(), matrices.strides(), width}];
+  std::weak_ptr<Packed>& entry =
+      in_use[{matrices.data(), matrices.dtype(), matrices.sizes(), matrices.strides(), width}];
   std::shared_ptr<Packed> packed = entry.lock();
   if (!packed) entry = packed = make_packed(matrices, width);
 

@@ -30,8 +30,8 @@ Check describe_check(const Node* origin) {
 }
 
 /// Finds a place for each buffer that a step uses.
-std::map<int, Location> locate(const std::vector<std::vector<int>>& uses, const std::vector<Buffer>& buffers,
-                               int inputs, Plan& plan) {
+std::map<int, Location> locate(const std::vector<std::vector<int>>& uses,
+                               const std::vector<Buffer>& buffers, int inputs, Plan& plan) {
   std::map<int, Location> locations;
   std::map<int, size_t> temporaries;
   std::vector<Lifetime> lifetimes;
@@ -43,8 +43,12 @@ std::map<int, Location> locate(const std::vector<std::vector<int>>& uses, const 
         if (is_new) lifetimes.push_back({buffer.elements * size_of(buffer.dtype), step, step});
         lifetimes[place->second].last = step;
       } else if (buffer.kind != Buffer::Kind::kConstant) {
-        locations[index] = {Location::Kind::kArgument, buffer.index + (buffer.kind == Buffer::Kind::kOutput ? inputs : 0)};
-      } else if (locations.try_emplace(index, Location{Location::Kind::kConstant, std::ssize(plan.constants)}).second) {
+        locations[index] = {Location::Kind::kArgument,
+                            buffer.index + (buffer.kind == Buffer::Kind::kOutput ? inputs : 0)};
+      } else if (locations
+                     .try_emplace(index,
+                                  Location{Location::Kind::kConstant, std::ssize(plan.constants)})
+                     .second) {
         plan.constants.push_back(buffer.constant);
       }
     }
@@ -52,7 +56,8 @@ std::map<int, Location> locate(const std::vector<std::vector<int>>& uses, const 
 
   const ArenaLayout arena = plan_arena(lifetimes);
   plan.arena_bytes = arena.bytes;
-  for (const auto& [index, place] : temporaries) locations[index] = {Location::Kind::kArena, arena.offsets[place]};
+  for (const auto& [index, place] : temporaries)
+    locations[index] = {Location::Kind::kArena, arena.offsets[place]};
   return locations;
 }
 
@@ -71,9 +76,11 @@ Plan make_plan(const Graph& primitives, const Target& target) {
     uses.push_back(std::move(built.buffers));
   }
 
-  const auto locations = locate(uses, fused.buffers, static_cast<int>(primitives.inputs().size()), plan);
+  const auto locations =
+      locate(uses, fused.buffers, static_cast<int>(primitives.inputs().size()), plan);
   for (size_t step = 0; step < uses.size(); ++step) {
-    plan.steps[step].parameters = mapped(uses[step], [&](int buffer) { return locations.at(buffer); });
+    plan.steps[step].parameters =
+        mapped(uses[step], [&](int buffer) { return locations.at(buffer); });
   }
   return plan;
 }
@@ -82,8 +89,10 @@ std::string Plan::str() const {
   constexpr std::string_view kPlaces[] = {"argument", "constant", "arena"};
   std::string text = fmt::format("plan, with an arena of {} bytes:\n", arena_bytes.str());
   for (const Step& step : steps) {
-    text += fmt::format("  kernel{}({})\n", step.kernel, join(step.parameters, [&](const Location& location) {
-                          return fmt::format("{}[{}]", kPlaces[static_cast<int>(location.kind)], location.position.str());
+    text += fmt::format("  kernel{}({})\n", step.kernel,
+                        join(step.parameters, [&](const Location& location) {
+                          return fmt::format("{}[{}]", kPlaces[static_cast<int>(location.kind)],
+                                             location.position.str());
                         }));
   }
   for (size_t index = 0; index < kernels.size(); ++index) {

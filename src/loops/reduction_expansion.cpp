@@ -40,15 +40,18 @@ std::optional<Fuser::Reduction> Fuser::as_reduction(const Node& node, const Prim
     // A register tile pays when both operands are used more than once, or the right one is packed.
     const IntExpr depth = kept[0].sizes.back();
     const bool is_packed = root_of(node.inputs()[1])->node()->kind == kConstant;
-    const bool reads_rows = kept[0].sizes.end()[-2] == 1 && kept[1].strides.end()[-2] == 1 && !is_packed;
+    const bool reads_rows =
+        kept[0].sizes.end()[-2] == 1 && kept[1].strides.end()[-2] == 1 && !is_packed;
     if (kept[1].sizes.back() != 1 && !reads_rows && !decide_equal(depth, 0)) return std::nullopt;
-    reduction.strides = {{std::exchange(kept[0].strides.back(), 0)}, {std::exchange(kept[1].strides.end()[-2], 0)}};
+    reduction.strides = {{std::exchange(kept[0].strides.back(), 0)},
+                         {std::exchange(kept[1].strides.end()[-2], 0)}};
     if (depth != 1) reduction.extents = {depth};
   } else {
     Dims dims = primitive.dims;
     std::erase_if(dims, [&](int64_t dim) { return kept[0].sizes[dim] == 1; });
     std::sort(dims.begin(), dims.end(), [&](int64_t a, int64_t b) {
-      return std::pair(-estimate(kept[0].strides[a]), a) < std::pair(-estimate(kept[0].strides[b]), b);
+      return std::pair(-estimate(kept[0].strides[a]), a) <
+             std::pair(-estimate(kept[0].strides[b]), b);
     });
     reduction.extents = mapped(dims, [&](int64_t dim) { return kept[0].sizes[dim]; });
     reduction.strides = {mapped(dims, [&](int64_t dim) { return kept[0].strides[dim]; })};
@@ -63,28 +66,44 @@ bool Fuser::can_unroll(const Reduction& reduction) {
   return count.is_constant() && count.constant_term() <= kMaxUnrolled;
 }
 
-bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand) const {
-  const Nest& nest = drafts_[demand.nest].nest;
+/// The axes that would be a nest's rows if it reduced at `address`, if it can have those.
+std::optional<Shape> Fuser::rows_at(int index, const IntExpr& address) const {
+  const Nest& nest = drafts_[index].nest;
   Shape rows = nest.axes;
-  std::erase_if(rows, [&](const IntExpr& axis) { return !demand.address.depends_on(axis); });
-  if (nest.contraction || rows.size() != demand.address.variables().size()) return false;
-  if (nest.row_axes && *nest.row_axes != rows) return false;
-  if (estimated_points(rows) > static_cast<double>(estimate(reduction.result.numel()))) return false;
-
-  // Only rows are shared among threads, so a few of them must not hold up much work.
-  return rows == nest.axes || estimated_points(rows) >= kEnoughRows || estimated_points(nest.axes) < kLargeWork;
+  std::erase_if(rows, [&](const IntExpr& axis) { return !address.depends_on(axis); });
+  const bool fits = !nest.contraction && rows.size() == address.variables().size() &&
+                    nest.row_axes.value_or(rows) == rows;
+  return fits ? std::optional(rows) : std::nullopt;
 }
 
-int Fuser::reduced_element(const Reduction& reduction, const Demand& demand, const Shape& position) {
+bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand) const {
+  const Nest& nest = drafts_[demand.nest].nest;
+  const std::optional<Shape> found = rows_at(demand.nest, demand.address);
+  if (!found) return false;
+  const Shape& rows = *found;
+  if (estimated_points(rows) > static_cast<double>(estimate(reduction.result.numel())))
+    return false;
+
+  // Only rows are shared among threads, so a few of them must not hold up much work.
+  return rows == nest.axes || estimated_points(rows) >= kEnoughRows ||
+         estimated_points(nest.axes) < kLargeWork;
+}
+
+int Fuser::reduced_element(const Reduction& reduction, const Demand& demand,
+                           const Shape& position) {
   std::vector<int> factors;
   for (size_t index = 0; index < reduction.operands.size(); ++index) {
     IntExpr address = reduction.result.translate(demand.address, reduction.kept[index]);
-    for (size_t dim = 0; dim < position.size(); ++dim) address += position[dim] * reduction.strides[index][dim];
+    for (size_t dim = 0; dim < position.size(); ++dim)
+      address += position[dim] * reduction.strides[index][dim];
     factors.push_back(require_element(demand, reduction.operands[index], address));
   }
   if (factors.size() == 1) return factors[0];
-  factors[1] = add(demand, {.kind = Kind::kApply, .dtype = reduction.dtype, .operands = {factors[1]}});
-  return add(demand, {.kind = Kind::kApply, .dtype = reduction.dtype, .op = ScalarOp::kMul, .operands = factors});
+  factors[1] =
+      add(demand, {.kind = Kind::kApply, .dtype = reduction.dtype, .operands = {factors[1]}});
+  return add(
+      demand,
+      {.kind = Kind::kApply, .dtype = reduction.dtype, .op = ScalarOp::kMul, .operands = factors});
 }
 
 /// Variables for a reduction to bind. It takes those of earlier loops over a row where it can.
@@ -103,8 +122,9 @@ Shape Fuser::bind_axes(const Demand& demand, const Shape& extents) {
     const auto found = std::find_if(candidates.begin(), candidates.end(), [&](const IntExpr& axis) {
       return axis.extent() == extent && !contains(axes, axis);
     });
-    axes.push_back(found != candidates.end() ? *found
-                                             : draft.spare_axes.emplace_back(IntExpr::variable("reduced", extent)));
+    axes.push_back(found != candidates.end()
+                       ? *found
+                       : draft.spare_axes.emplace_back(IntExpr::variable("reduced", extent)));
   }
   return axes;
 }
@@ -115,25 +135,34 @@ Expr Fuser::expand_reduction(const Reduction& reduction, Demand demand) {
   const bool is_broadcast = demand.address.variables().size() < draft.nest.axes.size();
   drafts_[demand.nest].operations += kMaxUnrolled;
 
-  if (can_unroll(reduction) && (count <= 1 || !is_broadcast || !can_reduce_in_place(reduction, demand))) {
+  if (can_unroll(reduction) &&
+      (count <= 1 || !is_broadcast || !can_reduce_in_place(reduction, demand))) {
     // Starting from the identity gives a sum of negative zeros the sign that eager gives it.
     Expr total{.dtype = reduction.dtype, .literal = identity_of(reduction.op, reduction.dtype)};
     demand.depth += kMaxUnrolled;
     for (int64_t index = 0; index < count; ++index) {
-      const int element = reduced_element(reduction, demand, Layout::row_major(reduction.extents).coordinates(index));
-      total = {.kind = Kind::kApply, .dtype = reduction.dtype, .op = reduction.op, .operands = {element, add(demand, total)}};
+      const int element = reduced_element(reduction, demand,
+                                          Layout::row_major(reduction.extents).coordinates(index));
+      total = {.kind = Kind::kApply,
+               .dtype = reduction.dtype,
+               .op = reduction.op,
+               .operands = {element, add(demand, total)}};
     }
     return total;
   }
 
   const int64_t results = estimate(reduction.result.numel());
   const bool runs_across = reduction.strides[0].back() != 1;
-  if (count * results >= kLargeWork && results / (runs_across ? kColumnsPerTask : 1) < kEnoughRows) {
+  if (count * results >= kLargeWork &&
+      results / (runs_across ? kColumnsPerTask : 1) < kEnoughRows) {
     return reduce_in_two_stages(reduction, demand);
   }
   const Shape axes = bind_axes(demand, reduction.extents);
   demand.runs = estimated_points(demand.address.variables()) * static_cast<double>(count);
-  return {.kind = Kind::kReduce, .op = reduction.op, .operands = {reduced_element(reduction, demand, axes)}, .axes = axes};
+  return {.kind = Kind::kReduce,
+          .op = reduction.op,
+          .operands = {reduced_element(reduction, demand, axes)},
+          .axes = axes};
 }
 
 /// A nest of its own reduces chunks of the outermost reduced dimension, and `demand` their results.
@@ -141,7 +170,8 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
   const IntExpr& length = reduction.extents[0];
   const IntExpr results = reduction.result.numel();
   const int64_t slice = estimate(product({reduction.extents.begin() + 1, reduction.extents.end()}));
-  const int64_t step = std::max<int64_t>(kChunkElements / (slice * std::min(estimate(results), kColumnsPerTask)), 1);
+  const int64_t step =
+      std::max<int64_t>(kChunkElements / (slice * std::min(estimate(results), kColumnsPerTask)), 1);
   const IntExpr chunks = ceil_div(length, step);
 
   const int buffer = static_cast<int>(buffers_.size());
@@ -163,10 +193,17 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
   stage.address += -chunk * results;
   stage.runs = static_cast<double>(estimate(results * product(reduction.extents)));
   const int element = reduced_element(reduction, stage, position);
-  nest.exprs[stage.expr] = {.kind = Kind::kReduce, .dtype = reduction.dtype, .op = reduction.op, .operands = {element}, .axes = axes};
+  nest.exprs[stage.expr] = {.kind = Kind::kReduce,
+                            .dtype = reduction.dtype,
+                            .op = reduction.op,
+                            .operands = {element},
+                            .axes = axes};
 
   const Shape part = bind_axes(demand, {chunks});
-  const int partial = add(demand, {.kind = Kind::kLoad, .dtype = reduction.dtype, .index = part[0] * results + demand.address, .buffer = buffer});
+  const int partial = add(demand, {.kind = Kind::kLoad,
+                                   .dtype = reduction.dtype,
+                                   .index = part[0] * results + demand.address,
+                                   .buffer = buffer});
   return {.kind = Kind::kReduce, .op = reduction.op, .operands = {partial}, .axes = part};
 }
 

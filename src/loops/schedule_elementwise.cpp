@@ -30,7 +30,8 @@ Tilings all_but(const Shape& axes, const Shape& excluded) {
 /// The loads that jump along `columns` and are contiguous along `rows`.
 std::vector<int> transposed_loads(const Nest& nest, const IntExpr& rows, const IntExpr& columns) {
   std::vector<int> loads;
-  if (estimate(rows.extent()) <= kShortAxis || estimate(columns.extent()) <= kShortAxis) return loads;
+  if (estimate(rows.extent()) <= kShortAxis || estimate(columns.extent()) <= kShortAxis)
+    return loads;
   for (int index = 0; index < std::ssize(nest.exprs); ++index) {
     const Expr& expr = nest.exprs[index];
     if (expr.kind == Expr::Kind::kChoice) return {};
@@ -63,8 +64,10 @@ void schedule_tiled(Emitter& emitter, const IntExpr& rows, const IntExpr& column
       const Expr& expr = emitter.nest.exprs[load];
       const int panel = builder.scratch(expr.dtype, tile * width);
       const IntExpr corner = scope.at(down, 0).at(across, 0).resolve(expr.index);
-      copy_transposed(builder, {emitter.memory_of(expr.buffer), corner, expr.index.stride_along(columns).value()},
-                      {panel, 0, width}, across.length, down.length, tile);
+      copy_transposed(
+          builder,
+          {emitter.memory_of(expr.buffer), corner, expr.index.stride_along(columns).value()},
+          {panel, 0, width}, across.length, down.length, tile);
       scope.kept[load] = {panel, (rows - down.start) * width + columns - across.start};
     }
     emitter.serial(scope, down, [&](Scope& row) {
@@ -82,7 +85,12 @@ void schedule_rows(Emitter& emitter, const IntExpr& columns, const Shape& unroll
   inner.push_back(columns);
   Tilings tilings = all_but(emitter.nest.axes, inner);
   const bool is_blocked = columns.extent().range().high > 2 * kBlock;
-  if (is_blocked) tilings.push_back({columns, kBlock});
+  if (is_blocked) {
+    tilings.push_back({columns, kBlock});
+  } else {
+    emitter.stage_shared_operands(columns,
+                                  floor_div(count_points(emitter.nest.axes), count_points(inner)));
+  }
 
   const auto step = [&](Scope& scope) {
     if (unrolled.empty()) return emitter.store_results(scope);
@@ -98,7 +106,8 @@ void schedule_rows(Emitter& emitter, const IntExpr& columns, const Shape& unroll
   const int wide = unrolled.empty() ? emitter.wide_lanes() : narrow;
   emitter.parallel(tilings, [&](Scope& scope, const std::vector<Span>& spans) {
     emitter.hoist(scope, emitter.stored_values(), inner);
-    for (const Span& span : is_blocked ? std::vector{spans.back()} : emitter.spans(scope, columns)) {
+    for (const Span& span :
+         is_blocked ? std::vector{spans.back()} : emitter.spans(scope, columns)) {
       emitter.vectorized(scope, span, narrow, wide, step);
     }
   });
@@ -107,7 +116,8 @@ void schedule_rows(Emitter& emitter, const IntExpr& columns, const Shape& unroll
 void choose_schedule(Emitter& emitter) {
   const Shape& axes = emitter.nest.axes;
   if (axes.empty()) {
-    return emitter.parallel({}, [&](Scope& scope, const std::vector<Span>&) { emitter.store_results(scope); });
+    return emitter.parallel(
+        {}, [&](Scope& scope, const std::vector<Span>&) { emitter.store_results(scope); });
   }
   const IntExpr& last = axes.back();
   if (axes.size() > 1 && last.extent().is_constant() && estimate(last.extent()) <= kShortAxis &&
@@ -125,7 +135,8 @@ void choose_schedule(Emitter& emitter) {
 
 void schedule_elementwise(Emitter& emitter) {
   choose_schedule(emitter);
-  emitter.set_total_cycles(estimate(count_points(emitter.nest.axes)) * emitter.cost() / emitter.narrow_lanes());
+  emitter.set_total_cycles(estimate(count_points(emitter.nest.axes)) * emitter.cost() /
+                           emitter.narrow_lanes());
 }
 
 }  // namespace fuseline::loops

@@ -40,7 +40,8 @@ struct Tile {
 };
 
 Tile choose_tile(const Target& target, DType dtype, const IntExpr& columns) {
-  const int lanes = std::max(2, lanes_for(columns, target.vector_bytes / std::max(4, size_of(dtype))));
+  const int lanes =
+      std::max(2, lanes_for(columns, target.vector_bytes / std::max(4, size_of(dtype))));
   const int64_t needed = (estimate(columns) + lanes - 1) / lanes;
   Tile best{};
   double least_cost = 0;
@@ -78,12 +79,14 @@ class MatmulSchedule {
         tile_(choose_tile(emitter.target, dtype_, column_.extent())) {
     const Shape& axes = emitter.nest.axes;
     batch_.assign(axes.begin(), axes.end() - 2);
-    const int64_t panels = estimate(count_points(batch_) * ceil_div(column_.extent(), tile_.width()));
+    const int64_t panels =
+        estimate(count_points(batch_) * ceil_div(column_.extent(), tile_.width()));
     const int64_t rows = estimate(row_.extent());
     const int64_t share = std::max<int64_t>(rows * panels / kEnoughItems, tile_.rows);
     block_rows_ = block_size(rows, std::min(kMaxBlockRows, share), tile_.rows);
-    block_depth_ = depth_.extent().is_constant() ? block_size(estimate(depth_.extent()), kMaxBlockDepth, tile_.lanes)
-                                                 : kMaxBlockDepth;
+    block_depth_ = depth_.extent().is_constant()
+                       ? block_size(estimate(depth_.extent()), kMaxBlockDepth, tile_.lanes)
+                       : kMaxBlockDepth;
     sums_ = builder_.scratch(dtype_, block_rows_ * tile_.width());
     pack_constant();
   }
@@ -101,7 +104,9 @@ class MatmulSchedule {
   }
 
  private:
-  IntExpr right_stride(const IntExpr& axis) const { return product_.right.address.stride_along(axis).value(); }
+  IntExpr right_stride(const IntExpr& axis) const {
+    return product_.right.address.stride_along(axis).value();
+  }
 
   void pack_constant() {
     const Buffer right = emitter_.buffers[product_.right.buffer];
@@ -114,18 +119,24 @@ class MatmulSchedule {
     IntExpr start = product_.right.address;
     for (const IntExpr& axis : axes) start = start.substitute(axis, 0);
 
-    const Tensor matrices = right.constant.view(mapped(axes, [](const IntExpr& axis) { return pin(axis.extent()); }),
-                                                mapped(axes, [&](const IntExpr& axis) { return pin(right_stride(axis)); }), pin(start));
+    const Tensor matrices = right.constant.view(
+        mapped(axes, [](const IntExpr& axis) { return pin(axis.extent()); }),
+        mapped(axes, [&](const IntExpr& axis) { return pin(right_stride(axis)); }), pin(start));
     packed_ = static_cast<int>(emitter_.buffers.size());
-    emitter_.buffers.push_back({.kind = Buffer::Kind::kConstant, .dtype = right.dtype, .constant = pack_panels(matrices, tile_.width())});
+    emitter_.buffers.push_back({.kind = Buffer::Kind::kConstant,
+                                .dtype = right.dtype,
+                                .constant = pack_panels(matrices, tile_.width())});
   }
 
-  /// Fills `rows` rows of the tile's width with the vectors that `source` gives for a row and a column.
-  void fill(int memory, const IntExpr& rows, const std::function<Register(const IntExpr&, int)>& source) {
+  /// Fills `rows` rows of the tile's width with the vectors that `source` gives for a row and a
+  /// column.
+  void fill(int memory, const IntExpr& rows,
+            const std::function<Register(const IntExpr&, int)>& source) {
     const Lanes lanes = Lanes::of(tile_.lanes, tile_.lanes);
     builder_.loop(rows, [&](const IntExpr& row) {
       for (int column = 0; column < tile_.width(); column += tile_.lanes) {
-        builder_.store(memory, row * tile_.width() + column + lanes.variable, source(row, column), lanes);
+        builder_.store(memory, row * tile_.width() + column + lanes.variable, source(row, column),
+                       lanes);
       }
     });
   }
@@ -148,24 +159,30 @@ class MatmulSchedule {
     const int source = emitter_.memory_of(product_.right.buffer);
     const IntExpr corner = scope.at(layers, 0).at(columns, 0).resolve(product_.right.address);
     const bool is_used_little = row_.extent().range().high <= 4 * tile_.rows;
-    if (right_stride(column_) == 1 && columns.length == width && (is_used_little || right_stride(depth_) == width)) {
+    if (right_stride(column_) == 1 && columns.length == width &&
+        (is_used_little || right_stride(depth_) == width)) {
       return {source, corner, right_stride(depth_)};
     }
 
-    const int panel = builder_.scratch(emitter_.buffers[product_.right.buffer].dtype, block_depth_ * width);
+    const int panel =
+        builder_.scratch(emitter_.buffers[product_.right.buffer].dtype, block_depth_ * width);
     if (right_stride(depth_) == 1 && right_stride(column_) != 1) {
       if (columns.length != width) fill_with_zeros(panel, layers.length);
       builder_.loop(ceil_div(layers.length, tile_.lanes), [&](const IntExpr& index) {
         const IntExpr k = index * tile_.lanes;
-        copy_transposed(builder_, {source, corner + k, right_stride(column_)}, {panel, k * width, width},
-                        columns.length, min(tile_.lanes, layers.length - k), tile_.lanes);
+        copy_transposed(builder_, {source, corner + k, right_stride(column_)},
+                        {panel, k * width, width}, columns.length,
+                        min(tile_.lanes, layers.length - k), tile_.lanes);
       });
     } else {
       fill(panel, layers.length, [&](const IntExpr& k, int first) {
         // Lanes past the last column load zero. A vector that lies wholly past it repeats that one.
         const IntExpr begin = min(first, columns.length - 1);
         const Lanes lanes = Lanes::of(tile_.lanes, min(tile_.lanes, columns.length - begin));
-        return builder_.load(source, corner + k * right_stride(depth_) + (begin + lanes.variable) * right_stride(column_), lanes);
+        return builder_.load(
+            source,
+            corner + k * right_stride(depth_) + (begin + lanes.variable) * right_stride(column_),
+            lanes);
       });
     }
     return {panel, 0, width};
@@ -190,23 +207,27 @@ class MatmulSchedule {
       const IntExpr rest = floor_mod(rows.length, tile_.rows);
       if (const IntExpr known = floor_mod(row_.extent(), tile_.rows); known.is_constant()) {
         const auto count = static_cast<int>(known.constant_term());
-        if (count > 0) builder_.loop(min(rest, 1), [&](const IntExpr&) { tile_at(tiles * tile_.rows, count); });
+        if (count > 0)
+          builder_.loop(min(rest, 1), [&](const IntExpr&) { tile_at(tiles * tile_.rows, count); });
         return;
       }
       for (int count = 1; count < tile_.rows; count *= 2) {
-        builder_.loop(floor_mod(floor_div(rest, count), 2),
-                      [&](const IntExpr&) { tile_at(tiles * tile_.rows + floor_mod(rest, count), count); });
+        builder_.loop(floor_mod(floor_div(rest, count), 2), [&](const IntExpr&) {
+          tile_at(tiles * tile_.rows + floor_mod(rest, count), count);
+        });
       }
     });
   }
 
   /// The block after this one is fetched bit by bit, while the tiles of this one are computed.
-  void prefetch_next_block(const Strip& right, const Span& layers, const IntExpr& first_row, const IntExpr& k) {
+  void prefetch_next_block(const Strip& right, const Span& layers, const IntExpr& first_row,
+                           const IntExpr& k) {
     if (packed_ < 0) return;
     const Tensor& weights = emitter_.buffers[packed_].constant;
     if (weights.numel() * size_of(weights.dtype()) < kPrefetchedBytes) return;
 
-    const int64_t tiles = (std::min(block_rows_, estimate(row_.extent())) + tile_.rows - 1) / tile_.rows;
+    const int64_t tiles =
+        (std::min(block_rows_, estimate(row_.extent())) + tile_.rows - 1) / tile_.rows;
     const int64_t step = (tile_.width() + tiles - 1) / tiles;
     const IntExpr next = right.start + layers.length * tile_.width();
     const IntExpr done = floor_div(first_row, tile_.rows) * layers.length + k;
@@ -223,7 +244,8 @@ class MatmulSchedule {
 
     // A small tile, as for one row, takes several steps of the depth side by side.
     int strands = 1;
-    while (strands * registers < kBusyAccumulators && floor_mod(layers.length, 2 * strands) == 0) strands *= 2;
+    while (strands * registers < kBusyAccumulators && floor_mod(layers.length, 2 * strands) == 0)
+      strands *= 2;
     std::vector<Register> totals;
     for (int index = 0; index < strands * registers; ++index) {
       totals.push_back(builder_.variable(Scalar(0).to(dtype_), tile_.lanes));
@@ -235,11 +257,13 @@ class MatmulSchedule {
         prefetch_next_block(right, layers, first, k);
         std::vector<Register> line;
         for (int vector = 0; vector < tile_.vectors; ++vector) {
-          const IntExpr address = right.start + k * right.stride + vector * tile_.lanes + lanes.variable;
+          const IntExpr address =
+              right.start + k * right.stride + vector * tile_.lanes + lanes.variable;
           line.push_back(builder_.cast(builder_.load(right.memory, address, lanes), dtype_));
         }
         for (int row = 0; row < count; ++row) {
-          const Register factor = builder_.load(left, scope.at(rows, first + row).at(layers, k).resolve(product_.left.address));
+          const Register factor = builder_.load(
+              left, scope.at(rows, first + row).at(layers, k).resolve(product_.left.address));
           for (int vector = 0; vector < tile_.vectors; ++vector) {
             const Register& total = totals[strand * registers + row * tile_.vectors + vector];
             builder_.set(total, builder_.apply(kFma, {factor, line[vector], builder_.get(total)}));
@@ -254,7 +278,8 @@ class MatmulSchedule {
         sum = builder_.apply(kAdd, {sum, builder_.get(totals[strand * registers + index])});
       }
       const IntExpr address = first * tile_.width() + index * tile_.lanes + lanes.variable;
-      if (depth_.extent().range().high > block_depth_) sum = builder_.apply(kAdd, {sum, builder_.load(sums_, address, lanes)});
+      if (depth_.extent().range().high > block_depth_)
+        sum = builder_.apply(kAdd, {sum, builder_.load(sums_, address, lanes)});
       builder_.store(sums_, address, sum, lanes);
     }
   }
@@ -266,7 +291,8 @@ class MatmulSchedule {
     }
     emitter_.serial(scope, rows, [&](Scope& row) {
       emitter_.hoist(row, emitter_.stored_values(), {column_});
-      emitter_.vectorized(row, columns, tile_.lanes, lanes_for(tile_.width(), emitter_.wide_lanes()),
+      emitter_.vectorized(row, columns, tile_.lanes,
+                          lanes_for(tile_.width(), emitter_.wide_lanes()),
                           [&](Scope& step) { emitter_.store_results(step); });
     });
   }

@@ -34,7 +34,8 @@ class Accumulator {
         op_(reduction.op),
         identity_(identity_of(op_, reduction.dtype)),
         total_(builder.variable(identity_, lanes)) {
-    if (is_long && op_ == kAdd && is_floating(reduction.dtype)) error_ = builder.variable(identity_, lanes);
+    if (is_long && op_ == kAdd && is_floating(reduction.dtype))
+      error_ = builder.variable(identity_, lanes);
   }
 
   /// Takes in every active lane of `value`.
@@ -52,9 +53,12 @@ class Accumulator {
     if (!error_) return;
 
     // Knuth's two-sum: what the addition lost, exactly.
-    const auto minus = [&](const Register& a, const Register& b) { return builder_.apply(kSub, {a, b}); };
+    const auto minus = [&](const Register& a, const Register& b) {
+      return builder_.apply(kSub, {a, b});
+    };
     const Register taken = minus(after, before);
-    const Register lost = builder_.apply(kAdd, {minus(before, minus(after, taken)), minus(value, taken)});
+    const Register lost =
+        builder_.apply(kAdd, {minus(before, minus(after, taken)), minus(value, taken)});
     builder_.set(*error_, builder_.apply(kAdd, {builder_.get(*error_), lost}));
   }
 
@@ -63,7 +67,8 @@ class Accumulator {
     if (error_) {
       // An infinite sum leaves a NaN as its error.
       const Register error = builder_.get(*error_);
-      total = builder_.apply(kWhere, {builder_.apply(kEqual, {error, error}), builder_.apply(kAdd, {total, error}), total});
+      total = builder_.apply(kWhere, {builder_.apply(kEqual, {error, error}),
+                                      builder_.apply(kAdd, {total, error}), total});
     }
     return builder_.fold(op_, total, lanes);
   }
@@ -92,12 +97,18 @@ class ReductionSchedule {
     if (runs_across_rows()) {
       tilings.back().block = emitter_.wide_lanes();
       emitter_.parallel(tilings, [&](Scope& scope, const std::vector<Span>& spans) {
-        emitter_.vectorized(scope, spans.back(), lanes_for(spans.back().length, emitter_.narrow_lanes()),
+        emitter_.vectorized(scope, spans.back(),
+                            lanes_for(spans.back().length, emitter_.narrow_lanes()),
                             emitter_.wide_lanes(), [&](Scope& step) { emit_row(step, false); });
       });
     } else {
+      for (const Pass& pass : passes_) {
+        if (!pass.axes.empty())
+          emitter_.stage_shared_operands(pass.axes.back(), count_points(rows_));
+      }
       choose_kept_values();
-      emitter_.parallel(tilings, [&](Scope& scope, const std::vector<Span>&) { emit_row(scope, true); });
+      emitter_.parallel(tilings,
+                        [&](Scope& scope, const std::vector<Span>&) { emit_row(scope, true); });
     }
 
     int64_t longest = 1;
@@ -130,7 +141,9 @@ class ReductionSchedule {
 
     int balance = 0;
     for (const Expr& expr : nest_.exprs) {
-      if (expr.kind != Kind::kLoad || !expr.index.depends_on(along) || !expr.index.depends_on(rows_.back())) continue;
+      if (expr.kind != Kind::kLoad || !expr.index.depends_on(along) ||
+          !expr.index.depends_on(rows_.back()))
+        continue;
       balance += expr.index.stride_along(rows_.back()) == IntExpr(1);
       balance -= expr.index.stride_along(along) == IntExpr(1);
     }
@@ -142,11 +155,13 @@ class ReductionSchedule {
   bool is_cheap(int index, const Shape& axes) const {
     const Expr& expr = nest_.exprs[index];
     if (expr.kind == Kind::kLoad) {
-      return expr.operands.empty() && std::abs(estimate(expr.index.stride_along(axes.back()).value_or(2))) <= 1;
+      return expr.operands.empty() &&
+             std::abs(estimate(expr.index.stride_along(axes.back()).value_or(2))) <= 1;
     }
     const auto varying = std::count_if(expr.operands.begin(), expr.operands.end(),
                                        [&](int operand) { return emitter_.varies(operand, axes); });
-    return expr.kind == Kind::kIndex || (expr.kind == Kind::kApply && info(expr.op).cost == 1 && varying == 1);
+    return expr.kind == Kind::kIndex ||
+           (expr.kind == Kind::kApply && info(expr.op).cost == 1 && varying == 1);
   }
 
   /// A pass that meets what an earlier pass over the same axes computed has that one keep it.
@@ -163,7 +178,8 @@ class ReductionSchedule {
         if (!emitter_.varies(index, pass.axes) || !seen.insert(index).second) continue;
 
         Pass& first = *computed_by.try_emplace(index, &pass).first->second;
-        const int64_t more = first.kept.contains(index) ? 0 : length * size_of(nest_.exprs[index].dtype);
+        const int64_t more =
+            first.kept.contains(index) ? 0 : length * size_of(nest_.exprs[index].dtype);
         if (&first != &pass && first.axes == pass.axes && is_fixed && !is_cheap(index, pass.axes) &&
             bytes + more < kMaxKeptBytes) {
           first.kept.insert(index);
@@ -178,31 +194,37 @@ class ReductionSchedule {
   void emit_row(Scope& row, bool along_row) {
     for (const Pass& pass : passes_) {
       const bool is_vectorized = along_row && !pass.axes.empty();
-      const int narrow = is_vectorized ? lanes_for(pass.axes.back().extent(), emitter_.narrow_lanes()) : 1;
+      const int narrow =
+          is_vectorized ? lanes_for(pass.axes.back().extent(), emitter_.narrow_lanes()) : 1;
       const int wide = is_vectorized ? emitter_.wide_lanes() : 1;
       std::erase_if(row.kept, [&](const auto& entry) {
-        return !all_of(entry.second.address.variables(), [&](const IntExpr& axis) { return contains(pass.axes, axis); });
+        return !all_of(entry.second.address.variables(),
+                       [&](const IntExpr& axis) { return contains(pass.axes, axis); });
       });
       emitter_.hoist(row, pass.roots, pass.axes);
       if (pass.reduction < 0) {
-        return emitter_.loops(row, pass.axes, narrow, wide, [&](Scope& step) { emitter_.store_results(step); });
+        return emitter_.loops(row, pass.axes, narrow, wide,
+                              [&](Scope& step) { emitter_.store_results(step); });
       }
 
       const Shape extents = mapped(pass.axes, [](const IntExpr& axis) { return axis.extent(); });
       std::map<int, Scope::Kept> kept;
       for (const int value : pass.kept) {
-        kept[value] = {builder().scratch(nest_.exprs[value].dtype, product(extents).constant_term()),
-                       Layout::row_major(extents).address(pass.axes)};
+        kept[value] = {
+            builder().scratch(nest_.exprs[value].dtype, product(extents).constant_term()),
+            Layout::row_major(extents).address(pass.axes)};
       }
 
-      const IntExpr steps = product({extents.begin(), extents.end() - 1}) * ceil_div(extents.back(), wide);
-      Accumulator total(builder(), nest_.exprs[pass.reduction], along_row ? narrow : row.lanes.count,
-                        steps.range().high > kMaxPlainSteps);
+      const IntExpr steps =
+          product({extents.begin(), extents.end() - 1}) * ceil_div(extents.back(), wide);
+      Accumulator total(builder(), nest_.exprs[pass.reduction],
+                        along_row ? narrow : row.lanes.count, steps.range().high > kMaxPlainSteps);
       emitter_.loops(row, pass.axes, narrow, wide, [&](Scope& step) {
         const Register element = emitter_.value(step, pass.roots[0]);
         along_row ? total.add_all(element, step.lanes) : total.add(element);
         for (const auto& [value, place] : kept) {
-          builder().store(place.memory, step.resolve(place.address), emitter_.value(step, value), step.lanes);
+          builder().store(place.memory, step.resolve(place.address), emitter_.value(step, value),
+                          step.lanes);
         }
       });
       row.values[pass.reduction] = total.result(row.lanes.count);

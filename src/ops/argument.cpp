@@ -131,8 +131,8 @@ std::string Arg::str() const {
   if (!is_sequence()) return literal_text(constant());
 
   constexpr size_t kMostShown = 8;
-  const std::vector<Arg> shown(items().begin(),
-                               items().begin() + std::min(std::ssize(items()), ptrdiff_t{kMostShown}));
+  const std::vector<Arg> shown(
+      items().begin(), items().begin() + std::min(std::ssize(items()), ptrdiff_t{kMostShown}));
   const std::string text = join(shown, [](const Arg& item) { return item.str(); }) +
                            (items().size() > kMostShown ? ", ..." : "");
   return is_tuple() ? "(" + text + ")" : "[" + text + "]";

@@ -62,6 +62,7 @@ FUSELINE_UNARY(exp, kExp)
 FUSELINE_UNARY(expm1, kExpm1)
 FUSELINE_UNARY(log, kLog)
 FUSELINE_UNARY(log1p, kLog1p)
+FUSELINE_UNARY(sigmoid, kSigmoid)
 FUSELINE_UNARY(tanh, kTanh)
 FUSELINE_UNARY(erf, kErf)
 
@@ -72,8 +73,9 @@ inline Sym operator>(const Operand& a, const Operand& b) { return b < a; }
 inline Sym operator>=(const Operand& a, const Operand& b) { return b <= a; }
 inline Sym operator!(const Sym& x) { return equal(x, 0); }
 inline Sym isnan(const Sym& x) { return differ(x, x); }
-inline Sym sigmoid(const Sym& x) { return 1 / (1 + exp(-x)); }
-inline Sym fma(const Sym& a, const Sym& b, const Sym& c) { return apply(ScalarOp::kFma, {a, b, c}); }
+inline Sym fma(const Sym& a, const Sym& b, const Sym& c) {
+  return apply(ScalarOp::kFma, {a, b, c});
+}
 
 /// `x` within `[low, high]`, and NaN if it is NaN.
 inline Sym clamp(const Sym& x, const Operand& low, const Operand& high) {
@@ -83,6 +85,10 @@ inline Sym clamp(const Sym& x, const Operand& low, const Operand& high) {
 /// Whether `x` is known to be `value` everywhere.
 inline bool is_literal(const Sym& x, double value) {
   return x.literal() && x.literal()->real() == value;
+}
+
+inline Sym scaled(const Sym& x, const Sym& factor) {
+  return is_literal(factor, 1) ? x : x * factor;
 }
 
 /// A scalar operation as an operator's whole body.

@@ -17,26 +17,35 @@ const ops::Table& table() {
   return instance;
 }
 
+/// How far an overload may bend to take a node's inputs. A later level is tried only if no overload
+/// matches at an earlier one.
+enum class Leniency : uint8_t { kExact, kDefaultsAndConversions, kNumbersAsTensors };
+
 /// The conversions that TorchScript's front end and Python's argument parser make on their own.
-bool converts(const Operator& op, const Parameter& parameter, const Type& given) {
-  const Type& wanted = parameter.type.is(Kind::kOptional) ? parameter.type.element() : parameter.type;
-  if (wanted.is(Kind::kTensor)) return op.has(kElementwise) && Type(Kind::kScalar).admits(given);
+bool converts(const Operator& op, const Parameter& parameter, const Type& given,
+              Leniency leniency) {
+  const Type& wanted =
+      parameter.type.is(Kind::kOptional) ? parameter.type.element() : parameter.type;
+  if (wanted.is(Kind::kTensor)) {
+    return leniency == Leniency::kNumbersAsTensors && op.has(kElementwise) &&
+           Type(Kind::kScalar).admits(given);
+  }
   if (wanted.is(Kind::kDevice)) return given.is(Kind::kString);
   if (given.is(Kind::kBool)) return wanted.is(Kind::kInt);
   return given.is(Kind::kInt) &&
          (wanted.is(Kind::kFloat) || wanted.is(Kind::kBool) || parameter.accepts_single);
 }
 
-bool accepts(const Operator& op, const std::vector<Type>& given, bool exactly) {
+bool accepts(const Operator& op, const std::vector<Type>& given, Leniency leniency) {
   const std::vector<Parameter>& parameters = op.schema.arguments;
   if (given.size() > parameters.size() && !op.schema.variadic) return false;
   for (size_t index = 0; index < parameters.size(); ++index) {
     const Parameter& parameter = parameters[index];
-    if (index >= given.size()) {
-      if (exactly || !parameter.default_value) return false;
-    } else if (!parameter.type.admits(given[index])) {
-      if (exactly || !converts(op, parameter, given[index])) return false;
-    }
+    const bool is_given = index < given.size();
+    if (is_given && parameter.type.admits(given[index])) continue;
+    if (leniency == Leniency::kExact) return false;
+    if (is_given ? !converts(op, parameter, given[index], leniency) : !parameter.default_value)
+      return false;
   }
   return true;
 }
@@ -55,9 +64,10 @@ std::vector<const Operator*> candidates(const Node& node) {
 
 const Operator* select(const Node& node, const std::vector<Type>& given) {
   const std::vector<const Operator*> overloads = candidates(node);
-  for (const bool exactly : {true, false}) {
+  using enum Leniency;
+  for (const Leniency leniency : {kExact, kDefaultsAndConversions, kNumbersAsTensors}) {
     for (const Operator* op : overloads) {
-      if (accepts(*op, given, exactly)) return op;
+      if (accepts(*op, given, leniency)) return op;
     }
   }
   return nullptr;
@@ -81,7 +91,8 @@ DType default_float_of(const Node& node) {
 }
 
 std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs) {
-  const Operator* op = select(node, mapped(inputs, [](const Arg& arg) { return arg.erased_type(); }));
+  const Operator* op =
+      select(node, mapped(inputs, [](const Arg& arg) { return arg.erased_type(); }));
   if (!op) {
     require<Unsupported>(!candidates(node).empty(), "Fuseline lacks this operator");
     fail("no form of this operator takes these arguments; it has\n  {}",
@@ -91,7 +102,8 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
   const Schema& schema = op->schema;
   Invocation invocation{tracer, node, inputs};
   for (size_t index = inputs.size(); index < schema.arguments.size(); ++index) {
-    invocation.arguments.push_back(Arg::from(schema.arguments[index].default_value.value(), tracer));
+    invocation.arguments.push_back(
+        Arg::from(schema.arguments[index].default_value.value(), tracer));
   }
   tracer.default_float = default_float_of(node);
   const Arg result = op->body(invocation);

@@ -29,6 +29,7 @@ struct Invocation {
   Tracer& tracer;
   const Node& node;
   std::vector<Arg> arguments;
+  DType promoted = DType::kFloat32;  ///< Of an element-wise operator's operands, before widening.
 };
 
 struct Operator {

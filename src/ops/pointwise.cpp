@@ -42,6 +42,7 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
     if (roles[index] == Role::kOperand && !argument.is<None>()) operands.push_back(argument);
   }
   const DType dtype = common_dtype(operands, promotion, tracer.default_float);
+  invocation.promoted = dtype;
   const DType wide = computation_dtype(dtype);
   const Layout layout = result_layout(tensors);
 
@@ -58,14 +59,16 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
       argument = checked_cast(tracer, argument, dtype).to(wide);
     } else {
       const Sym operand = argument.as_tensor(tracer);
-      const bool stays_wide = promotion & kWideScalar && index == 1 && operand.layout().numel() == 1;
+      const bool stays_wide =
+          promotion & kWideScalar && index == 1 && operand.layout().numel() == 1;
       argument = (stays_wide ? operand : operand.to(dtype)).to(wide);
     }
   }
 
   Sym result = body(invocation).tensor();
   const DType result_dtype = result.dtype() == wide ? dtype : result.dtype();
-  const bool is_new = !any_of(tensors, [&](const Sym& input) { return input.shares_storage(result); });
+  const bool is_new =
+      !any_of(tensors, [&](const Sym& input) { return input.shares_storage(result); });
   if (is_new && !result.literal() && result.dtype() == result_dtype && result.layout() == layout) {
     return result;
   }
@@ -74,11 +77,13 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
 
 bool fits(const Scalar& value, DType dtype) {
   if (dtype == DType::kBool) return true;
-  if (is_floating(dtype)) return !std::isfinite(value.real()) || std::isfinite(value.to(dtype).real());
+  if (is_floating(dtype))
+    return !std::isfinite(value.real()) || std::isfinite(value.to(dtype).real());
   const int64_t highest = Scalar::highest(dtype).integer();
   const int64_t lowest = Scalar::lowest(dtype).integer();
   if (is_floating(value.dtype())) {
-    return value.real() >= static_cast<double>(lowest) && value.real() <= static_cast<double>(highest);
+    return value.real() >= static_cast<double>(lowest) &&
+           value.real() <= static_cast<double>(highest);
   }
   // A negative integer wraps around in an unsigned dtype.
   return value.integer() <= highest && value.integer() >= (is_unsigned(dtype) ? -highest : lowest);

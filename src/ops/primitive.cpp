@@ -9,17 +9,17 @@ namespace {
 using Kind = Primitive::Kind;
 
 constexpr ScalarOpInfo kScalarOps[] = {
-    {"cast", 1, 1},    {"where", 3, 1},      {"fma", 3, 1},         {"add", 2, 1},
-    {"sub", 2, 1},     {"mul", 2, 1},        {"div", 2, 8},         {"rem", 2, 100},
-    {"maximum", 2, 2}, {"minimum", 2, 2},    {"larger", 2, 1},      {"smaller", 2, 1},
-    {"and", 2, 1},     {"or", 2, 1},         {"xor", 2, 1},         {"shift_left", 2, 2},
-    {"shift_right", 2, 2}, {"copysign", 2, 1}, {"equal", 2, 1},     {"not_equal", 2, 1},
-    {"less", 2, 1},    {"less_equal", 2, 1}, {"neg", 1, 1},         {"abs", 1, 1},
-    {"floor", 1, 1},   {"ceil", 1, 1},       {"trunc", 1, 1},       {"round", 1, 1},
-    {"sqrt", 1, 8},    {"exp", 1, 14},       {"expm1", 1, 18},      {"log", 1, 20},
-    {"log2", 1, 70},   {"log10", 1, 70},     {"log1p", 1, 35},      {"tanh", 1, 25},
-    {"erf", 1, 30},    {"erfc", 1, 200},     {"sin", 1, 25},        {"cos", 1, 25},
-    {"tan", 1, 35},    {"atan2", 2, 35},     {"pow", 2, 120},
+    {"cast", 1, 1},        {"where", 3, 1},      {"fma", 3, 1},    {"add", 2, 1},
+    {"sub", 2, 1},         {"mul", 2, 1},        {"div", 2, 8},    {"rem", 2, 100},
+    {"maximum", 2, 2},     {"minimum", 2, 2},    {"larger", 2, 1}, {"smaller", 2, 1},
+    {"and", 2, 1},         {"or", 2, 1},         {"xor", 2, 1},    {"shift_left", 2, 2},
+    {"shift_right", 2, 2}, {"copysign", 2, 1},   {"equal", 2, 1},  {"not_equal", 2, 1},
+    {"less", 2, 1},        {"less_equal", 2, 1}, {"neg", 1, 1},    {"abs", 1, 1},
+    {"floor", 1, 1},       {"ceil", 1, 1},       {"trunc", 1, 1},  {"round", 1, 1},
+    {"sqrt", 1, 8},        {"exp", 1, 14},       {"expm1", 1, 18}, {"log", 1, 20},
+    {"log2", 1, 70},       {"log10", 1, 70},     {"log1p", 1, 35}, {"sigmoid", 1, 22},
+    {"tanh", 1, 25},       {"erf", 1, 30},       {"erfc", 1, 200}, {"sin", 1, 25},
+    {"cos", 1, 25},        {"tan", 1, 35},       {"atan2", 2, 35}, {"pow", 2, 120},
 };
 static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 

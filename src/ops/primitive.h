@@ -48,6 +48,7 @@ enum class ScalarOp : uint8_t {
   kLog2,
   kLog10,
   kLog1p,
+  kSigmoid,
   kTanh,
   kErf,
   kErfc,

@@ -58,7 +58,8 @@ Layout preserved_layout(const Layout& layout) {
 }
 
 Layout suggested_layout(const std::vector<Sym>& sources, const Shape& sizes) {
-  const bool channels_last = all_of(sources, [](const Sym& source) { return looks_channels_last(source.layout()); });
+  const bool channels_last =
+      all_of(sources, [](const Sym& source) { return looks_channels_last(source.layout()); });
   return channels_last ? Layout::channels_last(sizes) : Layout::row_major(sizes);
 }
 
@@ -90,8 +91,8 @@ Sym Sym::expand(const Shape& new_sizes) const {
   Layout result{new_sizes, Shape(new_sizes.size()), layout_.offset};
   for (int64_t dim = 0; dim < rank(); ++dim) {
     const IntExpr& size = sizes()[dim];
-    if (added >= 0 && (size == 1 ? new_sizes[dim + added] == 1
-                                 : decide_equal(size, new_sizes[dim + added]))) {
+    if (added >= 0 &&
+        (size == 1 ? new_sizes[dim + added] == 1 : decide_equal(size, new_sizes[dim + added]))) {
       result.strides[dim + added] = layout_.strides[dim];
     } else if (added < 0 || !decide_equal(size, 1)) {
       fail("cannot expand the sizes {} to {}", to_string(sizes()), to_string(new_sizes));
@@ -196,9 +197,14 @@ Sym concatenate(const std::vector<Sym>& parts, int64_t dim) {
   const Sym& first = parts.front();
   Shape sizes = first.sizes();
   sizes[dim] = 0;
-  for (const Sym& part : parts) sizes[dim] += part.size(dim);
+  for (const Sym& part : parts) {
+    if (part.rank() != first.rank())
+      fail("{} and {} differ in their number of dimensions", first.str(), part.str());
+    sizes[dim] += part.size(dim);
+  }
 
-  return first.tracer().emit({.kind = Kind::kCat, .dims = {dim}}, parts, first.dtype(), suggested_layout(parts, sizes));
+  return first.tracer().emit({.kind = Kind::kCat, .dims = {dim}}, parts, first.dtype(),
+                             suggested_layout(parts, sizes));
 }
 
 Sym positions(const Sym& x, int64_t dim) {

@@ -35,10 +35,10 @@ void Table::insert_in_place(const Operator& functional) {
   if (schema.text.compare(open, kSelf.size(), kSelf) != 0) return;
 
   const size_t rest = open + kSelf.size();
-  const std::string text = fmt::format(
-      "{}{}{}(Tensor(a!) self{}-> Tensor(a!)", in_place_name(schema.name),
-      schema.overload.empty() ? "" : ".", schema.overload,
-      schema.text.substr(rest, schema.text.rfind("->") - rest));
+  const std::string text =
+      fmt::format("{}{}{}(Tensor(a!) self{}-> Tensor(a!)", in_place_name(schema.name),
+                  schema.overload.empty() ? "" : ".", schema.overload,
+                  schema.text.substr(rest, schema.text.rfind("->") - rest));
   const auto body = [compute = functional.body](Invocation& invocation) {
     const Sym self = invocation.arguments[0].tensor();
     const Sym result = compute(invocation).tensor();

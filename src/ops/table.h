@@ -133,7 +133,10 @@ class Table {
 
   template <class Result, class... Parameters>
   static std::vector<Role> roles_of(Result (*)(Parameters...)) {
-    return {role_of<std::decay_t<Parameters>>()...};
+    std::vector<Role> roles{role_of<std::decay_t<Parameters>>()...};
+    // The invocation itself, which is no argument, can only come last.
+    if ((std::is_same_v<std::decay_t<Parameters>, Invocation> || ...)) roles.pop_back();
+    return roles;
   }
 
   void insert(std::string_view schemas, const Body& body, Traits traits);

@@ -22,7 +22,8 @@ bool is_valid_map(ScalarOp op, const Operands& operands, DType dtype, const Shap
   const DType common = operands.back().dtype();
   for (size_t index = 0; index < operands.size(); ++index) {
     const Sym& operand = operands[index];
-    if (operand.dtype() != (op == ScalarOp::kWhere && index == 0 ? DType::kBool : common)) return false;
+    if (operand.dtype() != (op == ScalarOp::kWhere && index == 0 ? DType::kBool : common))
+      return false;
     if (operand.rank() > 0 && operand.sizes() != sizes) return false;
   }
   return is_defined(op, common) &&
@@ -68,7 +69,8 @@ bool is_valid_matmul(const Sym& a, const Sym& b, DType dtype, const Shape& sizes
   return rank >= 2 && a.rank() == rank && b.rank() == rank && a.dtype() == dtype &&
          computation_dtype(b.dtype()) == dtype && is_defined(ScalarOp::kFma, dtype) &&
          with_size(a.sizes(), rank - 1, b.size(-1)) == sizes &&
-         with_size(b.sizes(), rank - 2, a.size(-2)) == sizes && decide_equal(a.size(-1), b.size(-2));
+         with_size(b.sizes(), rank - 2, a.size(-2)) == sizes &&
+         decide_equal(a.size(-1), b.size(-2));
 }
 
 bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
@@ -82,7 +84,8 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
     case Kind::kCat: return count > 0 && is_valid_cat(primitive.dims[0], operands, dtype, sizes);
     case Kind::kGather: return is_valid_gather(operands, dtype, sizes);
     case Kind::kReduce: return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
-    case Kind::kMatmul: return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
+    case Kind::kMatmul:
+      return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
     case Kind::kWrite:
       return count == 2 && operands[0].dtype() == operands[1].dtype() &&
              operands[0].sizes() == operands[1].sizes();
@@ -119,7 +122,8 @@ Sym Tracer::iota(const IntExpr& count) {
 }
 
 Scalar Tracer::read(const Sym& /*tensor*/) {
-  fail<Undecided>("reading a tensor's value into a number does not compile; the interpreter runs it");
+  fail<Undecided>(
+      "reading a tensor's value into a number does not compile; the interpreter runs it");
 }
 
 void Tracer::pin_floats(uint64_t /*inputs*/) { fail<Undecided>("a float input is not known"); }

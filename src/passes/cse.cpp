@@ -41,11 +41,11 @@ struct Hash {
 
 struct Equal {
   bool operator()(const Node* a, const Node* b) const {
-    return a == b ||
-           (a->kind == b->kind && a->inputs() == b->inputs() &&
-            a->outputs().size() == b->outputs().size() &&
-            std::ranges::equal(a->attributes, b->attributes, same_attribute) &&
-            (a->outputs().empty() || a->output()->type == b->output()->type || !depends_on_type(*a)));
+    return a == b || (a->kind == b->kind && a->inputs() == b->inputs() &&
+                      a->outputs().size() == b->outputs().size() &&
+                      std::ranges::equal(a->attributes, b->attributes, same_attribute) &&
+                      (a->outputs().empty() || a->output()->type == b->output()->type ||
+                       !depends_on_type(*a)));
   }
 };
 

@@ -19,13 +19,16 @@ void require_compilable(const Graph& graph) {
     if (!first) first = node;
   }
   if (first) {
-    fail<Unsupported>("cannot compile {}: control flow and in-place operators run only in the interpreter{}",
-                      join(refused, std::identity()), whereabouts(first->source));
+    fail<Unsupported>(
+        "cannot compile {}: control flow and in-place operators run only in the interpreter{}",
+        join(refused, std::identity()), whereabouts(first->source));
   }
 }
 
 Sym Decomposer::tensor_input(DType dtype, const Layout& layout) {
-  return Sym({.tracer = this, .dtype = dtype, .layout = layout,
+  return Sym({.tracer = this,
+              .dtype = dtype,
+              .layout = layout,
               .value = primitives.add_input(Type::tensor(dtype, layout))});
 }
 
@@ -35,14 +38,18 @@ Real Decomposer::float_input(double value) {
 
 Sym Decomposer::constant(const Tensor& tensor) {
   Node* node = primitives.body().append(primitives.create_constant(tensor));
-  return Sym({.tracer = this, .dtype = tensor.dtype(), .layout = Layout::of(tensor),
-              .value = node->output(), .tensor = tensor});
+  return Sym({.tracer = this,
+              .dtype = tensor.dtype(),
+              .layout = Layout::of(tensor),
+              .value = node->output(),
+              .tensor = tensor});
 }
 
 Value* Decomposer::value_of(const Sym& tensor) {
   const Storage& storage = tensor.storage();
   if (tensor.layout() == storage.layout) return storage.value;
-  Node* view = primitives.create(kView, {storage.value}, {Type::tensor(tensor.dtype(), tensor.layout())});
+  Node* view =
+      primitives.create(kView, {storage.value}, {Type::tensor(tensor.dtype(), tensor.layout())});
   const IntExpr& offset = tensor.layout().offset;
   view->attributes.push_back({"offset", offset});
   if (offset.is_constant()) view->attributes[0].value = Datum(offset.constant_term());
@@ -53,7 +60,8 @@ void Decomposer::perform(const Primitive& primitive, const std::vector<Sym>& ope
                          Storage& result) {
   require<Unsupported>(primitive.kind != Primitive::Kind::kWrite, "a write does not compile");
   const auto inputs = mapped(operands, [&](const Sym& operand) { return value_of(operand); });
-  Node* node = primitives.create(primitive.node_kind(), inputs, {Type::tensor(result.dtype, result.layout)});
+  Node* node =
+      primitives.create(primitive.node_kind(), inputs, {Type::tensor(result.dtype, result.layout)});
   node->attributes = primitive.attributes();
   result.value = primitives.body().append(node)->output();
 
@@ -89,7 +97,8 @@ Arg Decomposer::publish(const Arg& result) {
 std::vector<Arg> Decomposer::run(const Graph& graph, const std::vector<Arg>& arguments) {
   std::vector<Arg> values(graph.value_count());
   const auto define = [&](const std::vector<Value*>& outputs, const std::vector<Arg>& results) {
-    for (size_t index = 0; index < outputs.size(); ++index) values[outputs[index]->id()] = results[index];
+    for (size_t index = 0; index < outputs.size(); ++index)
+      values[outputs[index]->id()] = results[index];
   };
   const auto read = [&](const Value* value) { return values[value->id()]; };
 

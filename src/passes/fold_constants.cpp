@@ -16,7 +16,8 @@ namespace {
 constexpr int64_t kFreeElements = 1 << 14;
 
 std::vector<Arg> invoke_on(Tracer& tracer, const Node& node, const std::vector<Datum>& inputs) {
-  return invoke(tracer, node, mapped(inputs, [&](const Datum& input) { return Arg::from(input, tracer); }));
+  return invoke(tracer, node,
+                mapped(inputs, [&](const Datum& input) { return Arg::from(input, tracer); }));
 }
 
 std::optional<std::vector<Datum>> evaluate(const Node& node, const std::vector<Datum>& inputs) {

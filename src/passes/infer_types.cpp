@@ -29,7 +29,8 @@ class Inference {
     const TensorType& details = type.details();
     const std::optional<DType> dtype = details.dtype();
     const std::optional<Layout> layout = details.layout();
-    if (!dtype || !layout || !(details.device.empty() || details.device == "cpu")) return std::nullopt;
+    if (!dtype || !layout || !(details.device.empty() || details.device == "cpu"))
+      return std::nullopt;
     check_sizes(layout->sizes);
     return tracer_.input(*dtype, *layout);
   }

@@ -26,7 +26,8 @@ class Mover {
     Node& cat = *tensors[0]->node();
     if (!has_trait(cat, kConcatenates) || cat.owner() != node.owner()) return false;
     Node& list = *cat.inputs()[0]->node();
-    if (list.kind != kListConstruct || !aliases_.is_pure(cat) || !aliases_.is_pure(node)) return false;
+    if (list.kind != kListConstruct || !aliases_.is_pure(cat) || !aliases_.is_pure(node))
+      return false;
     if (!has_one_dtype(list)) return false;
 
     move(node, cat, list);
@@ -38,8 +39,8 @@ class Mover {
     const auto dtype = [](const Value* part) { return part->type.details().dtype_name; };
     return made_here_.contains(&list) ||
            (!list.inputs().empty() && all_of(list.inputs(), [&](const Value* part) {
-              return !dtype(part).empty() && dtype(part) == dtype(list.inputs()[0]);
-            }));
+             return !dtype(part).empty() && dtype(part) == dtype(list.inputs()[0]);
+           }));
   }
 
   /// A copy of `model` just before `position`, with `replacement` for its input `replaced`.
@@ -57,8 +58,10 @@ class Mover {
     const std::string& dtype = node.output()->type.details().dtype_name;
     const auto parts = mapped(list.inputs(), [&](Value* part) {
       const TensorType& old = part->type.details();
-      const Type type = dtype.empty() ? Type::tensor()
-                                      : Type::tensor({.dtype_name = dtype, .sizes = old.sizes, .device = old.device});
+      const Type type =
+          dtype.empty()
+              ? Type::tensor()
+              : Type::tensor({.dtype_name = dtype, .sizes = old.sizes, .device = old.device});
       return copy(node, cat.output(), part, type, node);
     });
     Node* new_list = graph_.create(kListConstruct, parts, {Type::list(Type::tensor())});

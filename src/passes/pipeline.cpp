@@ -21,8 +21,12 @@ bool optimize(Graph& graph) {
 
 std::span<const NamedPass> all() {
   static constexpr NamedPass kPasses[] = {
-      {"infer_types", infer_types},         {"fold_constants", fold_constants}, {"cse", cse}, {"dce", dce},
-      {"move_across_cat", move_across_cat}, {"optimize", optimize},
+      {"infer_types", infer_types},
+      {"fold_constants", fold_constants},
+      {"cse", cse},
+      {"dce", dce},
+      {"move_across_cat", move_across_cat},
+      {"optimize", optimize},
   };
   return kPasses;
 }

@@ -26,7 +26,7 @@ std::string read_file(const std::string& path) {
   if (!file) fail("cannot read {}: {}", path, std::strerror(errno));
 
   std::string bytes;
-  struct stat status {};
+  struct stat status{};
   if (fstat(fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode)) {
     bytes.reserve(status.st_size);
   }

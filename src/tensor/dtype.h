@@ -49,7 +49,7 @@ constexpr std::string_view name_of(DType dtype) { return info(dtype).name; }
 
 /// The dtype whose `field` is `value`, as in `find_dtype(&DTypeInfo::ir_name, "Float")`.
 template <class Field, class T>
-constexpr std::optional<DType> find_dtype(Field DTypeInfo::*field, const T& value) {
+constexpr std::optional<DType> find_dtype(Field DTypeInfo::* field, const T& value) {
   for (const DTypeInfo& entry : kDTypes) {
     if (entry.*field == value) return entry.dtype;
   }

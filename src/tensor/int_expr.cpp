@@ -36,8 +36,9 @@ int64_t bound_sum(int64_t a, int64_t b, int64_t unbounded) {
 }
 
 Range range_product(Range a, Range b) {
-  const auto [low, high] = std::minmax({bound_product(a.low, b.low), bound_product(a.low, b.high),
-                                        bound_product(a.high, b.low), bound_product(a.high, b.high)});
+  const auto [low, high] =
+      std::minmax({bound_product(a.low, b.low), bound_product(a.low, b.high),
+                   bound_product(a.high, b.low), bound_product(a.high, b.high)});
   return {low, high};
 }
 
@@ -66,8 +67,10 @@ std::vector<IntExpr> leaves(const IntExpr& expr, Atom::Kind kind) {
 
 std::string atom_text(const Atom& atom) {
   switch (atom.kind) {
-    case Atom::Kind::kQuotient: return fmt::format("div({}, {})", atom.left.str(), atom.right.str());
-    case Atom::Kind::kRemainder: return fmt::format("mod({}, {})", atom.left.str(), atom.right.str());
+    case Atom::Kind::kQuotient:
+      return fmt::format("div({}, {})", atom.left.str(), atom.right.str());
+    case Atom::Kind::kRemainder:
+      return fmt::format("mod({}, {})", atom.left.str(), atom.right.str());
     case Atom::Kind::kMinimum: return fmt::format("min({}, {})", atom.left.str(), atom.right.str());
     default: return atom.name;
   }
@@ -149,7 +152,8 @@ Range IntExpr::range() const {
   for (const Term& term : terms()) {
     Range part{term.coefficient, term.coefficient};
     for (const AtomPtr& factor : term.factors) part = range_product(part, factor->range);
-    total = {bound_sum(total.low, part.low, INT64_MIN), bound_sum(total.high, part.high, INT64_MAX)};
+    total = {bound_sum(total.low, part.low, INT64_MIN),
+             bound_sum(total.high, part.high, INT64_MAX)};
   }
   return total;
 }

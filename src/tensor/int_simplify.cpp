@@ -92,8 +92,9 @@ Split divide(const IntExpr& a, const IntExpr& b) {
   }
 
   const int64_t most = b.range().high;
-  Split result{make_atom(Atom::Kind::kQuotient, quotients, rest, b),
-               make_atom(Atom::Kind::kRemainder, {0, most == INT64_MAX ? most : most - 1}, rest, b)};
+  Split result{
+      make_atom(Atom::Kind::kQuotient, quotients, rest, b),
+      make_atom(Atom::Kind::kRemainder, {0, most == INT64_MAX ? most : most - 1}, rest, b)};
   if (const Atom* inner = rest.atom(); inner && b.is_constant() && inner->right.is_constant()) {
     if (inner->kind == Atom::Kind::kQuotient) {
       result.quotient = floor_div(inner->left, inner->right * b);

@@ -126,7 +126,8 @@ std::optional<Layout> Layout::reshaped(const Shape& new_sizes) const {
       run *= sizes[dim];
     }
     IntExpr used = 1;
-    for (; next >= 0 && (new_sizes[next] == 1 || (used != run && dim < 0) || decide_less(used, run));
+    for (;
+         next >= 0 && (new_sizes[next] == 1 || (used != run && dim < 0) || decide_less(used, run));
          --next) {
       result.strides[next] = used * step;
       used *= new_sizes[next];
@@ -137,7 +138,8 @@ std::optional<Layout> Layout::reshaped(const Shape& new_sizes) const {
 }
 
 void check_sizes(const Shape& sizes) {
-  count_elements(mapped(sizes, [](const IntExpr& size) { return size.is_constant() ? size.constant_term() : 1; }));
+  count_elements(mapped(
+      sizes, [](const IntExpr& size) { return size.is_constant() ? size.constant_term() : 1; }));
 }
 
 Layout elementwise_layout(const std::vector<Layout>& operands) {

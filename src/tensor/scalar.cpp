@@ -24,8 +24,8 @@ struct HalfFormat {
   double decode(uint16_t bits) const {
     const int magnitude = bits & 0x7FFF;
     const int steps = std::max((magnitude >> fraction_bits) - 1, 0);
-    double value = std::ldexp(magnitude - (steps << fraction_bits),
-                              least_exponent() + steps - fraction_bits);
+    double value =
+        std::ldexp(magnitude - (steps << fraction_bits), least_exponent() + steps - fraction_bits);
     if (magnitude >= infinity()) value = magnitude == infinity() ? kInfinity : std::nan("");
     return bits & 0x8000 ? -value : value;
   }
@@ -36,7 +36,8 @@ struct HalfFormat {
     if (std::isinf(value)) return sign | infinity();
     const int exponent = std::max(std::ilogb(value), least_exponent());
     const double units = std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent));
-    const int magnitude = ((exponent - least_exponent()) << fraction_bits) + static_cast<int>(units);
+    const int magnitude =
+        ((exponent - least_exponent()) << fraction_bits) + static_cast<int>(units);
     return sign | std::min(magnitude, infinity());
   }
 };

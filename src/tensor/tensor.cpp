@@ -51,8 +51,10 @@ Dims row_major_strides(const Dims& sizes) {
 }
 
 std::shared_ptr<void> allocate_elements(DType dtype, int64_t count) {
-  require<ExecutionError>(count >= 0 && count <= kMaxElements, "a tensor of {} elements is too large", count);
-  return {BufferPool::for_tensors().take(count * size_of(dtype)), [](void* block) { BufferPool::for_tensors().give_back(block); }};
+  require<ExecutionError>(count >= 0 && count <= kMaxElements,
+                          "a tensor of {} elements is too large", count);
+  return {BufferPool::for_tensors().take(count * size_of(dtype)),
+          [](void* block) { BufferPool::for_tensors().give_back(block); }};
 }
 
 Tensor::Tensor(DType dtype, Dims sizes, Dims strides, void* data, std::shared_ptr<void> owner)

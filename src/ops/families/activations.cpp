@@ -11,8 +11,6 @@ using std::numbers::sqrt2;
 constexpr double kSeluAlpha = 1.6732632423543772;
 constexpr double kSeluScale = 1.0507009873554805;
 
-Sym scaled(const Sym& x, const Sym& factor) { return is_literal(factor, 1) ? x : x * factor; }
-
 Sym elu(const Sym& x, const Coefficient& alpha, const Coefficient& scale,
         const Coefficient& input_scale) {
   const Sym negative = scaled(expm1(scaled(x, input_scale)), scaled(alpha, scale));
@@ -33,7 +31,8 @@ Sym glu(const Sym& x, int64_t dim) {
   const IntExpr half = floor_div(x.size(dim), 2);
   require(is_floating(x.dtype()) && decide_equal(half * 2, x.size(dim)),
           "it needs a floating-point tensor whose dimension has an even size");
-  return (x.narrow(dim, 0, half).widened() * sigmoid(x.narrow(dim, half, half).widened())).to(x.dtype());
+  return (x.narrow(dim, 0, half).widened() * sigmoid(x.narrow(dim, half, half).widened()))
+      .to(x.dtype());
 }
 
 Sym prelu(const Sym& x, const Sym& weight) {
@@ -59,12 +58,14 @@ void add_activations(Table& table) {
   table.pointwise(unary("relu"), kNotBool, [](const Sym& x) { return larger(0, x); });
   table.pointwise(unary("relu6"), kNotBool, [](const Sym& x) { return clamp(x, 0, 6); });
   table.pointwise(unary("sigmoid special_expit"), kFloat, sigmoid);
-  table.pointwise(unary("silu"), kOnlyFloat, [](const Sym& x) { return x / (1 + exp(-x)); });
+  table.pointwise(unary("silu"), kOnlyFloat, [](const Sym& x) { return x * sigmoid(x); });
   table.pointwise(unary("mish"), kOnlyFloat, [](const Sym& x) { return x * tanh(log1p(exp(x))); });
   table.pointwise(unary("log_sigmoid"), kOnlyFloat,
                   [](const Sym& x) { return smaller(0, x) - log1p(exp(-abs(x))); });
-  table.pointwise(unary("hardsigmoid"), kOnlyFloat, [](const Sym& x) { return clamp(x + 3, 0, 6) / 6; });
-  table.pointwise(unary("hardswish"), kOnlyFloat, [](const Sym& x) { return x * clamp(x + 3, 0, 6) / 6; });
+  table.pointwise(unary("hardsigmoid"), kOnlyFloat,
+                  [](const Sym& x) { return clamp(x + 3, 0, 6) / 6; });
+  table.pointwise(unary("hardswish"), kOnlyFloat,
+                  [](const Sym& x) { return x * clamp(x + 3, 0, 6) / 6; });
   table.pointwise("aten::gelu(Tensor self, *, str approximate='none') -> Tensor", kOnlyFloat, gelu);
 
   table.pointwise(
@@ -78,15 +79,17 @@ void add_activations(Table& table) {
                     require(!is_literal(alpha, 0), "alpha cannot be 0");
                     return elu(x, alpha, {x.like(1)}, {1 / alpha});
                   });
-  table.pointwise("aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor", kOnlyFloat,
-                  [](const Sym& x, const Coefficient& slope) { return where(x > 0, x, x * slope); });
+  table.pointwise(
+      "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor", kOnlyFloat,
+      [](const Sym& x, const Coefficient& slope) { return where(x > 0, x, x * slope); });
   table.pointwise("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
                   kNotBool, [](const Sym& x, const Coefficient& low, const Coefficient& high) {
                     return clamp(x, low, high);
                   });
   table.pointwise("aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
                   kOnlyFloat, softplus);
-  table.pointwise("aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor", kNotBool,
+  table.pointwise("aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
+                  kNotBool,
                   [](const Sym& x, const Coefficient& threshold, const Coefficient& value) {
                     return where(x <= threshold, value, x);
                   });

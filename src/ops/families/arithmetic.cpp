@@ -40,7 +40,8 @@ Sym floor_divide(const Sym& a, const Sym& b) {
   return where(equal(b, 0), quotient, where(equal(nearly, 0), copysign(0, quotient), whole));
 }
 
-Sym divide(const Sym& a, const Sym& b, const std::optional<std::string>& mode) {
+Sym divide(const Sym& a, const Sym& b, const std::optional<std::string>& mode,
+           const Invocation& call) {
   if (!mode) {
     const DType dtype = is_floating(a.dtype()) ? a.dtype() : a.tracer().default_float;
     return (a.to(dtype).widened() / b.to(dtype).widened()).to(dtype);
@@ -48,7 +49,9 @@ Sym divide(const Sym& a, const Sym& b, const std::optional<std::string>& mode) {
   require(a.dtype() != DType::kBool, "it is not defined for bool");
   if (*mode == "floor") return floor_divide(a, b);
   require(*mode == "trunc", "the rounding mode must be None, 'trunc' or 'floor'");
-  return is_floating(a.dtype()) ? trunc(a / b) : a / b;
+  if (!is_floating(a.dtype())) return a / b;
+  // Unless it divides by one number, eager rounds the quotient to a 16-bit float first.
+  return trunc(b.layout().numel() == 1 ? a / b : (a / b).to(call.promoted).widened());
 }
 
 Sym multiply_out(const Sym& x, int64_t exponent) {
@@ -120,13 +123,14 @@ void add_bitwise(Table& table) {
 }  // namespace
 
 void add_arithmetic(Table& table) {
-  table.pointwise(with_alpha("add"), kAnyType, [](const Sym& a, const Sym& b, const Coefficient& alpha) {
-    return add_scaled(a, b, alpha);
-  });
+  table.pointwise(
+      with_alpha("add"), kAnyType,
+      [](const Sym& a, const Sym& b, const Coefficient& alpha) { return add_scaled(a, b, alpha); });
   table.pointwise(with_alpha("sub subtract"), kNoBoolOperand, subtract);
-  table.pointwise(with_alpha("rsub"), kNoBoolOperand,
-                  [](const Sym& a, const Sym& b, const Coefficient& alpha) { return subtract(b, a, alpha); });
-  table.pointwise(with_tensor_or_scalar("mul multiply"), kWideScalar, binary_body<kMul>);
+  table.pointwise(
+      with_alpha("rsub"), kNoBoolOperand,
+      [](const Sym& a, const Sym& b, const Coefficient& alpha) { return subtract(b, a, alpha); });
+  table.pointwise(with_tensor_or_scalar("mul multiply"), kWideScalar, scaled);
   table.pointwise(with_tensor_or_scalar("div divide true_divide"), kFloat | kWideScalar,
                   binary_body<kDiv>);
   table.pointwise(

@@ -24,7 +24,8 @@ Sym masked(const Sym& scores, const Sym& mask, DType dtype) {
 }
 
 /// Eager's fused kernel lays the result out like the query; its general path, row-major.
-bool eager_fuses(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask) {
+bool eager_fuses(const Sym& query, const Sym& key, const Sym& value,
+                 const std::optional<Sym>& mask) {
   const auto suits = [&](const Sym& x) {
     return x.rank() == 4 && x.layout().strides[3] == 1 && x.size(0) == query.size(0) &&
            x.size(1) == query.size(1) && x.size(3) == query.size(3);
@@ -47,7 +48,8 @@ Sym attention(const Sym& query, Sym key, Sym value, const std::optional<Sym>& ma
   }
 
   Sym scores = matmul(query, key.transpose(-2, -1));
-  scores = scores * (scale ? scale->to(scores.dtype()) : scores.like(1 / std::sqrt(pin(query.size(-1)))));
+  scores = scores *
+           (scale ? scale->to(scores.dtype()) : scores.like(1 / std::sqrt(pin(query.size(-1)))));
   if (causal) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -INFINITY);
   if (mask) scores = masked(scores, *mask, dtype);
 

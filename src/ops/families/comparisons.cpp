@@ -74,9 +74,12 @@ void add_comparisons(Table& table) {
 
   table.pointwise(unary("isnan"), kAnyType, isnan);
   table.pointwise(unary("isinf"), kAnyType, is_infinite);
-  table.pointwise(unary("isposinf"), kAnyType, [](const Sym& x) { return is_infinite(x) & (x > 0); });
-  table.pointwise(unary("isneginf"), kAnyType, [](const Sym& x) { return is_infinite(x) & (x < 0); });
-  table.pointwise(unary("isfinite"), kAnyType, [](const Sym& x) { return !(isnan(x) | is_infinite(x)); });
+  table.pointwise(unary("isposinf"), kAnyType,
+                  [](const Sym& x) { return is_infinite(x) & (x > 0); });
+  table.pointwise(unary("isneginf"), kAnyType,
+                  [](const Sym& x) { return is_infinite(x) & (x < 0); });
+  table.pointwise(unary("isfinite"), kAnyType,
+                  [](const Sym& x) { return !(isnan(x) | is_infinite(x)); });
   table.pointwise(unary("signbit"), kAnyType,
                   [](const Sym& x) { return (is_floating(x.dtype()) ? copysign(1, x) : x) < 0; });
 
@@ -105,7 +108,9 @@ void add_comparisons(Table& table) {
       "aten::where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor "
       "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor "
       "aten::where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor",
-      kAnyType, [](const Condition& condition, const Sym& a, const Sym& b) { return where(condition, a, b); });
+      kAnyType, [](const Condition& condition, const Sym& a, const Sym& b) {
+        return where(condition, a, b);
+      });
   table.add(
       "aten::masked_fill.Scalar(Tensor self, Tensor mask, Scalar value) -> Tensor "
       "aten::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor",

@@ -13,7 +13,8 @@ Arg item_at(const Arg& sequence, int64_t index) {
 
 bool is_same(const Arg& a, const Arg& b) {
   if (a.is<None>() || b.is<None>()) return a.is<None>() && b.is<None>();
-  require<Unsupported>(a.is<bool>() && b.is<bool>(), "only None and bools can be compared by identity");
+  require<Unsupported>(a.is<bool>() && b.is<bool>(),
+                       "only None and bools can be compared by identity");
   return a.integer() == b.integer();
 }
 
@@ -25,13 +26,15 @@ int depth_of(const Arg& value) {
 }
 
 Arg within_nesting(Arg container) {
-  require(depth_of(container) <= kMaxNesting, "containers are nested more than {} deep", kMaxNesting);
+  require(depth_of(container) <= kMaxNesting, "containers are nested more than {} deep",
+          kMaxNesting);
   return container;
 }
 
 bool holds(const Arg& value, const Arg& list) {
-  return value.is_sequence() && (&value.items() == &list.items() ||
-         any_of(value.items(), [&](const Arg& item) { return holds(item, list); }));
+  return value.is_sequence() &&
+         (&value.items() == &list.items() ||
+          any_of(value.items(), [&](const Arg& item) { return holds(item, list); }));
 }
 
 Arg append_item(const Arg& list, const Arg& item) {
@@ -46,7 +49,8 @@ Arg append_item(const Arg& list, const Arg& item) {
 void add_containers(Table& table) {
   table.add(
       "prim::ListConstruct(...) -> t[]",
-      [](Invocation& call) { return within_nesting(Arg::list(call.arguments)); }, kMayAlias | kReadsType);
+      [](Invocation& call) { return within_nesting(Arg::list(call.arguments)); },
+      kMayAlias | kReadsType);
   table.add(
       "prim::TupleConstruct(...) -> t",
       [](Invocation& call) { return within_nesting(Arg::tuple(call.arguments)); }, kMayAlias);
@@ -54,8 +58,9 @@ void add_containers(Table& table) {
       "prim::ListUnpack(t[] list) -> ... prim::TupleUnpack(Any tup) -> ... "
       "prim::unchecked_cast(t x) -> t",
       [](const Arg& value) { return value; }, kMayAlias);
-  table.add("aten::__getitem__.t(t[](a) list, int idx) -> t(*) prim::TupleIndex(Any tup, int i) -> Any",
-            item_at, kMayAlias);
+  table.add(
+      "aten::__getitem__.t(t[](a) list, int idx) -> t(*) prim::TupleIndex(Any tup, int i) -> Any",
+      item_at, kMayAlias);
   table.add("aten::len.t(t[] a) -> int",
             [](const Arg& list) { return static_cast<int64_t>(list.items().size()); });
   table.add("aten::append.t(t[](a!) self, t(c -> *) el) -> t[](a!)", append_item);

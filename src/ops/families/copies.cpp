@@ -106,7 +106,8 @@ void add_copies(Table& table) {
       [](const Sym& x, const Sym& other) { return convert(x, other.dtype(), false, false, {}); },
       kMayAlias);
 
-  table.add("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)", copy_into);
+  table.add("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
+            copy_into);
   table.add("aten::zero_(Tensor(a!) self) -> Tensor(a!)",
             [](const Sym& x) { return write(x, x.like(0)); });
 }

@@ -26,7 +26,8 @@ Sym full(Tracer& tracer, const Shape& sizes, const Arg& value, Options options) 
 }
 
 Sym full_like(const Sym& x, const Arg& value, Options options, MemoryFormat format) {
-  return filled(x.tracer(), formatted(x.layout(), format), value, options.dtype.value_or(x.dtype()));
+  return filled(x.tracer(), formatted(x.layout(), format), value,
+                options.dtype.value_or(x.dtype()));
 }
 
 Sym new_full(const Sym& x, const Shape& sizes, const Arg& value, Options options) {
@@ -112,9 +113,10 @@ void add_factories(Table& table) {
             [](Tracer& tracer, const Shape& sizes, Options options, MemoryFormat format) {
               return full_like(full(tracer, sizes, 0.0, options), 0.0, options, format);
             });
-  table.add(factory("scalar_tensor", "Scalar s"), [](Tracer& tracer, const Arg& value, Options options) {
-    return filled(tracer, {}, value, options.dtype.value_or(tracer.default_float));
-  });
+  table.add(factory("scalar_tensor", "Scalar s"),
+            [](Tracer& tracer, const Arg& value, Options options) {
+              return filled(tracer, {}, value, options.dtype.value_or(tracer.default_float));
+            });
   table.add(
       "aten::fill.Scalar(Tensor self, Scalar value) -> Tensor "
       "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor",

@@ -19,12 +19,14 @@ Sym gather_from(const Sym& x, Layout start, const Dims& dims, const std::vector<
   }
   std::vector<Sym> operands{x.view(std::move(start))};
   append(operands, indices);
-  return x.tracer().emit({.kind = Primitive::Kind::kGather, .wraps = wraps}, operands, x.dtype(), result);
+  return x.tracer().emit({.kind = Primitive::Kind::kGather, .wraps = wraps}, operands, x.dtype(),
+                         result);
 }
 
 /// NumPy's advanced indexing: `dims` give way to the broadcast sizes of `indices`, in their place
 /// if they are neighbours and else at the front.
-Sym take_along(const Sym& x, const Dims& dims, std::vector<Sym> indices, bool wraps, bool row_major) {
+Sym take_along(const Sym& x, const Dims& dims, std::vector<Sym> indices, bool wraps,
+               bool row_major) {
   Shape picked;
   for (const Sym& index : indices) picked = broadcast_sizes(picked, index.sizes());
   const int64_t place = dims.back() - dims.front() + 1 == std::ssize(dims) ? dims.front() : 0;
@@ -65,7 +67,8 @@ Sym with_a_dimension(const Sym& x) { return x.rank() == 0 ? x.unsqueeze(0) : x; 
 Sym index_select(const Sym& x, int64_t dim, const Sym& index) {
   require(index.rank() <= 1, "the index must have at most one dimension");
   require(x.rank() > 0 || index.layout().numel() == 1, "a scalar takes exactly one index");
-  const Sym result = take_along(with_a_dimension(x), {x.wrap(dim)}, {with_a_dimension(index)}, false, true);
+  const Sym result =
+      take_along(with_a_dimension(x), {x.wrap(dim)}, {with_a_dimension(index)}, false, true);
   return x.rank() == 0 ? result.drop({0}) : result;
 }
 
@@ -83,12 +86,14 @@ Sym gather(const Sym& x, int64_t dim, const Sym& index) {
   }
   Layout start{places.sizes(), source.layout().strides, source.layout().offset};
   start.strides[dim] = 0;
-  return gather_from(source, start, {dim}, {places}, false, Layout::row_major(places.sizes())).view(result);
+  return gather_from(source, start, {dim}, {places}, false, Layout::row_major(places.sizes()))
+      .view(result);
 }
 
 Sym take_along_dim(const Sym& x, const Sym& index, std::optional<int64_t> dim) {
   if (!dim) {
-    return take_along_dim(x.reshape({x.layout().numel()}), index.reshape({index.layout().numel()}), 0);
+    return take_along_dim(x.reshape({x.layout().numel()}), index.reshape({index.layout().numel()}),
+                          0);
   }
   require(x.rank() == index.rank() && x.rank() > 0, "the index must have the input's dimensions");
   const int64_t along = x.wrap(*dim);
@@ -103,8 +108,10 @@ Sym take_along_dim(const Sym& x, const Sym& index, std::optional<int64_t> dim) {
 void add_indexing(Table& table) {
   table.add("aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", index);
   table.add("aten::index_select(Tensor self, int dim, Tensor index) -> Tensor", index_select);
-  table.add("aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor", gather);
-  table.add("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor", take_along_dim);
+  table.add("aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
+            gather);
+  table.add("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor",
+            take_along_dim);
   table.add("aten::take(Tensor self, Tensor index) -> Tensor", [](const Sym& x, const Sym& places) {
     return take_along(x.reshape({x.layout().numel()}), {0}, {places}, true, true);
   });

@@ -15,7 +15,8 @@ Sym cat(std::vector<Sym> parts, int64_t dim) {
 
   // A tensor of the sizes [0] goes with any other.
   const Sym first = parts[0];
-  const size_t skipped = std::erase_if(parts, [](const Sym& part) { return part.sizes() == Shape{0}; });
+  const size_t skipped =
+      std::erase_if(parts, [](const Sym& part) { return part.sizes() == Shape{0}; });
   if (parts.empty()) return first.copy(dtype, Layout::row_major({0}));
   const Sym joined = concatenate(mapped(parts, [&](const Sym& part) { return part.to(dtype); }),
                                  parts[0].wrap(dim));
@@ -37,11 +38,14 @@ Sym repeated(const Sym& x, const Shape& repeats, bool whole) {
   Shape sizes;
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
     const IntExpr& stride = x.layout().strides[dim];
-    append(spread.sizes, whole ? Shape{repeats[dim], x.size(dim)} : Shape{x.size(dim), repeats[dim]});
+    append(spread.sizes,
+           whole ? Shape{repeats[dim], x.size(dim)} : Shape{x.size(dim), repeats[dim]});
     append(spread.strides, whole ? Shape{0, stride} : Shape{stride, 0});
     sizes.push_back(x.size(dim) * repeats[dim]);
   }
-  return x.view(spread).copy(x.dtype(), Layout::row_major(spread.sizes)).view(Layout::row_major(sizes));
+  return x.view(spread)
+      .copy(x.dtype(), Layout::row_major(spread.sizes))
+      .view(Layout::row_major(sizes));
 }
 
 Sym repeat(const Sym& x, const Shape& repeats) {
@@ -117,15 +121,16 @@ Sym pad(const Sym& x, const Shape& widths, const std::string& mode, const Arg& f
 
     std::vector<Sym> parts{result.narrow(dim, cut(before), length)};
     const Sym source = mode == "circular" ? parts[0] : result;
-    if (decide_less(0, before)) parts.insert(parts.begin(), margin(source, dim, before, true, mode, value));
+    if (decide_less(0, before))
+      parts.insert(parts.begin(), margin(source, dim, before, true, mode, value));
     if (decide_less(0, after)) parts.push_back(margin(source, dim, after, false, mode, value));
     grows |= parts.size() > 1;
     result = parts.size() > 1 ? concatenate(parts, dim) : parts[0];
   }
   if (mode == "circular") return result.copy(x.dtype(), Layout::row_major(result.sizes()));
   const bool is_slice = !grows && mode == "constant";
-  return result.copy(x.dtype(),
-                     is_slice ? preserved_layout(result.layout()) : suggested_layout({x}, result.sizes()));
+  return result.copy(x.dtype(), is_slice ? preserved_layout(result.layout())
+                                         : suggested_layout({x}, result.sizes()));
 }
 
 }  // namespace
@@ -138,8 +143,9 @@ Sym repeat_interleave(const Sym& x, const IntExpr& count, std::optional<int64_t>
 }
 
 void add_joining(Table& table) {
-  table.add(for_each_name("cat concat concatenate", "aten::{0}(Tensor[] tensors, int dim=0) -> Tensor"),
-            cat, kConcatenates);
+  table.add(
+      for_each_name("cat concat concatenate", "aten::{0}(Tensor[] tensors, int dim=0) -> Tensor"),
+      cat, kConcatenates);
   table.add("aten::stack(Tensor[] tensors, int dim=0) -> Tensor", stack);
   table.add("aten::vstack(Tensor[] tensors) -> Tensor", [](const std::vector<Sym>& parts) {
     return cat(mapped(parts, [](const Sym& part) { return with_rank(part, 2); }), 0);
@@ -158,7 +164,9 @@ void add_joining(Table& table) {
   table.add("aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", roll);
   table.add("aten::flip(Tensor self, int[] dims) -> Tensor", flip);
 
-  table.add("aten::pad(Tensor self, SymInt[] pad, str mode='constant', float? value=None) -> Tensor", pad);
+  table.add(
+      "aten::pad(Tensor self, SymInt[] pad, str mode='constant', float? value=None) -> Tensor",
+      pad);
   table.add("aten::constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
             [](const Sym& x, const Shape& widths, const Arg& value) {
               return pad(x, widths, "constant", value);

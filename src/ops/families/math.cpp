@@ -14,16 +14,14 @@ using std::numbers::pi;
 constexpr double kLargeExponent = 20;
 constexpr double kLargeNumber = 0x1p28;
 
-/// `e^x / 2`, without overflow on the way.
-Sym half_exp(const Sym& x) {
-  const Sym root = exp(x * 0.5);
-  return root * 0.5 * root;
-}
+/// `e^x / 2` for a large `x`, without overflow on the way. The subtraction is exact.
+Sym half_exp(const Sym& x) { return exp(x - 16) * (std::exp(16.0) / 2); }
 
 Sym sinh(const Sym& x) {
   const Sym size = abs(x);
   const Sym grown = expm1(size);
-  return copysign(where(size > kLargeExponent, half_exp(size), (grown + grown / (grown + 1)) * 0.5), x);
+  return copysign(where(size > kLargeExponent, half_exp(size), (grown + grown / (grown + 1)) * 0.5),
+                  x);
 }
 
 Sym cosh(const Sym& x) {
@@ -36,14 +34,14 @@ Sym asinh(const Sym& x) {
   const Sym size = abs(x);
   const Sym large = size > kLargeNumber;
   const Sym square = x * x;
-  const Sym logarithm = log1p(where(large, size, size + square / (1 + sqrt(1 + square))));
+  const Sym logarithm = log1p(where(large, size - 1, size + square / (1 + sqrt(1 + square))));
   return copysign(where(large, logarithm + ln2, logarithm), x);
 }
 
 Sym acosh(const Sym& x) {
   const Sym large = x > kLargeNumber;
   const Sym above = x - 1;
-  const Sym logarithm = log1p(where(large, x, above + sqrt(above * (x + 1))));
+  const Sym logarithm = log1p(where(large, above, above + sqrt(above * (x + 1))));
   return where(x < 1, NAN, where(large, logarithm + ln2, logarithm));
 }
 
@@ -87,8 +85,10 @@ void add_math(Table& table) {
   table.pointwise(unary("sin"), kFloat, unary_body<kSin>);
   table.pointwise(unary("cos"), kFloat, unary_body<kCos>);
   table.pointwise(unary("tan"), kFloat, unary_body<kTan>);
-  table.pointwise(unary("asin arcsin"), kFloat, [](const Sym& x) { return atan2(x, other_leg(x)); });
-  table.pointwise(unary("acos arccos"), kFloat, [](const Sym& x) { return atan2(other_leg(x), x); });
+  table.pointwise(unary("asin arcsin"), kFloat,
+                  [](const Sym& x) { return atan2(x, other_leg(x)); });
+  table.pointwise(unary("acos arccos"), kFloat,
+                  [](const Sym& x) { return atan2(other_leg(x), x); });
   table.pointwise(unary("atan arctan"), kFloat, [](const Sym& x) { return atan2(x, 1); });
   table.pointwise("aten::atan2(Tensor self, Tensor other) -> Tensor", kFloat, binary_body<kAtan2>);
   table.pointwise(unary("deg2rad"), kFloat, [](const Sym& x) { return x * (pi / 180); });
@@ -108,7 +108,8 @@ void add_math(Table& table) {
       "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor "
       "aten::xlogy.Scalar_Other(Tensor self, Scalar other) -> Tensor "
       "aten::xlogy.Scalar_Self(Scalar self, Tensor other) -> Tensor",
-      kFloat, [](const Sym& x, const Sym& y) { return where(equal(x, 0) & !isnan(y), 0, x * log(y)); });
+      kFloat,
+      [](const Sym& x, const Sym& y) { return where(equal(x, 0) & !isnan(y), 0, x * log(y)); });
 }
 
 }  // namespace fuseline::ops

@@ -3,7 +3,9 @@
 namespace fuseline::ops {
 namespace {
 
-Shape leading(const Sym& x, int64_t dropped) { return {x.sizes().begin(), x.sizes().end() - dropped}; }
+Shape leading(const Sym& x, int64_t dropped) {
+  return {x.sizes().begin(), x.sizes().end() - dropped};
+}
 
 Shape followed_by(Shape sizes, const Shape& more) {
   append(sizes, more);
@@ -25,13 +27,11 @@ Sym multiply(const Sym& a, const Sym& b) {
 
 /// `beta * bias + alpha * product`, rounded once to the bias's dtype.
 Sym add_bias(const Sym& product, const Sym& bias, const Sym& beta, const Sym& alpha) {
-  const auto scaled = [](const Sym& x, const Sym& factor) {
-    return is_literal(factor, 1) ? x : x * factor.to(x.dtype());
-  };
   const Sym addend = bias.widened().expand(product.sizes());
-  const Sym term = scaled(product, alpha);
   // A beta of 0 hides a NaN in the bias.
-  const Sym sum = term + (is_literal(beta, 1) ? addend : where(equal(beta, 0), 0, scaled(addend, beta)));
+  const Sym sum =
+      scaled(product, alpha.to(product.dtype())) +
+      (is_literal(beta, 1) ? addend : where(equal(beta, 0), 0, addend * beta.to(addend.dtype())));
   return sum.to(bias.dtype()).contiguous();
 }
 
@@ -70,10 +70,14 @@ Sym matmul(const Sym& a, const Sym& b) {
   require(decide_equal(depth, b.size(-2)), "the inner sizes {} and {} differ", depth.str(),
           b.size(-2).str());
 
-  // With one matrix on the right, all rows on the left make one matrix.
-  if (b.rank() == 2 && a.rank() != 2) {
-    const Shape rows = leading(a, 1);
-    return matmul(a.reshape({product(rows), depth}), b).reshape(followed_by(rows, {b.size(-1)}));
+  // With one matrix on the right, all rows on the left make one matrix. If that takes a copy, it
+  // pays only for batches of few rows.
+  constexpr int64_t kFewRows = 8;
+  const Shape rows = leading(a, 1);
+  const Shape flat{product(rows), depth};
+  if (b.rank() == 2 && a.rank() != 2 &&
+      (a.layout().reshaped(flat) || estimate(rows.back()) < kFewRows)) {
+    return matmul(a.reshape(flat), b).reshape(followed_by(rows, {b.size(-1)}));
   }
   if (a.rank() == 1) return matmul(a.unsqueeze(0), b).drop({b.rank() - 2});
 

@@ -42,7 +42,9 @@ Sym mean_over(const Sym& x, const Dims& dims) {
   return reduce(kAdd, x, dims) / x.tracer().size(count).to(x.dtype());
 }
 
-Sym inverse_root(const Sym& square, const Sym& eps) { return 1 / sqrt(square + eps.to(square.dtype())); }
+Sym inverse_root(const Sym& square, const Sym& eps) {
+  return 1 / sqrt(square + eps.to(square.dtype()));
+}
 
 struct Standardized {
   Sym value;
@@ -104,8 +106,8 @@ Sym rms_norm(const Sym& x, const Shape& sizes, const OptionalSym& weight, const 
   const Sym wide = widened_float(x);
   const double epsilon = wide.dtype() == DType::kFloat64 ? std::numeric_limits<double>::epsilon()
                                                          : std::numeric_limits<float>::epsilon();
-  const Sym scale =
-      inverse_root(mean_over(wide * wide, trailing_dims(x, sizes)), eps ? *eps : wide.like(epsilon));
+  const Sym scale = inverse_root(mean_over(wide * wide, trailing_dims(x, sizes)),
+                                 eps ? *eps : wide.like(epsilon));
   const OptionalSym gain = weight ? OptionalSym(weight->to(wide.dtype())) : std::nullopt;
   return affine(wide * scale, parameter(gain, x, sizes), {}).to(x.dtype()).contiguous();
 }
@@ -120,7 +122,8 @@ Sym group_norm(const Sym& x, int64_t groups, const OptionalSym& weight, const Op
   Dims dims(x.rank() - 1);
   std::iota(dims.begin(), dims.end(), 2);
 
-  const Sym value = standardize(widened_float(x).reshape(sizes), dims, eps).value.reshape(x.sizes());
+  const Sym value =
+      standardize(widened_float(x).reshape(sizes), dims, eps).value.reshape(x.sizes());
   return affine(value, per_channel(weight, x), per_channel(bias, x))
       .copy(x.dtype(), suggested_layout({x}, x.sizes()));
 }
@@ -176,7 +179,8 @@ void add_normalization(Table& table) {
       group_norm);
   table.add(
       "aten::batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, "
-      "Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor",
+      "Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> "
+      "Tensor",
       batch_norm);
 }
 

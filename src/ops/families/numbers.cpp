@@ -14,7 +14,9 @@ bool are_integers(const Arg& a, const Arg& b) { return !a.is<Real>() && !b.is<Re
 /// What is computed from a float input stays a kernel argument.
 template <ScalarOp op, class Compute>
 Arg real_arithmetic(Tracer& tracer, const Arg& a, const Arg& b) {
-  const auto as_real = [](const Arg& x) { return x.is<Real>() ? x.real() : Real{x.number().real()}; };
+  const auto as_real = [](const Arg& x) {
+    return x.is<Real>() ? x.real() : Real{x.number().real()};
+  };
   const Real left = as_real(a);
   const Real right = as_real(b);
   Real result{Compute()(left.value, right.value), std::nullopt, left.inputs | right.inputs};
@@ -53,7 +55,8 @@ bool is_less(const Arg& a, const Arg& b) {
 bool is_equal(const Arg& a, const Arg& b) {
   if (a.is<std::string>() || a.is<Device>()) return a.text() == b.text();
   if (a.is_sequence()) {
-    return std::equal(a.items().begin(), a.items().end(), b.items().begin(), b.items().end(), is_equal);
+    return std::equal(a.items().begin(), a.items().end(), b.items().begin(), b.items().end(),
+                      is_equal);
   }
   if (are_integers(a, b)) return decide_equal(a.integer(), b.integer());
   return a.number().real() == b.number().real();
@@ -84,14 +87,16 @@ std::string equality(std::string_view name) {
 }
 
 std::string conversion(std::string_view name, std::string_view result) {
-  return fmt::format("aten::{0}.Tensor(Tensor a) -> {1} aten::{0}.Scalar(Scalar a) -> {1} ", name, result);
+  return fmt::format("aten::{0}.Tensor(Tensor a) -> {1} aten::{0}.Scalar(Scalar a) -> {1} ", name,
+                     result);
 }
 
 void add_tensor_queries(Table& table) {
   table.add("aten::size(Tensor self) -> int[]",
             [](const Sym& x) { return Arg::list({x.sizes().begin(), x.sizes().end()}); });
   table.add(
-      "aten::size.int(Tensor self, int dim) -> int aten::sym_size.int(Tensor self, int dim) -> SymInt",
+      "aten::size.int(Tensor self, int dim) -> int aten::sym_size.int(Tensor self, int dim) -> "
+      "SymInt",
       [](const Sym& x, int64_t dim) {
         require(x.rank() > 0, "the tensor has no dimensions");
         return x.size(dim);
@@ -135,13 +140,16 @@ void add_numbers(Table& table) {
   table.add("aten::neg.Scalar(Scalar a) -> Scalar", [](Tracer& tracer, const Arg& x) {
     return arithmetic<kMul, std::multiplies<>>(tracer, x, int64_t{-1});
   });
-  table.add(of_numbers("prim::min", "Scalar"), [](const Arg& a, const Arg& b) { return is_less(b, a) ? b : a; });
-  table.add(of_numbers("prim::max", "Scalar"), [](const Arg& a, const Arg& b) { return is_less(a, b) ? b : a; });
+  table.add(of_numbers("prim::min", "Scalar"),
+            [](const Arg& a, const Arg& b) { return is_less(b, a) ? b : a; });
+  table.add(of_numbers("prim::max", "Scalar"),
+            [](const Arg& a, const Arg& b) { return is_less(a, b) ? b : a; });
 
   table.add(equality("eq"), is_equal);
   table.add(equality("ne"), [](const Arg& a, const Arg& b) { return !is_equal(a, b); });
   table.add(of_numbers("aten::lt", "bool"), is_less);
-  table.add(of_numbers("aten::gt", "bool"), [](const Arg& a, const Arg& b) { return is_less(b, a); });
+  table.add(of_numbers("aten::gt", "bool"),
+            [](const Arg& a, const Arg& b) { return is_less(b, a); });
   table.add(of_numbers("aten::le", "bool"),
             [](const Arg& a, const Arg& b) { return is_less(a, b) || is_equal(a, b); });
   table.add(of_numbers("aten::ge", "bool"),

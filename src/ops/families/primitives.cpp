@@ -19,7 +19,8 @@ const Value& result_of(const Invocation& call) {
 std::pair<int64_t, int64_t> reach(const Layout& layout) {
   check_sizes(layout.sizes);
   const auto limited = [](int64_t value, int64_t times) {
-    require(value >= -kMaxElements / times && value <= kMaxElements / times, "the view is too large");
+    require(value >= -kMaxElements / times && value <= kMaxElements / times,
+            "the view is too large");
     return value;
   };
   int64_t first = limited(pin(layout.offset), 1);
@@ -37,8 +38,9 @@ Sym view(Invocation& call, const Sym& base) {
   const Value& result = result_of(call);
   const Layout layout = layout_of(result);
   const std::optional<Layout> declared = call.node.inputs()[0]->type.details().layout();
-  require(declared && declared->strides == base.layout().strides && dtype_of(result) == base.dtype(),
-          "the tensor does not have the strides and dtype that the view was made for");
+  require(
+      declared && declared->strides == base.layout().strides && dtype_of(result) == base.dtype(),
+      "the tensor does not have the strides and dtype that the view was made for");
   if (!layout.is_empty()) {
     require(!base.layout().is_empty() && reach(layout).first >= 0 &&
                 reach(layout).second <= reach(base.base().layout()).second,

@@ -51,7 +51,9 @@ class Reduction {
   IntExpr count_ = 1;
 };
 
-OptionalDims one_dim(std::optional<int64_t> dim) { return dim ? OptionalDims(Dims{*dim}) : std::nullopt; }
+OptionalDims one_dim(std::optional<int64_t> dim) {
+  return dim ? OptionalDims(Dims{*dim}) : std::nullopt;
+}
 
 void require_floating(DType dtype) {
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
@@ -111,7 +113,8 @@ Arg spread(const Sym& x, const OptionalDims& dims, const Arg& correction, bool k
 
 template <bool root, bool with_mean>
 void add_spread(Table& table, std::string_view name) {
-  static constexpr auto body = [](const Sym& x, const OptionalDims& dims, const Arg& correction, bool keep) {
+  static constexpr auto body = [](const Sym& x, const OptionalDims& dims, const Arg& correction,
+                                  bool keep) {
     const Arg both = spread<root>(x, dims, correction, keep);
     return with_mean ? both : both.items()[0];
   };
@@ -146,7 +149,8 @@ Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
     if (std::isinf(order)) return over.extreme(order > 0 ? kMaximum : kMinimum, size);
     if (order == 0) return over(kAdd, differ(size, 0).to(size.dtype()));
     if (order == 1) return over(kAdd, size);
-    return order == 2 ? sqrt(over(kAdd, size * size)) : pow(over(kAdd, pow(size, order)), 1 / order);
+    return order == 2 ? sqrt(over(kAdd, size * size))
+                      : pow(over(kAdd, pow(size, order)), 1 / order);
   };
   return over.finish(norm(), dtype);
 }
@@ -154,26 +158,29 @@ Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
 template <ScalarOp op>
 void add_extremes(Table& table, std::string_view name) {
   table.add(unary(name), [](const Sym& x) { return extreme<op>(x, {}, false); });
-  table.add(for_each_name(name, "aten::a{0}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor"),
-            extreme<op>);
+  table.add(
+      for_each_name(name, "aten::a{0}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor"),
+      extreme<op>);
   table.add(for_each_name(name,
                           "aten::{0}.dim(Tensor self, int dim, bool keepdim=False) "
                           "-> (Tensor values, Tensor indices)"),
             extreme_and_position<op>);
-  table.add(for_each_name(name, "aten::arg{0}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"),
-            [](const Sym& x, std::optional<int64_t> dim, bool keep) {
-              require(x.dtype() != DType::kBool, "it is not defined for bool");
-              return extreme_and_position<op>(x, dim, keep).items()[1];
-            });
+  table.add(
+      for_each_name(name, "aten::arg{0}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"),
+      [](const Sym& x, std::optional<int64_t> dim, bool keep) {
+        require(x.dtype() != DType::kBool, "it is not defined for bool");
+        return extreme_and_position<op>(x, dim, keep).items()[1];
+      });
 }
 
 template <ScalarOp op>
 void add_truth(Table& table, std::string_view name) {
   table.add(unary(name), [](const Sym& x) { return truth<op>(x, {}, false); });
-  table.add(for_each_name(name,
-                          "aten::{0}.dim(Tensor self, int dim, bool keepdim=False) -> Tensor "
-                          "aten::{0}.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor"),
-            truth<op>);
+  table.add(
+      for_each_name(name,
+                    "aten::{0}.dim(Tensor self, int dim, bool keepdim=False) -> Tensor "
+                    "aten::{0}.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor"),
+      truth<op>);
 }
 
 template <auto function>
@@ -213,7 +220,8 @@ void add_reductions(Table& table) {
 
   table.add("aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", logsumexp);
   table.add(
-      "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, "
+      "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, "
+      "*, "
       "ScalarType? dtype=None) -> Tensor",
       vector_norm);
   table.add(

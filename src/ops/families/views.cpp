@@ -21,7 +21,8 @@ Shape complete_sizes(Shape sizes, const IntExpr& count) {
 }
 
 Sym view(const Sym& x, const Shape& sizes) {
-  const std::optional<Layout> layout = x.layout().reshaped(complete_sizes(sizes, x.layout().numel()));
+  const std::optional<Layout> layout =
+      x.layout().reshaped(complete_sizes(sizes, x.layout().numel()));
   if (!layout) {
     fail("the strides {} allow no such view; use reshape", to_string(x.layout().strides));
   }
@@ -119,7 +120,8 @@ Sym slice(const Sym& x, int64_t dim, const std::optional<IntExpr>& start,
 
 Sym narrow(const Sym& x, int64_t dim, const IntExpr& start, const IntExpr& length) {
   const IntExpr first = from_front(start, x.size(dim));
-  require(!decide_less(first, 0) && !decide_less(length, 0) && !decide_less(x.size(dim) - first, length),
+  require(!decide_less(first, 0) && !decide_less(length, 0) &&
+              !decide_less(x.size(dim) - first, length),
           "the range does not lie within the size {}", x.size(dim).str());
   return x.narrow(dim, first, length);
 }
@@ -144,7 +146,8 @@ std::vector<Sym> split_with_sizes(const Sym& x, const Shape& lengths, int64_t di
 }
 
 /// Parts of `length`, but for the last. A dimension of size 0 gives `empty_parts` of them.
-std::vector<Sym> split_evenly(const Sym& x, const IntExpr& length, int64_t dim, int64_t empty_parts) {
+std::vector<Sym> split_evenly(const Sym& x, const IntExpr& length, int64_t dim,
+                              int64_t empty_parts) {
   const IntExpr size = x.size(dim);
   require(decide_less(size == 0 ? -1 : 0, length), "the size of a part must be positive");
   const int64_t count = size == 0 ? empty_parts : pin(ceil_div(size, length));
@@ -193,8 +196,9 @@ void add_reshaping(Table& table) {
             [](const Sym& x, const Sym& other) { return view(x, other.sizes()); });
   table.add("aten::reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)",
             [](const Sym& x, const Sym& other) { return reshape(x, other.sizes()); });
-  table.add("aten::flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)",
-            flatten);
+  table.add(
+      "aten::flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)",
+      flatten);
   table.add("aten::ravel(Tensor(a) self) -> Tensor(a)",
             [](const Sym& x) { return flatten(x.contiguous(), 0, -1); });
   table.add("aten::unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)", unflatten);
@@ -242,17 +246,21 @@ void add_slicing(Table& table) {
       "aten::slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, "
       "SymInt step=1) -> Tensor(a)",
       slice);
-  table.add("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", narrow);
+  table.add("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)",
+            narrow);
   table.add("aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", select);
   table.add("aten::split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]",
-            [](const Sym& x, const IntExpr& length, int64_t dim) { return split_evenly(x, length, dim, 1); });
+            [](const Sym& x, const IntExpr& length, int64_t dim) {
+              return split_evenly(x, length, dim, 1);
+            });
   table.add(
       "aten::split.sizes(Tensor(a -> *) self, SymInt[] split_size, int dim=0) -> Tensor(a)[] "
       "aten::split_with_sizes(Tensor(a -> *) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]",
       split_with_sizes);
   table.add("aten::chunk(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]", chunk);
   table.add("aten::unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", unbind);
-  table.add("aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)", diagonal);
+  table.add("aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
+            diagonal);
   table.add("aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)", unfold);
 }
 
@@ -262,13 +270,14 @@ void add_views(Table& table) {
   table.add(for_each_name("alias detach lift_fresh positive resolve_conj resolve_neg",
                           "aten::{0}(Tensor(a) self) -> Tensor(a)"),
             [](const Sym& x) { return x; });
-  table.add("aten::broadcast_tensors(Tensor[] tensors) -> Tensor[]",
-            [](const std::vector<Sym>& tensors) {
-              Shape sizes;
-              for (const Sym& tensor : tensors) sizes = broadcast_sizes(sizes, tensor.sizes());
-              return mapped(tensors, [&](const Sym& tensor) { return tensor.expand(sizes); });
-            },
-            kMayAlias);
+  table.add(
+      "aten::broadcast_tensors(Tensor[] tensors) -> Tensor[]",
+      [](const std::vector<Sym>& tensors) {
+        Shape sizes;
+        for (const Sym& tensor : tensors) sizes = broadcast_sizes(sizes, tensor.sizes());
+        return mapped(tensors, [&](const Sym& tensor) { return tensor.expand(sizes); });
+      },
+      kMayAlias);
   add_reshaping(table);
   add_permuting(table);
   add_slicing(table);

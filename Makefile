@@ -1,0 +1,59 @@
+# Each target installs what it lacks: Debian's packages, and for Python, a virtual environment.
+
+BUILD := build/dev
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+EXAMPLE := examples/attention_block.ir --size tokens=256
+CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.h')
+
+BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzstd-dev llvm-19-dev \
+	ninja-build nlohmann-json3-dev zlib1g-dev
+TEST_PACKAGES := clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
+
+.PHONY: demo test bench lint format core build packages test-packages
+.NOTPARALLEL:
+
+demo: core
+	$(BUILD)/fuseline opt $(EXAMPLE)
+	$(BUILD)/fuseline run $(EXAMPLE) --check
+	$(BUILD)/fuseline bench $(EXAMPLE)
+
+test: build lint
+	ctest --test-dir $(BUILD) --output-on-failure
+	$(PYTHON) -m pytest -q -n auto
+
+bench: build
+	$(PYTHON) -m pip install --quiet --group bench
+	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
+
+lint: build
+	clang-format-19 --dry-run --Werror $(CPP_FILES)
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy
+	run-clang-tidy-19 -p $(BUILD) -quiet -j $(shell nproc) '^$(CURDIR)/(src|python|tests)/'
+
+format: $(VENV)/ready
+	clang-format-19 -i $(CPP_FILES)
+	$(PYTHON) -m ruff format .
+
+core: packages
+	cmake --preset core --log-level=WARNING
+	cmake --build $(BUILD) --target fuseline_cli --parallel $(shell nproc)
+
+build: packages $(VENV)/ready
+	cmake --preset dev --log-level=WARNING
+	cmake --build $(BUILD) --parallel $(shell nproc)
+
+packages:
+	@tools/install_packages.sh $(BUILD_PACKAGES)
+
+test-packages:
+	@tools/install_packages.sh $(TEST_PACKAGES)
+
+$(VENV)/ready: pyproject.toml | test-packages
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet --no-compile --group test
+	echo '$(CURDIR)/python' > "$$($(PYTHON) -c 'import site; print(site.getsitepackages()[0])')/fuseline.pth"
+	touch $@

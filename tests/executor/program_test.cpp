@@ -1,0 +1,53 @@
+// The C++ interface, through its one header.
+
+#include <fuseline/fuseline.h>
+#include <gtest/gtest.h>
+
+#ifdef LLVM_VERSION_MAJOR
+#error "The public header must not need LLVM."
+#endif
+
+namespace fuseline {
+namespace {
+
+std::vector<double> values_of(const Datum& tensor) {
+  std::vector<double> values;
+  for (const Scalar& value : tensor.as<Tensor>().values()) values.push_back(value.real());
+  return values;
+}
+
+TEST(Program, RunsOnTheCallersMemory) {
+  const Graph graph = parse(R"(
+      graph(%x : Float(*, 2), %scale : float):
+        %y = aten::mul(%x, %scale)
+        %z = aten::t(%x)
+        return (%y, %z))");
+  float data[] = {1, 2, 3, 4, 5, 6};
+  const Tensor x(DType::kFloat32, {3, 2}, {2, 1}, data);
+
+  const Program program = compile(graph, {x, 0.5}, {.threads = 1});
+  const std::vector<Datum> outputs = program({x, 2});
+  EXPECT_EQ(values_of(outputs[0]), (std::vector<double>{2, 4, 6, 8, 10, 12}));
+  EXPECT_EQ(values_of(outputs[0]), values_of(interpret(graph, {x, 2})[0]));
+  EXPECT_EQ(outputs[1].as<Tensor>().data(), data);
+  EXPECT_EQ(program.stats().compilations, 1);
+  EXPECT_THROW(program({x}), InvalidProgram);
+}
+
+TEST(Program, NothingRecursesOnTheLengthOfAGraph) {
+  constexpr int kLength = 200000;
+  std::string text = "graph(%0 : Float(1)):\n";
+  for (int index = 0; index < kLength; ++index)
+    text += fmt::format("%{} = aten::alias(%{})\n", index + 1, index);
+  Graph graph = parse(parse(text + fmt::format("return (%{})", kLength)).str());
+
+  const Tensor x = Tensor::from(DType::kFloat32, {1}, {3});
+  EXPECT_EQ(values_of(interpret(graph, {x})[0]), std::vector<double>{3});
+  EXPECT_EQ(values_of(Program(graph)({x})[0]), std::vector<double>{3});
+  graph.body().tail()->set_input(0, graph.inputs()[0]);
+  EXPECT_TRUE(passes::dce(graph));
+  EXPECT_TRUE(graph.nodes().empty());
+}
+
+}  // namespace
+}  // namespace fuseline

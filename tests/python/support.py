@@ -1,0 +1,82 @@
+"""What the tests share: sample tensors, and the comparison with eager PyTorch."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fuseline
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMAND = os.environ.get("FUSELINE_COMMAND", ROOT / "build/dev/fuseline")
+
+NAN, INF = float("nan"), float("inf")
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (torch.bool, *INTEGERS, *FLOATS)
+
+# The relative and absolute tolerances.
+TOLERANCES = {
+    torch.float16: (2e-3, 2e-3),
+    torch.bfloat16: (1.6e-2, 1.6e-2),
+    torch.float32: (1e-5, 1e-5),
+    torch.float64: (1e-12, 1e-12),
+}
+
+
+def sample(*sizes, dtype=torch.float32):
+    if dtype.is_floating_point:
+        return torch.randn(sizes, dtype=torch.float64).to(dtype)
+    low, high = (0, 2) if dtype == torch.bool else (0 if dtype == torch.uint8 else -9, 10)
+    return torch.randint(low, high, sizes).to(dtype)
+
+
+def sharing(outputs, inputs):
+    """For each output, which inputs and earlier outputs have the same storage."""
+
+    def start(tensor):
+        return tensor.untyped_storage().data_ptr()
+
+    pairs = ((out, other) for i, out in enumerate(outputs) for other in [*inputs, *outputs[:i]])
+    return [out.numel() > 0 and start(out) == start(other) for out, other in pairs]
+
+
+def assert_same(got, want, inputs=()):
+    """Values, dtypes, strides and the sharing of memory."""
+    got, want = tree_leaves(got), tree_leaves(want)
+    for ours, theirs in zip(got, want, strict=True):
+        rtol, atol = TOLERANCES.get(theirs.dtype, (0, 0))
+        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+        if theirs.numel() > 0:
+            assert ours.squeeze().stride() == theirs.squeeze().stride()
+    assert sharing(got, inputs) == sharing(want, inputs)
+
+
+def check(function, *inputs):
+    """Compiled code and the interpreter both give eager's result. Returns the program."""
+    want = function(*inputs)
+    graph = fuseline.capture(function, inputs)
+    program = fuseline.compile(graph)
+    assert_same(program(*inputs), want, inputs)
+    assert_same(fuseline.interpret(graph, *inputs), want, inputs)
+    return program
+
+
+def check_compiled(graph, *inputs):
+    """Compiled code gives the interpreter's result. Returns the program."""
+    program = fuseline.compile(graph)
+    assert_same(program(*inputs), fuseline.interpret(graph, *inputs), inputs)
+    return program
+
+
+def cases(table):
+    """Parametrises a test over the lines of `table`, as the argument `line`."""
+    return pytest.mark.parametrize("line", [line.strip() for line in table.strip().splitlines()])
+
+
+def function_of(line, names):
+    """The expression `line` as a function of `names`."""
+    scope = {"torch": torch, "F": torch.nn.functional, "NAN": NAN, "INF": INF}
+    return eval(f"lambda {', '.join(names)}: ({line})", scope)

@@ -1,0 +1,121 @@
+"""The `fuseline` command."""
+
+import subprocess
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import fuseline
+from support import COMMAND, ROOT, assert_same, sample
+
+EXAMPLE = ROOT / "examples/attention_block.ir"
+
+
+def command(*words, status=0):
+    done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
+@pytest.fixture
+def model(tmp_path):
+    layer = torch.nn.Linear(6, 20).requires_grad_(False)
+
+    def body(x, index):
+        return layer(x).tanh(), x[index]
+
+    inputs = sample(4, 6), torch.tensor([3, 1])
+    fuseline.capture(body, inputs).save(tmp_path / "model.ir")
+    return tmp_path / "model.ir", inputs, body(*inputs)
+
+
+@pytest.mark.parametrize(
+    "stored", [np.asarray, np.asfortranarray, lambda array: array.astype(">f4")]
+)
+def test_run_reads_inputs_and_writes_outputs(model, stored, tmp_path):
+    path, (x, index), want = model
+    np.save(tmp_path / "x.npy", stored(x.numpy()))
+    safetensors.torch.save_file({"index": index}, tmp_path / "in.safetensors")
+    printed = command(
+        "run",
+        path,
+        "--input",
+        f"x={tmp_path}/x.npy",
+        "--inputs",
+        tmp_path / "in.safetensors",
+        "--output",
+        tmp_path / "out.safetensors",
+        "--check",
+    )
+    assert "output1: Float(2, 6)" in printed and "check against the interpreter passed" in printed
+    got = safetensors.torch.load_file(tmp_path / "out.safetensors")
+    assert_same((got["output0"], got["output1"]), want)
+
+
+def test_random_inputs_follow_the_seed_and_the_sizes():
+    def outputs(*words):
+        return command("run", EXAMPLE, "--check", *words).splitlines()[1]
+
+    assert outputs() == outputs() != outputs("--seed", 1)
+    assert "Float(3, " in outputs("--size", "tokens=3")
+
+
+def test_bench_prints_a_time():
+    assert "per call" in command("bench", EXAMPLE, "--seconds", 0.05, "--threads", 1)
+
+
+@pytest.mark.parametrize(
+    "stage, word",
+    [
+        ("graph", "aten::"),
+        ("primitives", "fl::matmul"),
+        ("plan", "parallel"),
+        ("llvm", "llvm.fma"),
+        ("assembly", "kernel0:"),
+    ],
+)
+def test_opt_prints_each_stage(stage, word):
+    assert word in command("opt", EXAMPLE, "--stage", stage)
+
+
+@pytest.mark.parametrize("stage", ["graph", "primitives"])
+def test_each_stage_of_the_graph_loads_and_runs(model, stage, tmp_path):
+    path, inputs, want = model
+    command("opt", path, "--stage", stage, "-o", tmp_path / "stage.ir")
+    graph = fuseline.load(tmp_path / "stage.ir")
+    assert_same(fuseline.interpret(graph, *inputs), want)
+    assert_same(fuseline.compile(graph)(*inputs), want)
+
+
+def test_failures_exit_with_1(model, tmp_path):
+    path = model[0]
+    assert "No such file" in command("run", tmp_path / "missing.ir", status=1)
+    np.save(tmp_path / "index.npy", np.array([9, 0]))
+    assert "index 9 is out of range" in command(
+        "run", path, "--input", f"index={tmp_path}/index.npy", status=1
+    )
+    assert "must be Float(4, 6" in command(
+        "run", path, "--input", f"x={tmp_path}/index.npy", status=1
+    )
+    (tmp_path / "short.npy").write_bytes((tmp_path / "index.npy").read_bytes()[:-1])
+    assert "cut short" in command("run", path, "--input", f"index={tmp_path}/short.npy", status=1)
+    path.write_text("graph(%x):\n  %y = aten::neg(%z)\n  return (%y)")
+    assert "model.ir, line 2, column 18: %z is not defined" in command("opt", path, status=1)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (),
+        ("run",),
+        ("fly",),
+        ("run", EXAMPLE, "--threads", 0),
+        ("opt", EXAMPLE, "--passes", "magic"),
+        ("run", EXAMPLE, "--input", "nobody=1"),
+        ("run", EXAMPLE, "--size", "tokens=few"),
+    ],
+)
+def test_wrong_usage_exits_with_2(words):
+    assert command(*words, status=2)

@@ -1,0 +1,80 @@
+"""How many kernels a program becomes, and how much memory lies between them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuseline
+from support import check, function_of, sample
+
+
+@pytest.mark.parametrize(
+    "kernels, line",
+    [
+        (0, "x.t()[1:], y.view(-1)"),
+        (1, "((x + 3) * (y / 3)).tanh() + y"),
+        (1, "(x + b).t().contiguous().view(-1)[5:] * 2"),
+        (1, "x.exp() + 1, x.exp() * y, y - 2"),
+        (1, "torch.cat([x, y.exp(), x[:3]]).log1p() * 2"),
+        (1, "x * y + torch.cat([-x[:, 20:], x[:, :20]], 1) * b"),
+        (1, "torch.stack([x.sin(), y.cos()], -1)"),
+        (1, "F.pad(x, (1, 2, 3, 4)) + 1"),
+        (1, "(x.view(24, 4, 10).transpose(0, 1).reshape(24, 40) + y).relu()"),
+        (1, "(x * 0.125).masked_fill(y > 1, -INF).softmax(-1) * y"),
+        (1, "(x + y).softmax(0) * 2"),
+        (1, "x[:, :3].softmax(1)"),
+        (1, "torch.cat([x, y], 1).softmax(1)"),
+        (1, "F.gelu(F.layer_norm(x + y, (40,), b, b)) + x"),
+        (1, "(z := x + y), F.layer_norm(z, (40,))"),
+        (1, "F.layer_norm(F.embedding(x.argmax(1) % 24, y), (40,))"),
+        (1, "(x * y).sum(0).sqrt(), "),
+        (1, "x.max(1)"),
+        (1, "(1 / ((x[:, None, :3] - x[None, :, :3]).square().sum(-1) + 1)).sum(-1)"),
+        (1, "F.gelu(F.linear(x, W, b)) + y"),
+        (1, "F.linear(x[:1], W, b).tanh()"),
+        (1, "(x.view(24, 4, 10).transpose(0, 1) @ W[:10, :16]).transpose(0, 1).reshape(24, 64)"),
+        (2, "x * b.exp().log1p()"),
+        (2, "(x.exp() @ W).relu()"),
+        (2, "x.softmax(0).softmax(1)"),
+        (3, "F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)"),
+    ],
+)
+def test_kernels(kernels, line):
+    weight = sample(40, 40) / 6
+    body = function_of(line, "xybW")
+    program = check(
+        lambda x, y, b: body(x, y, b, weight), sample(24, 40), sample(24, 40), sample(40)
+    )
+    assert program.stats.kernels == kernels
+
+
+def test_the_arena_is_reused_along_a_chain():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(12))).requires_grad_(
+        False
+    )
+    assert check(layers, sample(32, 64)).stats.arena_bytes == 2 * 32 * 64 * 4
+
+
+def test_a_stencil_does_not_multiply_its_work():
+    def smooth(x):
+        for _ in range(40):
+            x = (x[1:] + x[:-1]) * 0.5
+        return x
+
+    assert check(smooth, sample(300)).stats.kernels <= 40
+
+
+def test_a_long_chain_becomes_few_kernels():
+    steps = 20_000
+    lines = [f"%{index + 1} = aten::neg(%{index})" for index in range(steps)]
+    graph = fuseline.parse("\n".join(["graph(%0):", *lines, f"return (%{steps})"]))
+    program, x = fuseline.compile(graph), sample(9)
+    assert torch.equal(program(x), x)
+    assert program.stats.kernels <= steps // 100
+
+
+def test_a_cat_of_many_parts():
+    check(
+        lambda x: torch.cat([x[index : index + 2] * index for index in range(50)]).exp() + 1,
+        sample(60, 3) / 50,
+    )

@@ -1,0 +1,61 @@
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cfenv>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "runtime/runtime.h"
+
+namespace fuseline::runtime {
+namespace {
+
+void for_each(int64_t count, int64_t grain, int threads, std::function<void(int64_t)> body) {
+  void* arguments[] = {&body};
+  const Task task = [](void* const* given, int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) (*static_cast<decltype(body)*>(given[0]))(item);
+  };
+  parallel_for(task, arguments, count, grain, threads);
+}
+
+void expect_each_item_once(int64_t count, int64_t grain, int threads) {
+  std::vector<int> runs(count);
+  for_each(count, grain, threads, [&](int64_t item) { ++runs[item]; });
+  EXPECT_EQ(runs, std::vector<int>(count, 1));
+}
+
+TEST(ThreadPool, RunsEachItemOnce) {
+  for (int round = 0; round < 2000; ++round)
+    expect_each_item_once(round % 97, 1 + round % 5, 1 + round % 7);
+}
+
+TEST(ThreadPool, ServesSeveralCallersAtOnce) {
+  std::vector<std::jthread> callers(4);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([] {
+      for (int round = 0; round < 500; ++round) expect_each_item_once(200, 3, 3);
+    });
+  }
+}
+
+TEST(ThreadPool, LeavesSmallWorkOnTheCaller) {
+  const std::thread::id caller = std::this_thread::get_id();
+  for_each(1999, 1000, 8, [&](int64_t) { EXPECT_EQ(std::this_thread::get_id(), caller); });
+}
+
+TEST(ThreadPool, WorkersRoundAsTheCallerDoes) {
+  expect_each_item_once(2, 1, 2);
+  std::fesetround(FE_UPWARD);
+  std::atomic<int> arrived = 0;
+  for_each(2, 1, 2, [&](int64_t) {
+    // Neither item ends before the other has begun, so they are on two threads.
+    for (++arrived; arrived < 2;) std::this_thread::yield();
+    const volatile float one = 1;
+    EXPECT_GT(one + 1e-20F, 1);
+  });
+  std::fesetround(FE_TONEAREST);
+}
+
+}  // namespace
+}  // namespace fuseline::runtime
