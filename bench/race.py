@@ -138,9 +138,8 @@ def main() -> None:
 
     for group, values in leads.items():
         if all(values):
-            print(
-                f"\n{group}: {statistics.geometric_mean(values):.2f}x in geometric mean, least {min(values):.2f}x"
-            )
+            mean = statistics.geometric_mean(values)
+            print(f"\n{group}: {mean:.2f}x in geometric mean, least {min(values):.2f}x")
 
 
 if __name__ == "__main__":

@@ -142,7 +142,8 @@ def main() -> None:
             for problem, epsilon in ((single, 2.0**-23), (double, 2.0**-52))
         ]
         print(
-            f"\n/// {single.meaning}.\ninline constexpr Polynomial {single.name}{{{', '.join(lists)}}};"
+            f"\n/// {single.meaning}.\n"
+            f"inline constexpr Polynomial {single.name}{{{', '.join(lists)}}};"
         )
     print("\n}  // namespace polynomials\n}  // namespace fuseline::codegen")
 

@@ -135,6 +135,8 @@ class ReductionSchedule {
 
   bool runs_across_rows() const {
     if (rows_.empty() || passes_.size() == 1) return false;
+    // The chunks of a first stage differ in length, so they cannot share a vector.
+    if (count_points(passes_[0].axes).depends_on(rows_.back())) return false;
     const IntExpr& along = passes_[0].axes.back();
     const int64_t length = estimate(along.extent());
     if (length <= kShortRow) return estimate(rows_.back().extent()) > length;

@@ -105,7 +105,7 @@ def test_what_pytorch_prints_parses_and_prints_back(make):
 
 def test_pytorch_reads_and_runs_what_we_print():
     def body(x, y):
-        return torch.cat([x, y * -0.5], 1).to(torch.float64).sum((0,)).clamp(max=float(1e30)).tanh()
+        return torch.cat([x, y * -0.5], 1).to(torch.float64).sum((0,)).clamp(max=1e30).tanh()
 
     inputs = sample(2, 3), sample(2, 4)
     for graph in fuseline.capture(body, inputs), fuseline.compile(body, inputs).graph:

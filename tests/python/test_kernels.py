@@ -116,6 +116,7 @@ def test_matmul_with_batches_of_constants_and_strided_operands():
 @cases("""
     x.sum(), x.mean(), x.amax(), x.argmax(), x.var()
     x.view(-1, 3).sum(0), x.view(3, -1).mean(1), x.view(-1, 33).amin(0), x.view(33, -1)[:, 1:].sum()
+    x[:90000].view(3, -1)[:, 1:].sum(), x[:90000].view(-1, 3)[:, :2].expand(2, -1, 2).amax()
     x - x.mean(), x.softmax(0), x.view(3, -1).log_softmax(1), x @ x
 """)
 def test_long_reductions(line):

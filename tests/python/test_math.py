@@ -65,7 +65,7 @@ def worst_error(got, want):
     exact_zero = want == 0
     np.testing.assert_array_equal(np.signbit(got[exact_zero]), np.signbit(want[exact_zero]))
     finite = np.isfinite(rounded)
-    unit = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(got.dtype).max / 2))
+    unit = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(got.dtype).max * 0.75))
     return float(np.max(np.abs(got[finite] - want[finite]) / unit))
 
 

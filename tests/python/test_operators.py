@@ -34,7 +34,8 @@ def check_line(line, dtype=torch.float32):
     m.sum(0, dtype=torch.float64), v.prod(dtype=torch.float64), e.prod(0)
     x.amax(), x.amin(1), t.amax((0, 1)), x.max(), t.min(), x.max(1), t.min(2, keepdim=True)
     x.any(), x.all(1), t.any((0, 2)), x.all(()), e.all(), e.any(0), x.count_nonzero(1)
-    x, x.view(-1, 3), x.reshape(2, -1), t.reshape(-1), t.reshape(20, 6), e.view(3, 0, 2), s.view(1, 1)
+    x, x.view(-1, 3), x.reshape(2, -1), t.reshape(-1), t.reshape(20, 6), e.view(3, 0, 2)
+    s.view(1, 1)
     x.flatten(1), t.flatten(1), t.ravel(), x.unflatten(2, (2, -1)), s.flatten(), x.view_as(t)
     v.expand(3, 6), m.expand_as(x), s.expand(2, 2), torch.broadcast_tensors(v, x)
     x.unsqueeze(1), x[:1].squeeze(), x[:, :1].squeeze((0, 1)), x.squeeze(0), s.unsqueeze(-1)
@@ -45,7 +46,8 @@ def check_line(line, dtype=torch.float32):
     x.contiguous(), t.contiguous(), t.clone(), t[::2].clone(), c.contiguous(), x.detach()
     c.to(memory_format=torch.contiguous_format), c.contiguous(memory_format=torch.channels_last)
     x.to("cpu"), x.to(x.dtype), x.to(torch.float64), t.type_as(i), x.to(i), x.to(x, copy=True)
-    torch.cat([x, t]), torch.cat([x, t[:, :2], x[:, :0]], 1), torch.cat([c, c], 1), torch.cat([e, m])
+    torch.cat([x, t]), torch.cat([x, t[:, :2], x[:, :0]], 1), torch.cat([c, c], 1)
+    torch.cat([e, m])
     torch.cat([m, v[:0]]), torch.stack([x, t], -1), torch.stack([s, s]), torch.vstack([v, m])
     torch.hstack([m, m]), torch.cat([torch.cat([m, m], 1), torch.cat([m, m], 1)])[2:8, 3:9].clone()
     m.repeat(2, 1, 3), m.tile(2), v.repeat(0), m.repeat_interleave(2), x.repeat_interleave(3, 1)
@@ -68,18 +70,22 @@ def test_on_any_dtype(line, dtype):
     x.var(), x.std(1), t.var((0, 1), correction=0), torch.var_mean(x, 2), torch.std_mean(m)
     x.logsumexp(1), x.norm(dim=2), x.norm(1, 0), x.norm(INF), x.norm(3, (0, 1)), x.norm(0)
     x.softmax(-1), x.softmax(0), t.softmax(1), x.log_softmax(2), s.softmax(0), e.softmax(0)
-    F.layer_norm(x, (6,), v, v), F.layer_norm(t, (5, 6), m), torch.native_layer_norm(x, (6,), v, v, 0.1)
+    F.layer_norm(x, (6,), v, v), F.layer_norm(t, (5, 6), m)
+    torch.native_layer_norm(x, (6,), v, v, 0.1)
     F.rms_norm(x, (6,), v), F.rms_norm(t, (5, 6), eps=0.1), F.normalize(x, dim=1)
     F.group_norm(q, 2, v[:4], v[2:]), F.group_norm(c, 4), F.glu(x), F.prelu(x, v[:5])
     F.batch_norm(c, v[:4], v[2:].abs() + 1, v[1:5], v[:4]), F.dropout(x, 0.5, training=False)
     F.pad(x, (2, 3), "reflect"), F.pad(c, (1, 0, 2, 1), "replicate"), F.pad(x, (1, 2), "circular")
-    m @ m.t(), x @ m.t(), m @ x.mT, x @ t.mT, v @ v, m @ v, v @ m.t(), x @ v, v @ x.mT, e @ m.t(), e.t() @ e
+    m @ m.t(), x @ m.t(), m @ x.mT, x @ t.mT, v @ v, m @ v, v @ m.t(), x @ v, v @ x.mT
+    e @ m.t(), e.t() @ e
     m.mm(m.t()), x.bmm(t.mT), m.mv(v), v.dot(v), v.outer(v), q[:, :1] @ q.mT
     torch.addmm(v, m.t(), m), torch.addmm(s, m, m.t(), beta=0.5, alpha=2), torch.addmv(v[:5], m, v)
     torch.baddbmm(s, x, x.mT, beta=0), F.linear(x, m, v[:5]), F.linear(v, m), F.linear(x, v)
-    F.scaled_dot_product_attention(q, q.flip(2), q), F.scaled_dot_product_attention(x, t, x, scale=0.3)
+    F.scaled_dot_product_attention(q, q.flip(2), q)
+    F.scaled_dot_product_attention(x, t, x, scale=0.3)
     F.scaled_dot_product_attention(q, q, q, is_causal=True)
-    F.scaled_dot_product_attention(q, q, q, q[0, 0, :, :7]), F.scaled_dot_product_attention(q, q, q, q[..., :7] > 1)
+    F.scaled_dot_product_attention(q, q, q, q[0, 0, :, :7])
+    F.scaled_dot_product_attention(q, q, q, q[..., :7] > 1)
     F.scaled_dot_product_attention(q, q[:, :2], q[:, 2:], enable_gqa=True)
     F.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3)
 """)
@@ -90,7 +96,8 @@ def test_on_floats(line, dtype):
 @cases("""
     n.amax(1), n.amin(1), n.argmax(1), n.argmin(1), n.max(0), n.sum(1), n.logsumexp(1)
     n.softmax(1), n.log_softmax(1), n.softmax(0)
-    torch.zeros(2, 3), torch.ones(2, dtype=torch.int16), torch.full((3,), 7), torch.full((), 0.5) + s
+    torch.zeros(2, 3), torch.ones(2, dtype=torch.int16), torch.full((3,), 7)
+    torch.full((), 0.5) + s
     torch.arange(5), torch.arange(2, 9, 3), torch.arange(5, 0, -2), torch.arange(0, 1, 0.1) + s
     torch.linspace(-1, 2, 7), torch.linspace(3, 3, 1), torch.eye(3), torch.eye(2, 4) + s
     torch.tensor([1.0, 2.0]) * s, torch.tensor(3), torch.scalar_tensor(2)
