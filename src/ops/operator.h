@@ -20,6 +20,8 @@ enum Traits : uint8_t {
   kMayAlias = 4,     ///< Its results may be, hold or be held by its arguments, without any mark.
   kReadsType = 8,    ///< Its result's declared type is one of its parameters.
   kConcatenates = 16,  ///< It is `aten::cat` or an alias of it.
+  kRandom = 32,        ///< Draws random numbers, so it is never merged, folded or duplicated.
+  kResizes = 64,       ///< Changes the sizes or strides of the argument that it writes.
 };
 
 constexpr Traits operator|(Traits a, Traits b) { return static_cast<Traits>(int{a} | int{b}); }
