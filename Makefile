@@ -55,5 +55,5 @@ $(VENV)/ready: pyproject.toml | test-packages
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet 'pip>=25.1'
 	$(PYTHON) -m pip install --quiet --no-compile --group test
-	echo '$(CURDIR)/python' > "$$($(PYTHON) -c 'import site; print(site.getsitepackages()[0])')/fuseline.pth"
+	$(PYTHON) tools/link_checkout.py
 	touch $@

@@ -145,6 +145,7 @@ Tensor Exchange::import_torch(nb::handle object) {
   wants_gradients |= nb::getattr(object, requires_grad).is(Py_True);
   if (nb::steal(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(Py_True)) {
     object = copies_.emplace_back(object.attr("resolve_neg")());
+    unwritable_.push_back(object.ptr());
   }
   if (!torch_api()) return borrow_slowly(object, object.attr("detach")());
 
@@ -165,10 +166,13 @@ Tensor Exchange::import_array(nb::handle object) {
                         nb::cast<bool>(object.attr("dtype").attr("isnative"));
   if (is_plain) {
     Tensor tensor = borrow_slowly(object, object);
+    if (!nb::cast<bool>(object.attr("flags").attr("writeable")))
+      unwritable_.push_back(object.ptr());
     if (all_of(tensor.strides(), [](int64_t stride) { return stride >= 0; })) return tensor;
   }
   object = copies_.emplace_back(
       object.attr("astype")(object.attr("dtype").attr("newbyteorder")("="), "C"));
+  unwritable_.push_back(object.ptr());
   return borrow_slowly(object, object);
 }
 
@@ -241,6 +245,23 @@ nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
                          size_of(tensor.dtype());
   return base.attr("as_strided")(tensor.sizes(), tensor.strides(),
                                  nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
+}
+
+void Exchange::require_writable(const Tensor& argument) const {
+  require(!contains(unwritable_, argument.owner().get()),
+          "the program writes to its argument {}, which is read-only or had to be copied",
+          argument.str());
+}
+
+void Exchange::apply_change(const Tensor& argument, const Tensor& now) {
+  const nb::handle object = static_cast<PyObject*>(argument.owner().get());
+  const bool is_reshaped = now.sizes() != argument.sizes() || now.strides() != argument.strides();
+  if (!torch_tensor.has_instance(object)) {
+    require<Unsupported>(!is_reshaped, "a NumPy array cannot be reshaped in place");
+    return;
+  }
+  if (is_reshaped) object.attr("as_strided_")(now.sizes(), now.strides());
+  imported_module("torch._C").attr("_increment_version")(nb::make_tuple(object));
 }
 
 void Exchange::count_views(const Datum& output) {

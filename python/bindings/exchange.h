@@ -30,6 +30,12 @@ class Exchange {
   /// A graph's outputs as Python has them: one as itself, several as a tuple, none as None.
   nb::object export_outputs(const std::vector<Datum>& outputs);
 
+  /// Refuses an import that is read-only, or that had to be copied. It does not need the GIL.
+  void require_writable(const Tensor& argument) const;
+
+  /// Tells PyTorch that an imported tensor was written, and gives it the layout of `now`.
+  void apply_change(const Tensor& argument, const Tensor& now);
+
   /// Whether an imported tensor asks for gradients.
   bool wants_gradients = false;
 
@@ -53,8 +59,11 @@ class Exchange {
 
   Library library_ = Library::kUnknown;
   std::vector<nb::object> copies_;
+  std::vector<const void*> unwritable_;
   std::map<const void*, Shared> shared_;
 };
+
+void bind_fallback(nb::module_& module);
 
 /// The module `name`, if the process has imported it.
 nb::handle imported_module(const char* name);

@@ -11,6 +11,7 @@
 
 #include "bindings.h"
 #include "exchange.h"
+#include "ops/seed.h"
 #include "support/error.h"
 #include "support/hash.h"
 
@@ -42,12 +43,13 @@ class Flattener {
   Flattener(nb::handle program, Exchange& exchange) : program_(program), exchange_(exchange) {
     key.words.reserve(32);
     tensors.reserve(4);
+    held_.reserve(4);
   }
 
   void add(nb::handle object, int depth = 0) {
     require(depth < kMaxNesting, "an argument is nested more than {} deep", kMaxNesting);
     PyObject* raw = object.ptr();
-    if (Exchange::is_tensor(object)) return add_tensor(object, depth);
+    if (Exchange::is_tensor(object)) return add_tensor(object);
     key.words.push_back(reinterpret_cast<intptr_t>(Py_TYPE(raw)));
 
     if (PyTuple_CheckExact(raw) || PyList_CheckExact(raw)) {
@@ -87,8 +89,11 @@ class Flattener {
   std::vector<Datum> tensors;
 
  private:
-  void add_tensor(nb::handle object, int depth) {
-    if (depth > 1) held_.push_back(nb::borrow(object));
+  void add_tensor(nb::handle object) {
+    // Python code can ask whether two of its arguments are one object.
+    const auto is_same = [&](const nb::object& other) { return other.is(object); };
+    key.words.push_back(std::find_if(held_.begin(), held_.end(), is_same) - held_.begin());
+    held_.push_back(nb::borrow(object));
     const auto& tensor = tensors.emplace_back(exchange_.import_tensor(object)).as<Tensor>();
     key.words.push_back(static_cast<int64_t>(tensor.dtype()));
     key.words.push_back(std::ssize(tensor.sizes()));
@@ -124,6 +129,8 @@ class Dispatcher {
     const Capture* capture = find(flat.key);
     if (!capture)
       capture = add_capture(self, flat.key, args, has_keywords ? nb::borrow(kwargs) : nb::dict());
+    if (!capture->program)
+      return capture->rebuild(args, has_keywords ? nb::borrow(kwargs) : nb::dict(), runs);
     if (last != capture->program) last = capture->program;
     return finish(self, *capture, flat.tensors, exchange, runs);
   }
@@ -132,6 +139,7 @@ class Dispatcher {
 
  private:
   struct Capture {
+    /// Null if parts run in PyTorch. Then `rebuild` takes the arguments, and makes the whole call.
     std::shared_ptr<Program> program;
     nb::object rebuild;  ///< Makes the result from the tuple of outputs; None if that is plain.
   };
@@ -154,10 +162,12 @@ class Dispatcher {
       capture = find(key);
       if (capture) return;
       const nb::object made = self.attr("_capture")(args, kwargs);
-      capture =
-          &captures_[key.hash()]
-               .emplace_back(key, Capture{nb::cast<std::shared_ptr<Program>>(made[0]), made[1]})
-               .second;
+      capture = &captures_[key.hash()]
+                     .emplace_back(key, Capture{made[0].is_none()
+                                                    ? nullptr
+                                                    : nb::cast<std::shared_ptr<Program>>(made[0]),
+                                                made[1]})
+                     .second;
     };
     self.attr("_exclusively")(nb::cpp_function(add_if_missing));
     return capture;
@@ -167,14 +177,19 @@ class Dispatcher {
                            const std::vector<Datum>& arguments, Exchange& exchange, bool runs) {
     if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
     std::vector<Datum> outputs;
+    std::vector<std::pair<Tensor, Tensor>> changes;
     {
       const nb::gil_scoped_release release;
       if (runs) {
-        outputs = (*capture.program)(arguments);
+        outputs = (*capture.program)(arguments, [&](const Tensor& argument, const Tensor& now) {
+          exchange.require_writable(argument);
+          changes.emplace_back(argument, now);
+        });
       } else {
         capture.program->prepare(arguments);
       }
     }
+    for (const auto& [argument, now] : changes) exchange.apply_change(argument, now);
     if (!runs || capture.rebuild.is_none()) return exchange.export_outputs(outputs);
     return capture.rebuild(exchange.export_all(outputs));
   }
@@ -182,6 +197,16 @@ class Dispatcher {
   std::shared_ptr<Program> only_;
   std::unordered_map<size_t, std::deque<std::pair<Key, Capture>>> captures_;
 };
+
+/// A draw from PyTorch's generator, so that `torch.manual_seed` governs Fuseline's numbers too.
+bool seed_from_torch(int64_t& seed) {
+  const nb::gil_scoped_acquire acquire;
+  const nb::handle torch = imported_module("torch");
+  if (torch)
+    seed = nb::cast<int64_t>(
+        torch.attr("randint")(INT64_MAX, nb::tuple(), nb::arg("device") = "cpu").attr("item")());
+  return torch.is_valid();
+}
 
 PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
   // nanobind turns C++ errors into Python's only on the way out of its own functions.
@@ -205,6 +230,8 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
 }  // namespace
 
 void bind_program(nb::module_& module) {
+  set_seed_source(seed_from_torch);
+  bind_fallback(module);
   nb::class_<Program>(module, "Compiled")
       .def(
           "__init__",
@@ -223,7 +250,7 @@ void bind_program(nb::module_& module) {
                                       {0, nullptr}};
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
-      .def_ro("_last", &Dispatcher::last)
+      .def_rw("_last", &Dispatcher::last, nb::arg().none())
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
              self.p->call(self.h, std::move(args), kwargs, false);

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.utils._pytree as pytree
+from torch import fx
+from torch.export.graph_signature import InputKind
 
+from fuseline._assignments import Assignments
 from fuseline._core import Graph, InvalidProgram, Unsupported, Weight
-from fuseline._importer import import_program
+from fuseline._flatten import flatten, written_inputs
+from fuseline._importer import Importer, is_plain, type_text
 
-# Makes a call's result from the graph's outputs; None if they are the result as they stand.
-Rebuild = Callable[[tuple[Any, ...]], Any] | None
+# The copy of a weight: Fuseline's own, or PyTorch's where only PyTorch can use it.
+_Copy = Weight | torch.Tensor
 
 _COMPUTED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _IMMUTABLE = (
@@ -54,6 +58,11 @@ class _Flat(torch.nn.Module):
         return self.body(*tensors)
 
 
+def _contents(value: object) -> object:
+    leaves, spec = pytree.tree_flatten(value)
+    return spec, [id(leaf) for leaf in leaves]
+
+
 def _example(value: torch.Tensor | np.ndarray) -> torch.Tensor:
     """A tensor object of its own: export would take one that is passed twice for one input."""
     if isinstance(value, torch.Tensor):
@@ -78,6 +87,49 @@ def _input_names(
     ]
 
 
+class Capture:
+    """A call of Python code as a flat FX graph, with what is needed to make the same call again."""
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        names: list[str],
+        weights: dict[fx.Node, tuple[str, _Copy]],
+        result: _Template,
+    ) -> None:
+        self.calls = [node for node in graph.nodes if node.op == "call_function"]
+        self.inputs = [
+            node for node in graph.find_nodes(op="placeholder") if node.meta["is_argument"]
+        ]
+        self.output = graph.output_node()
+        self.written = written_inputs(graph)
+        self.names, self.weights, self.result = names, weights, result
+
+    def graph(self) -> Graph:
+        importer = Importer()
+        for node, name in zip(self.inputs, self.names, strict=True):
+            importer.add_input(node, name, type_text(node.meta["val"]))
+        for node, (name, weight) in self.weights.items():
+            importer.add_weight(
+                node, name, weight if isinstance(weight, Weight) else Weight(weight)
+            )
+        return importer.finish(self.calls, pytree.tree_leaves(self.output.args))
+
+    def call(
+        self, run: Callable[[list[torch.Tensor]], tuple[Any, ...]], args: object, kwargs: object
+    ) -> Any:
+        """Calls `run` on the tensors among the arguments, and rebuilds the result."""
+        leaves = [
+            leaf
+            for leaf in pytree.tree_leaves((args, kwargs))
+            if isinstance(leaf, torch.Tensor | np.ndarray)
+        ]
+        outputs = run([torch.as_tensor(leaf) for leaf in leaves])
+        if leaves and isinstance(leaves[0], np.ndarray):
+            outputs = pytree.tree_map_only(torch.Tensor, torch.Tensor.numpy, outputs)
+        return self.result(outputs)
+
+
 class Source:
     """A module or function, with the copy of its weights that all its captures share."""
 
@@ -94,26 +146,61 @@ class Source:
         owner = getattr(source, "__self__", source)
         self._function: Callable[..., Any] = source
         self._module = owner if isinstance(owner, torch.nn.Module) else None
-        self._copies: dict[int, tuple[torch.Tensor, Weight]] = {}
-        self._weights: dict[str, Weight] = {}
+        self._copies: dict[object, tuple[torch.Tensor, _Copy]] = {}
+        self._weights: dict[str, _Copy] = {}
+        self._is_state: dict[int, bool] = {}
         if self._module is not None:
             self._copy_weights(self._module)
 
-    def _copy(self, tensor: torch.Tensor) -> Weight:
-        if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = tensor, Weight(tensor)
-        return self._copies[id(tensor)][1]
+    def _copy(self, tensor: torch.Tensor) -> _Copy:
+        # Export hands over a new object for the same weight each time, so its memory is the key.
+        plain = is_plain(tensor)
+        key = (
+            (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if plain
+            else id(tensor)
+        )
+        if key not in self._copies:
+            self._copies[key] = (
+                tensor.detach() if plain else tensor,
+                Weight(tensor) if plain else tensor.detach().clone(),
+            )
+        return self._copies[key][1]
 
     def _copy_weights(self, root: torch.nn.Module) -> None:
         for path, module in root.named_modules(prefix="root", remove_duplicate=False):
             for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
-                # One that cannot be copied is an error only if it is used.
-                with contextlib.suppress(Unsupported):
-                    if isinstance(value, torch.Tensor):
-                        self._weights[f"{path}.{name}"] = self._copy(value)
+                for leaf in pytree.tree_leaves(value):
+                    if isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
+                        copy = self._copy(leaf)
+                        if leaf is value:
+                            self._weights[f"{path}.{name}"] = copy
 
-    def _weight(self, name: str, tensor: torch.Tensor) -> tuple[str, Weight]:
-        return name.removeprefix("root."), self._weights.get(name) or self._copy(tensor)
+    def _bind_weights(
+        self, exported: torch.export.ExportedProgram, graph: fx.Graph
+    ) -> dict[fx.Node, tuple[str, _Copy]]:
+        stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
+        weights = {}
+        specs = exported.graph_signature.input_specs
+        for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
+            node.meta["is_argument"] = spec.kind == InputKind.USER_INPUT
+            if node.meta["is_argument"] or not node.users:
+                continue
+            name = spec.target or ""
+            if not isinstance(stored.get(name), torch.Tensor):
+                raise Unsupported(
+                    f"the program's {spec.kind.name.lower()} {node.name} is not supported"
+                )
+            copy = self._weights[name] if name in self._weights else self._copy(stored[name])
+            weights[node] = name.removeprefix("root."), copy
+        return weights
+
+    def _check_state(self, capture: Capture) -> None:
+        """A plan that only reads a weight may fold it, and would not see another plan's write."""
+        written = {id(capture.weights[node][1]) for node in capture.written & set(capture.weights)}
+        for name, copy in capture.weights.values():
+            if self._is_state.setdefault(id(copy), id(copy) in written) != (id(copy) in written):
+                raise Unsupported(f"{name} is written by some calls, and only read by others")
 
     @staticmethod
     def take_apart(argument: object) -> tuple[object, list[Any]]:
@@ -130,7 +217,10 @@ class Source:
             )
         return spec, leaves
 
-    def capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Graph, Rebuild]:
+    def capture(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, keep_identity: bool
+    ) -> Capture:
+        """With `keep_identity`, a tensor that is passed twice is one object to the code."""
         if torch.is_autocast_enabled("cpu"):
             raise Unsupported("autocast is not supported; convert the module and its inputs")
         tensor_types = (torch.Tensor, np.ndarray)
@@ -139,11 +229,24 @@ class Source:
         tensors = tuple(_example(leaves[index]) for index in arguments.holes)
         results: list[_Template] = []
 
+        first: dict[int, int] = {}
+        places = [
+            first.setdefault(id(leaves[hole]) if keep_identity else place, place)
+            for place, hole in enumerate(arguments.holes)
+        ]
+
         def body(*given: torch.Tensor) -> tuple[Any, ...]:
-            positional, keywords = arguments(given)
-            result = self._function(*positional, **keywords)
+            call = arguments(tuple(given[place] for place in places))
+            before = _contents(call)
+            assignments = Assignments(self._module)
+            with assignments.watching():
+                result = self._function(*call[0], **call[1])
+            if _contents(call) != before:
+                raise Unsupported("the call changes a list or a dict that it is given")
             results.append(_Template(result, _COMPUTED))
-            return tuple(leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _COMPUTED))
+            return assignments.write_back(
+                [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _COMPUTED)]
+            )
 
         exported = _export(_Flat(self._module, body), tensors)
         template = results[-1]
@@ -156,19 +259,31 @@ class Source:
             if isinstance(self._function, torch.nn.Module)
             else self._function
         )
-        graph = import_program(exported, _input_names(function, args, kwargs), self._weight)
-        return graph, None if template.is_plain() else template
+        with torch.no_grad():
+            graph = flatten(exported.graph_module)
+        capture = Capture(
+            graph,
+            _input_names(function, args, kwargs),
+            self._bind_weights(exported, graph),
+            template,
+        )
+        self._check_state(capture)
+        return capture
 
 
 def _export(module: _Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
     with torch.no_grad():
         try:
             return torch.export.export(module, tensors, strict=False)
+        except Unsupported:
+            raise
         except Exception as failure:
             cause = failure
         # Running it for real tells a wrong program from one that export cannot follow.
         try:
             module(*(tensor.clone() for tensor in tensors))
+        except Unsupported:
+            raise
         except Exception as failure:
             shapes = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
             raise InvalidProgram(

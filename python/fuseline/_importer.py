@@ -1,17 +1,17 @@
-"""Turns an `ExportedProgram` into a `Graph`, node by node."""
+"""Turns the nodes of a flat FX graph of ATen operators into a `Graph`."""
 
 import functools
 import operator
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.utils._pytree as pytree
 from torch import fx
-from torch.export.graph_signature import InputKind
 
-from fuseline._core import Graph, Node, Unsupported, Value, Weight, schemas
+from fuseline._core import Graph, Node, Unsupported, Value, Weight, is_supported, schemas
 
 # The name of each dtype in a graph's text, and ATen's number for it.
 _DTYPES = {
@@ -41,15 +41,18 @@ _NUMBERS = {
 }
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
-WeightLookup = Callable[[str, torch.Tensor], tuple[str, Weight]]
-
 
 @functools.cache
-def _known_overloads() -> frozenset[str]:
+def known_overloads() -> frozenset[str]:
     return frozenset(schema.partition("(")[0] for schema in schemas())
 
 
-def _type_text(example: object) -> str:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether generated code can take the tensor."""
+    return tensor.dtype in _DTYPES and tensor.layout == torch.strided and tensor.is_cpu
+
+
+def type_text(example: object) -> str:
     if isinstance(example, list | tuple):
         return "Tensor[]"
     if not isinstance(example, torch.Tensor):
@@ -65,7 +68,7 @@ def _type_text(example: object) -> str:
     return f"{_DTYPES[example.dtype][0]}({', '.join(fields)})"
 
 
-def _source_mark(node: fx.Node) -> str:
+def source_mark(node: fx.Node) -> str:
     """The innermost frame that is the user's, or failing that, PyTorch's."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if os.path.dirname(frame[0]) != os.path.dirname(__file__)]
@@ -73,32 +76,41 @@ def _source_mark(node: fx.Node) -> str:
     return ":".join(own[-1]) if own else ""
 
 
-class _Importer:
+def in_schema_order(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    return [
+        args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(target._schema.arguments)
+    ]
+
+
+class Importer:
     def __init__(self) -> None:
         self.graph = Graph()
+        self.values: dict[fx.Node, Any] = {}
         self._constants: dict[tuple[type, str], Value] = {}
 
-    def run(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
-        """Adds the nodes of `module`, and returns its outputs."""
-        values: dict[fx.Node, Any] = {}
-        given = iter(inputs)
-        for node in module.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.op == "placeholder":
-                values[node] = next(given)
-            elif node.op == "get_attr":
-                values[node] = getattr(module, node.target)
-            elif node.op == "output":
-                return list(args[0])
-            else:
-                values[node] = self._call(node, args, kwargs)
-        return []
+    def add_input(self, node: fx.Node, name: str, type: str) -> None:
+        self.values[node] = self.graph.add_input(name, type)
 
-    def value(self, argument: Any) -> Value:
+    def add_weight(self, node: fx.Node, name: str, weight: Weight) -> None:
+        value = self.values[node] = self.graph.constant(weight)
+        value.name = name
+        if node.meta["val"].dim() > 0:
+            value.node._add_attribute("weight", name)
+
+    def finish(self, calls: Iterable[fx.Node], outputs: Iterable[Any]) -> Graph:
+        for node in calls:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+            self.values[node] = self.call(node, args, kwargs)
+        for output in outputs:
+            self.graph.add_output(self._value(fx.node.map_arg(output, self.values.__getitem__)))
+        return self.graph
+
+    def _value(self, argument: Any) -> Value:
         if isinstance(argument, Value):
             return argument
         if isinstance(argument, list | tuple):
-            items = [self.value(item) for item in argument]
+            items = [self._value(item) for item in argument]
             kinds = {"Tensor" if item.type.holds_tensor else str(item.type) for item in items}
             element = min(kinds - {"NoneType"}, default="int") + "?" * ("NoneType" in kinds)
             return self.graph.insert("prim::ListConstruct", items, [element + "[]"]).outputs[0]
@@ -111,37 +123,19 @@ class _Importer:
             self._constants[key] = self.graph.constant(argument)
         return self._constants[key]
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
+        example = node.meta.get("val")
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is torch.ops.aten._assert_tensor_metadata.default:
-            return None  # The program's signature holds the same facts.
-        if target is torch.ops.aten.detach_.default:
-            return args[0]
-        if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self.run(args[1], args[2:])
-        if target is torch.ops.higher_order.wrap_with_autocast and not args[2]:
-            return self.run(args[4], args[5:])
-        if isinstance(target, torch._ops.HigherOrderOperator):
-            raise Unsupported(f"{target.name()} is not supported\n  at {_source_mark(node)}")
-
-        example = node.meta.get("val")
         if not isinstance(target, torch._ops.OpOverload):
-            kind = "python::" + target.__name__
-            return self._insert(node, kind, args, [example]).outputs[0]
+            return self._insert(node, "python::" + target.__name__, args, [example]).outputs[0]
 
         schema = target._schema
-        arguments = [
-            args[index]
-            if index < len(args)
-            else kwargs.get(parameter.name, parameter.default_value)
-            for index, parameter in enumerate(schema.arguments)
-        ]
         count = len(schema.returns)
         examples = [example] if count == 1 else example or [None] * count
-        made = self._insert(node, schema.name, arguments, examples)
-        if target.name() not in _known_overloads():
+        made = self._insert(node, schema.name, in_schema_order(target, args, kwargs), examples)
+        if target.name() not in known_overloads():
             made._add_attribute("overload", schema.overload_name)
         results = [
             self._insert(node, "prim::ListUnpack", [output], items).outputs
@@ -152,9 +146,9 @@ class _Importer:
         return results[0] if count == 1 else results
 
     def _insert(self, node: fx.Node, kind: str, arguments: Any, examples: Any) -> Node:
-        inputs = [self.value(argument) for argument in arguments]
-        made = self.graph.insert(kind, inputs, [_type_text(example) for example in examples])
-        made.source = _source_mark(node)
+        inputs = [self._value(argument) for argument in arguments]
+        made = self.graph.insert(kind, inputs, [type_text(example) for example in examples])
+        made.source = source_mark(node)
         for output in made.outputs:
             output.name = node.name
         if torch.get_default_dtype() != torch.float32:
@@ -162,33 +156,26 @@ class _Importer:
         return made
 
 
-def import_program(
-    exported: torch.export.ExportedProgram, names: list[str], weight: WeightLookup
-) -> Graph:
-    """`names` are those of the inputs, and `weight` gives a tensor's name and Fuseline's copy."""
-    importer = _Importer()
-    graph = importer.graph
-    stored: dict[str, Any] = {**exported.state_dict, **exported.constants}
-    placeholders = exported.graph.find_nodes(op="placeholder")
-    given = iter(names)
+def is_native(node: fx.Node) -> bool:
+    """Whether Fuseline can compile this call, with these arguments."""
+    target: Any = node.target
+    if target is operator.getitem:
+        return bool(node.all_input_nodes[0].meta["native"])
+    if not isinstance(target, torch._ops.OpOverload) or target.name() not in known_overloads():
+        return False
+    examples = [given.meta.get("val") for given in node.all_input_nodes]
+    leaves = pytree.tree_leaves([examples, node.meta.get("val")])
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if node.meta.get("unbacked_bindings") or not all(map(is_plain, tensors)):
+        return False
 
-    inputs: list[Value | None] = []
-    for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
-        if spec.kind == InputKind.USER_INPUT:
-            inputs.append(graph.add_input(next(given), _type_text(node.meta["val"])))
-        elif not node.users:
-            inputs.append(None)
-        elif spec.target is not None and isinstance(stored.get(spec.target), torch.Tensor):
-            name, copy = weight(spec.target, stored[spec.target])
-            inputs.append(value := graph.constant(copy))
-            value.name = name
-            if stored[spec.target].dim() > 0:
-                value.node._add_attribute("weight", name)
-        else:
-            raise Unsupported(
-                f"the program's {spec.kind.name.lower()} {node.name} is not supported"
-            )
-
-    for output in importer.run(exported.graph_module, inputs):
-        graph.add_output(importer.value(output))
-    return graph
+    types = [type_text(example) for example in examples]
+    if not all("device=" in text and "*" not in text for text in types):
+        return True  # Its sizes or numbers depend on the data, so it cannot be tried here.
+    trial = Importer()
+    for given, text in zip(node.all_input_nodes, types, strict=True):
+        trial.add_input(given, "", text)
+    try:
+        return is_supported(trial.finish([node], []))
+    except Unsupported:
+        return False

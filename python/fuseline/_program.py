@@ -6,13 +6,16 @@ import os
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fuseline import passes
 from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, load
 
 if TYPE_CHECKING:
-    from fuseline._capture import Rebuild, Source
+    from fuseline._capture import Source
+    from fuseline._regions import Regions
 
 # `torch.export` changes state of the whole process while it runs.
 _exporting = threading.RLock()
@@ -46,12 +49,14 @@ def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class Program(Dispatcher):
     """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
 
-    def __init__(self, source: object, threads: int | None) -> None:
+    def __init__(self, source: object, threads: int | None, strict: bool) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
         if isinstance(source, str | os.PathLike):
             source = load(source)
-        self._threads = threads
+        self._threads, self._strict = threads, strict
+        self._fallbacks: set[str] = set()
+        self._last_regions: Regions | None = None
         self._compiled: list[Compiled] = []
         if isinstance(source, Graph):
             self._compiled.append(Compiled(source, threads))
@@ -63,23 +68,31 @@ class Program(Dispatcher):
     @property
     def graph(self) -> Graph:
         """A copy of the optimised graph that ran last."""
-        if self._last is None:
+        if self._last is not None:
+            return self._last.graph
+        if self._last_regions is None:
             raise InvalidProgram("there is no graph before the first call or example inputs")
-        return self._last.graph
+        graph = self._last_regions.capture.graph()
+        passes.optimize(graph)
+        return graph
 
     @property
     def fallbacks(self) -> list[str]:
-        """The operators that run in PyTorch. All of a program runs as generated code, so none."""
-        return []
+        """The operators that run in PyTorch."""
+        return sorted(self._fallbacks)
 
     @property
     def stats(self) -> Stats:
         """Compilation time leaves out the time that PyTorch takes to capture."""
         each = [Stats(*compiled.stats) for compiled in self._compiled]
-        last = Stats(*self._last.stats) if self._last else Stats(0, 0, 0.0, 0)
-        return last._replace(
+        last = [Stats(*self._last.stats)] if self._last else []
+        if not last and self._last_regions:
+            last = [program.stats for program in self._last_regions.programs]
+        return Stats(
+            kernels=sum(stats.kernels for stats in last),
             compilations=sum(stats.compilations for stats in each),
             compile_seconds=sum((stats.compile_seconds for stats in each), 0.0),
+            arena_bytes=sum(stats.arena_bytes for stats in last),
         )
 
     # The dispatcher calls the rest.
@@ -97,10 +110,30 @@ class Program(Dispatcher):
         with _exporting:
             action()
 
-    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Compiled, Rebuild]:
-        graph, rebuild = self._source.capture(args, kwargs)
-        self._compiled.append(Compiled(graph, self._threads))
-        return self._compiled[-1], rebuild
+    def _capture(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Compiled | None, Callable[..., Any] | None]:
+        capture = self._source.capture(args, kwargs, keep_identity=True)
+        if self._strict or all(node.meta["native"] for node in capture.calls):
+            self._compiled.append(Compiled(capture.graph(), self._threads))
+            return self._compiled[-1], None if capture.result.is_plain() else capture.result
+
+        from fuseline._regions import Regions
+
+        regions = Regions(capture, lambda graph: Program(graph, self._threads, strict=True))
+        self._compiled += [program._compiled[0] for program in regions.programs]
+        if new := [name for name in regions.fallbacks if name not in self._fallbacks]:
+            warnings.warn(f"Fuseline runs these in PyTorch: {', '.join(new)}", stacklevel=3)
+        self._fallbacks.update(new)
+        owner = weakref.proxy(
+            self
+        )  # The dispatcher holds `call`, and hides that from the collector.
+
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool) -> Any:
+            owner._last, owner._last_regions = None, regions
+            return capture.call(regions, args, kwargs) if runs else None
+
+        return None, call
 
     def _warn_of_gradients(self) -> None:
         if sys.modules["torch"].is_grad_enabled():
@@ -121,10 +154,10 @@ def compile(
     With `example_inputs` (a tuple of arguments, or a dict of keyword arguments) it compiles now,
     and else at the first call. A module's weights are copied now.
 
-    `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch, and
-    `exact` forbids rewrites that change rounding; Fuseline does neither in any case.
+    `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
+    `exact` forbids rewrites that change rounding, of which Fuseline has none.
     """
-    program = Program(source, threads)
+    program = Program(source, threads, strict)
     if example_inputs is not None:
         program._prepare(*_as_call(example_inputs))
     return program
@@ -137,4 +170,4 @@ def capture(source: object, example_inputs: object) -> Graph:
     order. The other arguments are baked in.
     """
     with _exporting:
-        return _as_source(source).capture(*_as_call(example_inputs))[0]
+        return _as_source(source).capture(*_as_call(example_inputs), keep_identity=False).graph()

@@ -124,7 +124,10 @@ class KernelEmitter {
   void emit_statement(const Instruction& instruction) {
     const std::vector<Register>& operands = instruction.operands;
     switch (instruction.kind) {
-      case Kind::kStore: return store(builder_, access(instruction, nullptr), value(operands[0]));
+      case Kind::kStore:
+        return store(builder_,
+                     access(instruction, operands.size() > 1 ? value(operands[1]) : nullptr),
+                     value(operands[0]));
       case Kind::kSet:
         builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0]));
         return;

@@ -1,5 +1,6 @@
 #include "executor/executable.h"
 
+#include "ops/seed.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -12,13 +13,26 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
       constants_(
           mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {
   const Graph& primitives = lowering_.decomposer.primitives;
-  places_.resize(primitives.value_count());
-  int place = 0;
-  for (const Value* input : primitives.inputs()) places_[input->id()] = place++;
   for (const Value* output : primitives.outputs())
     outputs_.push_back({dtype_of(*output), layout_of(*output).numel()});
-  for (const Value* output : lowering_.decomposer.published()) places_[output->id()] = place++;
+  int place = 0;
+  for (size_t index = 0; index < arguments.size(); ++index)
+    find_changes(signature().patterns()[index], lowering_.inputs[index], place);
   lowering_.plan.kernels.clear();
+}
+
+void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
+  if (before.is_sequence()) {
+    require<Unsupported>(before.items().size() == after.items().size(),
+                         "a list that is an argument cannot be changed");
+    for (size_t index = 0; index < before.items().size(); ++index)
+      find_changes(before.items()[index], after.items()[index], place);
+  }
+  if (before.is<Sym>() && (lowering_.decomposer.is_written(before.tensor()) ||
+                           before.tensor().layout() != after.tensor().layout())) {
+    changes_.emplace_back(place, after.tensor());
+  }
+  place += before.is<Sym>() || before.is<Real>();
 }
 
 void Executable::report_failure(int step, const runtime::Context& context) const {
@@ -29,13 +43,34 @@ void Executable::report_failure(int step, const runtime::Context& context) const
                        check.whereabouts);
 }
 
-std::vector<Datum> Executable::run(Binding& binding, int threads, BufferPool& arenas) const {
+std::vector<Datum> Executable::run(Binding& binding, int threads, BufferPool& arenas,
+                                   const ChangeListener& listener) const {
+  int64_t seed = 0;
+  if (lowering_.decomposer.needs_seed()) {
+    seed = next_seed();
+    binding.arguments.push_back(&seed);
+    binding.tensors.push_back(nullptr);
+  }
+
   const auto evaluate = [&](const IntExpr& size) { return signature().evaluate(size, binding); };
   const auto blocks = mapped(outputs_, [&](const Output& output) {
     std::shared_ptr<void> block = allocate_elements(output.dtype, evaluate(output.elements));
     binding.arguments.push_back(block.get());
     return block;
   });
+
+  const auto view = [&](const Sym& result) {
+    const int place = lowering_.decomposer.place_of(result);
+    const auto inputs = std::ssize(binding.tensors);
+    const Layout& layout = result.layout();
+    void* data = static_cast<char*>(binding.arguments[place]) +
+                 evaluate(layout.offset) * size_of(result.dtype());
+    return Tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate),
+                  data, place < inputs ? binding.tensors[place]->owner() : blocks[place - inputs]);
+  };
+  for (const auto& [place, now] : changes_) {
+    if (listener) listener(*binding.tensors[place], view(now));
+  }
 
   const int64_t bytes = arena_bytes(binding);
   runtime::Context context{.arena = bytes > 0 ? arenas.take(bytes) : nullptr,
@@ -45,15 +80,6 @@ std::vector<Datum> Executable::run(Binding& binding, int threads, BufferPool& ar
   if (context.arena) arenas.give_back(context.arena);
   if (status != 0) report_failure(status - 1, context);
 
-  const auto view = [&](const Sym& result) {
-    const int place = places_[result.storage().value->id()];
-    const auto inputs = std::ssize(binding.tensors);
-    const Layout& layout = result.layout();
-    void* data = static_cast<char*>(binding.arguments[place]) +
-                 evaluate(layout.offset) * size_of(result.dtype());
-    return Tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate),
-                  data, place < inputs ? binding.tensors[place]->owner() : blocks[place - inputs]);
-  };
   return mapped(lowering_.results, [&](const Arg& result) {
     return result.to_datum(std::cref(view), std::cref(evaluate));
   });

@@ -5,6 +5,7 @@
 
 #include "codegen/codegen.h"
 #include "executor/lowering.h"
+#include "executor/program.h"
 #include "tensor/buffer_pool.h"
 
 namespace fuseline {
@@ -23,7 +24,8 @@ class Executable {
   }
 
   /// Runs a call that the signature has matched. It allocates the outputs, and borrows an arena.
-  std::vector<Datum> run(Binding& binding, int threads, BufferPool& arenas) const;
+  std::vector<Datum> run(Binding& binding, int threads, BufferPool& arenas,
+                         const ChangeListener& listener) const;
 
  private:
   struct Output {
@@ -31,6 +33,7 @@ class Executable {
     IntExpr elements;
   };
 
+  void find_changes(const Arg& before, const Arg& after, int& place);
   [[noreturn]] void report_failure(int step, const runtime::Context& context) const;
 
   Lowering lowering_;
@@ -38,8 +41,8 @@ class Executable {
   std::vector<void*> constants_;
   std::vector<Output> outputs_;
 
-  /// For each input and output of the primitives, by its id, its place among a call's arguments.
-  std::vector<int> places_;
+  /// The tensors among the arguments that a call changes, by their places, as it leaves them.
+  std::vector<std::pair<int, Sym>> changes_;
 };
 
 }  // namespace fuseline

@@ -30,7 +30,8 @@ Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
   passes::optimize(optimized);
   require_compilable(optimized);
 
-  results = decomposer.run(optimized, signature.patterns());
+  inputs = mapped(signature.patterns(), [](const Arg& pattern) { return pattern.detached(); });
+  results = decomposer.run(optimized, inputs);
   passes::cse(decomposer.primitives);
   passes::dce(decomposer.primitives);
 

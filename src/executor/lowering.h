@@ -15,6 +15,7 @@ struct Lowering {
   Signature signature;
   Graph optimized;
   std::vector<Arg> results;  ///< Each tensor views an input or an output of the primitives.
+  std::vector<Arg> inputs;   ///< The arguments as the call leaves them.
   loops::Plan plan;
 };
 

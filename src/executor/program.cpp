@@ -96,9 +96,10 @@ Program::Program(Program&&) noexcept = default;
 Program& Program::operator=(Program&&) noexcept = default;
 Program::~Program() = default;
 
-std::vector<Datum> Program::operator()(const std::vector<Datum>& arguments) const {
+std::vector<Datum> Program::operator()(const std::vector<Datum>& arguments,
+                                       const ChangeListener& listener) const {
   return state_->with_plan(arguments, [&](const Executable& executable, Binding& binding) {
-    return executable.run(binding, state_->threads, state_->arenas);
+    return executable.run(binding, state_->threads, state_->arenas, listener);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -20,6 +21,10 @@ struct Stats {
   double compile_seconds = 0;
 };
 
+/// Is told of each tensor among the arguments that a call is about to write or reshape, with
+/// the sizes and strides that it should have afterwards. It may throw, to prevent the call.
+using ChangeListener = std::function<void(const Tensor& argument, const Tensor& now)>;
+
 /// A graph that compiles itself for each new signature that it is called with. It may be called
 /// from several threads at once.
 class Program {
@@ -31,7 +36,8 @@ class Program {
   ~Program();
 
   /// Returns the graph's outputs. Those that view an argument share its memory and its owner.
-  std::vector<Datum> operator()(const std::vector<Datum>& arguments) const;
+  std::vector<Datum> operator()(const std::vector<Datum>& arguments,
+                                const ChangeListener& listener = {}) const;
 
   /// Compiles for `arguments` if need be, without running.
   void prepare(const std::vector<Datum>& arguments) const;

@@ -1,18 +1,73 @@
 #include "executor/signature.h"
 
+#include "ops/operator.h"
 #include "support/ranges.h"
 
 namespace fuseline {
 
+namespace {
+
+void collect_leaves(const Datum& argument, std::vector<const Tensor*>& leaves) {
+  if (argument.is<Tensor>()) leaves.push_back(&argument.as<Tensor>());
+  if (argument.is<double>()) leaves.push_back(nullptr);
+  if (!argument.items()) return;
+  for (const Datum& item : *argument.items()) collect_leaves(item, leaves);
+}
+
+bool writes(const Graph& graph) {
+  return any_of(graph.nodes(), [](const Node* node) {
+    const Operator* op = find_operator(*node);
+    return op && op->schema.writes();
+  });
+}
+
+/// For each tensor that starts a run of several, the elements in that run; else 0.
+Dims run_lengths(const std::vector<const Tensor*>& leaves, const std::vector<Placement>& overlaps) {
+  Dims lengths(leaves.size());
+  for (int index = 0; index < std::ssize(overlaps); ++index) {
+    const auto [first, byte] = overlaps[index];
+    if (first == index) continue;
+    const DType dtype = leaves[index]->dtype();
+    require<Unsupported>(
+        leaves[first]->dtype() == dtype && byte % size_of(dtype) == 0,
+        "a program that writes cannot take overlapping tensors of different dtypes");
+    lengths[first] = std::max(
+        {lengths[first], leaves[first]->span(), byte / size_of(dtype) + leaves[index]->span()});
+  }
+  return lengths;
+}
+
+}  // namespace
+
 Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments,
                      Decomposer& decomposer) {
+  std::vector<const Tensor*> leaves;
+  for (const Datum& argument : arguments) collect_leaves(argument, leaves);
+  if (writes(graph)) overlaps_ = find_overlaps(leaves);
+  const Dims lengths = run_lengths(leaves, overlaps_);
+  const auto first_of_run = [&](size_t leaf) {
+    return overlaps_.empty() ? leaf : overlaps_[leaf].first;
+  };
+
+  std::vector<Arg> inputs;
   for (size_t index = 0; index < arguments.size(); ++index) {
     const Type& type = graph.inputs()[index]->type;
-    patterns_.push_back(Arg::from(arguments[index], [&](const Datum& leaf) -> Arg {
-      if (leaf.is<double>()) return decomposer.float_input(leaf.as<double>());
+    patterns_.push_back(Arg::from(arguments[index], [&](const Datum& leaf) {
+      if (leaf.is<double>()) return inputs.emplace_back(decomposer.float_input(leaf.as<double>()));
       const auto& tensor = leaf.as<Tensor>();
-      return decomposer.tensor_input(tensor.dtype(), symbolic_layout(tensor, type.details()));
+      const int64_t length = lengths[first_of_run(inputs.size())];
+      return inputs.emplace_back(decomposer.tensor_input(
+          tensor.dtype(),
+          length > 0 ? Layout::row_major({length}) : symbolic_layout(tensor, type.details())));
     }));
+  }
+
+  // Tensors that overlap are views of one input, so that a write to one is seen through the others.
+  for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+    if (lengths[first_of_run(leaf)] == 0) continue;
+    Layout layout = Layout::of(*leaves[leaf]);
+    layout.offset = overlaps_[leaf].byte / size_of(leaves[leaf]->dtype());
+    inputs[leaf].reshape_in_place(inputs[first_of_run(leaf)].tensor().view(layout));
   }
 }
 
@@ -110,6 +165,7 @@ bool Signature::match(const std::vector<Datum>& arguments, Binding& binding) con
                             [&](const Arg& pattern, const Datum& argument) {
                               return match(pattern, argument, binding);
                             }) &&
+         (overlaps_.empty() || find_overlaps(binding.tensors) == overlaps_) &&
          all_of(*guards_,
                 [&](const Guard& guard) { return guard.accepts(evaluate(guard.expr, binding)); });
 }

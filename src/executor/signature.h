@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "executor/overlap.h"
 #include "passes/decompose.h"
 #include "tensor/guards.h"
 
@@ -16,7 +17,8 @@ struct Binding {
 };
 
 /// The calls that a plan is right for: the dtypes, sizes and strides of tensors, the structure of
-/// containers, the values of all other arguments but floats, and what was assumed on the way.
+/// containers, the values of all other arguments but floats, and what was assumed on the way. If
+/// the graph writes, also how the tensors overlap.
 class Signature {
  public:
   /// Starts from one call. A size stays symbolic where `graph` names it, or leaves the outermost
@@ -43,6 +45,7 @@ class Signature {
 
   std::vector<Arg> patterns_;
   Shape symbols_;
+  std::vector<Placement> overlaps_;  ///< Empty unless the graph writes.
   std::shared_ptr<std::vector<Guard>> guards_ = std::make_shared<std::vector<Guard>>();
   uint64_t pinned_floats_ = 0;
 };

@@ -73,6 +73,9 @@ NamedTensors name_weights(const Graph& graph) {
 
 Graph load(const std::string& path) {
   const std::string text = read_file(path);
+  require<Unsupported>(
+      !text.starts_with("PK\3\4"),
+      "{} is an archive, not IR text; load it in PyTorch, and compile or capture the result", path);
   check_version(text, path);
   Graph graph = parse(text, path);
 

@@ -1,6 +1,7 @@
 #include "interp/evaluator.h"
 
 #include "interp/scalar_ops.h"
+#include "ops/seed.h"
 #include "support/error.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
@@ -41,22 +42,55 @@ void cat(int64_t dim, const Tensors& parts, const Tensor& result) {
   }
 }
 
-void gather(bool wraps, const Tensor& source, const Tensors& indices, const Tensor& result) {
-  const auto rank = std::ssize(result.sizes());
+/// The offsets in `window` of the elements that `indices` select along its last dimensions.
+Dims select(bool wraps, const Tensor& window, const Tensors& indices) {
+  const ptrdiff_t rank = std::ssize(window.sizes()) - std::ssize(indices);
   const std::vector<Dims> places = offsets_of(indices);
-  const Dims starts = part(source, 0, rank).offsets();
-  const Dims to = result.offsets();
-  for (size_t element = 0; element < to.size(); ++element) {
-    int64_t offset = starts[element];
+  Dims offsets = part(window, 0, rank).offsets();
+  for (size_t element = 0; element < offsets.size(); ++element) {
     for (size_t which = 0; which < indices.size(); ++which) {
-      const int64_t size = source.sizes()[rank + which];
+      const int64_t size = window.sizes()[rank + which];
       const int64_t index = indices[which].at(places[which][element]).integer();
-      if (index >= size || index < (wraps ? -size : 0)) {
+      if (index >= size || index < (wraps ? -size : 0))
         fail<ExecutionError>("{}", index_error(index, size));
-      }
-      offset += (index < 0 ? index + size : index) * source.strides()[rank + which];
+      offsets[element] += (index < 0 ? index + size : index) * window.strides()[rank + which];
     }
-    result.set(to[element], source.at(offset));
+  }
+  return offsets;
+}
+
+void gather(bool wraps, const Tensor& source, const Tensors& indices, const Tensor& result) {
+  const Dims from = select(wraps, source, indices);
+  const Dims to = result.offsets();
+  for (size_t element = 0; element < to.size(); ++element)
+    result.set(to[element], source.at(from[element]));
+}
+
+void write(const Primitive& primitive, const Tensor& target, const Tensor& source,
+           const Tensors& indices) {
+  const Dims from = source.offsets();
+  const Dims to = select(primitive.wraps, target, indices);
+  for (size_t element = 0; element < to.size(); ++element) {
+    const Scalar value = source.at(from[element]);
+    target.set(to[element],
+               primitive.op == ScalarOp::kCast
+                   ? value
+                   : evaluate(primitive.op, target.dtype(), target.at(to[element]), value));
+  }
+}
+
+void scan(ScalarOp op, int64_t dim, const Tensor& x, const Tensor& result) {
+  if (result.numel() == 0) return;
+  Dims sizes = x.sizes();
+  const int64_t length = std::exchange(sizes[dim], 1);
+  const Dims from = x.view(sizes, x.strides()).offsets();
+  const Dims to = result.view(sizes, result.strides()).offsets();
+  for (size_t row = 0; row < to.size(); ++row) {
+    Scalar total = identity_of(op, x.dtype());
+    for (int64_t step = 0; step < length; ++step) {
+      total = evaluate(op, x.dtype(), x.at(from[row] + step * x.strides()[dim]), total);
+      result.set(to[row] + step * result.strides()[dim], total);
+    }
   }
 }
 
@@ -119,6 +153,11 @@ Sym Evaluator::constant(const Tensor& tensor) {
       {.tracer = this, .dtype = tensor.dtype(), .layout = Layout::of(tensor), .tensor = tensor});
 }
 
+Sym Evaluator::seed() {
+  if (!seed_) seed_ = next_seed();
+  return literal(*seed_);
+}
+
 Scalar Evaluator::read(const Sym& tensor) { return tensor_of(tensor).at(0); }
 
 Tensor Evaluator::tensor_of(const Sym& tensor) {
@@ -151,7 +190,8 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
     case kMatmul:
       return is_floating(result.dtype) ? matmul<double>(inputs[0], inputs[1], output)
                                        : matmul<uint64_t>(inputs[0], inputs[1], output);
-    case kWrite: return inputs[0].assign(inputs[1]);
+    case kScan: return scan(primitive.op, primitive.dims[0], inputs[0], output);
+    case kWrite: return write(primitive, inputs[0], inputs[1], {inputs.begin() + 2, inputs.end()});
   }
 }
 

@@ -8,6 +8,7 @@ namespace fuseline::interp {
 class Evaluator : public Tracer {
  public:
   Sym constant(const Tensor& tensor) override;
+  Sym seed() override;
   Scalar read(const Sym& tensor) override;
 
   /// The elements that `tensor` stands for, without a copy.
@@ -17,6 +18,9 @@ class Evaluator : public Tracer {
  protected:
   void perform(const Primitive& primitive, const std::vector<Sym>& operands,
                Storage& result) override;
+
+ private:
+  std::optional<int64_t> seed_;
 };
 
 }  // namespace fuseline::interp

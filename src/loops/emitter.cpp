@@ -66,7 +66,12 @@ const Shape& Emitter::free_axes(int index) {
   std::optional<Shape>& known = free_axes_[index];
   if (known) return *known;
   const Expr& expr = nest.exprs[index];
-  Shape axes = expr.kind == Kind::kProduct ? nest.axes : expr.index.variables();
+  // What is read from memory that the nest writes may change at every point.
+  const bool is_everywhere = expr.kind == Kind::kProduct || expr.kind == Kind::kScan ||
+                             any_of(nest.stores, [&](const Store& store) {
+                               return !store.offset.empty() && store.buffer == expr.buffer;
+                             });
+  Shape axes = is_everywhere ? nest.axes : expr.index.variables();
   for (const int operand : expr.operands) {
     for (const IntExpr& axis : free_axes(operand)) {
       if (!contains(axes, axis) && !contains(expr.axes, axis)) axes.push_back(axis);
@@ -263,13 +268,20 @@ void Emitter::hoist(Scope& scope, const std::vector<int>& roots, const Shape& ax
 }
 
 std::vector<int> Emitter::stored_values() const {
-  return mapped(nest.stores, [](const Store& store) { return store.value; });
+  std::vector<int> values;
+  for (const Store& store : nest.stores) {
+    values.push_back(store.value);
+    append(values, store.offset);
+  }
+  return values;
 }
 
 void Emitter::store_results(Scope& scope) {
+  // A store may replace what another's value is computed from.
+  for (const int expr : stored_values()) value(scope, expr);
   for (const Store& store : nest.stores) {
-    const Register result = value(scope, store.value);
-    builder.store(memory_of(store.buffer), scope.resolve(store.address), result, scope.lanes);
+    builder.store(memory_of(store.buffer), scope.resolve(store.address), value(scope, store.value),
+                  scope.lanes, mapped(store.offset, [&](int expr) { return value(scope, expr); }));
   }
 }
 

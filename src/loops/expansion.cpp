@@ -12,13 +12,13 @@ using Kind = Expr::Kind;
 /// Each piece of a nest is a loop of its own in the generated code.
 constexpr int64_t kMaxPieces = 32;
 
+}  // namespace
+
 Layout leading_dims(const Layout& layout, int64_t count) {
   return {{layout.sizes.begin(), layout.sizes.begin() + count},
           {layout.strides.begin(), layout.strides.begin() + count},
           layout.offset};
 }
-
-}  // namespace
 
 bool Fuser::DemandOrder::operator()(const Key& a, const Key& b) const {
   const auto& [a_nest, a_value, a_address] = a;
@@ -49,8 +49,13 @@ int Fuser::add(const Demand& demand, Expr expr) {
   return drafts_[demand.nest].nest.add(std::move(expr));
 }
 
+IntExpr Fuser::operand_address(const Node& node, const Value* operand, const Demand& demand) {
+  const Layout source = layout_of(*operand);
+  return source.rank() == 0 ? source.offset
+                            : layout_of(*node.output()).translate(demand.address, source);
+}
+
 void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) {
-  const Layout layout = layout_of(*node.output());
   demand.runs = count_runs(node, demand);
 
   Expr expr;
@@ -59,12 +64,12 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
   } else if (primitive.kind == Primitive::Kind::kMap) {
     expr = {.kind = Kind::kApply, .op = primitive.op, .origin = &node};
     for (const Value* operand : node.inputs()) {
-      const Layout source = layout_of(*operand);
-      const IntExpr address =
-          source.rank() == 0 ? source.offset : layout.translate(demand.address, source);
-      expr.operands.push_back(require_element(demand, operand, address));
+      expr.operands.push_back(
+          require_element(demand, operand, operand_address(node, operand, demand)));
     }
     drafts_[demand.nest].operations += 1 + info(primitive.op).cost / 8;
+  } else if (primitive.kind == Primitive::Kind::kScan) {
+    expr = expand_scan(node, primitive, demand);
   } else if (primitive.kind == Primitive::Kind::kGather) {
     expr = expand_gather(node, primitive, demand);
   } else if (primitive.kind == Primitive::Kind::kCat) {
@@ -81,8 +86,9 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
   drafts_[demand.nest].nest.exprs[demand.expr] = std::move(expr);
 }
 
-Expr Fuser::expand_gather(const Node& node, const Primitive& primitive, const Demand& demand) {
-  const Layout layout = layout_of(*node.output());
+/// How far the indices, which are the inputs from `first` on, move an element of the first input.
+int Fuser::indexed_offset(const Node& node, const Primitive& primitive, const Demand& demand,
+                          const Layout& layout, size_t first) {
   const Layout source = layout_of(*node.inputs()[0]);
   const auto add_index = [&](Expr expr) {
     expr.dtype = DType::kInt64;
@@ -91,7 +97,7 @@ Expr Fuser::expand_gather(const Node& node, const Primitive& primitive, const De
 
   int offset = -1;
   for (int64_t dim = layout.rank(); dim < source.rank(); ++dim) {
-    const Value* index = node.inputs()[1 + dim - layout.rank()];
+    const Value* index = node.inputs()[first + dim - layout.rank()];
     const int given =
         require_element(demand, index, layout.translate(demand.address, layout_of(*index)));
     const int position = add_index({.kind = Kind::kChecked,
@@ -108,8 +114,14 @@ Expr Fuser::expand_gather(const Node& node, const Primitive& primitive, const De
             : add_index({.kind = Kind::kApply, .op = ScalarOp::kAdd, .operands = {offset, step}});
     drafts_[demand.nest].operations += 4;
   }
+  return offset;
+}
+
+Expr Fuser::expand_gather(const Node& node, const Primitive& primitive, const Demand& demand) {
+  const Layout layout = layout_of(*node.output());
+  const Layout source = layout_of(*node.inputs()[0]);
   return {.kind = Kind::kLoad,
-          .operands = {offset},
+          .operands = {indexed_offset(node, primitive, demand, layout, 1)},
           .index = layout.translate(demand.address, leading_dims(source, layout.rank())),
           .buffer = require_memory(demand.nest, node.inputs()[0])};
 }

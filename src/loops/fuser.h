@@ -55,6 +55,7 @@ class Fuser {
     std::vector<Demand> demands;
     int buffer = -1;
     int first_reader = -1;  ///< The earliest nest that needs it in memory.
+    int overwriter = -1;    ///< The nest that writes the next version of its memory.
     int cost = 1;           ///< Of computing an element from the graph's inputs.
     bool follows_reduction = false;
     bool follows_product = false;
@@ -80,6 +81,15 @@ class Fuser {
   int require_element(const Demand& consumer, const Value* operand, const IntExpr& address);
   int require_memory(int nest, const Value* operand);
   int add(const Demand& demand, Expr expr);
+
+  static IntExpr operand_address(const Node& node, const Value* operand, const Demand& demand);
+  int indexed_offset(const Node& node, const Primitive& primitive, const Demand& demand,
+                     const Layout& layout, size_t first);
+
+  void place_write(const Node& node, const Primitive& primitive);
+  bool would_read_too_late(const Node& node, const Primitive& primitive, const Demand& demand);
+  bool can_scan(const Node& node, const Demand& demand) const;
+  Expr expand_scan(const Node& node, const Primitive& primitive, const Demand& demand);
 
   Expr expand_gather(const Node& node, const Primitive& primitive, const Demand& demand);
 
@@ -127,6 +137,7 @@ class Fuser {
 /// The value that `value` views, or itself.
 const Value* root_of(const Value* value);
 
+Layout leading_dims(const Layout& layout, int64_t count);
 double estimated_points(const Shape& axes);
 
 }  // namespace fuseline::loops

@@ -16,6 +16,9 @@ constexpr int kUnboundedCost = 1 << 20;
 /// LLVM's time grows faster than a kernel's size, and schedules recurse on its depth.
 constexpr int kMaxOperations = 400;
 constexpr int kMaxDepth = 200;
+
+/// Each reshape of a transposed value doubles the divisions in an address.
+constexpr int kMaxAddressAtoms = 48;
 constexpr int kMaxCatDemands = 3;
 
 /// What is computed once before an inner loop of this length costs next to nothing.
@@ -28,6 +31,13 @@ bool is_leaf(const Primitive& primitive) {
 
 bool is_within(const Shape& variables, const Shape& axes) {
   return all_of(variables, [&](const IntExpr& variable) { return contains(axes, variable); });
+}
+
+bool is_write(const Node& node) { return node.kind == Primitive{Kind::kWrite}.node_kind(); }
+
+const Value* first_version(const Value* value) {
+  while (is_write(*value->node())) value = root_of(value->node()->inputs()[0]);
+  return value;
 }
 
 double estimated_elements(const Node& node) {
@@ -51,7 +61,7 @@ Fuser::Facts& Fuser::facts(const Value* value) { return facts_[root_of(value)->i
 FusedGraph Fuser::run() {
   const auto add_buffers = [&](const std::vector<Value*>& values, Buffer::Kind kind) {
     for (int index = 0; index < std::ssize(values); ++index) {
-      facts(values[index]).buffer = static_cast<int>(buffers_.size());
+      facts(first_version(values[index])).buffer = static_cast<int>(buffers_.size());
       buffers_.push_back({.kind = kind, .dtype = dtype_of(*values[index]), .index = index});
     }
   };
@@ -84,10 +94,16 @@ void Fuser::survey(const Node& node) {
   }
 
   const Primitive primitive = Primitive::of(node);
+  if (primitive.kind == Kind::kWrite) {
+    own.buffer = buffer_of(node.inputs()[0]);
+    buffers_[own.buffer].is_state = true;
+    return;
+  }
   own.follows_reduction = primitive.kind == Kind::kReduce;
   own.follows_product = primitive.kind == Kind::kMatmul;
   own.cost = is_leaf(primitive) ? 0 : info(primitive.op).cost;
-  if (own.follows_reduction || own.follows_product) own.cost = kUnboundedCost;
+  if (own.follows_reduction || own.follows_product || primitive.kind == Kind::kScan)
+    own.cost = kUnboundedCost;
   for (const Value* input : node.inputs()) {
     const Facts& operand = facts(input);
     own.cost = std::min(own.cost + operand.cost, kUnboundedCost);
@@ -99,8 +115,9 @@ void Fuser::survey(const Node& node) {
 
 void Fuser::decide(const Node& node) {
   Facts& own = facts(node.output());
-  if (node.kind == kConstant) {
+  if (node.kind == kConstant || is_write(node)) {
     for (const Demand& demand : own.demands) load(demand, own.buffer);
+    if (is_write(node)) place_write(node, Primitive::of(node));
     return;
   }
   if (layout_of(*node.output()).is_empty() || (own.buffer < 0 && own.demands.empty())) return;
@@ -193,7 +210,8 @@ std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive&
       !own.follows_reduction && buffers_[own.buffer].kind == Buffer::Kind::kOutput &&
       neighbour.layout == layout && neighbour.operations < kMaxOperations / 2 &&
       !neighbour.nest.contraction && !neighbour.nest.row_axes && neighbour.pieces == 1) {
-    return placeholder(next, dtype_of(*node.output()));
+    const Demand shared = placeholder(next, dtype_of(*node.output()));
+    if (can_expand(node, primitive, shared)) return shared;
   }
 
   std::vector<Demand> demands = own.demands;
@@ -222,6 +240,12 @@ void Fuser::store(const Node& node, const Primitive& primitive) {
 bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Demand& demand) {
   const Draft& draft = drafts_[demand.nest];
   if (draft.operations >= kMaxOperations || demand.depth >= kMaxDepth) return false;
+  int atoms = 0;
+  demand.address.for_each_atom([&](const AtomPtr&) { ++atoms; });
+  if (atoms > kMaxAddressAtoms + 2 * std::ssize(draft.nest.axes) ||
+      would_read_too_late(node, primitive, demand))
+    return false;
+  if (primitive.kind == Kind::kScan) return can_scan(node, demand);
   if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
     return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);
   }

@@ -148,12 +148,13 @@ Register KernelBuilder::load(int memory, const IntExpr& address, const Lanes& la
 }
 
 void KernelBuilder::store(int memory, const IntExpr& address, const Register& value,
-                          const Lanes& lanes) {
+                          const Lanes& lanes, const std::vector<Register>& offset) {
   kernel.body.push_back({.kind = Kind::kStore,
                          .operands = {value},
                          .memory = memory,
                          .index = address,
                          .lanes = lanes});
+  append(kernel.body.back().operands, offset);
 }
 
 void KernelBuilder::prefetch(int memory, const IntExpr& address) {

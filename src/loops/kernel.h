@@ -37,7 +37,7 @@ struct Instruction {
     kApply,     ///< `op` on the operands.
     kShuffle,   ///< The lanes `picks` of two operands side by side.
     kLoad,      ///< `memory[index]`, moved by the operand if there is one.
-    kStore,     ///< The operand to `memory[index]`.
+    kStore,     ///< The first operand to `memory[index]`, moved by the second if there is one.
     kPrefetch,  ///< `memory[index]` will be read, if it exists.
     kVariable,  ///< A mutable register, which starts as the operand.
     kGet,
@@ -100,7 +100,8 @@ class KernelBuilder {
 
   Register load(int memory, const IntExpr& address, const Lanes& lanes = {},
                 const std::vector<Register>& offset = {});
-  void store(int memory, const IntExpr& address, const Register& value, const Lanes& lanes);
+  void store(int memory, const IntExpr& address, const Register& value, const Lanes& lanes,
+             const std::vector<Register>& offset = {});
   void prefetch(int memory, const IntExpr& address);
 
   Register variable(const Scalar& initial, int lanes);

@@ -21,6 +21,9 @@ struct Buffer {
   IntExpr elements;  ///< Of a temporary.
   int index = 0;     ///< Among the graph's inputs or outputs.
   Tensor constant;
+  bool is_state = false;  ///< A constant that the plan writes.
+
+  bool is_fixed() const { return kind == Kind::kConstant && !is_state; }
 };
 
 /// One element's worth of computation. Operands are indices into `Nest::exprs`.
@@ -31,6 +34,7 @@ struct Expr {
     kLoad,     ///< `buffer[index]`, moved by the operand if there is one.
     kApply,    ///< `op` on the operands.
     kReduce,   ///< `op` on the operand over all values of `axes`.
+    kScan,     ///< Likewise, up to the present value of `axes`, which are those of no row.
     kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
     kChecked,  ///< The operand as a position within the size `index`.
     kProduct,  ///< The element of the nest's matrix product.
@@ -53,6 +57,7 @@ struct Store {
   int buffer;
   IntExpr address;
   int value;
+  std::vector<int> offset;  ///< An expression that moves the address, if there is one.
 };
 
 /// A matrix product over `depth`. The last two of its nest's axes are the row and the column.
@@ -73,6 +78,7 @@ struct Nest {
   Shape axes;
 
   /// The axes that the reductions' results vary along, which are the same for all of them.
+  /// The other axes are walked in order, as a scan or an indexed store needs.
   std::optional<Shape> row_axes;
 
   std::optional<Contraction> contraction;

@@ -25,7 +25,7 @@ KernelBuilder schedule(const Nest& nest, std::vector<Buffer>& buffers, const Tar
 }
 
 Check describe_check(const Node* origin) {
-  return {Primitive::of(*origin).kind == Primitive::Kind::kGather, origin->source.scope,
+  return {Primitive::of(*origin).kind != Primitive::Kind::kMap, origin->source.scope,
           whereabouts(origin->source)};
 }
 

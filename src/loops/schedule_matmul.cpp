@@ -110,7 +110,7 @@ class MatmulSchedule {
 
   void pack_constant() {
     const Buffer right = emitter_.buffers[product_.right.buffer];
-    if (right.kind != Buffer::Kind::kConstant) return;
+    if (!right.is_fixed()) return;
     for (const IntExpr& axis : batch_) {
       if (right_stride(axis) != 0) packed_axes_.push_back(axis);
     }

@@ -1,4 +1,4 @@
-// Nests with reductions:
+// Nests with rows: those with reductions, a scan or an indexed store.
 //
 //   for each row, in parallel:
 //     for each reduction, in order: for each element of the row: accumulate
@@ -130,11 +130,13 @@ class ReductionSchedule {
     if (!seen.insert(index).second) return;
     const Expr& expr = nest_.exprs[index];
     for (const int operand : expr.operands) find_reductions(operand, seen);
+    if (expr.kind == Kind::kScan) scan_ = index;
     if (expr.kind == Kind::kReduce) passes_.push_back({index, expr.axes, expr.operands});
   }
 
   bool runs_across_rows() const {
-    if (rows_.empty() || passes_.size() == 1) return false;
+    if (rows_.empty()) return false;
+    if (passes_.size() == 1) return rows_.back() == nest_.axes.back();
     // The chunks of a first stage differ in length, so they cannot share a vector.
     if (count_points(passes_[0].axes).depends_on(rows_.back())) return false;
     const IntExpr& along = passes_[0].axes.back();
@@ -204,10 +206,7 @@ class ReductionSchedule {
                        [&](const IntExpr& axis) { return contains(pass.axes, axis); });
       });
       emitter_.hoist(row, pass.roots, pass.axes);
-      if (pass.reduction < 0) {
-        return emitter_.loops(row, pass.axes, narrow, wide,
-                              [&](Scope& step) { emitter_.store_results(step); });
-      }
+      if (pass.reduction < 0) return emit_stores(row, pass.axes, narrow, wide);
 
       const Shape extents = mapped(pass.axes, [](const IntExpr& axis) { return axis.extent(); });
       std::map<int, Scope::Kept> kept;
@@ -234,12 +233,26 @@ class ReductionSchedule {
     }
   }
 
+  void emit_stores(const Scope& row, const Shape& axes, int narrow, int wide) {
+    std::optional<Accumulator> running;
+    if (scan_ >= 0) running.emplace(builder(), nest_.exprs[scan_], row.lanes.count, false);
+    const bool is_ordered = running || !nest_.stores.front().offset.empty();
+    emitter_.loops(row, axes, narrow, is_ordered ? 1 : wide, [&](Scope& step) {
+      if (running) {
+        running->add(emitter_.value(step, nest_.exprs[scan_].operands[0]));
+        step.values[scan_] = running->result(row.lanes.count);
+      }
+      emitter_.store_results(step);
+    });
+  }
+
   KernelBuilder& builder() const { return emitter_.builder; }
 
   Emitter& emitter_;
   const Nest& nest_;
   const Shape& rows_;
   std::vector<Pass> passes_;
+  int scan_ = -1;
 };
 
 }  // namespace

@@ -74,7 +74,16 @@ const T& Arg::get(std::string_view wanted) const {
   return std::get<T>(value_);
 }
 
-const Sym& Arg::tensor() const { return get<Sym>("a tensor"); }
+const Sym& Arg::tensor() const { return *get<std::shared_ptr<Sym>>("a tensor"); }
+
+void Arg::reshape_in_place(const Sym& view) const { *get<std::shared_ptr<Sym>>("a tensor") = view; }
+
+Arg Arg::detached() const {
+  if (!is_sequence()) return is<Sym>() ? Arg(tensor()) : *this;
+  auto copies = mapped(items(), [](const Arg& item) { return item.detached(); });
+  return is_tuple() ? tuple(std::move(copies)) : list(std::move(copies));
+}
+
 const Real& Arg::real() const { return get<Real>("a number"); }
 std::vector<Arg>& Arg::items() const { return *get<Sequence>("a list or a tuple").items; }
 

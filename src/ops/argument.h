@@ -32,7 +32,7 @@ class Arg {
   Arg(Real value) : value_(std::move(value)) {}
   Arg(std::string value) : value_(std::move(value)) {}
   Arg(Device value) : value_(std::move(value)) {}
-  Arg(Sym value) : value_(std::move(value)) {}
+  Arg(Sym value) : value_(std::make_shared<Sym>(std::move(value))) {}
   Arg(const std::vector<Sym>& tensors);
   Arg(const Scalar& number);
 
@@ -54,7 +54,8 @@ class Arg {
 
   template <class T>
   bool is() const {
-    return std::holds_alternative<T>(value_);
+    return std::holds_alternative<
+        std::conditional_t<std::is_same_v<T, Sym>, std::shared_ptr<Sym>, T>>(value_);
   }
   bool is_sequence() const { return is<Sequence>(); }
   bool is_tuple() const { return is_sequence() && std::get<Sequence>(value_).is_tuple; }
@@ -65,6 +66,12 @@ class Arg {
   const std::string& text() const;  ///< A string, or a device's name.
   std::vector<Arg>& items() const;
   IntExpr integer() const;  ///< Of an int or a bool.
+
+  /// Copies of a tensor are one object, as in Python. This changes it for all of them.
+  void reshape_in_place(const Sym& view) const;
+
+  /// A copy whose tensors and lists are objects of their own.
+  Arg detached() const;
 
   /// The value of a bool, an int or a float, to which the plan is then tied.
   Scalar number() const;
@@ -88,7 +95,8 @@ class Arg {
   template <class T>
   const T& get(std::string_view wanted) const;
 
-  std::variant<None, bool, IntExpr, Real, std::string, Device, Sym, Sequence> value_;
+  std::variant<None, bool, IntExpr, Real, std::string, Device, std::shared_ptr<Sym>, Sequence>
+      value_;
 };
 
 }  // namespace fuseline

@@ -25,7 +25,7 @@ static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 
 /// In the order of `Primitive::Kind`. A map is named for its operation.
 constexpr std::string_view kKindNames[] = {"",       "literal", "size",   "iota", "cat",
-                                           "gather", "reduce",  "matmul", "write"};
+                                           "gather", "reduce",  "matmul", "scan", "write"};
 constexpr std::string_view kPrefix = "fl::";
 
 ScalarOp scalar_op_named(std::string_view name) {
@@ -80,6 +80,9 @@ std::vector<Attribute> Primitive::attributes() const {
     case Kind::kSize: return {{"value", size}};
     case Kind::kCat: return {{"dim", Datum(dims[0])}};
     case Kind::kGather: return {{"wraps", Datum(int64_t{wraps})}};
+    case Kind::kWrite:
+      return {{"op", Datum(std::string(info(op).name))}, {"wraps", Datum(int64_t{wraps})}};
+    case Kind::kScan:
     case Kind::kReduce:
       return {{"op", Datum(std::string(info(op).name))},
               {"dims", Datum(List{{dims.begin(), dims.end()}})}};
@@ -103,7 +106,10 @@ Primitive Primitive::of(const Node& node) {
     primitive.dims = {node.attribute("dim").as<int64_t>()};
   } else if (primitive.kind == Kind::kGather) {
     primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
-  } else if (primitive.kind == Kind::kReduce) {
+  } else if (primitive.kind == Kind::kWrite) {
+    primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
+    primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
+  } else if (primitive.kind == Kind::kReduce || primitive.kind == Kind::kScan) {
     primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
     primitive.dims = mapped(node.attribute("dims").as<List>().items,
                             [](const Datum& dim) { return dim.as<int64_t>(); });

@@ -93,7 +93,12 @@ struct Primitive {
     kGather,   ///< `source[c..., index0[c...], index1[c...], ...]`; every index is checked.
     kReduce,   ///< `op` over `dims`, which stay with size 1.
     kMatmul,   ///< Over equal batch dimensions. The right operand may be a 16-bit float.
-    kWrite,    ///< Copies the second operand into the first. Only the interpreter has it.
+    kScan,     ///< `op` over each element and those before it along `dims[0]`.
+
+    /// The one primitive with an effect: it copies the second operand into the first, or adds it if
+    /// `op` is `kAdd`. Further operands index the first as for a gather. No other operand shares
+    /// memory with the first. As a node, it returns the next version of all that memory.
+    kWrite,
   };
 
   Kind kind;
@@ -108,7 +113,7 @@ struct Primitive {
   std::vector<Attribute> attributes() const;
   static Primitive of(const Node& node);
 
-  /// The kinds of node that stand for primitives.
+  /// The kinds of node that stand for primitives without an effect.
   static std::vector<std::string> node_kinds();
 };
 

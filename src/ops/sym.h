@@ -17,7 +17,7 @@ struct Storage {
   Tracer* tracer;
   DType dtype;
   Layout layout;
-  std::optional<Scalar> literal;  ///< Every element's value, where that is known.
+  mutable std::optional<Scalar> literal;  ///< Every element's value, until it is written.
 
   // Each tracer fills in what it needs.
   Value* value = nullptr;
@@ -98,6 +98,10 @@ class Tracer {
 
   /// The one element of `tensor`. Only the interpreter has it.
   virtual Scalar read(const Sym& tensor);
+
+  /// An int64 that is new in each call, and the number of random draws so far.
+  virtual Sym seed();
+  int64_t draws = 0;
 
   /// Ties the result to the present values of the float inputs in the bit set `inputs`.
   virtual void pin_floats(uint64_t inputs);

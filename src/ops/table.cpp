@@ -8,6 +8,13 @@ std::string in_place_name(std::string name) {
   return name.ends_with("__") ? name.insert(name.find("__") + 2, "i") : name + "_";
 }
 
+/// `schema` under another name, with `type` for `self` and for the result.
+std::string with_self(const Schema& schema, std::string_view name, std::string_view type) {
+  const size_t rest = schema.text.find(" self");
+  return fmt::format("{}{}{}({}{}-> {}", name, schema.overload.empty() ? "" : ".", schema.overload,
+                     type, schema.text.substr(rest, schema.text.rfind("->") - rest), type);
+}
+
 int category(DType dtype) { return is_floating(dtype) ? 2 : (is_integer(dtype) ? 1 : 0); }
 
 }  // namespace
@@ -16,42 +23,66 @@ Table::Table() {
   for (const auto add_family :
        {add_activations, add_arithmetic, add_attention, add_comparisons, add_copies, add_factories,
         add_indexing, add_joining, add_math, add_matmuls, add_normalization, add_primitives,
-        add_reductions, add_views, add_numbers, add_containers}) {
+        add_random, add_reductions, add_scans, add_views, add_numbers, add_containers}) {
     add_family(*this);
   }
 }
 
 void Table::insert(std::string_view schemas, const Body& body, Traits traits) {
   for (Schema& schema : parse_schemas(schemas)) {
+    const bool returns_self =
+        !schema.results.empty() && schema.results[0].written && !(traits & kReadsType);
+    const Body returning_self = [body](Invocation& invocation) {
+      Arg self = invocation.arguments[0];
+      body(invocation);
+      return self;
+    };
     std::vector<Operator>& overloads = operators_[schema.name];
-    overloads.push_back({std::move(schema), traits, body});
+    overloads.push_back({std::move(schema), traits, returns_self ? returning_self : body});
   }
 }
 
 void Table::insert_in_place(const Operator& functional) {
-  constexpr std::string_view kSelf = "(Tensor self";
   const Schema& schema = functional.schema;
-  const size_t open = schema.text.find('(');
-  if (schema.text.compare(open, kSelf.size(), kSelf) != 0) return;
-
-  const size_t rest = open + kSelf.size();
-  const std::string text =
-      fmt::format("{}{}{}(Tensor(a!) self{}-> Tensor(a!)", in_place_name(schema.name),
-                  schema.overload.empty() ? "" : ".", schema.overload,
-                  schema.text.substr(rest, schema.text.rfind("->") - rest));
-  const auto body = [compute = functional.body](Invocation& invocation) {
-    const Sym self = invocation.arguments[0].tensor();
+  if (schema.arguments[0].name != "self" || !schema.arguments[0].type.is(Type::Kind::kTensor))
+    return;
+  const bool is_view = schema.arguments[0].aliased;
+  const bool is_elementwise = functional.has(kElementwise);
+  const auto body = [=, compute = functional.body](Invocation& invocation) {
+    const Arg self = invocation.arguments[0];
+    for (const Arg& argument : invocation.arguments) {
+      if (is_elementwise && argument.is<Sym>())
+        require_no_partial_overlap(self.tensor(), argument.tensor());
+    }
     const Sym result = compute(invocation).tensor();
-    require(category(result.dtype()) <= category(self.dtype()),
+    if (is_view) {
+      self.reshape_in_place(result);
+      return self;
+    }
+    require(category(result.dtype()) <= category(self.tensor().dtype()),
             "a result of dtype {} cannot be written to a tensor of dtype {}",
-            name_of(result.dtype()), name_of(self.dtype()));
-    return Arg(write(self, result));
+            name_of(result.dtype()), name_of(self.tensor().dtype()));
+    return Arg(write(self.tensor(), result));
   };
-  insert(text, body, kNoTraits);
+  insert(with_self(schema, in_place_name(schema.name), "Tensor(a!)"), body,
+         is_view ? kResizes : kNoTraits);
 }
 
 void Table::add_in_place(std::string_view name) {
   for (const Operator& functional : overloads(name)) insert_in_place(functional);
+}
+
+void Table::add_on_a_copy(std::string_view name, bool row_major) {
+  for (const Operator& in_place : overloads(name)) {
+    const auto body = [row_major, write = in_place.body](Invocation& invocation) {
+      const Sym self = invocation.arguments[0].tensor();
+      invocation.arguments[0] =
+          self.copy(self.dtype(),
+                    row_major ? Layout::row_major(self.sizes()) : preserved_layout(self.layout()));
+      return write(invocation);
+    };
+    insert(with_self(in_place.schema, name.substr(0, name.size() - 1), "Tensor"), body, kNoTraits);
+  }
 }
 
 const std::vector<Operator>& Table::overloads(std::string_view name) const {

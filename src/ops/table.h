@@ -104,8 +104,12 @@ class Table {
     insert_pointwise(schemas, promotion, roles_of(+body), bind(+body));
   }
 
-  /// Declares the in-place form of each overload of `name`, with an underscore after it.
+  /// Declares the in-place form of each overload of `name`, with an underscore after it. That of a
+  /// view changes the sizes and strides of `self`.
   void add_in_place(std::string_view name);
+
+  /// The reverse: declares `name` without its underscore, as writing to a copy of `self`.
+  void add_on_a_copy(std::string_view name, bool row_major);
 
   const std::vector<Operator>& overloads(std::string_view name) const;
   std::vector<const Operator*> all() const;
@@ -167,6 +171,14 @@ Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype);
 /// Copies `value`, broadcast and converted, into `target`, and returns that.
 Sym write(const Sym& target, const Sym& value);
 
+/// Eager refuses to read, element by element, what it writes at another place.
+void require_no_partial_overlap(const Sym& target, const Sym& source);
+
+/// A factory's schema, from its name and its own arguments.
+std::string factory(std::string_view name, std::string_view arguments, bool with_format = false);
+
+Sym cat(std::vector<Sym> parts, int64_t dim);
+
 /// The layout for a tensor like `layout` under a `MemoryFormat` argument; none preserves it.
 Layout formatted(const Layout& layout, std::optional<int64_t> memory_format);
 
@@ -196,7 +208,9 @@ void add_matmuls(Table& table);
 void add_normalization(Table& table);
 void add_numbers(Table& table);
 void add_primitives(Table& table);
+void add_random(Table& table);
 void add_reductions(Table& table);
+void add_scans(Table& table);
 void add_views(Table& table);
 
 }  // namespace fuseline::ops

@@ -44,13 +44,23 @@ bool is_valid_cat(int64_t dim, const Operands& operands, DType dtype, const Shap
 }
 
 bool is_valid_gather(const Operands& operands, DType dtype, const Shape& sizes) {
-  if (operands.size() < 2) return false;
   const Sym& source = operands[0];
   return source.dtype() == dtype && source.sizes().size() == sizes.size() + operands.size() - 1 &&
          std::equal(sizes.begin(), sizes.end(), source.sizes().begin()) &&
          std::all_of(operands.begin() + 1, operands.end(), [&](const Sym& index) {
            return index.dtype() == DType::kInt64 && index.sizes() == sizes;
          });
+}
+
+bool is_valid_write(ScalarOp op, Operands operands) {
+  const Sym source = operands[1];
+  operands.erase(operands.begin() + 1);
+  const bool is_separate =
+      !source.shares_storage(operands[0]) &&
+      std::none_of(operands.begin() + 1, operands.end(),
+                   [&](const Sym& index) { return index.shares_storage(operands[0]); });
+  return is_separate && is_valid_gather(operands, source.dtype(), source.sizes()) &&
+         (op == ScalarOp::kCast || (op == ScalarOp::kAdd && operands.size() > 1));
 }
 
 bool is_valid_reduce(const Primitive& primitive, const Sym& x, DType dtype, const Shape& sizes) {
@@ -82,13 +92,16 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
     case Kind::kSize: return count == 0 && sizes.empty() && dtype == DType::kInt64;
     case Kind::kIota: return count == 0 && sizes.size() == 1 && dtype == DType::kInt64;
     case Kind::kCat: return count > 0 && is_valid_cat(primitive.dims[0], operands, dtype, sizes);
-    case Kind::kGather: return is_valid_gather(operands, dtype, sizes);
+    case Kind::kGather: return count >= 2 && is_valid_gather(operands, dtype, sizes);
     case Kind::kReduce: return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
     case Kind::kMatmul:
       return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
-    case Kind::kWrite:
-      return count == 2 && operands[0].dtype() == operands[1].dtype() &&
-             operands[0].sizes() == operands[1].sizes();
+    case Kind::kScan:
+      identity_of(primitive.op, dtype);
+      return count == 1 && operands[0].dtype() == dtype && operands[0].sizes() == sizes &&
+             is_defined(primitive.op, dtype) && primitive.dims.size() == 1 &&
+             primitive.dims[0] >= 0 && primitive.dims[0] < std::ssize(sizes);
+    case Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;
 }
@@ -104,6 +117,7 @@ Sym Tracer::emit(const Primitive& primitive, const std::vector<Sym>& operands, D
   }
   Storage result{this, dtype, layout};
   if (primitive.kind == Kind::kLiteral) result.literal = primitive.literal;
+  if (primitive.kind == Kind::kWrite) operands[0].storage().literal.reset();
   perform(primitive, operands, result);
   return Sym(std::move(result));
 }
@@ -125,6 +139,8 @@ Scalar Tracer::read(const Sym& /*tensor*/) {
   fail<Undecided>(
       "reading a tensor's value into a number does not compile; the interpreter runs it");
 }
+
+Sym Tracer::seed() { return literal(0); }
 
 void Tracer::pin_floats(uint64_t /*inputs*/) { fail<Undecided>("a float input is not known"); }
 

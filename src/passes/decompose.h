@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+#include <map>
 #include <vector>
 
 #include "ir/graph.h"
@@ -8,11 +10,16 @@
 namespace fuseline {
 
 /// Throws `Unsupported`, naming all that it finds, unless `graph` is straight-line code of known
-/// operators that write nothing.
+/// operators.
 void require_compilable(const Graph& graph);
 
-/// Turns a graph of ATen operators into one of primitives, which has an input for each tensor and
-/// float among the arguments, and an output for each new block of memory that the results view.
+/// Turns a graph of ATen operators into one of primitives. That has an input for each tensor and
+/// float among the arguments, and then one for the seed if it draws random numbers. It has an
+/// output for each new block of memory that the results view.
+///
+/// Most writes vanish on the way. What is written is held back as a value, which later reads and
+/// writes of the same elements use in place of the memory. An `fl::write` is left only where other
+/// elements of that memory are needed, or where the memory outlives the call.
 class Decomposer : public Tracer {
  public:
   /// Arguments are made with these, in order, before `run`.
@@ -22,13 +29,17 @@ class Decomposer : public Tracer {
   /// Returns the outputs of `graph`. Each tensor views an input or an output of `primitives`.
   std::vector<Arg> run(const Graph& graph, const std::vector<Arg>& arguments);
 
+  /// For the memory that a result views, its place among the inputs and then the outputs.
+  int place_of(const Sym& result) const { return places_.at(result.storage().value); }
+
+  bool is_written(const Sym& input) const { return written_.contains(input.storage().value); }
+  bool needs_seed() const { return seed_.has_value(); }
+
   /// The float inputs for whose present values alone the graph of primitives is right.
   uint64_t pinned_floats() const { return pinned_; }
 
-  /// The outputs of `primitives` as `run` made them, which passes may since have replaced.
-  const std::vector<Value*>& published() const { return published_; }
-
   Sym constant(const Tensor& tensor) override;
+  Sym seed() override;
   void pin_floats(uint64_t inputs) override { pinned_ |= inputs; }
 
   Graph primitives;
@@ -38,10 +49,28 @@ class Decomposer : public Tracer {
                Storage& result) override;
 
  private:
+  /// Memory that has been written.
+  struct Written {
+    Value* version;   ///< Its contents, but for what is held back.
+    bool is_outside;  ///< An input or a constant.
+
+    Value* held = nullptr;
+    Layout held_at;
+    bool holds_all = false;
+  };
+
+  Node* append(const Primitive& primitive, const std::vector<Value*>& inputs, const Type& type);
+  Value* view(Value* base, const Layout& layout);
   Value* value_of(const Sym& tensor);
+  void write(const Primitive& primitive, const std::vector<Sym>& operands);
+  void flush(Written& memory);
   Arg publish(const Arg& result);
 
-  std::vector<Value*> published_;
+  std::map<const Value*, Written*> written_;  ///< By the first version.
+  std::deque<Written> in_order_;
+  std::multimap<const void*, Sym> constants_;
+  std::map<const Value*, int> places_;
+  std::optional<Sym> seed_;
   const Node* current_ = nullptr;
   std::vector<Arg> current_inputs_;
   int floats_ = 0;

@@ -144,9 +144,7 @@ def test_missing_operators_are_named_all_at_once():
             run(1, 2)
 
 
-def test_control_flow_and_writes_are_refused_by_name():
-    with pytest.raises(Unsupported, match="aten::add_"):
-        fuseline.compile(lambda x: x.add_(1), sample(2))
+def test_control_flow_is_refused_by_name():
     with pytest.raises(Unsupported, match="prim::If"):
         fuseline.compile(
             fuseline.parse(
@@ -161,7 +159,7 @@ def test_python_that_cannot_be_captured():
     with pytest.raises(InvalidProgram, match="must match"):
         fuseline.compile(lambda x, y: x + y, (sample(2), sample(3)))
     with pytest.raises(Unsupported, match="eval"):
-        fuseline.compile(torch.nn.Dropout(), sample(2))
+        fuseline.compile(torch.nn.AlphaDropout(), sample(2), strict=True)
     with pytest.raises(Unsupported, match="could change unnoticed"):
         fuseline.compile(lambda x, settings: x)(sample(2), object())
     with pytest.raises(InvalidProgram, match="cannot compile a value of type int"):

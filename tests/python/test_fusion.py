@@ -63,6 +63,15 @@ def test_a_stencil_does_not_multiply_its_work():
     assert check(smooth, sample(300)).stats.kernels <= 40
 
 
+def test_addresses_do_not_grow_without_bound():
+    def shuffle(x):
+        for _ in range(40):
+            x = x.t().reshape(6, 10)
+        return x
+
+    assert 1 < check(shuffle, sample(6, 10)).stats.kernels < 40
+
+
 def test_a_long_chain_becomes_few_kernels():
     steps = 20_000
     lines = [f"%{index + 1} = aten::neg(%{index})" for index in range(steps)]

@@ -95,6 +95,7 @@ def test_on_floats(line, dtype):
 
 @cases("""
     n.amax(1), n.amin(1), n.argmax(1), n.argmin(1), n.max(0), n.sum(1), n.logsumexp(1)
+    torch.addmm(s, n, n.t(), alpha=0), torch.addmm(n[0, 1], m, m.t(), beta=0)
     n.softmax(1), n.log_softmax(1), n.softmax(0)
     torch.zeros(2, 3), torch.ones(2, dtype=torch.int16), torch.full((3,), 7)
     torch.full((), 0.5) + s

@@ -133,7 +133,63 @@ def test_the_default_dtype_is_followed():
 
 def test_one_tensor_passed_twice_is_two_inputs():
     x, y = sample(3), sample(3)
-    assert_same(fuseline.compile(lambda a, b: a - 2 * b, (x, x))(x, y), x - 2 * y)
+    assert_same(
+        fuseline.interpret(fuseline.capture(lambda a, b: a - 2 * b, (x, x)), x, y), x - 2 * y
+    )
+
+
+def test_code_may_ask_whether_two_arguments_are_one():
+    program, x, y = fuseline.compile(lambda a, b: a + 1 if a is b else a - b), sample(3), sample(3)
+    assert_same((program(x, x), program(x, y), program(y, y)), (x + 1, x - y, y + 1))
+
+
+class Smoother(nn.Module):
+    def __init__(self, assign):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(3))
+        self.history, self.calls, self.assign = torch.zeros(1, 3), 0, assign
+
+    def forward(self, x):
+        before = self.level
+        setattr(self, *self.assign(self, x))
+        return before, self.level * 1
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: lambda x: module(x)])
+def test_an_assigned_buffer_is_state(wrap):
+    ours, theirs = (Smoother(lambda self, x: ("level", self.level * 0.5 + x)) for _ in range(2))
+    program, x = fuseline.compile(wrap(ours), strict=True), sample(3)
+    for _ in range(3):
+        assert_same(program(x), theirs(x))
+    assert_same(ours.level, torch.zeros(3))
+
+
+@pytest.mark.parametrize(
+    "assign",
+    [
+        lambda self, x: ("history", torch.cat([self.history, x[None]])),
+        lambda self, x: ("level", x[:2]),
+        lambda self, x: ("calls", self.calls + 1),
+    ],
+)
+def test_other_state_is_refused(assign):
+    with pytest.raises(fuseline.Unsupported, match="assigns Smoother"):
+        fuseline.compile(Smoother(assign), sample(3))
+
+
+def test_changes_to_a_container_are_refused():
+    with pytest.raises(fuseline.Unsupported, match="changes a list"):
+        fuseline.compile(lambda items: items.append(items[0] + 1))([sample(3)])
+
+
+def test_weights_in_closures_and_lists_are_copied_once():
+    module, x = network(), sample(4, 6)
+    module.extra = [sample(3)]
+    module.forward = lambda x: nn.Sequential.forward(module, x) + module.extra[0]
+    want, programs = module(x), [fuseline.compile(module), fuseline.compile(lambda x: module(x), x)]
+    module[0].weight.zero_(), module.extra[0].zero_()
+    for program in programs:
+        assert_same(program(x[:2]), want[:2])
 
 
 def test_float_inputs_of_a_graph_do_not_cause_compilations():

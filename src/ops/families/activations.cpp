@@ -48,7 +48,7 @@ Sym prelu(const Sym& x, const Sym& weight) {
 Sym dropout(const Sym& x, double probability, bool train) {
   require(probability >= 0 && probability <= 1, "the probability must be between 0 and 1");
   require<Unsupported>(!train || probability == 0,
-                       "dropout in training mode draws random numbers; call eval() on the module");
+                       "this dropout is not supported in training mode; call eval() on the module");
   return x;
 }
 
@@ -102,7 +102,7 @@ void add_activations(Table& table) {
 
   table.add("aten::glu(Tensor self, int dim=-1) -> Tensor", glu);
   table.add("aten::prelu(Tensor self, Tensor weight) -> Tensor", prelu);
-  table.add(for_each_name("dropout feature_dropout alpha_dropout feature_alpha_dropout",
+  table.add(for_each_name("feature_dropout alpha_dropout feature_alpha_dropout",
                           "aten::{0}(Tensor input, float p, bool train) -> Tensor"),
             dropout, kMayAlias);
 }

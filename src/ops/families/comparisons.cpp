@@ -108,7 +108,7 @@ void add_comparisons(Table& table) {
       "aten::where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor "
       "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor "
       "aten::where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor",
-      kAnyType, [](const Condition& condition, const Sym& a, const Sym& b) {
+      kChecked, [](const Condition& condition, const Sym& a, const Sym& b) {
         return where(condition, a, b);
       });
   table.add(

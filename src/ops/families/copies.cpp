@@ -29,6 +29,7 @@ Sym convert(const Sym& x, std::optional<DType> requested, bool /*non_blocking*/,
 }
 
 Sym copy_into(const Sym& target, const Sym& source) {
+  require_no_partial_overlap(target, source);
   Sym trimmed = source;
   while (trimmed.rank() > target.rank() && trimmed.size(0) == 1) trimmed = trimmed.drop({0});
   return write(target, trimmed);
@@ -46,12 +47,24 @@ Layout formatted(const Layout& layout, std::optional<int64_t> memory_format) {
   return Layout::channels_last(layout.sizes);
 }
 
+void require_no_partial_overlap(const Sym& target, const Sym& source) {
+  const Layout& a = target.layout();
+  const Layout& b = source.layout();
+  if (!target.shares_storage(source) || !a.dense_order() || !b.dense_order() || a.is_empty() ||
+      b.is_empty())
+    return;
+  const bool is_same = a.offset == b.offset && a.numel() == b.numel() && a.strides == b.strides;
+  require(is_same || !decide_less(a.offset, b.offset + b.numel()) ||
+              !decide_less(b.offset, a.offset + a.numel()),
+          "an operand shares part of its memory with the written tensor; clone it first");
+}
+
 Sym write(const Sym& target, const Sym& value) {
   for (int64_t dim = 0; dim < target.rank(); ++dim) {
     require(target.layout().strides[dim] != 0 || !decide_less(1, target.size(dim)),
             "several elements of the written tensor share their memory; clone it first");
   }
-  const Sym source = value.copy(target.dtype(), Layout::row_major(target.sizes()));
+  const Sym source = value.copy(target.dtype(), preserved_layout(target.layout()));
   target.tracer().emit({Primitive::Kind::kWrite}, {target, source}, target.dtype(), {});
   return target;
 }

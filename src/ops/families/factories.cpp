@@ -7,14 +7,6 @@ namespace {
 
 using MemoryFormat = std::optional<int64_t>;
 
-/// A factory's schema, from its name and its own arguments.
-std::string factory(std::string_view name, std::string_view arguments, bool with_format = false) {
-  return fmt::format(
-      "aten::{}({}, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
-      "bool? pin_memory=None{}) -> Tensor ",
-      name, arguments, with_format ? ", MemoryFormat? memory_format=None" : "");
-}
-
 Sym filled(Tracer& tracer, const Layout& layout, const Arg& value, DType dtype) {
   require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
   return checked_cast(tracer, value, dtype).copy(dtype, layout);
@@ -101,6 +93,13 @@ Sym triangle(const Sym& x, const IntExpr& diagonal) {
 }
 
 }  // namespace
+
+std::string factory(std::string_view name, std::string_view arguments, bool with_format) {
+  return fmt::format(
+      "aten::{}({}, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+      "bool? pin_memory=None{}) -> Tensor ",
+      name, arguments, with_format ? ", MemoryFormat? memory_format=None" : "");
+}
 
 void add_factories(Table& table) {
   table.add(factory("full", "SymInt[] size, Scalar fill_value"), full);

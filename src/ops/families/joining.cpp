@@ -5,24 +5,6 @@
 namespace fuseline::ops {
 namespace {
 
-Sym cat(std::vector<Sym> parts, int64_t dim) {
-  require(!parts.empty(), "it needs at least one tensor");
-  DType dtype = parts[0].dtype();
-  for (const Sym& part : parts) {
-    require(part.rank() > 0, "a tensor without dimensions cannot be concatenated");
-    dtype = promote_types(dtype, part.dtype());
-  }
-
-  // A tensor of the sizes [0] goes with any other.
-  const Sym first = parts[0];
-  const size_t skipped =
-      std::erase_if(parts, [](const Sym& part) { return part.sizes() == Shape{0}; });
-  if (parts.empty()) return first.copy(dtype, Layout::row_major({0}));
-  const Sym joined = concatenate(mapped(parts, [&](const Sym& part) { return part.to(dtype); }),
-                                 parts[0].wrap(dim));
-  return skipped > 0 ? joined.contiguous() : joined;
-}
-
 Sym stack(const std::vector<Sym>& parts, int64_t dim) {
   return cat(mapped(parts, [&](const Sym& part) { return part.unsqueeze(dim); }), dim);
 }
@@ -134,6 +116,24 @@ Sym pad(const Sym& x, const Shape& widths, const std::string& mode, const Arg& f
 }
 
 }  // namespace
+
+Sym cat(std::vector<Sym> parts, int64_t dim) {
+  require(!parts.empty(), "it needs at least one tensor");
+  DType dtype = parts[0].dtype();
+  for (const Sym& part : parts) {
+    require(part.rank() > 0, "a tensor without dimensions cannot be concatenated");
+    dtype = promote_types(dtype, part.dtype());
+  }
+
+  // A tensor of the sizes [0] goes with any other.
+  const Sym first = parts[0];
+  const size_t skipped =
+      std::erase_if(parts, [](const Sym& part) { return part.sizes() == Shape{0}; });
+  if (parts.empty()) return first.copy(dtype, Layout::row_major({0}));
+  const Sym joined = concatenate(mapped(parts, [&](const Sym& part) { return part.to(dtype); }),
+                                 parts[0].wrap(dim));
+  return skipped > 0 ? joined.contiguous() : joined;
+}
 
 Sym repeat_interleave(const Sym& x, const IntExpr& count, std::optional<int64_t> dim) {
   const Sym source = dim && x.rank() > 0 ? x : flattened(x);

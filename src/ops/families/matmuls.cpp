@@ -28,10 +28,11 @@ Sym multiply(const Sym& a, const Sym& b) {
 /// `beta * bias + alpha * product`, rounded once to the bias's dtype.
 Sym add_bias(const Sym& product, const Sym& bias, const Sym& beta, const Sym& alpha) {
   const Sym addend = bias.widened().expand(product.sizes());
-  // A beta of 0 hides a NaN in the bias.
-  const Sym sum =
-      scaled(product, alpha.to(product.dtype())) +
-      (is_literal(beta, 1) ? addend : where(equal(beta, 0), 0, addend * beta.to(addend.dtype())));
+  // A factor of 0 hides a NaN.
+  const auto term = [](const Sym& x, const Sym& factor) {
+    return is_literal(factor, 1) ? x : where(equal(factor, 0), 0, x * factor.to(x.dtype()));
+  };
+  const Sym sum = term(product, alpha) + term(addend, beta);
   return sum.to(bias.dtype()).contiguous();
 }
 

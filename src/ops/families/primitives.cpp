@@ -55,9 +55,16 @@ Sym perform(Invocation& call) {
   return call.tracer.emit(Primitive::of(call.node), operands, dtype_of(result), layout_of(result));
 }
 
+Sym perform_write(Invocation& call, const Sym& target) {
+  const auto operands = mapped(call.arguments, [](const Arg& operand) { return operand.tensor(); });
+  call.tracer.emit(Primitive::of(call.node), operands, target.dtype(), {});
+  return target.base();
+}
+
 }  // namespace
 
 void add_primitives(Table& table) {
+  table.add("fl::write(Tensor(a!) target, ...) -> Tensor(a!)", perform_write, kReadsType);
   table.add(std::string(kView) + "(Tensor(a) base) -> Tensor(a)", view, kReadsType);
   for (const std::string& kind : Primitive::node_kinds()) {
     table.add(kind + "(...) -> Tensor", perform, kReadsType);

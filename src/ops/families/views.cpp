@@ -134,6 +134,14 @@ Sym select(const Sym& x, int64_t dim, const IntExpr& index) {
   return x.narrow(dim, position, 1).drop({x.wrap(dim)});
 }
 
+/// Each part is an object of its own.
+int64_t checked_parts(int64_t count) {
+  constexpr int64_t kMaxParts = 1 << 20;
+  require<Unsupported>(count <= kMaxParts, "a tensor can be split into at most {} parts",
+                       kMaxParts);
+  return count;
+}
+
 std::vector<Sym> split_with_sizes(const Sym& x, const Shape& lengths, int64_t dim) {
   IntExpr start;
   std::vector<Sym> parts;
@@ -151,7 +159,7 @@ std::vector<Sym> split_evenly(const Sym& x, const IntExpr& length, int64_t dim,
   const IntExpr size = x.size(dim);
   require(decide_less(size == 0 ? -1 : 0, length), "the size of a part must be positive");
   const int64_t count = size == 0 ? empty_parts : pin(ceil_div(size, length));
-  Shape lengths(count, size == 0 ? 0 : length);
+  Shape lengths(checked_parts(count), size == 0 ? 0 : length);
   lengths.back() = size - lengths[0] * (count - 1);
   return split_with_sizes(x, lengths, dim);
 }
@@ -163,7 +171,8 @@ std::vector<Sym> chunk(const Sym& x, int64_t chunks, int64_t dim) {
 
 std::vector<Sym> unbind(const Sym& x, int64_t dim) {
   std::vector<Sym> parts;
-  for (int64_t index = 0; index < pin(x.size(dim)); ++index) parts.push_back(select(x, dim, index));
+  for (int64_t index = 0; index < checked_parts(pin(x.size(dim))); ++index)
+    parts.push_back(select(x, dim, index));
   return parts;
 }
 
@@ -186,6 +195,20 @@ Sym unfold(const Sym& x, int64_t dim, int64_t size, int64_t step) {
   layout.sizes.emplace_back(size);
   layout.strides.push_back(x.layout().strides[x.wrap(dim)]);
   return x.view(layout);
+}
+
+Arg resize(const Arg& self, const Shape& sizes, std::optional<int64_t> format) {
+  const Sym& x = self.tensor();
+  if (decide_equal(sizes, x.sizes()) && !format) return self;
+  check_sizes(sizes);
+  Layout layout = formatted(Layout::row_major(sizes), format);
+  layout.offset = x.layout().offset;
+  const Layout& whole = x.storage().layout;
+  require<Unsupported>(
+      whole.dense_order() && !decide_less(whole.numel(), layout.offset + layout.numel()),
+      "growing a tensor beyond its memory is not supported");
+  self.reshape_in_place(x.view(layout));
+  return self;
 }
 
 void add_reshaping(Table& table) {
@@ -281,6 +304,12 @@ void add_views(Table& table) {
   add_reshaping(table);
   add_permuting(table);
   add_slicing(table);
+  for (const char* name : {"aten::t", "aten::transpose", "aten::squeeze", "aten::unsqueeze"})
+    table.add_in_place(name);
+  table.add(
+      "aten::resize_(Tensor(a!) self, SymInt[] size, *, MemoryFormat? memory_format=None) -> "
+      "Tensor(a!)",
+      resize, kResizes);
 }
 
 }  // namespace fuseline::ops

@@ -1,0 +1,132 @@
+"""Rewrites an exported graph as one flat list of calls, as many of them native as can be."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import fx
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fuseline._core import Unsupported
+from fuseline._importer import in_schema_order, is_native, known_overloads, source_mark
+
+_aten, _higher = torch.ops.aten, torch.ops.higher_order
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = {**decomposition_table, **core_aten_decompositions()}
+    return {op: body for op, body in table.items() if op.name() not in known_overloads()}
+
+
+def _layouts(value: object) -> list[object]:
+    return [
+        (
+            leaf.dtype,
+            leaf.shape,
+            [s for s, n in zip(leaf.stride(), leaf.shape, strict=True) if n > 1],
+        )
+        for leaf in pytree.tree_leaves(value)
+        if isinstance(leaf, torch.Tensor)
+    ]
+
+
+def _decompose(node: fx.Node) -> fx.GraphModule | None:
+    """PyTorch's decomposition of a call, as a function of its input nodes, if that is native."""
+    target: Any = node.target
+    examples = [given.meta.get("val") for given in node.all_input_nodes]
+    if not isinstance(target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
+        return None
+
+    def call(*tensors: torch.Tensor) -> tuple[Any]:
+        values = dict(zip(node.all_input_nodes, tensors, strict=True))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        return (target(*args, **kwargs),)
+
+    try:
+        with (
+            detect_fake_mode([examples, node.meta.get("val")]) or torch._subclasses.FakeTensorMode()
+        ):
+            stand_ins = [
+                torch.empty_strided(e.shape, e.stride(), dtype=e.dtype, device=e.device)
+                for e in examples
+            ]
+            traced = make_fx(call, decomposition_table=_decompositions())(*stand_ins)
+    except Exception:  # A decomposition may be unable to run without data, for many reasons.
+        return None
+
+    for inner in traced.graph.nodes:
+        inner.meta["native"] = inner.op != "get_attr" and (
+            inner.op != "call_function" or is_native(inner)
+        )
+        if not inner.meta["native"]:
+            return None
+    result = fx.node.map_arg(traced.graph.output_node().args, lambda inner: inner.meta.get("val"))
+    return traced if _layouts(result) == _layouts(node.meta.get("val")) else None
+
+
+def _inline(
+    graph: fx.Graph, module: fx.GraphModule, inputs: list[Any], origin: fx.Node | None = None
+) -> Any:
+    values: dict[fx.Node, Any] = {}
+    given = iter(inputs)
+    for node in module.graph.nodes:
+        args: Any = fx.node.map_arg(node.args, values.__getitem__)
+        target = node.target
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder":
+            values[node] = next(given)
+        elif node.op == "get_attr":
+            values[node] = getattr(module, target)
+        elif args and isinstance(args[0], tuple | list) and target.__name__ == "getitem":
+            values[node] = args[0][args[1]]
+        elif target is _aten._assert_tensor_metadata.default or target is _aten.detach_.default:
+            values[node] = args[0]  # The signature holds the same facts, and there is no autograd.
+        elif target is _higher.wrap_with_set_grad_enabled:
+            values[node] = _inline(graph, args[1], args[2:])
+        elif target is _higher.wrap_with_autocast and not args[2]:
+            values[node] = _inline(graph, args[4], args[5:])
+        elif isinstance(target, torch._ops.HigherOrderOperator):
+            raise Unsupported(f"{target.name()} is not supported\n  at {source_mark(node)}")
+        else:
+            native = node.meta["native"] = origin is not None or is_native(node)
+            if not native and (parts := _decompose(node)):
+                values[node] = _inline(
+                    graph, parts, [values[each] for each in node.all_input_nodes], node
+                )[0]
+            else:
+                values[node] = graph.node_copy(node, values.__getitem__)
+                values[node].meta["stack_trace"] = (origin or node).meta.get("stack_trace")
+    return None
+
+
+def flatten(module: fx.GraphModule) -> fx.Graph:
+    """Each call of the result has `meta["native"]`, which says whether Fuseline compiles it."""
+    graph = fx.Graph()
+    inputs = [graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")]
+    graph.output(tuple(_inline(graph, module, inputs)))
+    return graph
+
+
+def written_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """The placeholders whose memory a call may write, by the operators' schemas."""
+    roots = {node: {node} for node in graph.find_nodes(op="placeholder")}
+    written: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if not isinstance(node.target, torch._ops.OpOverload):
+            roots[node] = set().union(*(roots[given] for given in node.all_input_nodes))
+            continue
+        roots[node] = set()
+        arguments = in_schema_order(node.target, node.args, node.kwargs)
+        for parameter, argument in zip(node.target._schema.arguments, arguments, strict=True):
+            for given in pytree.tree_leaves(argument) if parameter.alias_info else []:
+                roots[node] |= roots.get(given, set())
+                written |= roots.get(given, set()) if parameter.is_write else set()
+    return written

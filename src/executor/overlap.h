@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "tensor/tensor.h"
+
+namespace fuseline {
+
+/// Where a tensor starts within a run of tensors whose spans of memory overlap.
+struct Placement {
+  int first;     ///< The tensor that starts the run; itself if it overlaps none.
+  int64_t byte;  ///< From the start of that one.
+
+  bool operator==(const Placement&) const = default;
+};
+
+/// A placement for each of `tensors`, of which some may be null.
+std::vector<Placement> find_overlaps(const std::vector<const Tensor*>& tensors);
+
+}  // namespace fuseline

@@ -1,0 +1,89 @@
+"""Operators that Fuseline lacks, and the backend for `torch.compile`."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fuseline
+from support import assert_same, cases, function_of, sample
+
+
+@cases("""
+    torch.einsum("ij,kj->ik", x, x), F.mse_loss(x, x * 2), x.nansum(1), F.tanhshrink(x)
+    torch.kron(x, x), F.cosine_similarity(x, x.flip(0)), x.rot90(), torch.heaviside(x, x)
+""")
+def test_decompositions_come_first(line):
+    body, x = function_of(line, "x"), sample(4, 5)
+    program = fuseline.compile(body, strict=True)
+    assert_same(program(x), body(x))
+    assert program.fallbacks == []
+
+
+@pytest.mark.parametrize(
+    "line, fallbacks",
+    [
+        ("(x * 2).sort(1).values.tanh() + x, x[1]", ["aten::sort"]),
+        ("x[x > 0].exp().sum() + x.nonzero().shape[0]", ["aten::index", "aten::nonzero"]),
+        ("torch.fft.rfft(x.tanh()).abs() + 1", ["aten::abs", "aten::fft_rfft"]),
+        ("x.mul_(2).sort().values, x.add_(1)", ["aten::sort"]),
+    ],
+)
+def test_the_rest_runs_in_pytorch_with_one_warning(line, fallbacks):
+    body = function_of(line, "x")
+    program = fuseline.compile(body)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (4, 4, 6):
+            ours = sample(rows, 5)
+            theirs = ours.clone()
+            assert_same((program(ours), ours), (body(theirs), theirs))
+    assert sum("runs these in PyTorch" in str(warning.message) for warning in caught) == 1
+    assert program.fallbacks == fallbacks and program.stats.kernels > 0
+    assert set(fallbacks) <= {node.kind for node in program.graph.nodes}
+    with pytest.raises(fuseline.Unsupported):
+        fuseline.compile(body, strict=True)(sample(4, 5))
+
+
+@pytest.mark.filterwarnings("ignore:Fuseline runs these")
+def test_a_module_keeps_its_snapshot_and_takes_numpy():
+    module = nn.Sequential(
+        nn.Conv1d(2, 3, 2), nn.ReLU(inplace=True), nn.Linear(6, 4)
+    ).requires_grad_(False)
+    x = sample(1, 2, 7)
+    want, program = module(x), fuseline.compile(module)
+    module[0].weight.zero_()
+    assert_same(program(x), want)
+    np.testing.assert_allclose(program(x.numpy()), want.numpy(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.fixture
+def dynamo():
+    torch.compiler.reset()
+    return lambda source, **options: torch.compile(source, backend="fuseline", **options)
+
+
+def test_the_backend_follows_weights_sizes_and_floats(dynamo):
+    module = nn.Sequential(nn.Linear(5, 8), nn.GELU())
+
+    def body(x, scale):
+        y = module(x) * scale
+        return y.view(x.shape[0] * 2, -1) if y.sum() > -1e9 else y
+
+    compiled = dynamo(body)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Fuseline")
+        for rows, scale in [(3, 0.5), (4, 1.5), (7, 2.5), (3, 0.5)]:
+            x = sample(rows, 5)
+            module[0].weight.mul_(1.5)
+            assert_same(compiled(x, scale), body(x, scale))
+
+
+def test_the_backend_leaves_training_to_pytorch(dynamo):
+    module = nn.Linear(5, 2)
+    with pytest.warns(UserWarning, match="needs gradients"):
+        dynamo(module)(sample(3, 5)).sum().backward()
+    assert_same(module.bias.grad, torch.full((2,), 3.0))
