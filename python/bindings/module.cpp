@@ -42,6 +42,8 @@ void bind_errors(nb::module_& module) {
                           "Fuseline lacks something that the program needs.");
   bind_error<ExecutionError>(module, "ExecutionError", base, "A call failed on its data.");
   bind_error<InternalError>(module, "InternalError", base, "A bug in Fuseline.");
+  bind_error<passes::PassError>(module, "PassError", base,
+                                "A pass failed, or a check or a hook refused its result.");
 }
 
 nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
@@ -65,6 +67,7 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = FUSELINE_VERSION;
   bind_errors(module);
   bind_graph(module);
+  bind_passes(module);
   bind_program(module);
 
   module.def(
@@ -74,10 +77,6 @@ NB_MODULE(_core, module) {
       "load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); },
       nb::arg("path"), "Reads NAME.ir, with its weights from NAME.safetensors.");
   module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
-  module.def("run_pass", [](std::string_view name, const GraphHandle& handle) {
-    handle.graph->lint();
-    return passes::named(name).run(*handle.graph);
-  });
   module.def("schemas", [] {
     return mapped(all_operators(), [](const Operator* op) { return op->schema.text; });
   });

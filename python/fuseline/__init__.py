@@ -1,14 +1,18 @@
 """Fuseline compiles PyTorch programs to native CPU code. Importing it does not import PyTorch."""
 
+import importlib
+
 from fuseline import passes
 from fuseline._core import (
     Block,
     Error,
     ExecutionError,
+    FileCheck,
     Graph,
     InternalError,
     InvalidProgram,
     Node,
+    PassError,
     Type,
     Unsupported,
     Value,
@@ -17,16 +21,30 @@ from fuseline._core import (
     load,
     parse,
 )
+from fuseline._manager import (
+    Hooks,
+    PassBase,
+    PassManager,
+    PassResult,
+    pass_result_wrapper,
+    this_before_that_pass_constraint,
+)
 from fuseline._program import Program, Stats, capture, compile
 
 __all__ = [
     "Block",
     "Error",
     "ExecutionError",
+    "FileCheck",
     "Graph",
+    "Hooks",
     "InternalError",
     "InvalidProgram",
     "Node",
+    "PassBase",
+    "PassError",
+    "PassManager",
+    "PassResult",
     "Program",
     "Stats",
     "Type",
@@ -38,5 +56,14 @@ __all__ = [
     "interpret",
     "load",
     "parse",
+    "pass_result_wrapper",
     "passes",
+    "this_before_that_pass_constraint",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports `fuseline.fx` at its first use, since it needs PyTorch."""
+    if name == "fx":
+        return importlib.import_module("fuseline.fx")
+    raise AttributeError(f"module 'fuseline' has no attribute {name!r}")

@@ -2,7 +2,17 @@
 
 from fuseline._core import Graph, run_pass
 
-__all__ = ["cse", "dce", "fold_constants", "infer_types", "move_across_cat", "optimize"]
+__all__ = [
+    "cse",
+    "dce",
+    "fold_constants",
+    "infer_types",
+    "list_outputs_to_tuples",
+    "lower_tuples",
+    "move_across_cat",
+    "optimize",
+    "remove_output",
+]
 
 
 def infer_types(graph: Graph) -> bool:
@@ -31,5 +41,20 @@ def move_across_cat(graph: Graph) -> bool:
 
 
 def optimize(graph: Graph) -> bool:
-    """All of the others, in the order that the compiler runs them."""
+    """All of the above, in the order that the compiler runs them."""
     return run_pass("optimize", graph)
+
+
+def remove_output(graph: Graph, index: int) -> bool:
+    """Removes output number `index`. What computed it stays, for `dce` to remove."""
+    return run_pass(f"remove_output={index}", graph)
+
+
+def list_outputs_to_tuples(graph: Graph) -> bool:
+    """Returns a tuple in place of each list whose items are known and cannot change."""
+    return run_pass("list_outputs_to_tuples", graph)
+
+
+def lower_tuples(graph: Graph) -> bool:
+    """Replaces tuples by their items: where they are read, through blocks, and in the outputs."""
+    return run_pass("lower_tuples", graph)

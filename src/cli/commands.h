@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "executor/program.h"
+#include "inspect/hooks.h"
 #include "support/error.h"
 
 namespace fuseline::cli {
@@ -48,10 +49,18 @@ struct BenchRequest : Request {
 int bench(const BenchRequest& request);
 
 struct OptRequest : Request {
-  std::vector<std::string> passes{"optimize"};
+  std::vector<std::string> passes;  ///< If none: `optimize`, which the later stages run themselves.
+  std::vector<std::string> constraints;  ///< Each is `FIRST:SECOND`.
+  int steps = 1;
+  passes::Hooks hooks{.verify = true};
+  bool compare = false;
   std::string stage = "graph";
+  bool dot = false;
   std::string output;
 };
 int opt(const OptRequest& request);
+
+/// The passes that `opt` knows, a line for each.
+std::string pass_list();
 
 }  // namespace fuseline::cli

@@ -2,8 +2,6 @@
 #include <cstdio>
 
 #include "cli/commands.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::cli {
 namespace {
@@ -27,6 +25,37 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
   return command;
 }
 
+void add_opt_command(CLI::App& app, OptRequest& request) {
+  CLI::App* command =
+      add_command(app, "opt", "Run passes on a graph, and print it or a later stage", request);
+  command->add_option("--passes", request.passes, "The passes to run, separated by commas")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  // As `--version` does, this ends the command before the missing FILE is noticed.
+  command->set_version_flag("--list-passes", pass_list, "List the passes and exit");
+  command->add_option("--order", request.constraints, "FIRST:SECOND runs one pass before another")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command->add_option("--steps", request.steps, "Repeat the passes up to this many times")
+      ->check(CLI::PositiveNumber);
+
+  command->add_flag("--verify,!--no-verify", request.hooks.verify,
+                    "Check the graph's form after each pass; on by default");
+  command->add_flag("--time", request.hooks.time, "Report how long each pass takes");
+  command->add_flag("--print", request.hooks.print, "Report the graph after each pass");
+  command->add_flag("--diff", request.hooks.diff, "Report the lines that each pass changes");
+  command->add_flag("--compare", request.compare,
+                    "Fail at the first pass that changes the numbers");
+  command->add_option("--reproducer", request.hooks.reproducer,
+                      "If a pass fails, save the graph that it was given to this file");
+
+  command->add_option("--stage", request.stage, "What to print")
+      ->check(CLI::IsMember({"graph", "primitives", "plan", "llvm", "assembly"}));
+  command->add_flag("--dot", request.dot, "Draw the graph, in Graphviz's DOT language");
+  command->add_option("-o,--output", request.output,
+                      "Write to this file; a graph's weights go beside it");
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Fuseline compiles PyTorch programs to native code.", "fuseline");
   app.set_version_flag("--version", "fuseline " FUSELINE_VERSION);
@@ -45,17 +74,7 @@ int dispatch(int argc, char** argv) {
       ->check(CLI::PositiveNumber);
 
   OptRequest opt_request;
-  CLI::App* opt_command =
-      add_command(app, "opt", "Run passes on a graph, and print it or a later stage", opt_request);
-  opt_command->add_option("--passes", opt_request.passes, "The passes to run, separated by commas")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->check(CLI::IsMember(mapped(
-          passes::all(), [](const passes::NamedPass& pass) { return std::string(pass.name); })));
-  opt_command->add_option("--stage", opt_request.stage, "What to print")
-      ->check(CLI::IsMember({"graph", "primitives", "plan", "llvm", "assembly"}));
-  opt_command->add_option("-o,--output", opt_request.output,
-                          "Write to this file; a graph's weights go beside it");
+  add_opt_command(app, opt_request);
 
   try {
     app.parse(argc, argv);

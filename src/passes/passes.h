@@ -2,8 +2,7 @@
 
 // Each pass edits a well-formed graph in place, and returns whether it changed anything.
 
-#include <span>
-#include <string_view>
+#include <cstdint>
 
 #include "ir/graph.h"
 
@@ -31,12 +30,17 @@ bool move_across_cat(Graph& graph);
 /// All of the above, in the order that the compiler runs them.
 bool optimize(Graph& graph);
 
-struct NamedPass {
-  std::string_view name;
-  bool (*run)(Graph&);
-};
+// The passes below prepare a graph for deployment. They change what it returns.
 
-std::span<const NamedPass> all();
-const NamedPass& named(std::string_view name);
+/// Removes output number `index`. What computed it stays, for `dce` to remove.
+bool remove_output(Graph& graph, int64_t index);
+
+/// Returns a tuple in place of each list that the graph makes item by item, or as a constant. It
+/// leaves a list that could be changed after it is made, and lists within other outputs.
+bool list_outputs_to_tuples(Graph& graph);
+
+/// Replaces tuples by their items: where they are read, through branches and loops, and in the
+/// outputs. The inputs stay as they are, and so does a tuple that an operator needs whole.
+bool lower_tuples(Graph& graph);
 
 }  // namespace fuseline::passes

@@ -1,41 +1,75 @@
+#include "passes/pipeline.h"
+
+#include <charconv>
+
 #include "passes/passes.h"
-#include "support/error.h"
 
 namespace fuseline::passes {
+namespace {
+
+bool simplify(Graph& graph) {
+  static const PassManager<Graph> manager{
+      .passes = {named("infer_types"), named("fold_constants"), named("cse"), named("dce")}};
+  try {
+    return manager.run(graph);
+  } catch (const PassError& error) {
+    // To its caller `optimize` is one pass, whose errors are about the program and keep their type.
+    std::rethrow_exception(error.cause);
+  }
+}
+
+constexpr std::string_view kRemoveOutput = "remove_output=";
+
+Pass<Graph> output_remover(std::string_view name) {
+  const std::string_view number = name.substr(kRemoveOutput.size());
+  int64_t index = 0;
+  const auto [end, error] = std::from_chars(number.data(), number.data() + number.size(), index);
+  require(error == std::errc() && end == number.data() + number.size(),
+          "remove_output needs the number of an output, not '{}'", number);
+  return {std::string(name), [index](Graph& graph) { return remove_output(graph, index); }};
+}
+
+struct Entry {
+  PassSummary summary;
+  bool (*run)(Graph&);
+};
+
+constexpr Entry kPasses[] = {
+    {{"infer_types", "Types each value from the inputs' types"}, infer_types},
+    {{"fold_constants", "Evaluates pure operators on constants"}, fold_constants},
+    {{"cse", "Merges equal operators"}, cse},
+    {{"dce", "Removes unused nodes that have no effect"}, dce},
+    {{"move_across_cat", "Moves element-wise operators onto a cat's inputs"}, move_across_cat},
+    {{"optimize", "All of the above, as the compiler runs them"}, optimize},
+    {{"list_outputs_to_tuples", "Returns tuples in place of lists"}, list_outputs_to_tuples},
+    {{"lower_tuples", "Replaces tuples by their items"}, lower_tuples},
+};
+
+}  // namespace
 
 bool optimize(Graph& graph) {
-  bool changed = infer_types(graph);
-  changed |= fold_constants(graph);
-  changed |= cse(graph);
-  changed |= dce(graph);
-  if (move_across_cat(graph)) {
-    // The moved operators need types, and may now meet constants and each other.
-    infer_types(graph);
-    fold_constants(graph);
-    cse(graph);
-    dce(graph);
-    changed = true;
-  }
-  return changed;
+  const bool changed = simplify(graph);
+  if (!move_across_cat(graph)) return changed;
+
+  // The moved operators need types, and may now meet constants and each other.
+  simplify(graph);
+  return true;
 }
 
-std::span<const NamedPass> all() {
-  static constexpr NamedPass kPasses[] = {
-      {"infer_types", infer_types},
-      {"fold_constants", fold_constants},
-      {"cse", cse},
-      {"dce", dce},
-      {"move_across_cat", move_across_cat},
-      {"optimize", optimize},
-  };
-  return kPasses;
+std::vector<PassSummary> summaries() {
+  std::vector<PassSummary> all;
+  for (const Entry& entry : kPasses) all.push_back(entry.summary);
+  all.push_back({"remove_output=N", "Removes output number N, counted from 0"});
+  return all;
 }
 
-const NamedPass& named(std::string_view name) {
-  for (const NamedPass& pass : all()) {
-    if (pass.name == name) return pass;
+Pass<Graph> named(std::string_view name) {
+  for (const Entry& entry : kPasses) {
+    if (entry.summary.name == name) return {std::string(name), entry.run};
   }
-  fail("there is no pass '{}'", name);
+  if (name.starts_with(kRemoveOutput)) return output_remover(name);
+  fail("there is no pass '{}'; the passes are: {}", name,
+       join(summaries(), [](const PassSummary& summary) { return summary.name; }));
 }
 
 }  // namespace fuseline::passes

@@ -89,6 +89,49 @@ def test_each_stage_of_the_graph_loads_and_runs(model, stage, tmp_path):
     assert_same(fuseline.compile(graph)(*inputs), want)
 
 
+def test_opt_lists_every_pass():
+    names = [line.split()[0] for line in command("opt", "--list-passes").splitlines()]
+    assert sorted(name.removesuffix("=N") for name in names) == sorted(fuseline.passes.__all__)
+
+
+def test_opt_orders_repeats_and_reports_apart_from_the_graph(tmp_path):
+    path = tmp_path / "dead.ir"
+    path.write_text("graph(%x : Float(2)):\n  %y : Tensor = aten::neg(%x)\n  return (%x)")
+    words = [
+        "--passes",
+        "dce,cse",
+        "--order",
+        "cse:dce",
+        "--steps",
+        "9",
+        "--time",
+        "--diff",
+        "--print",
+        "--compare",
+    ]
+    done = subprocess.run([COMMAND, "opt", path, *words], capture_output=True, text=True)
+    assert not fuseline.parse(done.stdout).nodes
+    timed = [line.split()[1] for line in done.stderr.splitlines() if " took " in line]
+    assert timed == ["cse", "dce", "cse", "dce"]
+    assert "# dce changed\n-  %y : Tensor = aten::neg(%x)\n" in done.stderr
+    assert "# after cse\ngraph(" in done.stderr
+
+
+def test_opt_leaves_a_reproducer_that_fails_alike(model, tmp_path):
+    saved = tmp_path / "failed.ir"
+    words = "--passes", "cse,remove_output=0,dce", "--compare", "--reproducer", saved
+    message = command("opt", model[0], *words, status=1)
+    assert "'remove_output=0' failed after cse: it changed the numbers" in message
+    again = command("opt", saved, "--passes", "remove_output=0", "--compare", status=1)
+    assert "it changed the numbers" in again
+
+
+@pytest.mark.parametrize("stage, word", [("graph", "aten::"), ("primitives", "fl::matmul")])
+def test_opt_draws_a_graph(stage, word):
+    drawing = command("opt", EXAMPLE, "--stage", stage, "--dot")
+    assert drawing.startswith("digraph {") and word in drawing and " -> " in drawing
+
+
 def test_failures_exit_with_1(model, tmp_path):
     path = model[0]
     assert "No such file" in command("run", tmp_path / "missing.ir", status=1)
@@ -113,6 +156,11 @@ def test_failures_exit_with_1(model, tmp_path):
         ("fly",),
         ("run", EXAMPLE, "--threads", 0),
         ("opt", EXAMPLE, "--passes", "magic"),
+        ("opt", EXAMPLE, "--passes", "remove_output=first"),
+        ("opt", EXAMPLE, "--passes", "cse,dce", "--order", "cse"),
+        ("opt", EXAMPLE, "--passes", "cse,dce", "--order", "cse:dce,dce:cse"),
+        ("opt", EXAMPLE, "--steps", 0),
+        ("opt", EXAMPLE, "--stage", "plan", "--dot"),
         ("run", EXAMPLE, "--input", "nobody=1"),
         ("run", EXAMPLE, "--size", "tokens=few"),
     ],
