@@ -1,8 +1,9 @@
 """Makes this checkout importable from the running Python, with its entry points."""
 
 import site
-import tomllib
 from pathlib import Path
+
+import tomllib
 
 root = Path(__file__).resolve().parents[1]
 packages = Path(site.getsitepackages()[0])

@@ -249,7 +249,7 @@ nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
 
 void Exchange::require_writable(const Tensor& argument) const {
   require(!contains(unwritable_, argument.owner().get()),
-          "the program writes to its argument {}, which is read-only or had to be copied",
+          "the program may write to its argument {}, which is read-only or had to be copied",
           argument.str());
 }
 

@@ -7,6 +7,7 @@
 #include "exchange.h"
 #include "fuseline/fuseline.h"
 #include "ops/operator.h"
+#include "ops/state.h"
 #include "support/ranges.h"
 
 namespace fuseline::python {
@@ -50,6 +51,10 @@ nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
   Exchange exchange;
   const std::vector<Datum> arguments = exchange.import_all(args);
   const Graph graph = handle.graph->clone();  // Another thread may edit the original.
+  std::vector<Tensor> tensors;
+  if (writes(graph)) collect_tensors(Tuple{arguments}, tensors);
+  for (const Tensor& tensor : tensors) exchange.require_writable(tensor);
+
   std::vector<Datum> outputs;
   {
     const nb::gil_scoped_release release;

@@ -235,10 +235,9 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Compiled")
       .def(
           "__init__",
-          [](Program* self, const GraphHandle& handle, std::optional<int> threads) {
-            new (self) Program(*handle.graph, {threads});
-          },
-          nb::arg("graph"), nb::arg("threads").none())
+          [](Program* self, const GraphHandle& handle, std::optional<int> threads,
+             bool shares_state) { new (self) Program(*handle.graph, {threads, shares_state}); },
+          nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false)
       .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();

@@ -11,6 +11,13 @@ from torch import nn
 from fuseline._core import Unsupported
 
 
+def share_memory(a: object, b: object) -> bool:
+    """Whether both are strided tensors on one storage."""
+    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+        return False
+    return a.layout == b.layout == torch.strided and a.untyped_storage() is b.untyped_storage()
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {**vars(module), **module._parameters, **module._buffers}
 
@@ -69,13 +76,10 @@ class Assignments:
 
     def write_back(self, results: list[Any]) -> tuple[Any, ...]:
         """Returns `results`, with copies of those that are about to be overwritten."""
-
-        def is_overwritten(result: object) -> bool:
-            return isinstance(result, torch.Tensor) and any(
-                torch._C._is_alias_of(result, old) for old, _ in self._buffers
-            )
-
-        kept = tuple(result.clone() if is_overwritten(result) else result for result in results)
+        kept = tuple(
+            result.clone() if any(share_memory(result, old) for old, _ in self._buffers) else result
+            for result in results
+        )
         for old, new in [(old, new.clone()) for old, new in self._buffers]:
             old.copy_(new)
         return kept

@@ -38,7 +38,7 @@ def _layouts(value: object) -> list[object]:
 def _decompose(node: fx.Node) -> fx.GraphModule | None:
     """PyTorch's decomposition of a call, as a function of its input nodes, if that is native."""
     target: Any = node.target
-    examples = [given.meta.get("val") for given in node.all_input_nodes]
+    examples: list[Any] = [given.meta.get("val") for given in node.all_input_nodes]
     if not isinstance(target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
         return None
 

@@ -115,7 +115,7 @@ class Program(Dispatcher):
     ) -> tuple[Compiled | None, Callable[..., Any] | None]:
         capture = self._source.capture(args, kwargs, keep_identity=True)
         if self._strict or all(node.meta["native"] for node in capture.calls):
-            self._compiled.append(Compiled(capture.graph(), self._threads))
+            self._compiled.append(Compiled(capture.graph(), self._threads, shares_state=True))
             return self._compiled[-1], None if capture.result.is_plain() else capture.result
 
         from fuseline._regions import Regions
@@ -125,9 +125,8 @@ class Program(Dispatcher):
         if new := [name for name in regions.fallbacks if name not in self._fallbacks]:
             warnings.warn(f"Fuseline runs these in PyTorch: {', '.join(new)}", stacklevel=3)
         self._fallbacks.update(new)
-        owner = weakref.proxy(
-            self
-        )  # The dispatcher holds `call`, and hides that from the collector.
+        # The dispatcher holds `call`, and hides that from the garbage collector.
+        owner: Any = weakref.proxy(self)
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool) -> Any:
             owner._last, owner._last_regions = None, regions

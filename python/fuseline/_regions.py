@@ -8,6 +8,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import fx
 
+from fuseline._assignments import share_memory
 from fuseline._capture import Capture
 from fuseline._core import Graph, Weight, share
 from fuseline._importer import Importer, type_text
@@ -91,7 +92,8 @@ class Regions:
 
         self._steps: list[_Region | _Foreign] = []
         for native, run in itertools.groupby(capture.calls, lambda node: node.meta["native"]):
-            self._steps += [_Region(list(run), fixed, compile)] if native else map(_Foreign, run)
+            calls = list(run)
+            self._steps += [_Region(calls, fixed, compile)] if native else map(_Foreign, calls)
         self.programs = [step.program for step in self._steps if isinstance(step, _Region)]
 
         last_use = {node: step for step in self._steps for node in step.inputs}
@@ -116,7 +118,5 @@ class Regions:
 
     def _detached(self, result: Any) -> Any:
         """The caller gets a copy of a weight, and so cannot change the program."""
-        if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
-            return result
-        is_weight = any(torch._C._is_alias_of(result, stored) for stored in self._stored.values())
+        is_weight = any(share_memory(result, stored) for stored in self._stored.values())
         return result.clone() if is_weight else result

@@ -35,9 +35,16 @@ Datum parse_value(const std::string& name, const std::string& text, const Type& 
 
 class Generator {
  public:
-  explicit Generator(const Request& request) : engine_(request.seed) {
+  Generator(const Graph& graph, const Request& request) : engine_(request.seed) {
+    Shape symbols;
+    for (const Value* input : graph.inputs()) {
+      for (const auto& size : input->type.details().sizes.value_or(PartialShape()))
+        append(symbols, size.value_or(0).symbols());
+    }
     for (const std::string& assignment : request.sizes) {
       const auto [name, text] = split_assignment(assignment);
+      require<UsageError>(name.empty() || contains(symbols, IntExpr::symbol(name)),
+                          "no input has a size named '{}'", name);
       const Datum size = parse_value(name, text, Kind::kInt);
       require<UsageError>(size.is<int64_t>() && size.as<int64_t>() >= 0,
                           "--size needs a whole number, not '{}'", text);
@@ -124,7 +131,7 @@ std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) 
     given[&input] = parse_value(name, text, input.type);
   }
 
-  Generator generator(request);
+  Generator generator(graph, request);
   for (const Value* input : graph.inputs()) {
     if (given.contains(input)) generator.learn_sizes(given[input], input->type);
   }

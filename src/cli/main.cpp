@@ -21,7 +21,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
       ->allow_extra_args(false);
   command->add_option("--seed", request.seed, "For random inputs");
   command->add_option("--threads", request.options.threads, "The most threads to use")
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(1, 4096));
   return command;
 }
 
@@ -37,7 +37,7 @@ void add_opt_command(CLI::App& app, OptRequest& request) {
       ->delimiter(',')
       ->allow_extra_args(false);
   command->add_option("--steps", request.steps, "Repeat the passes up to this many times")
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(1, 1000000));
 
   command->add_flag("--verify,!--no-verify", request.hooks.verify,
                     "Check the graph's form after each pass; on by default");
@@ -71,7 +71,7 @@ int dispatch(int argc, char** argv) {
   CLI::App* bench_command =
       add_command(app, "bench", "Compile a graph and time its calls", bench_request);
   bench_command->add_option("--seconds", bench_request.seconds, "How long to measure")
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(1e-3, 1e6));
 
   OptRequest opt_request;
   add_opt_command(app, opt_request);

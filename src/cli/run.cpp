@@ -1,9 +1,10 @@
 #include "cli/commands.h"
 #include "formats/graph_file.h"
 #include "formats/safetensors.h"
+#include "inspect/observe.h"
 #include "interp/compare.h"
-#include "interp/interpreter.h"
 #include "ir/printer.h"
+#include "ops/seed.h"
 #include "support/ranges.h"
 
 namespace fuseline::cli {
@@ -51,6 +52,10 @@ int run(const RunRequest& request) {
   const Graph graph = load(request.file);
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
+  // First, since the program may write to its arguments.
+  const Observation expected =
+      request.check ? observe(graph, arguments, request.seed) : Observation();
+  const FixedSeed seed(request.seed);
   const std::vector<Datum> outputs = program(arguments);
   fmt::print("{}\n", compilation_text(program.stats()));
 
@@ -61,7 +66,10 @@ int run(const RunRequest& request) {
   if (!request.output.empty()) write_outputs(request.output, leaves);
   if (!request.check) return 0;
 
-  const Comparison comparison = compare(Tuple{outputs}, Tuple{interpret(graph, arguments)});
+  const Comparison comparison =
+      compare(Tuple{{Tuple{mapped(leaves, [](const auto& leaf) { return leaf.second; })},
+                     Tuple{arguments}}},
+              Tuple{{Tuple{expected.results}, Tuple{expected.arguments}}});
   require<ExecutionError>(comparison.mismatch.empty(),
                           "the check against the interpreter failed: {}", comparison.mismatch);
   fmt::print("check against the interpreter passed; largest relative difference {:.1e}\n",

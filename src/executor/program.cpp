@@ -6,6 +6,8 @@
 
 #include "executor/executable.h"
 #include "ir/arguments.h"
+#include "ops/state.h"
+#include "passes/alias_analysis.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -82,6 +84,10 @@ Program::Program(const Graph& graph, const Options& options) : state_(std::make_
   graph.lint();
   require_compilable(graph);
   state_->source = graph.clone();
+  if (!options.shares_state && writes(graph)) {
+    AliasAnalysis aliases(state_->source);
+    copy_state(state_->source, [&](const Value* value) { return aliases.may_be_written(value); });
+  }
 
   // A signature does not see that a size such as `2*n` must follow its symbol.
   for (const Value* input : graph.inputs()) {

@@ -12,6 +12,9 @@ namespace fuseline {
 struct Options {
   /// The most threads that a call uses. By default, the processors that the process may use.
   std::optional<int> threads;
+
+  /// Writes go to the graph's own constants, so that several programs can keep one state.
+  bool shares_state = false;
 };
 
 struct Stats {

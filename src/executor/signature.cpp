@@ -1,6 +1,6 @@
 #include "executor/signature.h"
 
-#include "ops/operator.h"
+#include "ops/state.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -12,13 +12,6 @@ void collect_leaves(const Datum& argument, std::vector<const Tensor*>& leaves) {
   if (argument.is<double>()) leaves.push_back(nullptr);
   if (!argument.items()) return;
   for (const Datum& item : *argument.items()) collect_leaves(item, leaves);
-}
-
-bool writes(const Graph& graph) {
-  return any_of(graph.nodes(), [](const Node* node) {
-    const Operator* op = find_operator(*node);
-    return op && op->schema.writes();
-  });
 }
 
 /// For each tensor that starts a run of several, the elements in that run; else 0.

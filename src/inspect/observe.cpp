@@ -7,6 +7,7 @@
 
 #include "interp/compare.h"
 #include "interp/interpreter.h"
+#include "ops/seed.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -77,7 +78,8 @@ std::string mismatch(std::string_view what, const std::vector<Datum>& actual,
 
 }  // namespace
 
-Observation observe(const Graph& graph, const std::vector<Datum>& arguments) {
+Observation observe(const Graph& graph, const std::vector<Datum>& arguments, uint64_t seed) {
+  const FixedSeed fixed(seed);
   std::vector<Tensor> tensors;
   for (const Datum& argument : arguments) collect_tensors(argument, tensors);
   const MemoryCopy memory(std::move(tensors));

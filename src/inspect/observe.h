@@ -14,7 +14,7 @@ struct Observation {
 };
 
 /// Interprets `graph` on copies of `arguments`, which overlap as the originals do.
-Observation observe(const Graph& graph, const std::vector<Datum>& arguments);
+Observation observe(const Graph& graph, const std::vector<Datum>& arguments, uint64_t seed = 0);
 
 /// The first thing that differs by more than rounding; empty if nothing does.
 std::string mismatch(const Observation& actual, const Observation& expected);

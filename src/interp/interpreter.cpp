@@ -3,6 +3,7 @@
 #include "interp/evaluator.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
+#include "ops/state.h"
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -82,9 +83,11 @@ Datum detached(const Datum& datum, const std::vector<Tensor>& constants) {
 
 }  // namespace
 
-std::vector<Datum> interpret(const Graph& graph, const std::vector<Datum>& arguments) {
-  graph.lint();
-  require_known_operators(graph);
+std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments) {
+  source.lint();
+  require_known_operators(source);
+  const Graph graph = source.clone();
+  if (writes(graph)) copy_state(graph, [](const Value*) { return true; });
 
   std::vector<Tensor> constants;
   for (const Node* node : graph.body().all_nodes()) {

@@ -1,6 +1,7 @@
 #include "ops/seed.h"
 
 #include <atomic>
+#include <utility>
 
 #include "support/hash.h"
 
@@ -9,17 +10,20 @@ namespace {
 
 std::atomic<uint64_t> counter = 0;
 std::atomic<bool (*)(int64_t&)> host_source = nullptr;
+thread_local std::optional<int64_t> fixed;
 
 }  // namespace
 
 int64_t next_seed() {
+  if (fixed) return *fixed;
   const auto source = host_source.load();
   int64_t seed = 0;
   return source && source(seed) ? seed : static_cast<int64_t>(hash_combine(1, counter++));
 }
 
-void manual_seed(uint64_t seed) { counter = hash_combine(0, seed); }
-
 void set_seed_source(bool (*source)(int64_t&)) { host_source = source; }
+
+FixedSeed::FixedSeed(uint64_t seed) : outer_(std::exchange(fixed, hash_combine(1, seed))) {}
+FixedSeed::~FixedSeed() { fixed = outer_; }
 
 }  // namespace fuseline

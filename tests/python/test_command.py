@@ -62,6 +62,14 @@ def test_random_inputs_follow_the_seed_and_the_sizes():
     assert "Float(3, " in outputs("--size", "tokens=3")
 
 
+def test_the_check_covers_writes_state_and_draws(tmp_path):
+    total = torch.zeros(20)
+    graph = fuseline.capture(lambda x: total.add_(x.mul_(torch.rand_like(x))) * 2, sample(20))
+    graph.save(tmp_path / "writes.ir")
+    assert "passed" in command("run", tmp_path / "writes.ir", "--check", "--seed", 3)
+    assert "aten::mul_" in command("opt", tmp_path / "writes.ir", "--compare")
+
+
 def test_bench_prints_a_time():
     assert "per call" in command("bench", EXAMPLE, "--seconds", 0.05, "--threads", 1)
 
@@ -154,6 +162,7 @@ def test_failures_exit_with_1(model, tmp_path):
         (),
         ("run",),
         ("fly",),
+        ("run", EXAMPLE, "--size", "tokns=3"),
         ("run", EXAMPLE, "--threads", 0),
         ("opt", EXAMPLE, "--passes", "magic"),
         ("opt", EXAMPLE, "--passes", "remove_output=first"),

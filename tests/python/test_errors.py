@@ -158,8 +158,6 @@ def test_python_that_cannot_be_captured():
         fuseline.compile(lambda x: x if x.sum() > 0 else -x, sample(2))
     with pytest.raises(InvalidProgram, match="must match"):
         fuseline.compile(lambda x, y: x + y, (sample(2), sample(3)))
-    with pytest.raises(Unsupported, match="eval"):
-        fuseline.compile(torch.nn.AlphaDropout(), sample(2), strict=True)
     with pytest.raises(Unsupported, match="could change unnoticed"):
         fuseline.compile(lambda x, settings: x)(sample(2), object())
     with pytest.raises(InvalidProgram, match="cannot compile a value of type int"):

@@ -138,6 +138,14 @@ def test_written_buffers_are_state():
         assert_same(program(x), module(x))
 
 
+def test_each_program_of_a_graph_has_its_own_state():
+    count = torch.zeros(2)
+    graph, x = fuseline.capture(lambda x: count.add_(x), torch.ones(2)), torch.ones(2)
+    first, second = fuseline.compile(graph), fuseline.compile(graph)
+    runs = first(x), first(x), second(x), fuseline.interpret(graph, x), fuseline.interpret(graph, x)
+    assert [result[0].item() for result in runs] == [1, 2, 1, 1, 1]
+
+
 def test_pytorch_hears_of_writes_and_reshapes():
     x = sample(2, 3)
     want, version = x.t() + 1, x._version

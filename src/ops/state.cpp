@@ -1,0 +1,34 @@
+#include "ops/state.h"
+
+#include <map>
+
+#include "ops/operator.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+
+bool writes(const Graph& graph) {
+  return any_of(graph.body().all_nodes(), [](const Node* node) {
+    const Operator* op = find_operator(*node);
+    return op && op->schema.writes();
+  });
+}
+
+void copy_state(const Graph& graph, const std::function<bool(const Value*)>& may_be_written) {
+  // Each original is kept until the end, so that its address stays its own.
+  std::map<std::tuple<void*, DType, Dims, Dims>, std::pair<Tensor, Tensor>> copies;
+  for (Node* node : graph.body().all_nodes()) {
+    if (node->kind != kConstant || !may_be_written(node->output())) continue;
+    for (Attribute& attribute : node->attributes) {
+      const Datum* value = std::get_if<Datum>(&attribute.value);
+      if (!value || !value->is<Tensor>()) continue;
+      const Tensor tensor = value->as<Tensor>();
+      const auto [place, is_new] =
+          copies.try_emplace({tensor.data(), tensor.dtype(), tensor.sizes(), tensor.strides()});
+      if (is_new) place->second = {tensor, tensor.clone()};
+      attribute.value = Datum(place->second.second);
+    }
+  }
+}
+
+}  // namespace fuseline
