@@ -55,6 +55,11 @@ const Datum* Value::constant() const {
 }
 
 void Node::add_input(Value* value) {
+  // Three inputs fit the smallest block that malloc gives, and spare most nodes from growing.
+  if (inputs_.empty()) {
+    inputs_.reserve(3);
+    use_positions_.reserve(3);
+  }
   use_positions_.push_back(value->uses_.size());
   value->uses_.push_back({this, static_cast<uint32_t>(inputs_.size())});
   inputs_.push_back(value);

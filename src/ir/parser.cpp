@@ -1,11 +1,17 @@
 #include "ir/parser.h"
 
-#include <unordered_map>
-
 #include "support/error.h"
+#include "support/scoped_table.h"
 
 namespace fuseline {
 namespace {
+
+/// Names that count up, as printed ones do, get neighbouring hashes and so share cache lines.
+uint32_t hash_name(std::string_view name) {
+  uint32_t hash = 0;
+  for (const char c : name) hash = hash * (is_digit(c) ? 11 : 0x01000193) + c;
+  return hash;
+}
 
 class Parser {
  public:
@@ -41,12 +47,18 @@ class Parser {
     return {name, position, scanner_.accept(":") ? parse_type(scanner_) : Type()};
   }
 
+  Value* find_value(std::string_view name, uint32_t hash) const {
+    Value* const* found =
+        visible_.find(hash, [&](const Value* value) { return value->name == name; });
+    return found ? *found : nullptr;
+  }
+
   void define(Node* node, const Definition& definition) {
-    Value* value = graph_.add_result(node, definition.type, std::string(definition.name));
-    if (!visible_.emplace(definition.name, value).second) {
+    const uint32_t hash = hash_name(definition.name);
+    if (find_value(definition.name, hash)) {
       scanner_.fail_at(definition.position, fmt::format("%{} is defined twice", definition.name));
     }
-    defined_.push_back(definition.name);
+    visible_.push(hash, graph_.add_result(node, definition.type, std::string(definition.name)));
   }
 
   void parse_inputs(Node* node) {
@@ -54,11 +66,9 @@ class Parser {
     scanner_.sequence(")", [&] {
       const size_t position = scanner_.position();
       const std::string_view name = parse_value_name();
-      const auto found = visible_.find(name);
-      if (found == visible_.end()) {
-        scanner_.fail_at(position, fmt::format("%{} is not defined here", name));
-      }
-      node->add_input(found->second);
+      Value* value = find_value(name, hash_name(name));
+      if (!value) scanner_.fail_at(position, fmt::format("%{} is not defined here", name));
+      node->add_input(value);
     });
   }
 
@@ -127,7 +137,7 @@ class Parser {
 
   void parse_block(Block& block, std::string_view terminator) {
     const Scanner::Nested nested(scanner_);
-    const size_t outer_names = defined_.size();
+    const size_t outer_names = visible_.size();
     scanner_.expect("(");
     scanner_.sequence(")", [&] { define(block.head(), parse_definition()); });
     scanner_.expect(":");
@@ -139,14 +149,12 @@ class Parser {
     }
     parse_inputs(block.tail());
 
-    if (!block.owner()) return;
-    for (; defined_.size() > outer_names; defined_.pop_back()) visible_.erase(defined_.back());
+    if (block.owner()) visible_.truncate(outer_names);
   }
 
   Scanner scanner_;
   Graph graph_;
-  std::unordered_map<std::string_view, Value*> visible_;
-  std::vector<std::string_view> defined_;
+  ScopedTable<Value*> visible_;
 };
 
 }  // namespace

@@ -58,6 +58,7 @@ size_t Scanner::name_end(size_t position) const {
 size_t Scanner::position() {
   while (position_ < text_.size()) {
     const char c = text_[position_];
+    if (c > '#' && c <= '~') break;
     if (c == '#') {
       position_ = std::min(text_.find_first_of("\r\n", position_), text_.size());
     } else if (c == '\n' || c == '\r' || c == '\f') {
@@ -80,7 +81,9 @@ int Scanner::line() {
 char Scanner::peek() { return at_end() ? '\0' : text_[position_]; }
 
 bool Scanner::accept(std::string_view token) {
-  if (!text_.substr(position()).starts_with(token)) return false;
+  // Most tokens are one character, and most tries fail at the first.
+  if (peek() != token[0]) return false;
+  if (token.size() > 1 && !text_.substr(position_).starts_with(token)) return false;
   const size_t end = position_ + token.size();
   if (is_name_character(token.back()) && name_end(end) != end) return false;
   position_ = end;

@@ -111,6 +111,7 @@ Type parse_plain_type(Scanner& scanner) {
 
   const size_t start = scanner.position();
   const std::string_view name = scanner.name("a type");
+  if (name == "Tensor") return parse_tensor(scanner, name);
   for (const auto& [kind, word] : kSimpleTypes) {
     if (name == word) return kind;
   }

@@ -95,6 +95,7 @@ class Verifier {
     check_node(*block.tail());
 
     set_visible(*block.head(), false);
+    if (!block.owner()) return;
     for (const Node* node : nodes) set_visible(*node, false);
   }
 

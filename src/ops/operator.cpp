@@ -1,6 +1,7 @@
 #include "ops/operator.h"
 
 #include <set>
+#include <unordered_map>
 
 #include "ir/printer.h"
 #include "ops/table.h"
@@ -36,38 +37,58 @@ bool converts(const Operator& op, const Parameter& parameter, const Type& given,
          (wanted.is(Kind::kFloat) || wanted.is(Kind::kBool) || parameter.accepts_single);
 }
 
-bool accepts(const Operator& op, const std::vector<Type>& given, Leniency leniency) {
+const Type& type_of(const Type& type) { return type; }
+const Type& type_of(const Value* value) { return value->type; }
+
+/// `given` holds types or values.
+template <class Given>
+bool accepts(const Operator& op, const std::vector<Given>& given, Leniency leniency) {
   const std::vector<Parameter>& parameters = op.schema.arguments;
   if (given.size() > parameters.size() && !op.schema.variadic) return false;
+  if (given.size() < parameters.size() && leniency == Leniency::kExact) return false;
   for (size_t index = 0; index < parameters.size(); ++index) {
     const Parameter& parameter = parameters[index];
     const bool is_given = index < given.size();
-    if (is_given && parameter.type.admits(given[index])) continue;
+    if (is_given && parameter.type.admits(type_of(given[index]))) continue;
     if (leniency == Leniency::kExact) return false;
-    if (is_given ? !converts(op, parameter, given[index], leniency) : !parameter.default_value)
+    if (is_given ? !converts(op, parameter, type_of(given[index]), leniency)
+                 : !parameter.default_value)
       return false;
   }
   return true;
 }
 
+/// Passes ask this for every node, so it is hashed.
+const std::vector<const Operator*>& overloads_of(std::string_view name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, std::vector<const Operator*>> result;
+    for (const Operator* op : table().all()) result[op->schema.name].push_back(op);
+    return result;
+  }();
+  static const std::vector<const Operator*> none;
+  const auto found = by_name.find(name);
+  return found == by_name.end() ? none : found->second;
+}
+
 /// The text names no overload, unless the importer met one that the table lacks.
+bool is_candidate(const Node& node, const Operator& op) {
+  return node.attributes.empty() || !node.find_attribute("overload") ||
+         node.attribute("overload").as<std::string>() == op.schema.overload;
+}
+
 std::vector<const Operator*> candidates(const Node& node) {
-  std::vector<const Operator*> found;
-  const bool named = node.find_attribute("overload") != nullptr;
-  for (const Operator& op : table().overloads(node.kind)) {
-    if (!named || node.attribute("overload").as<std::string>() == op.schema.overload) {
-      found.push_back(&op);
-    }
-  }
+  std::vector<const Operator*> found = overloads_of(node.kind);
+  std::erase_if(found, [&](const Operator* op) { return !is_candidate(node, *op); });
   return found;
 }
 
-const Operator* select(const Node& node, const std::vector<Type>& given) {
-  const std::vector<const Operator*> overloads = candidates(node);
+template <class Given>
+const Operator* select(const Node& node, const std::vector<Given>& given) {
+  const std::vector<const Operator*>& overloads = overloads_of(node.kind);
   using enum Leniency;
   for (const Leniency leniency : {kExact, kDefaultsAndConversions, kNumbersAsTensors}) {
     for (const Operator* op : overloads) {
-      if (accepts(*op, given, leniency)) return op;
+      if (is_candidate(node, *op) && accepts(*op, given, leniency)) return op;
     }
   }
   return nullptr;
@@ -123,9 +144,7 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
 
 std::vector<const Operator*> all_operators() { return table().all(); }
 
-const Operator* find_operator(const Node& node) {
-  return select(node, mapped(node.inputs(), [](const Value* input) { return input->type; }));
-}
+const Operator* find_operator(const Node& node) { return select(node, node.inputs()); }
 
 void require_known_operators(const Graph& graph) {
   std::set<std::string> missing;

@@ -47,6 +47,18 @@ void parse_argument(Scanner& scanner, Schema& schema) {
   if (!argument.default_value) scanner.fail_expecting("a default value");
 }
 
+void parse_result(Scanner& scanner, Schema& schema) {
+  Parameter& result = schema.results.emplace_back(parse_parameter_type(scanner));
+  if (!is_name_character(scanner.peek())) return;
+  const size_t start = scanner.position();
+  const std::string_view name = scanner.name("a result's name");
+  if (scanner.peek() == ':') {
+    scanner.rewind(start);  // It is the next schema's namespace.
+  } else {
+    result.name = name;
+  }
+}
+
 Schema parse_schema(Scanner& scanner) {
   const size_t start = scanner.position();
   Schema schema;
@@ -63,12 +75,9 @@ Schema parse_schema(Scanner& scanner) {
   if (scanner.accept("...")) {
     schema.variadic_results = true;
   } else if (scanner.accept("(")) {
-    scanner.sequence(")", [&] {
-      Parameter& result = schema.results.emplace_back(parse_parameter_type(scanner));
-      if (is_name_character(scanner.peek())) result.name = scanner.name("a result's name");
-    });
+    scanner.sequence(")", [&] { parse_result(scanner, schema); });
   } else {
-    schema.results.push_back(parse_parameter_type(scanner));
+    parse_result(scanner, schema);
   }
   schema.text = scanner.since(start);
   schema.text.erase(schema.text.find_last_not_of(" \n") + 1);

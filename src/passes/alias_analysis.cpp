@@ -1,124 +1,155 @@
 #include "passes/alias_analysis.h"
 
-#include <numeric>
-#include <unordered_map>
-
-#include "ops/operator.h"
 #include "support/ranges.h"
 
 namespace fuseline {
 namespace {
 
-bool is_mutable(const Type& type) {
-  return type.is(Type::Kind::kList) || type.is(Type::Kind::kOther) || type.holds_tensor() ||
-         any_of(type.elements(), is_mutable);
-}
+/// The first two histories: that of what is never written, and one with every write.
+constexpr uint32_t kUntouched = 0;
+constexpr uint32_t kEveryWrite = 1;
 
-bool is_control_flow(const Node& node) { return node.kind == kIf || node.kind == kLoop; }
+/// A container with more written classes than this counts as reached by every write, which bounds
+/// the cost of a question about it.
+constexpr size_t kMostParts = 32;
+
+constexpr uint32_t kEnd = UINT32_MAX;
 
 }  // namespace
 
 AliasAnalysis::AliasAnalysis(const Graph& graph)
-    : parents_(graph.value_count()), flags_(graph.value_count()) {
-  std::iota(parents_.begin(), parents_.end(), 0);
-  const Value* input = nullptr;
-  merge_all(graph.inputs(), input);
+    : flow_(graph), histories_(2), history_of_(graph.value_count()), is_read_(flow_.facts.size()) {
+  if (flow_.writes.empty()) return;
+  record_writes();
+  for (const Value* container : flow_.containers) {
+    if (flow_.facts[container->id()].is_exact) record_container(*container);
+  }
+}
 
-  const Value* unknown = nullptr;
-  std::unordered_map<const void*, const Value*> constants;
-  for (const Node* node : graph.body().all_nodes()) {
-    if (node->kind != kConstant) {
-      analyze(*node, unknown);
-    } else if (const Datum* value = node->output()->constant(); value && value->is<Tensor>()) {
-      merge_all(node->outputs(), constants[value->as<Tensor>().owner().get()]);
+void AliasAnalysis::record_writes() {
+  std::vector<uint32_t> of_class(flow_.facts.size(), kUntouched);
+  for (const MemoryFlow::Write& write : flow_.writes) {
+    uint32_t& own = of_class[flow_.class_of(write.value)];
+    if (own == kUntouched) {
+      own = histories_.size();
+      histories_.emplace_back();
+    }
+    for (const uint32_t index : {own, kEveryWrite}) {
+      histories_[index].writes.push_back(write.position);
+      if (write.resizes) histories_[index].resizes.push_back(write.position);
     }
   }
-  for (const Value* output : graph.outputs()) mark(output, kReturned);
-}
-
-void AliasAnalysis::analyze(const Node& node, const Value*& unknown) {
-  if (is_control_flow(node)) {
-    // The carried values come last in each list.
-    const auto merge_carried = [&](const std::vector<Value*>& values) {
-      for (ptrdiff_t back = 1; back <= std::ssize(node.outputs()); ++back) {
-        merge(node.outputs().end()[-back], values.end()[-back]);
-      }
-    };
-    for (const Block* block : node.blocks()) merge_carried(block->outputs());
-    if (node.kind == kLoop) merge_carried(node.inputs());
-    if (node.kind == kLoop) merge_carried(node.blocks()[0]->inputs());
-    return;
-  }
-
-  const Operator* op = find_operator(node);
-  if (!op) {
-    merge_all(node.inputs(), unknown);
-    merge_all(node.outputs(), unknown);
-    for (const Block* block : node.blocks()) {
-      merge_all(block->inputs(), unknown);
-      merge_all(block->outputs(), unknown);
-    }
-    if (unknown) mark(unknown, kWritten | kResized);
-    return;
-  }
-
-  const Value* shared = nullptr;
-  for (size_t index = 0; index < node.inputs().size(); ++index) {
-    Value* value = node.inputs()[index];
-    const Parameter* parameter =
-        index < op->schema.arguments.size() ? &op->schema.arguments[index] : nullptr;
-    if (op->has(kMayAlias) || (parameter && parameter->aliased)) merge_all({value}, shared);
-    if (parameter && parameter->written) {
-      mark(value, parameter->type.is(Type::Kind::kList) ? kWritten | kResized : kWritten);
-    }
-  }
-  if (shared) merge_all(node.outputs(), shared);
-}
-
-size_t AliasAnalysis::find(size_t id) {
-  while (parents_[id] != id) id = parents_[id] = parents_[parents_[id]];
-  return id;
-}
-
-bool AliasAnalysis::has(const Value* value, Flag flag) {
-  return value->id() < parents_.size() && (flags_[find(value->id())] & flag) != 0;
-}
-
-void AliasAnalysis::mark(const Value* value, int flags) {
-  if (is_mutable(value->type)) flags_[find(value->id())] |= flags;
-}
-
-void AliasAnalysis::merge(const Value* a, const Value* b) {
-  if (!is_mutable(a->type) || !is_mutable(b->type)) return;
-  const size_t kept = find(a->id());
-  const size_t joined = find(b->id());
-  parents_[joined] = kept;
-  flags_[kept] |= flags_[joined];
-}
-
-void AliasAnalysis::merge_all(const std::vector<Value*>& values, const Value*& representative) {
-  for (const Value* value : values) {
-    if (!is_mutable(value->type)) continue;
-    if (!representative) representative = value;
-    merge(representative, value);
+  for (uint32_t id = 0; id < history_of_.size(); ++id) {
+    history_of_[id] = of_class[flow_.class_of(id)];
   }
 }
 
-bool AliasAnalysis::is_pure(const Node& node) {
+void AliasAnalysis::record_container(const Value& container) {
+  std::vector<uint32_t> parts;
+  for (const Value* item : container.node()->inputs()) {
+    const uint32_t index = history_of_[item->id()];
+    if (!histories_[index].writes.empty()) parts.push_back(index);
+    append(parts, histories_[index].parts);
+  }
+  if (parts.empty()) return;
+  std::ranges::sort(parts);
+  parts.erase(std::unique(parts.begin(), parts.end()), parts.end());
+  if (parts.size() > kMostParts) parts = {kEveryWrite};
+  history_of_[container.id()] = histories_.size();
+  histories_.push_back({.parts = std::move(parts)});
+}
+
+bool AliasAnalysis::changes_within(const Value* value, Change change, uint32_t first,
+                                   uint32_t last) const {
+  const auto has_change = [&](uint32_t index) {
+    const History& history = histories_[index];
+    const auto& positions = change == Change::kWrite ? history.writes : history.resizes;
+    const auto next = std::ranges::lower_bound(positions, first);
+    return next != positions.end() && *next <= last;
+  };
+  const uint32_t own = history_of_[value->id()];
+  return has_change(own) || any_of(histories_[own].parts, has_change);
+}
+
+bool AliasAnalysis::may_be_written(const Value* value) const {
+  return knows(value) && history_of_[value->id()] != kUntouched;
+}
+
+bool AliasAnalysis::may_be_resized(const Value* value) const {
+  return may_be_written(value) && changes_within(value, Change::kResize, 0, kEnd);
+}
+
+bool AliasAnalysis::may_change_later(const Value* value, Change change) const {
+  if (!may_be_written(value)) return false;
+  // A constant lives on from one call to the next, so what is written before it is also after it.
+  uint32_t first = value->node()->kind == kConstant ? 0 : flow_.facts[value->id()].position + 1;
+  for (const Block* block = value->node()->owner(); block->owner();
+       block = block->owner()->owner()) {
+    const auto loop = flow_.loops.find(block->owner());
+    if (loop != flow_.loops.end()) first = std::min(first, loop->second.first);
+  }
+  return changes_within(value, change, first, kEnd);
+}
+
+bool AliasAnalysis::may_change_between(const Value* value, Change change, const Value* start,
+                                       const Node& node) const {
+  if (!may_be_written(value)) return false;
+  if (!knows(start) || !knows(node.output())) return changes_within(value, change, 0, kEnd);
+
+  // In a loop that `start` is outside of, what follows `node` comes before its next run.
+  uint32_t last = flow_.facts[node.output()->id()].position - 1;
+  for (const Block* block = node.owner(); block != start->node()->owner();
+       block = block->owner()->owner()) {
+    const auto loop = flow_.loops.find(block->owner());
+    if (loop != flow_.loops.end()) last = loop->second.last;
+  }
+  return changes_within(value, change, flow_.facts[start->id()].position + 1, last);
+}
+
+bool AliasAnalysis::may_be_returned(const Value* value) const {
+  return knows(value) && flow_.facts[value->id()].is_returned;
+}
+
+bool AliasAnalysis::only_computes(const Node& node) const {
+  if (node.outputs().empty() || !node.blocks().empty()) return false;
+  return knows(node.output()) ? flow_.facts[node.output()->id()].is_computed : !has_effects(node);
+}
+
+bool AliasAnalysis::is_pure(const Node& node) const {
   const auto is_written = [&](const Value* value) { return may_be_written(value); };
-  return node.blocks().empty() && !has_effects(node) && !any_of(node.inputs(), is_written) &&
+  return only_computes(node) && !any_of(node.inputs(), is_written) &&
          !any_of(node.outputs(), is_written);
 }
 
-bool has_effects(const Node& node) {
-  if (node.kind == kConstant) return false;
-  if (is_control_flow(node)) {
-    return any_of(node.blocks(), [](const Block* block) {
-      return any_of(block->nodes(), [](const Node* inner) { return has_effects(*inner); });
-    });
+bool AliasAnalysis::only_refers(const Node& node) const {
+  const auto is_exact = [&](const Value* value) {
+    return knows(value) && flow_.facts[value->id()].is_exact;
+  };
+  return is_exact(node.output()) ||
+         (!node.inputs().empty() && is_exact(node.inputs()[0]) && opens_container(node));
+}
+
+void AliasAnalysis::merge(const Value* kept, const Value* replaced) {
+  if (knows(kept) && may_be_returned(replaced)) flow_.facts[kept->id()].is_returned = true;
+}
+
+void AliasAnalysis::note_read(const Value* value) {
+  if (!may_be_written(value)) return;
+  std::vector<const Value*> pending{value};
+  while (!pending.empty()) {
+    const Value* read = pending.back();
+    pending.pop_back();
+    const uint32_t root = flow_.class_of(read->id());
+    if (is_read_[root]) continue;
+    is_read_[root] = true;
+    if (flow_.facts[read->id()].is_exact) append(pending, read->node()->inputs());
   }
-  const Operator* op = find_operator(node);
-  return !op || op->has(kHasEffect) || op->schema.writes();
+}
+
+bool AliasAnalysis::is_read(const Value* value) {
+  if (!knows(value)) return true;
+  const uint32_t root = flow_.class_of(value->id());
+  return is_read_[root] || flow_.facts[root].persists;
 }
 
 }  // namespace fuseline

@@ -3,45 +3,70 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "passes/effects.h"
+#include "passes/memory_flow.h"
 
 namespace fuseline {
 
-/// Sorts a graph's mutable values into classes that may share memory, from the operators' schemas.
-/// It ignores order: a write anywhere counts everywhere. The graph's inputs are one class, a
-/// container is in the class of its items, and an unknown operator may keep, write and return
-/// whatever it is given. Values made after the analysis count as untouched.
+/// Says which writes may reach a value, and when. A write reaches what may share the written
+/// memory, and the containers that hold it. Building takes near-linear time, and a question
+/// logarithmic time. Values made after the analysis count as untouched.
 class AliasAnalysis {
  public:
   explicit AliasAnalysis(const Graph& graph);
 
-  bool may_be_written(const Value* value) { return has(value, kWritten); }
+  /// Any write, or only one that changes sizes, strides or the items of a list.
+  enum class Change : uint8_t { kWrite, kResize };
 
-  /// Whether its sizes or, for a list, its length may change.
-  bool may_be_resized(const Value* value) { return has(value, kResized); }
+  /// At any time.
+  bool may_be_written(const Value* value) const;
+  bool may_be_resized(const Value* value) const;
 
-  /// Whether the caller may come to see its memory.
-  bool may_be_returned(const Value* value) { return has(value, kReturned); }
+  /// After its definition, where a loop's next trip also counts.
+  bool may_change_later(const Value* value, Change change) const;
 
-  /// Whether `node` always gives the same results, and does nothing else.
-  bool is_pure(const Node& node);
+  /// Between the definition of `start` and a run of `node`, which sees `start` and has an output.
+  bool may_change_between(const Value* value, Change change, const Value* start,
+                          const Node& node) const;
 
-  /// Records that the two may now share memory.
-  void merge(const Value* a, const Value* b);
+  /// Whether it, or a view or holder of it, may reach the caller.
+  bool may_be_returned(const Value* value) const;
+
+  /// Whether `node` has results, and does nothing but compute them.
+  bool only_computes(const Node& node) const;
+
+  /// Whether it also gives the same results wherever it stands, and they are never written.
+  bool is_pure(const Node& node) const;
+
+  /// Whether `node` builds or opens a container that never changes, and reads no tensor.
+  bool only_refers(const Node& node) const;
+
+  /// Records that the uses of `replaced` go to `kept`. Neither may be written from then on.
+  void merge(const Value* kept, const Value* replaced);
+
+  /// For a walk from the end of the graph: records that `value` is read, and says whether a write
+  /// to it could be seen, by the reads recorded so far or after the call.
+  void note_read(const Value* value);
+  bool is_read(const Value* value);
 
  private:
-  enum Flag : uint8_t { kWritten = 1, kResized = 2, kReturned = 4 };
+  /// The positions at which a class changes, in order; or, for an exact container, the histories of
+  /// its items.
+  struct History {
+    std::vector<uint32_t> writes;
+    std::vector<uint32_t> resizes;
+    std::vector<uint32_t> parts;
+  };
 
-  size_t find(size_t id);
-  bool has(const Value* value, Flag flag);
-  void mark(const Value* value, int flags);
-  void merge_all(const std::vector<Value*>& values, const Value*& representative);
-  void analyze(const Node& node, const Value*& unknown);
+  bool knows(const Value* value) const { return value->id() < history_of_.size(); }
+  void record_writes();
+  void record_container(const Value& container);
+  bool changes_within(const Value* value, Change change, uint32_t first, uint32_t last) const;
 
-  std::vector<size_t> parents_;
-  std::vector<uint8_t> flags_;
+  MemoryFlow flow_;
+  std::vector<History> histories_;
+  std::vector<uint32_t> history_of_;  ///< By `Value::id()`.
+  std::vector<bool> is_read_;         ///< By class.
 };
-
-/// Whether `node`, or one within it, must run even if its results are unused.
-bool has_effects(const Node& node);
 
 }  // namespace fuseline

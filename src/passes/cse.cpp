@@ -1,17 +1,16 @@
-#include <unordered_set>
-
-#include "ops/operator.h"
 #include "passes/alias_analysis.h"
 #include "passes/passes.h"
 #include "support/hash.h"
 #include "support/ranges.h"
+#include "support/scoped_table.h"
 
 namespace fuseline::passes {
 namespace {
 
+using enum AliasAnalysis::Change;
+
 bool depends_on_type(const Node& node) {
-  const Operator* op = find_operator(node);
-  return !op || op->has(kReadsType);
+  return node.kind == kConstant || effects_of(node).has(kReadsType);
 }
 
 bool same_attribute(const Attribute& a, const Attribute& b) {
@@ -22,63 +21,83 @@ bool same_attribute(const Attribute& a, const Attribute& b) {
   return datum && datum->identical(std::get<Datum>(b.value));
 }
 
-struct Hash {
-  size_t operator()(const Node* node) const {
-    size_t seed = std::hash<std::string>()(node->kind);
-    for (const Value* input : node->inputs()) seed = hash_combine(seed, input->id());
-    for (const Attribute& attribute : node->attributes) {
-      if (const auto* datum = std::get_if<Datum>(&attribute.value)) {
-        seed = hash_combine(seed, datum->hash());
-      } else if (const auto* size = std::get_if<IntExpr>(&attribute.value)) {
-        seed = hash_combine(seed, size->constant_term());
-      } else {
-        seed = hash_combine(seed, std::hash<const Node*>()(node));
-      }
+uint32_t hash_of(const Node& node) {
+  size_t seed = std::hash<std::string>()(node.kind);
+  for (const Value* input : node.inputs()) seed = hash_combine(seed, input->id());
+  for (const Attribute& attribute : node.attributes) {
+    if (const auto* datum = std::get_if<Datum>(&attribute.value)) {
+      seed = hash_combine(seed, datum->hash());
+    } else if (const auto* size = std::get_if<IntExpr>(&attribute.value)) {
+      seed = hash_combine(seed, size->constant_term());
+    } else {
+      seed = hash_combine(seed, std::hash<const Node*>()(&node));
     }
-    return seed;
   }
-};
+  return seed;
+}
 
-struct Equal {
-  bool operator()(const Node* a, const Node* b) const {
-    return a == b || (a->kind == b->kind && a->inputs() == b->inputs() &&
-                      a->outputs().size() == b->outputs().size() &&
-                      std::ranges::equal(a->attributes, b->attributes, same_attribute) &&
-                      (a->outputs().empty() || a->output()->type == b->output()->type ||
-                       !depends_on_type(*a)));
-  }
-};
+bool same_computation(const Node& a, const Node& b) {
+  const auto same_type = [](const Value* x, const Value* y) { return x->type == y->type; };
+  return a.kind == b.kind && a.inputs() == b.inputs() && a.outputs().size() == b.outputs().size() &&
+         std::ranges::equal(a.attributes, b.attributes, same_attribute) &&
+         (std::ranges::equal(a.outputs(), b.outputs(), same_type) || !depends_on_type(a));
+}
 
 class Eliminator {
  public:
-  explicit Eliminator(const Graph& graph) : aliases_(graph) {}
+  explicit Eliminator(const Graph& graph) : aliases_(graph) {
+    available_.reserve(graph.value_count());
+  }
 
   bool run(const Block& block) {
     bool changed = false;
-    std::vector<Node*> added;
+    const size_t outer = available_.size();
     for (Node* node : block.nodes()) {
       for (const Block* inner : node->blocks()) changed |= run(*inner);
-      if (!aliases_.is_pure(*node)) continue;
-      const auto [earlier, is_new] = available_.insert(node);
-      if (is_new) {
-        added.push_back(node);
-      } else if (can_merge(**earlier, *node)) {
+      if (!can_be_shared(*node)) continue;
+
+      // Only the latest equal node is tried: the writes that follow it follow the others too.
+      const uint32_t hash = hash_of(*node);
+      const Node* const* earlier =
+          available_.find(hash, [&](const Node* other) { return same_computation(*other, *node); });
+      if (earlier && reads_the_same(**earlier, *node) && !caller_could_tell(**earlier, *node)) {
         merge(**earlier, *node);
         changed = true;
+      } else {
+        available_.push(hash, node);
       }
     }
-    if (block.owner()) {
-      for (Node* node : added) available_.erase(node);
-    }
+    if (block.owner()) available_.truncate(outer);
     return changed;
   }
 
  private:
+  bool can_be_shared(const Node& node) const {
+    const auto is_written = [&](const Value* value) {
+      return aliases_.may_change_later(value, kWrite);
+    };
+    return aliases_.only_computes(node) &&
+           (!any_of(node.outputs(), is_written) || aliases_.only_refers(node));
+  }
+
+  bool reads_the_same(const Node& earlier, const Node& later) const {
+    const auto is_written = [&](const Value* input) {
+      return aliases_.may_change_between(input, kWrite, earlier.output(), later);
+    };
+    return !any_of(later.inputs(), is_written) ||
+           (aliases_.only_refers(earlier) && aliases_.only_refers(later));
+  }
+
   /// The caller must not get the same memory twice, nor once for each trip of a loop.
-  bool can_merge(const Node& earlier, const Node& later) {
-    const auto is_returned = [&](const Value* value) { return aliases_.may_be_returned(value); };
-    if (!any_of(later.outputs(), is_returned)) return true;
-    return earlier.owner() == later.owner() && !any_of(earlier.outputs(), is_returned);
+  bool caller_could_tell(const Node& earlier, const Node& later) const {
+    for (size_t index = 0; index < later.outputs().size(); ++index) {
+      if (aliases_.may_be_returned(later.outputs()[index]) &&
+          (earlier.owner() != later.owner() ||
+           aliases_.may_be_returned(earlier.outputs()[index]))) {
+        return true;
+      }
+    }
+    return false;
   }
 
   void merge(const Node& earlier, Node& later) {
@@ -90,7 +109,7 @@ class Eliminator {
   }
 
   AliasAnalysis aliases_;
-  std::unordered_set<Node*, Hash, Equal> available_;
+  ScopedTable<const Node*> available_;
 };
 
 }  // namespace

@@ -8,6 +8,8 @@
 namespace fuseline::passes {
 namespace {
 
+using enum AliasAnalysis::Change;
+
 class Inference {
  public:
   explicit Inference(Graph& graph) : graph_(graph), aliases_(graph) {}
@@ -37,11 +39,13 @@ class Inference {
 
   void remember(const Value* value, std::optional<Arg> known) {
     known_.resize(graph_.value_count());
-    if (!aliases_.may_be_resized(value)) known_[value->id()] = std::move(known);
+    known_[value->id()] = std::move(known);
   }
 
   std::optional<std::vector<Arg>> infer(const Node& node) {
-    if (!node.blocks().empty()) return std::nullopt;
+    if (!node.blocks().empty() || node.outputs().empty()) return std::nullopt;
+    // An earlier call may have left a constant with other sizes.
+    if (node.kind == kConstant && aliases_.may_be_resized(node.output())) return std::nullopt;
     if (node.kind == kConstant && !node.output()->constant()) {
       remember(node.output(), from_type(node.output()->type));
       return std::nullopt;
@@ -49,6 +53,7 @@ class Inference {
     std::vector<Arg> inputs;
     for (const Value* input : node.inputs()) {
       if (input->id() >= known_.size() || !known_[input->id()]) return std::nullopt;
+      if (aliases_.may_change_between(input, kResize, input, node)) return std::nullopt;
       inputs.push_back(*known_[input->id()]);
     }
     try {
@@ -60,8 +65,15 @@ class Inference {
     }
   }
 
+  /// A type holds for all of a value's life, so it omits sizes that may change in place.
+  Type lasting_type(const Value* value, const Arg& result) const {
+    Type type = result.type();
+    if (!aliases_.may_change_later(value, kResize)) return type;
+    if (!type.is(Type::Kind::kTensor)) return value->type.erased();
+    return Type::tensor({.dtype_name = type.details().dtype_name, .device = type.details().device});
+  }
+
   void annotate(Value* value, const Arg& result) {
-    if (aliases_.may_be_resized(value)) return;
     const Node* node = value->node();
     remember(value, result);
     if (node->kind == kConstant) return;
@@ -72,7 +84,7 @@ class Inference {
       remember(use.user->inputs()[use.index], result);
       changed_ = true;
     } else if (!result.is_sequence() || value->type.is(Type::Kind::kUntyped)) {
-      const Type type = result.type();
+      const Type type = lasting_type(value, result);
       changed_ |= value->type != type;
       value->type = type;
     }

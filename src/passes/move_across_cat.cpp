@@ -26,15 +26,25 @@ class Mover {
     Node& cat = *tensors[0]->node();
     if (!has_trait(cat, kConcatenates) || cat.owner() != node.owner()) return false;
     Node& list = *cat.inputs()[0]->node();
-    if (list.kind != kListConstruct || !aliases_.is_pure(cat) || !aliases_.is_pure(node))
-      return false;
-    if (!has_one_dtype(list)) return false;
+    if (list.kind != kListConstruct || !has_one_dtype(list)) return false;
+    if (!aliases_.only_computes(node) || !parts_last_until(node, cat)) return false;
 
     move(node, cat, list);
     return true;
   }
 
  private:
+  /// The moved operators read the parts where `node` stands, not where `cat` did. One that may
+  /// return its operand would pass that need on to the next move.
+  bool parts_last_until(const Node& node, const Node& cat) const {
+    const Value* parts = cat.inputs()[0];
+    if (!aliases_.may_be_written(parts)) return true;
+    const Effects effects = effects_of(node);
+    return !effects.has(kMayAlias) && !effects.schema->results[0].aliased &&
+           !aliases_.may_be_resized(parts) &&
+           !aliases_.may_change_between(parts, AliasAnalysis::Change::kWrite, cat.output(), node);
+  }
+
   bool has_one_dtype(const Node& list) const {
     const auto dtype = [](const Value* part) { return part->type.details().dtype_name; };
     return made_here_.contains(&list) ||
