@@ -100,6 +100,13 @@ void bind_parts(nb::module_& module) {
           })
       .def_prop_ro("node",
                    [](const ValueHandle& self) { return NodeHandle{self.graph, self->node()}; })
+      .def("_constant",
+           [](const ValueHandle& self) {
+             require(self->constant() != nullptr, "%{} is not a constant with a value", self->name);
+             const Datum& value = *self->constant();
+             return Exchange().export_outputs(
+                 {value.is<Tensor>() ? value.as<Tensor>().clone() : value});
+           })
       .def_prop_ro("users",
                    [](const ValueHandle& self) {
                      return handles(self.graph,
