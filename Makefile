@@ -25,6 +25,7 @@ test: build lint
 bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
+	$(PYTHON) bench/graph_passes.py
 
 lint: build
 	clang-format-19 --dry-run --Werror $(CPP_FILES)

@@ -26,7 +26,7 @@ _DTYPES = {
     torch.bool: ("Bool", 11),
     torch.bfloat16: ("BFloat16", 15),
 }
-_CODES: dict[object, int] = {
+ATEN_CODES: dict[object, int] = {
     **{dtype: code for dtype, (_, code) in _DTYPES.items()},
     torch.strided: 0,
     torch.contiguous_format: 0,
@@ -115,7 +115,7 @@ class Importer:
             element = min(kinds - {"NoneType"}, default="int") + "?" * ("NoneType" in kinds)
             return self.graph.insert("prim::ListConstruct", items, [element + "[]"]).outputs[0]
         if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
-            argument = _CODES.get(argument, argument)
+            argument = ATEN_CODES.get(argument, argument)
         if not isinstance(argument, int | float | str | torch.device | None):
             raise Unsupported(f"the argument {argument!r} is not supported")
         key = type(argument), argument.hex() if isinstance(argument, float) else repr(argument)
@@ -152,7 +152,7 @@ class Importer:
         for output in made.outputs:
             output.name = node.name
         if torch.get_default_dtype() != torch.float32:
-            made._add_attribute("default_dtype", _CODES[torch.get_default_dtype()])
+            made._add_attribute("default_dtype", ATEN_CODES[torch.get_default_dtype()])
         return made
 
 

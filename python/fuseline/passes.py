@@ -31,7 +31,7 @@ def cse(graph: Graph) -> bool:
 
 
 def dce(graph: Graph) -> bool:
-    """Removes the nodes that have no effect and whose results are unused."""
+    """Removes unused nodes without effects, and writes that nothing reads."""
     return run_pass("dce", graph)
 
 

@@ -1,4 +1,4 @@
-#include "passes/alias_analysis.h"
+#include "passes/effects.h"
 #include "passes/passes.h"
 #include "support/ranges.h"
 

@@ -17,10 +17,11 @@ bool infer_types(Graph& graph);
 /// would see, and those that make much from little, such as a large `arange`.
 bool fold_constants(Graph& graph);
 
-/// Merges pure operators that have the same inputs, unless both results could be returned.
+/// Merges equal operators without effects, unless a write between them may reach an input, either
+/// result may be written later, or both could be returned.
 bool cse(Graph& graph);
 
-/// Removes the nodes that have no effect and whose results are unused.
+/// Removes unused nodes without effects, and writes that nothing reads.
 bool dce(Graph& graph);
 
 /// Moves an element-wise operator whose only tensor is the result of a cat onto the cat's inputs,

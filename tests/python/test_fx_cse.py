@@ -10,8 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.dialect.common import cse_pass
 
 import fuseline
-from fuseline.fx._convert import FxGraph
-from fuseline.fx._cse import CSEPass, get_CSE_banned_ops
+from fuseline.fx import CSEPass, FxGraph, get_CSE_banned_ops
 from support import cases, function_of, sample, sharing
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
 
 from fuseline._core import Graph, Node, Unsupported, Value
-from fuseline._importer import _CODES, _known_overloads, _type_text
+from fuseline._importer import ATEN_CODES, known_overloads, type_text
 from fuseline.fx._effects import Effects, effects_of
 
 __all__ = ["FxGraph"]
@@ -29,7 +29,7 @@ def _example(node: fx.Node) -> Any:
 def _type_of(example: object, default: str) -> str:
     if example is None:
         return default
-    return "Any" if isinstance(example, list | tuple) else _type_text(example)
+    return "Any" if isinstance(example, list | tuple) else type_text(example)
 
 
 def _result_type(result: Any, example: object) -> str:
@@ -48,7 +48,7 @@ def _decoded(parameter: Any, argument: Any) -> Any:
     """The dtype, layout or memory format that a number stands for."""
     if type(argument) is int:
         kind = _ENUMS.get(str(parameter.real_type).removeprefix("Optional[").removesuffix("]"))
-        for item, code in _CODES.items():
+        for item, code in ATEN_CODES.items():
             if type(item) is kind and code == argument:
                 return item
     return argument
@@ -154,7 +154,7 @@ class FxGraph:
         examples = [example] if count == 1 else example or [None] * count
         types = [_result_type(*pair) for pair in zip(schema.returns, examples, strict=True)]
         made = self._insert(node, schema.name, arguments, types, effects)
-        if op.name() not in _known_overloads():
+        if op.name() not in known_overloads():
             made._add_attribute("overload", schema.overload_name)
         if count == 0:
             return self._value(None)
@@ -205,7 +205,7 @@ class FxGraph:
         if isinstance(argument, list | tuple | dict | slice):
             return self._aggregate(argument, for_schema)
         if for_schema and isinstance(argument, tuple(_ENUMS.values())):
-            argument = _CODES.get(argument, argument)
+            argument = ATEN_CODES.get(argument, argument)
 
         kind = type(argument)
         is_constant = kind in (type(None), bool, float, str, torch.device)
@@ -269,7 +269,7 @@ class FxGraph:
     def _literal(self, made: fx.Graph, value: Value) -> Any:
         if value in self._objects:
             return self._objects[value]
-        constant = value._constant()  # type: ignore[attr-defined]
+        constant = value._constant()
         if not isinstance(constant, torch.Tensor):
             return constant
         options: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from fuseline import passes
+from fuseline._manager import PassBase
 from fuseline.fx._convert import FxGraph
+from fuseline.fx._manager import PassResult
 
 __all__ = ["CSEPass", "get_CSE_banned_ops"]
 
