@@ -70,6 +70,8 @@ NB_MODULE(_core, module) {
   using namespace fuseline;
   using namespace fuseline::python;
   module.attr("__version__") = FUSELINE_VERSION;
+  // Hosts such as Dynamo keep programs until the process ends.
+  nb::set_leak_warnings(false);
   bind_errors(module);
   bind_graph(module);
   bind_passes(module);

@@ -13,7 +13,7 @@ import torch.utils._pytree as pytree
 from torch import fx
 from torch.export.graph_signature import InputKind
 
-from fuseline._assignments import Assignments
+from fuseline._assignments import Assignments, memory_of
 from fuseline._core import Graph, InvalidProgram, Unsupported, Weight
 from fuseline._flatten import flatten, written_inputs
 from fuseline._importer import Importer, is_plain, type_text
@@ -60,7 +60,7 @@ class _Flat(torch.nn.Module):
 
 def _contents(value: object) -> object:
     leaves, spec = pytree.tree_flatten(value)
-    return spec, [id(leaf) for leaf in leaves]
+    return spec, [(id(leaf), memory_of(leaf)) for leaf in leaves]
 
 
 def _example(value: torch.Tensor | np.ndarray) -> torch.Tensor:
@@ -198,7 +198,10 @@ class Source:
     def _check_state(self, capture: Capture) -> None:
         """A plan that only reads a weight may fold it, and would not see another plan's write."""
         written = {id(capture.weights[node][1]) for node in capture.written & set(capture.weights)}
+        memory = {id(copy): memory_of(tensor) for tensor, copy in self._copies.values()}
         for name, copy in capture.weights.values():
+            if any(memory[other] is memory[id(copy)] for other in written - {id(copy)}):
+                raise Unsupported(f"{name} shares its memory with another weight that is written")
             if self._is_state.setdefault(id(copy), id(copy) in written) != (id(copy) in written):
                 raise Unsupported(f"{name} is written by some calls, and only read by others")
 
@@ -242,7 +245,7 @@ class Source:
             with assignments.watching():
                 result = self._function(*call[0], **call[1])
             if _contents(call) != before:
-                raise Unsupported("the call changes a list or a dict that it is given")
+                raise Unsupported("the call changes a list, a dict or a `.data` that it is given")
             results.append(_Template(result, _COMPUTED))
             return assignments.write_back(
                 [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _COMPUTED)]

@@ -12,6 +12,7 @@ import torch.utils._pytree as pytree
 from torch import fx
 
 from fuseline._core import Graph, Node, Unsupported, Value, Weight, is_supported, schemas
+from fuseline._effects import effects_of
 
 # The name of each dtype in a graph's text, and ATen's number for it.
 _DTYPES = {
@@ -137,6 +138,9 @@ class Importer:
         made = self._insert(node, schema.name, in_schema_order(target, args, kwargs), examples)
         if target.name() not in known_overloads():
             made._add_attribute("overload", schema.overload_name)
+            effects = effects_of(node, [])
+            for name, value in effects.attributes().items() if effects else []:
+                made._add_attribute(name, value)
         results = [
             self._insert(node, "prim::ListUnpack", [output], items).outputs
             if isinstance(items, list | tuple)

@@ -55,6 +55,10 @@ Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments,
     }));
   }
 
+  if (!overlaps_.empty()) {
+    for (const IntExpr& size : symbols_) guards_->push_back({size - 1, Guard::Relation::kNotZero});
+  }
+
   // Tensors that overlap are views of one input, so that a write to one is seen through the others.
   for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
     if (lengths[first_of_run(leaf)] == 0) continue;
@@ -78,6 +82,8 @@ Layout Signature::symbolic_layout(const Tensor& tensor, const TensorType& declar
   for (size_t dim = 0; dim < declared.sizes->size(); ++dim) {
     const std::optional<IntExpr>& size = (*declared.sizes)[dim];
     const int64_t value = tensor.sizes()[dim];
+    // At size 1, eager makes views where the general case copies, which a write would show.
+    if (!overlaps_.empty() && value == 1) continue;
     if (size && size->atom() && size->atom()->kind == Atom::Kind::kSymbol) {
       layout.sizes[dim] = symbol(size->atom()->name, value);
     } else if (!size && dim == 0) {

@@ -70,14 +70,6 @@ Tensor read_contents(std::string_view bytes) {
 
 }  // namespace
 
-Tensor read_npy(const std::string& path) {
-  const std::string bytes = read_file(path);
-  try {
-    return read_contents(bytes);
-  } catch (Error& error) {
-    error.add_context(path + ": ");
-    throw;
-  }
-}
+Tensor read_npy(const std::string& path) { return parse_file(path, read_contents); }
 
 }  // namespace fuseline

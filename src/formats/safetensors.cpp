@@ -62,15 +62,7 @@ NamedTensors read_contents(std::string_view bytes) {
 
 }  // namespace
 
-NamedTensors read_safetensors(const std::string& path) {
-  const std::string bytes = read_file(path);
-  try {
-    return read_contents(bytes);
-  } catch (Error& error) {
-    error.add_context(path + ": ");
-    throw;
-  }
-}
+NamedTensors read_safetensors(const std::string& path) { return parse_file(path, read_contents); }
 
 PendingFile write_safetensors(const std::string& path, const NamedTensors& tensors) {
   // Wider elements go first, which keeps every tensor aligned.

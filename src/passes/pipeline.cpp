@@ -38,7 +38,7 @@ constexpr Entry kPasses[] = {
     {{"infer_types", "Types each value from the inputs' types"}, infer_types},
     {{"fold_constants", "Evaluates pure operators on constants"}, fold_constants},
     {{"cse", "Merges equal operators"}, cse},
-    {{"dce", "Removes unused nodes that have no effect"}, dce},
+    {{"dce", "Removes what nothing uses or reads"}, dce},
     {{"move_across_cat", "Moves element-wise operators onto a cat's inputs"}, move_across_cat},
     {{"optimize", "All of the above, as the compiler runs them"}, optimize},
     {{"list_outputs_to_tuples", "Returns tuples in place of lists"}, list_outputs_to_tuples},

@@ -59,6 +59,12 @@ def test_a_module_keeps_its_snapshot_and_takes_numpy():
     np.testing.assert_allclose(program(x.numpy()), want.numpy(), rtol=1e-5, atol=1e-6)
 
 
+def test_an_unknown_operator_brings_its_schema():
+    graph = fuseline.capture(lambda x: x.sort().values + x.sort().values, sample(5))
+    assert fuseline.passes.cse(graph)
+    assert [node.kind for node in fuseline.parse(str(graph)).nodes].count("aten::sort") == 1
+
+
 @pytest.fixture
 def dynamo():
     torch.compiler.reset()

@@ -154,6 +154,79 @@ def test_pytorch_hears_of_writes_and_reshapes():
     assert x._version > version
 
 
+def test_a_reshape_in_place_reaches_every_name_of_the_tensor():
+    graph = fuseline.parse("""
+        graph(%x : Float(2, 3)):
+          %zero : int = prim::Constant[value=0]()
+          %y : Tensor = aten::neg(%x)
+          %before : int = aten::size(%y, %zero)
+          %written : Tensor = aten::abs_(%y)
+          %same : Tensor = aten::contiguous(%written, %zero)
+          %turned : Tensor = aten::t_(%same)
+          %after : int = aten::size(%y, %zero)
+          %z : Tensor = aten::mul(%y, %after)
+          return (%z, %before, %after)""")
+    x = sample(2, 3)
+    for z, *sizes in fuseline.compile(graph)(x), fuseline.interpret(graph, x):
+        assert_same(z, x.abs().t() * 3)
+        assert sizes == [2, 3]
+
+
+def test_a_write_sees_the_views_of_an_open_size_of_one():
+    program = fuseline.compile(
+        fuseline.parse("""
+        graph(%x : Float(*, 8)):
+          %turned = aten::t(%x)
+          %dense = aten::contiguous(%turned)
+          %written = aten::zero_(%dense)
+          return (%x)""")
+    )
+    assert [program(torch.ones(rows, 8)).sum().item() for rows in (3, 1, 5)] == [24, 0, 40]
+    assert program.stats.compilations == 2
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "self.a.data = self.a + x",
+        "x.data = x * 2",
+        "self.a.unsqueeze_(0)",
+        "self.first = False",
+        "self.items.append(x)",
+        "self.table['key'] = x * 2",
+        "self.cache = x * 2",
+        "self.a = self.b",
+        "self.b.add_(x); x = x + self.part",
+        "self.b = self.b + x",
+    ],
+)
+def test_state_that_would_be_lost_is_refused(statement):
+    class Stateful(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = torch.nn.Buffer(torch.zeros(2)), torch.nn.Buffer(torch.zeros(2))
+            self.part = torch.nn.Buffer(self.b[:1])
+            self.first, self.items, self.table, self.cache = True, [], {}, None
+
+        def forward(self, x):
+            names = {"self": self, "x": x}
+            exec(statement, names)
+            return names["x"] + self.a
+
+    module = Stateful()
+    with pytest.raises(fuseline.Unsupported):
+        fuseline.compile(module, torch.ones(2))
+    assert (module.first, module.items, module.table, module.cache) == (True, [], {}, None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_attributes_that_each_call_derives_are_no_state():
+    x = sample(3, 4)
+    for module in torch.nn.utils.weight_norm(torch.nn.Linear(4, 2)), torch.nn.GRU(4, 2):
+        with torch.no_grad():
+            torch.testing.assert_close(fuseline.compile(module)(x), module(x))
+
+
 def test_writes_that_eager_refuses():
     graph = fuseline.parse("graph(%a, %b): %c = aten::mul_(%a, %b) return (%c)")
     program, x = fuseline.compile(graph), sample(9)

@@ -10,8 +10,8 @@ from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
 
 from fuseline._core import Graph, Node, Unsupported, Value
+from fuseline._effects import Effects, effects_of
 from fuseline._importer import ATEN_CODES, known_overloads, type_text
-from fuseline.fx._effects import Effects, effects_of
 
 __all__ = ["FxGraph"]
 

@@ -18,14 +18,16 @@ bool has_format(const Sym& x, int64_t format) {
          x.layout().dense_order() == formatted(x.layout(), format).dense_order();
 }
 
-Sym convert(const Sym& x, std::optional<DType> requested, bool /*non_blocking*/, bool copy,
+/// Where nothing changes, the result is the very object `self`.
+Arg convert(const Arg& self, std::optional<DType> requested, bool /*non_blocking*/, bool copy,
             MemoryFormat format) {
+  const Sym& x = self.tensor();
   const DType dtype = requested.value_or(x.dtype());
   // Eager goes by what the strides suggest here, and does not ask whether they leave gaps.
   const Layout layout = formatted(x.layout(), format);
   const bool suits = format.value_or(kPreserve) == kPreserve ||
                      layout.dense_order() == suggested_layout({x}, x.sizes()).dense_order();
-  return !copy && dtype == x.dtype() && suits ? x : x.copy(dtype, layout);
+  return !copy && dtype == x.dtype() && suits ? self : Arg(x.copy(dtype, layout));
 }
 
 Sym copy_into(const Sym& target, const Sym& source) {
@@ -71,11 +73,11 @@ Sym write(const Sym& target, const Sym& value) {
 
 void add_copies(Table& table) {
   table.add("aten::clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
-            [](const Sym& x, MemoryFormat format) { return convert(x, {}, false, true, format); });
-  table.add(unary("lift_fresh_copy"), [](const Sym& x) { return convert(x, {}, false, true, {}); });
+            [](const Arg& x, MemoryFormat format) { return convert(x, {}, false, true, format); });
+  table.add(unary("lift_fresh_copy"), [](const Arg& x) { return convert(x, {}, false, true, {}); });
   table.add("aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)",
-            [](const Sym& x, int64_t format) {
-              return has_format(x, format) ? x : convert(x, {}, false, true, format);
+            [](const Arg& x, int64_t format) {
+              return has_format(x.tensor(), format) ? x : convert(x, {}, false, true, format);
             });
 
   table.add(
@@ -85,38 +87,38 @@ void add_copies(Table& table) {
   table.add(
       "aten::to.device(Tensor(a) self, Device device, ScalarType dtype, bool non_blocking=False, "
       "bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)",
-      [](const Sym& x, const Device&, DType dtype, bool, bool copy, MemoryFormat format) {
+      [](const Arg& x, const Device&, DType dtype, bool, bool copy, MemoryFormat format) {
         return convert(x, dtype, false, copy, format);
       });
   table.add(
       "aten::to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, "
       "MemoryFormat? memory_format=None) -> Tensor(a)",
-      [](const Sym& x, const Sym& other, bool, bool copy, MemoryFormat format) {
+      [](const Arg& x, const Sym& other, bool, bool copy, MemoryFormat format) {
         return convert(x, other.dtype(), false, copy, format);
       });
   table.add(
       "aten::to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, "
       "Device? device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, "
       "MemoryFormat? memory_format=None) -> Tensor(a)",
-      [](const Sym& x, Options options, bool, bool copy, MemoryFormat format) {
+      [](const Arg& x, Options options, bool, bool copy, MemoryFormat format) {
         return convert(x, options.dtype, false, copy, format);
       });
   table.add(
       "aten::to.prim_Device(Tensor(a) self, Device? device, int? dtype=None, "
       "bool non_blocking=False, bool copy=False) -> Tensor(a|b)",
-      [](const Sym& x, const std::optional<Device>&, std::optional<DType> dtype, bool, bool copy) {
+      [](const Arg& x, const std::optional<Device>&, std::optional<DType> dtype, bool, bool copy) {
         return convert(x, dtype, false, copy, {});
       });
   table.add(
       "aten::_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, "
       "Device? device=None, bool? pin_memory=None, bool non_blocking=False, "
       "MemoryFormat? memory_format=None) -> Tensor",
-      [](const Sym& x, Options options, bool, MemoryFormat format) {
+      [](const Arg& x, Options options, bool, MemoryFormat format) {
         return convert(x, options.dtype, false, true, format);
       });
   table.add(
       "aten::type_as(Tensor self, Tensor other) -> Tensor",
-      [](const Sym& x, const Sym& other) { return convert(x, other.dtype(), false, false, {}); },
+      [](const Arg& x, const Sym& other) { return convert(x, other.dtype(), false, false, {}); },
       kMayAlias);
 
   table.add("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",

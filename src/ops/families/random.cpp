@@ -171,9 +171,9 @@ void add_random(Table& table) {
 
   table.add(
       "aten::dropout(Tensor input, float p, bool train) -> Tensor",
-      [](const Sym& x, double probability, bool train) {
+      [](const Arg& x, double probability, bool train) {
         require(probability >= 0 && probability <= 1, "the probability must be between 0 and 1");
-        return train && probability > 0 ? drop_out(x, probability).items()[0] : x;
+        return train && probability > 0 ? drop_out(x.tensor(), probability).items()[0] : x;
       },
       kRandom | kMayAlias);
   table.add(
