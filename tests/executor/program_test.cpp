@@ -2,6 +2,8 @@
 
 #include <fuseline/fuseline.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #ifdef LLVM_VERSION_MAJOR
 #error "The public header must not need LLVM."
@@ -32,6 +34,28 @@ TEST(Program, RunsOnTheCallersMemory) {
   EXPECT_EQ(outputs[1].as<Tensor>().data(), data);
   EXPECT_EQ(program.stats().compilations, 1);
   EXPECT_THROW(program({x}), InvalidProgram);
+}
+
+TEST(Program, CodeReachesItsConstantsWhereFreePagesLieFarApart) {
+  constexpr size_t kGap = size_t{3} << 30;
+  constexpr int kHoles = 200;
+  auto* space = static_cast<char*>(
+      mmap(nullptr, kHoles * kGap, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  if (space == MAP_FAILED) GTEST_SKIP() << "the address space is too small";
+  for (int hole = 1; hole < kHoles; ++hole) munmap(space + hole * kGap, getpagesize());
+
+  {
+    // The programs stay alive, so that they use up the other free pages first.
+    const Graph graph = parse("graph(%x): %y = aten::exp(%x) return (%y)");
+    const Tensor zero = Tensor::from(DType::kFloat32, {1}, {0});
+    std::vector<Program> programs;
+    for (int count = 0; count < kHoles / 2; ++count) {
+      EXPECT_EQ(values_of(programs.emplace_back(graph)({zero})[0]), std::vector<double>{1});
+    }
+  }
+  // The holes may have other owners by now.
+  for (int hole = 0; hole < kHoles; ++hole)
+    munmap(space + hole * kGap + getpagesize(), kGap - getpagesize());
 }
 
 TEST(Program, NothingRecursesOnTheLengthOfAGraph) {
