@@ -236,8 +236,10 @@ void bind_program(nb::module_& module) {
       .def(
           "__init__",
           [](Program* self, const GraphHandle& handle, std::optional<int> threads,
-             bool shares_state) { new (self) Program(*handle.graph, {threads, shares_state}); },
-          nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false)
+             bool shares_state,
+             bool exact) { new (self) Program(*handle.graph, {threads, shares_state, exact}); },
+          nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false,
+          nb::arg("exact") = false)
       .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();

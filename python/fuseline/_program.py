@@ -49,17 +49,17 @@ def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class Program(Dispatcher):
     """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
 
-    def __init__(self, source: object, threads: int | None, strict: bool) -> None:
+    def __init__(self, source: object, threads: int | None, strict: bool, exact: bool) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
         if isinstance(source, str | os.PathLike):
             source = load(source)
-        self._threads, self._strict = threads, strict
+        self._threads, self._strict, self._exact = threads, strict, exact
         self._fallbacks: set[str] = set()
         self._last_regions: Regions | None = None
         self._compiled: list[Compiled] = []
         if isinstance(source, Graph):
-            self._compiled.append(Compiled(source, threads))
+            self._compiled.append(Compiled(source, threads, exact=exact))
             self._names = [value.name for value in source.inputs]
         else:
             self._source = _as_source(source)
@@ -115,12 +115,14 @@ class Program(Dispatcher):
     ) -> tuple[Compiled | None, Callable[..., Any] | None]:
         capture = self._source.capture(args, kwargs, keep_identity=True)
         if self._strict or all(node.meta["native"] for node in capture.calls):
-            self._compiled.append(Compiled(capture.graph(), self._threads, shares_state=True))
+            self._compiled.append(
+                Compiled(capture.graph(), self._threads, shares_state=True, exact=self._exact)
+            )
             return self._compiled[-1], None if capture.result.is_plain() else capture.result
 
         from fuseline._regions import Regions
 
-        regions = Regions(capture, lambda graph: Program(graph, self._threads, strict=True))
+        regions = Regions(capture, lambda graph: Program(graph, self._threads, True, self._exact))
         self._compiled += [program._compiled[0] for program in regions.programs]
         if new := [name for name in regions.fallbacks if name not in self._fallbacks]:
             warnings.warn(f"Fuseline runs these in PyTorch: {', '.join(new)}", stacklevel=3)
@@ -154,9 +156,9 @@ def compile(
     and else at the first call. A module's weights are copied now.
 
     `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
-    `exact` forbids rewrites that change rounding, of which Fuseline has none.
+    `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
     """
-    program = Program(source, threads, strict)
+    program = Program(source, threads, strict, exact)
     if example_inputs is not None:
         program._prepare(*_as_call(example_inputs))
     return program

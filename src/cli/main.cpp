@@ -22,6 +22,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
   command->add_option("--seed", request.seed, "For random inputs");
   command->add_option("--threads", request.options.threads, "The most threads to use")
       ->check(CLI::Range(1, 4096));
+  command->add_flag("--exact", request.options.exact, "Forbid rewrites that change rounding");
   return command;
 }
 

@@ -69,7 +69,9 @@ int opt(const OptRequest& request) {
   }
 
   require_compilable(graph);
-  const codegen::Machine machine = codegen::Machine::host();
+  codegen::Machine machine = codegen::Machine::host();
+  machine.target.threads = request.options.threads.value_or(runtime::default_thread_count());
+  machine.target.exact = request.options.exact;
   const Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)),
                           machine.target);
   if (request.stage == "primitives") {

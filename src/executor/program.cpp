@@ -81,6 +81,8 @@ Program::Program(const Graph& graph, const Options& options) : state_(std::make_
   state_->threads = options.threads ? *options.threads : runtime::default_thread_count();
   require(state_->threads >= 1, "the number of threads must be at least 1, not {}",
           state_->threads);
+  state_->machine.target.threads = state_->threads;
+  state_->machine.target.exact = options.exact;
   graph.lint();
   require_compilable(graph);
   state_->source = graph.clone();

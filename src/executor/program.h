@@ -15,6 +15,9 @@ struct Options {
 
   /// Writes go to the graph's own constants, so that several programs can keep one state.
   bool shares_state = false;
+
+  /// Forbids the rewrites that change rounding: folding a norm into weights, and Winograd's method.
+  bool exact = false;
 };
 
 struct Stats {

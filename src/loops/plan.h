@@ -24,10 +24,19 @@ struct Check {
   std::string whereabouts;
 };
 
+/// What a step does, for profiles and reports.
+struct Work {
+  std::string schedule;            ///< As in `matmul`.
+  std::vector<const Node*> nodes;  ///< The primitives that it computes.
+  IntExpr operations;              ///< Of arithmetic; a multiply-add counts as two.
+  IntExpr bytes;                   ///< Of all that it reads and writes, each counted once.
+};
+
 struct Step {
   int kernel;
   std::vector<Location> parameters;
   std::vector<Check> checks;
+  Work work;
 };
 
 /// All that a call does: kernels, in order, over the arguments, the constants and one arena.

@@ -4,10 +4,12 @@
 
 namespace fuseline::loops {
 
-/// What the schedules know of a processor.
+/// What the schedules know of a processor, and of how they may use it.
 struct Target {
   int vector_bytes;
   int vector_registers;
+  int threads = 1;     ///< It only sizes the pieces of work; no result depends on it.
+  bool exact = false;  ///< No rewrite may change the rounding.
 
   int lanes(DType dtype) const { return vector_bytes / size_of(dtype); }
 };
