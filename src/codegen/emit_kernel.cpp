@@ -76,7 +76,8 @@ class KernelEmitter {
     const IntExpr index = is_regular && lanes.count > 1
                               ? instruction.index.substitute(lanes.variable, 0)
                               : instruction.index;
-    llvm::Value* pointer = memories_[instruction.memory];
+    llvm::Value* pointer =
+        instruction.pointer.id < 0 ? memories_[instruction.memory] : value(instruction.pointer);
     if (offset) pointer = builder_.CreateGEP(element, pointer, offset);
     pointer =
         builder_.CreateGEP(element, pointer, index_in_lanes(index - index.constant_term(), lanes));
@@ -112,6 +113,7 @@ class KernelEmitter {
                                             instruction.picks);
       case Kind::kLoad:
         return load(builder_, access(instruction, operands.empty() ? nullptr : value(operands[0])));
+      case Kind::kPointer: return emit_pointer(instruction);
       case Kind::kVariable: {
         llvm::Value* slot = builder_.allocate(type_of(result));
         builder_.CreateStore(value(operands[0], result.lanes), slot);
@@ -119,6 +121,16 @@ class KernelEmitter {
       }
       default: return builder_.CreateLoad(type_of(result), value(operands[0]));
     }
+  }
+
+  llvm::Value* emit_pointer(const Instruction& instruction) {
+    llvm::Value* pointer = access(instruction, nullptr).pointer;
+    for (const loops::Bound& bound : instruction.bounds) {
+      llvm::Value* position = indices_.emit(bound.position);
+      pointer = builder_.CreateSelect(builder_.CreateICmpULT(position, indices_.emit(bound.size)),
+                                      pointer, memories_[instruction.fallback]);
+    }
+    return pointer;
   }
 
   void emit_statement(const Instruction& instruction) {
@@ -131,7 +143,9 @@ class KernelEmitter {
       case Kind::kSet:
         builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0]));
         return;
-      case Kind::kLet: return indices_.bind(instruction.index, indices_.emit(instruction.start));
+      case Kind::kLet:
+        return indices_.bind(instruction.index, operands.empty() ? indices_.emit(instruction.start)
+                                                                 : value(operands[0]));
       case Kind::kCheck: return emit_check(instruction);
       case Kind::kPrefetch:
         // For reading, into L2, as data.

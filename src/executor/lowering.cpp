@@ -1,6 +1,7 @@
 #include "executor/lowering.h"
 
 #include "passes/passes.h"
+#include "passes/primitive_passes.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -32,10 +33,16 @@ Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
 
   inputs = mapped(signature.patterns(), [](const Arg& pattern) { return pattern.detached(); });
   results = decomposer.run(optimized, inputs);
-  passes::cse(decomposer.primitives);
-  passes::dce(decomposer.primitives);
+  Graph& primitives = decomposer.primitives;
+  passes::cse(primitives);
+  passes::dce(primitives);
+  passes::fold_weights(primitives);
+  if (!target.exact && passes::fold_norms(primitives)) passes::dce(primitives);
+  if (passes::merge_products(primitives)) passes::dce(primitives);
+  if (passes::choose_layouts(primitives)) passes::cse(primitives);
+  passes::dce(primitives);
 
-  plan = loops::make_plan(decomposer.primitives, target);
+  plan = loops::make_plan(primitives, target);
   signature.pin_floats(decomposer.pinned_floats());
 }
 

@@ -117,16 +117,20 @@ void reduce(ScalarOp op, const Dims& dims, const Tensor& x, const Tensor& result
 
 /// `Number` is `double`, or `uint64_t`, which wraps around.
 template <class Number>
+std::vector<Number> numbers_of(const Tensor& tensor) {
+  return mapped(tensor.offsets(), [&](int64_t offset) {
+    return std::is_floating_point_v<Number> ? static_cast<Number>(tensor.at(offset).real())
+                                            : static_cast<Number>(tensor.at(offset).integer());
+  });
+}
+
+Scalar as_scalar(double number) { return number; }
+Scalar as_scalar(uint64_t number) { return static_cast<int64_t>(number); }
+
+template <class Number>
 void matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
-  constexpr bool kReal = std::is_floating_point_v<Number>;
-  const auto numbers = [](const Tensor& tensor) {
-    return mapped(tensor.offsets(), [&](int64_t offset) {
-      return kReal ? static_cast<Number>(tensor.at(offset).real())
-                   : static_cast<Number>(tensor.at(offset).integer());
-    });
-  };
-  const std::vector<Number> left = numbers(a);
-  const std::vector<Number> right = numbers(b);
+  const std::vector<Number> left = numbers_of<Number>(a);
+  const std::vector<Number> right = numbers_of<Number>(b);
   const int64_t rows = a.sizes().end()[-2];
   const int64_t depth = a.sizes().back();
   const int64_t columns = b.sizes().back();
@@ -140,9 +144,63 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
       for (int64_t column = 0; column < columns; ++column) sums[column] += factor * line[column];
     }
     for (int64_t column = 0; column < columns; ++column) {
-      result.set(to[row * columns + column],
-                 static_cast<std::conditional_t<kReal, double, int64_t>>(sums[column]));
+      result.set(to[row * columns + column], as_scalar(sums[column]));
     }
+  }
+}
+
+/// For each tap and then each output, the element of an input's channel that they meet, or -1.
+Dims meetings(const Primitive::Window& window, const Tensor& x, const Tensor& weight,
+              const Tensor& result) {
+  const int64_t taps = part(weight, 2, std::ssize(x.sizes())).numel();
+  const int64_t outputs = part(result, 2, std::ssize(x.sizes())).numel();
+  Dims places;
+  for (int64_t pair = 0; pair < taps * outputs; ++pair) {
+    int64_t tap = pair / outputs;
+    int64_t output = pair % outputs;
+    int64_t place = 0;
+    int64_t stride = 1;
+    for (size_t dim = x.sizes().size(); dim-- > 2 && place >= 0;) {
+      const int64_t position = output % result.sizes()[dim] * window.strides[dim - 2] +
+                               tap % weight.sizes()[dim] * window.dilations[dim - 2] -
+                               window.before[dim - 2];
+      place = position < 0 || position >= x.sizes()[dim] ? -1 : place + position * stride;
+      stride *= x.sizes()[dim];
+      output /= result.sizes()[dim];
+      tap /= weight.sizes()[dim];
+    }
+    places.push_back(place);
+  }
+  return places;
+}
+
+template <class Number>
+void convolve(const Primitive::Window& window, const Tensor& x, const Tensor& weight,
+              const Tensor& result) {
+  const std::vector<Number> input = numbers_of<Number>(x);
+  const std::vector<Number> factors = numbers_of<Number>(weight);
+  const Dims places = meetings(window, x, weight, result);
+  const int64_t channels = x.sizes()[1];
+  const int64_t filters = weight.sizes()[0];
+  const int64_t depth = weight.sizes()[1];
+  const int64_t taps = weight.numel() / filters / depth;
+  const int64_t outputs = std::ssize(places) / taps;
+  const int64_t inputs = part(x, 2, std::ssize(x.sizes())).numel();
+
+  const Dims to = result.offsets();
+  for (int64_t plane = 0; plane * outputs < std::ssize(to); ++plane) {
+    const int64_t filter = plane % filters;
+    const int64_t group = filter / (filters / (channels / depth));
+    std::vector<Number> sums(outputs);
+    for (int64_t k = 0; k < depth * taps; ++k) {
+      const Number* line = &input[(plane / filters * channels + group * depth + k / taps) * inputs];
+      const int64_t* met = &places[k % taps * outputs];
+      const Number factor = factors[filter * depth * taps + k];
+      for (int64_t output = 0; output < outputs; ++output)
+        sums[output] += factor * (met[output] < 0 ? 0 : line[met[output]]);
+    }
+    for (int64_t output = 0; output < outputs; ++output)
+      result.set(to[plane * outputs + output], as_scalar(sums[output]));
   }
 }
 
@@ -190,6 +248,10 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
     case kMatmul:
       return is_floating(result.dtype) ? matmul<double>(inputs[0], inputs[1], output)
                                        : matmul<uint64_t>(inputs[0], inputs[1], output);
+    case kConvolution:
+      return (is_floating(result.dtype) ? convolve<double> : convolve<uint64_t>)(primitive.window,
+                                                                                 inputs[0],
+                                                                                 inputs[1], output);
     case kScan: return scan(primitive.op, primitive.dims[0], inputs[0], output);
     case kWrite: return write(primitive, inputs[0], inputs[1], {inputs.begin() + 2, inputs.end()});
   }

@@ -22,6 +22,7 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
   Store store{require_memory(index, target), window.address(draft.coordinates),
               require_element(demand, node.inputs()[1], source.address(draft.coordinates))};
   facts(target).overwriter = index;
+  draft.nest.nodes.push_back(&node);
 
   if (is_indexed) {
     // Points may meet in one element only along axes that the indices alone tell apart.

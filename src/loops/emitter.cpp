@@ -72,6 +72,10 @@ const Shape& Emitter::free_axes(int index) {
                                return !store.offset.empty() && store.buffer == expr.buffer;
                              });
   Shape axes = is_everywhere ? nest.axes : expr.index.variables();
+  if (expr.kind == Kind::kScore) {
+    axes = nest.axes;
+    axes.back() = nest.contraction.value().depth;
+  }
   for (const int operand : expr.operands) {
     for (const IntExpr& axis : free_axes(operand)) {
       if (!contains(axes, axis) && !contains(expr.axes, axis)) axes.push_back(axis);
@@ -284,6 +288,36 @@ void Emitter::store_results(Scope& scope) {
                   scope.lanes, mapped(store.offset, [&](int expr) { return value(scope, expr); }));
   }
 }
+
+void Emitter::keep(Scope& scope, Expr::Kind kind, const Strip& sums, const Span& rows,
+                   const Span& columns) const {
+  const IntExpr address =
+      sums.start + (rows.axis - rows.start) * sums.stride + columns.axis - columns.start;
+  for (int index = 0; index < std::ssize(nest.exprs); ++index) {
+    if (nest.exprs[index].kind == kind) scope.kept[index] = {sums.memory, address};
+  }
+}
+
+void Emitter::finish_block(Scope scope, const Strip& sums, const Span& rows, const Span& columns,
+                           int lanes) {
+  keep(scope, Kind::kProduct, sums, rows, columns);
+  const int wide = std::max(lanes, lanes_for(sums.stride, wide_lanes()));
+  serial(scope, rows, [&](Scope& row) {
+    hoist(row, stored_values(), {columns.axis});
+    vectorized(row, columns, lanes, wide, [&](Scope& step) { store_results(step); });
+  });
+}
+
+int Emitter::constant(const Tensor& tensor) {
+  buffers.push_back({.kind = Buffer::Kind::kConstant, .dtype = tensor.dtype(), .constant = tensor});
+  return memory_of(static_cast<int>(buffers.size()) - 1);
+}
+
+int Emitter::zeros(DType dtype, int64_t count) {
+  return constant(Tensor::from(dtype, {count}, std::vector<Scalar>(count)));
+}
+
+void Emitter::start_next_kernel() { earlier.push_back(std::exchange(builder, {})); }
 
 void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
                      const IntExpr& rows, const IntExpr& columns, int tile) {

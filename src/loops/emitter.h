@@ -39,7 +39,7 @@ struct Scope {
   Scope at(const Span& span, const IntExpr& offset) const;
 
   /// `index` in terms of the kernel's loop variables.
-  IntExpr resolve(const IntExpr& index) const { return substitute(index, bindings); }
+  IntExpr resolve(const IntExpr& index) const { return recombined(substitute(index, bindings)); }
 };
 
 class Emitter {
@@ -83,6 +83,22 @@ class Emitter {
   void store_results(Scope& scope);
   std::vector<int> stored_values() const;
 
+  /// Tells `scope` that the expressions of `kind` lie in `sums`, as a matrix of `rows` by
+  /// `columns`.
+  void keep(Scope& scope, Expr::Kind kind, const Strip& sums, const Span& rows,
+            const Span& columns) const;
+
+  /// Computes and stores what follows a block of the contraction, which lies in `sums`.
+  void finish_block(Scope scope, const Strip& sums, const Span& rows, const Span& columns,
+                    int lanes);
+
+  /// Memory for a new constant of the plan, and for one of `count` zeros.
+  int constant(const Tensor& tensor);
+  int zeros(DType dtype, int64_t count);
+
+  /// Sets aside the kernel so far, to run before the one that `builder` then starts.
+  void start_next_kernel();
+
   int memory_of(int buffer) { return builder.parameter(buffer, buffers[buffer].dtype); }
 
   /// Whether an expression's value changes along one of `axes`.
@@ -103,6 +119,7 @@ class Emitter {
   std::vector<Buffer>& buffers;
   const Target& target;
   KernelBuilder builder;
+  std::vector<KernelBuilder> earlier;
 
  private:
   const Shape& free_axes(int expr);
@@ -114,13 +131,6 @@ class Emitter {
   int narrow_lanes_;
   int64_t staged_bytes_ = 0;
   int64_t cost_ = 0;
-};
-
-/// A matrix in memory, one of whose dimensions is contiguous.
-struct Strip {
-  int memory;
-  IntExpr start;
-  IntExpr stride;
 };
 
 /// Copies `rows` runs of `columns` elements, at most `tile`, from `from` to `to`, where they become
@@ -135,5 +145,10 @@ int lanes_for(const IntExpr& count, int most);
 void schedule_elementwise(Emitter& emitter);
 void schedule_reduction(Emitter& emitter);
 void schedule_matmul(Emitter& emitter);
+void schedule_depthwise(Emitter& emitter);
+void schedule_attention(Emitter& emitter);
+
+/// Does nothing, and returns false, if the nest is not a convolution for which this method pays.
+bool schedule_winograd(Emitter& emitter);
 
 }  // namespace fuseline::loops

@@ -57,6 +57,7 @@ IntExpr Fuser::operand_address(const Node& node, const Value* operand, const Dem
 
 void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) {
   demand.runs = count_runs(node, demand);
+  drafts_[demand.nest].nest.nodes.push_back(&node);
 
   Expr expr;
   if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
@@ -76,6 +77,8 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
     expr = expand_cat(node, primitive.dims[0], demand);
   } else if (primitive.kind == Primitive::Kind::kMatmul) {
     expr = expand_product(node, demand);
+  } else if (primitive.kind == Primitive::Kind::kConvolution) {
+    expr = expand_convolution(node, primitive, demand);
   } else if (primitive.kind == Primitive::Kind::kLiteral) {
     expr = {.kind = Kind::kLiteral, .literal = primitive.literal};
   } else {
@@ -204,58 +207,6 @@ IntExpr Fuser::stretch_variable(Draft& draft, const IntExpr& axis, const IntExpr
   }
   return draft.stretches.emplace_back(Stretch{IntExpr::variable("stretch", length), axis, start})
       .variable;
-}
-
-/// How the nest's axes lie in the product, if the nest meets each of its elements once and can
-/// follow its rows.
-std::optional<Layout> Fuser::product_layout(const Node& node, const Demand& demand) const {
-  const Draft& draft = drafts_[demand.nest];
-  if (draft.nest.contraction || draft.nest.row_axes || draft.pieces > 1) return std::nullopt;
-
-  Layout axes;
-  for (const IntExpr& axis : draft.nest.axes) {
-    axes.sizes.push_back(axis.extent());
-    axes.strides.push_back(demand.address.stride_along(axis).value_or(0));
-  }
-  const Layout layout = layout_of(*node.output());
-  if (!axes.dense_order() || axes.numel() != layout.numel() || !layout.is_row_major() ||
-      axes.address(draft.nest.axes) != demand.address) {
-    return std::nullopt;
-  }
-  const IntExpr& columns = layout.sizes.back();
-  const IntExpr row = IntExpr::variable("row", leading_dims(layout, layout.rank() - 1).numel());
-  const IntExpr column = IntExpr::variable("column", columns);
-  const IntExpr stored = axes.translate(row * columns + column, Layout::row_major(axes.sizes));
-  return stored.stride_along(column) == IntExpr(1) ? std::optional(axes) : std::nullopt;
-}
-
-Expr Fuser::expand_product(const Node& node, const Demand& demand) {
-  Draft& draft = drafts_[demand.nest];
-  const Layout layout = layout_of(*node.output());
-  const Layout left = layout_of(*node.inputs()[0]);
-  draft.new_axes =
-      mapped(layout.sizes, [](const IntExpr& size) { return IntExpr::variable("axis", size); });
-
-  Shape old_axes;
-  if (layout == draft.layout && demand.address == draft.address()) {
-    const Dims order = layout.dense_order().value();
-    old_axes = mapped(order, [&](int64_t dim) { return draft.new_axes[dim]; });
-  } else {
-    old_axes = product_layout(node, demand).value().coordinates(layout.address(draft.new_axes));
-  }
-  for (size_t axis = 0; axis < old_axes.size(); ++axis) {
-    draft.product_axes.emplace_back(draft.nest.axes[axis], old_axes[axis]);
-  }
-
-  const IntExpr depth = IntExpr::variable("depth", left.sizes.back());
-  const auto matrix = [&](const Value* operand, ptrdiff_t depth_from_end) {
-    Shape position = draft.new_axes;
-    position.end()[-depth_from_end] = depth;
-    return Contraction::Matrix{require_memory(demand.nest, operand),
-                               layout_of(*operand).address(position)};
-  };
-  draft.nest.contraction = {depth, matrix(node.inputs()[0], 1), matrix(node.inputs()[1], 2)};
-  return {.kind = Kind::kProduct};
 }
 
 }  // namespace fuseline::loops

@@ -44,6 +44,7 @@ class Fuser {
     std::vector<Stretch> stretches;
     std::vector<std::pair<IntExpr, IntExpr>> product_axes;  ///< Each axis in a product's terms.
     Shape new_axes;                                         ///< The product's own.
+    Layout scores;  ///< In attention: their layout, with the address in place of the offset.
     int operations = 0;
     int64_t pieces = 1;
 
@@ -59,6 +60,7 @@ class Fuser {
     int cost = 1;           ///< Of computing an element from the graph's inputs.
     bool follows_reduction = false;
     bool follows_product = false;
+    bool is_overwritten = false;
   };
 
   Facts& facts(const Value* value);
@@ -119,8 +121,17 @@ class Fuser {
   Expr expand_reduction(const Reduction& reduction, Demand demand);
   Expr reduce_in_two_stages(const Reduction& reduction, const Demand& demand);
 
+  bool is_weight(const Value* value);
+  std::optional<Weights> weights_of(const Value* operand, const Shape& position, const Shape& axes);
+  Contraction::Matrix matrix_of(int nest, const Value* operand, const Shape& position,
+                                bool is_left);
+  Contraction contract(const Node& node, int nest, const Shape& axes);
   std::optional<Layout> product_layout(const Node& node, const Demand& demand) const;
+  bool is_score(const Node& node, const Demand& demand) const;
+  void adopt_axes(const Node& node, const Demand& demand, const Shape& axes,
+                  const IntExpr& address);
   Expr expand_product(const Node& node, const Demand& demand);
+  Expr expand_convolution(const Node& node, const Primitive& primitive, const Demand& demand);
 
   struct DemandOrder {
     using Key = std::tuple<int, uint32_t, IntExpr>;
@@ -133,9 +144,6 @@ class Fuser {
   std::deque<Draft> drafts_;  ///< The last to run comes first.
   std::map<DemandOrder::Key, size_t, DemandOrder> demand_places_;
 };
-
-/// The value that `value` views, or itself.
-const Value* root_of(const Value* value);
 
 Layout leading_dims(const Layout& layout, int64_t count);
 double estimated_points(const Shape& axes);

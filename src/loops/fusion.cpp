@@ -33,7 +33,9 @@ bool is_within(const Shape& variables, const Shape& axes) {
   return all_of(variables, [&](const IntExpr& variable) { return contains(axes, variable); });
 }
 
-bool is_write(const Node& node) { return node.kind == Primitive{Kind::kWrite}.node_kind(); }
+bool is_product(const Primitive& primitive) {
+  return primitive.kind == Kind::kMatmul || primitive.kind == Kind::kConvolution;
+}
 
 const Value* first_version(const Value* value) {
   while (is_write(*value->node())) value = root_of(value->node()->inputs()[0]);
@@ -45,10 +47,6 @@ double estimated_elements(const Node& node) {
 }
 
 }  // namespace
-
-const Value* root_of(const Value* value) {
-  return value->node()->kind == kView ? value->node()->inputs()[0] : value;
-}
 
 double estimated_points(const Shape& axes) {
   return static_cast<double>(estimate(count_points(axes)));
@@ -62,7 +60,10 @@ FusedGraph Fuser::run() {
   const auto add_buffers = [&](const std::vector<Value*>& values, Buffer::Kind kind) {
     for (int index = 0; index < std::ssize(values); ++index) {
       facts(first_version(values[index])).buffer = static_cast<int>(buffers_.size());
-      buffers_.push_back({.kind = kind, .dtype = dtype_of(*values[index]), .index = index});
+      buffers_.push_back({.kind = kind,
+                          .dtype = dtype_of(*values[index]),
+                          .elements = layout_of(*values[index]).numel(),
+                          .index = index});
     }
   };
   add_buffers(graph_.inputs(), Buffer::Kind::kInput);
@@ -97,10 +98,11 @@ void Fuser::survey(const Node& node) {
   if (primitive.kind == Kind::kWrite) {
     own.buffer = buffer_of(node.inputs()[0]);
     buffers_[own.buffer].is_state = true;
+    facts(node.inputs()[0]).is_overwritten = true;
     return;
   }
   own.follows_reduction = primitive.kind == Kind::kReduce;
-  own.follows_product = primitive.kind == Kind::kMatmul;
+  own.follows_product = is_product(primitive);
   own.cost = is_leaf(primitive) ? 0 : info(primitive.op).cost;
   if (own.follows_reduction || own.follows_product || primitive.kind == Kind::kScan)
     own.cost = kUnboundedCost;
@@ -249,7 +251,7 @@ bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Deman
   if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
     return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);
   }
-  if (primitive.kind == Kind::kMatmul) return product_layout(node, demand).has_value();
+  if (is_product(primitive)) return is_score(node, demand) || product_layout(node, demand);
   if (primitive.kind == Kind::kMap) return !strands_reductions(node, demand);
   return primitive.kind != Kind::kCat || can_split(node, primitive.dims[0], demand);
 }
@@ -293,7 +295,7 @@ Nest Fuser::finish(Draft& draft) {
   for (const Stretch& stretch : draft.stretches) {
     replacements.emplace_back(stretch.variable, stretch.axis - stretch.start);
   }
-  for (IntExpr* index : nest.indices()) *index = substitute(*index, replacements);
+  for (IntExpr* index : nest.indices()) *index = recombined(substitute(*index, replacements));
 
   if (nest.contraction) {
     nest.axes = draft.new_axes;

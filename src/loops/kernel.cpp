@@ -18,7 +18,8 @@ std::string statement(const Instruction& instruction) {
   const std::string index = instruction.index.str();
   const Lanes& lanes = instruction.lanes;
   const std::string place = fmt::format(
-      "m{}[{}]{}", instruction.memory, index,
+      "m{}{}[{}]{}", instruction.memory,
+      instruction.pointer.id < 0 ? "" : "@" + name(instruction.pointer), index,
       lanes.count == 1 ? "" : fmt::format(" lanes {}/{}", lanes.active.str(), lanes.count));
   switch (instruction.kind) {
     case Kind::kLiteral: return instruction.literal.str();
@@ -30,6 +31,15 @@ std::string statement(const Instruction& instruction) {
           join(instruction.picks, [](int pick) { return std::to_string(pick); }, " "));
     case Kind::kLoad: return "load " + place + (operands.empty() ? "" : " + " + operands);
     case Kind::kStore: return "store " + place + " = " + operands;
+    case Kind::kPointer:
+      return "address " + place +
+             join(
+                 instruction.bounds,
+                 [&](const Bound& bound) {
+                   return fmt::format(" unless {} outside {}: m{}", bound.position.str(),
+                                      bound.size.str(), instruction.fallback);
+                 },
+                 "");
     case Kind::kPrefetch: return "prefetch " + place;
     case Kind::kVariable: return "variable " + operands;
     case Kind::kGet: return "get " + operands;
@@ -37,7 +47,8 @@ std::string statement(const Instruction& instruction) {
     case Kind::kCheck:
       return fmt::format("check {} {} within {}", instruction.memory, operands, index);
     case Kind::kLoop: return fmt::format("for {} < {} {{", index, instruction.index.extent().str());
-    case Kind::kLet: return fmt::format("{} = {}", index, instruction.start.str());
+    case Kind::kLet:
+      return fmt::format("{} = {}", index, operands.empty() ? instruction.start.str() : operands);
     case Kind::kItems:
       return fmt::format("parallel {} < {} from item {} {{", index,
                          instruction.index.extent().str(), instruction.start.str());
@@ -157,6 +168,22 @@ void KernelBuilder::store(int memory, const IntExpr& address, const Register& va
   append(kernel.body.back().operands, offset);
 }
 
+Register KernelBuilder::load(const Strip& strip, const IntExpr& offset, const Lanes& lanes) {
+  const Register result = load(strip.memory, strip.start + offset, lanes);
+  kernel.body.back().pointer = strip.pointer;
+  return result;
+}
+
+Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds, int fallback) {
+  Instruction pointer{
+      .kind = Kind::kPointer, .memory = strip.memory, .index = strip.start, .fallback = fallback};
+  for (const Bound& bound : bounds) {
+    if (!provably_at_most(0, bound.position) || !provably_at_most(bound.position + 1, bound.size))
+      pointer.bounds.push_back(bound);
+  }
+  return {strip.memory, 0, strip.stride, emit(std::move(pointer), DType::kInt64, 1)};
+}
+
 void KernelBuilder::prefetch(int memory, const IntExpr& address) {
   kernel.body.push_back({.kind = Kind::kPrefetch, .memory = memory, .index = address});
 }
@@ -192,6 +219,16 @@ IntExpr KernelBuilder::let(const IntExpr& value, const IntExpr& extent) {
   IntExpr variable = IntExpr::variable(fmt::format("i{}", loops_++), extent);
   kernel.body.push_back({.kind = Kind::kLet, .index = variable, .start = value});
   return variable;
+}
+
+IntExpr KernelBuilder::let(const Register& value, const IntExpr& extent) {
+  IntExpr variable = IntExpr::variable(fmt::format("i{}", loops_++), extent);
+  kernel.body.push_back({.kind = Kind::kLet, .operands = {value}, .index = variable});
+  return variable;
+}
+
+void KernelBuilder::when(const IntExpr& count, const std::function<void()>& body) {
+  loop(min(count, 1), [&](const IntExpr&) { body(); });
 }
 
 void KernelBuilder::nest(Kind kind, const IntExpr& extent, const IntExpr& start,

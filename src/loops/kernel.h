@@ -30,6 +30,20 @@ struct Lanes {
   bool vary(const IntExpr& index) const { return count > 1 && index.depends_on(variable); }
 };
 
+/// Holds where `0 <= position < size`.
+struct Bound {
+  IntExpr position;
+  IntExpr size;
+};
+
+/// A matrix or a run of elements in memory. Its `start` counts from `pointer` if that is set.
+struct Strip {
+  int memory;
+  IntExpr start;
+  IntExpr stride;
+  Register pointer;
+};
+
 struct Instruction {
   enum class Kind : uint8_t {
     kLiteral,
@@ -38,13 +52,14 @@ struct Instruction {
     kShuffle,   ///< The lanes `picks` of two operands side by side.
     kLoad,      ///< `memory[index]`, moved by the operand if there is one.
     kStore,     ///< The first operand to `memory[index]`, moved by the second if there is one.
+    kPointer,   ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
     kPrefetch,  ///< `memory[index]` will be read, if it exists.
     kVariable,  ///< A mutable register, which starts as the operand.
     kGet,
     kSet,
     kCheck,  ///< Fails the call with the second operand and `index` where the first is true.
     kLoop,   ///< Runs over the variable `index`, up to the matching `kEnd`.
-    kLet,    ///< Gives the variable `index` the value `start`.
+    kLet,    ///< Gives the variable `index` the value of the operand, or else `start`.
     kItems,  ///< A loop over those of the items `start + index` that this task has.
     kEnd,
   };
@@ -59,6 +74,9 @@ struct Instruction {
   IntExpr start;
   Lanes lanes;
   std::vector<int> picks;
+  Register pointer;  ///< If it is set, a load's index counts from there.
+  std::vector<Bound> bounds;
+  int fallback = -1;
 };
 
 /// A parameter of a kernel, or if it has a size, scratch space on the stack.
@@ -102,6 +120,14 @@ class KernelBuilder {
                 const std::vector<Register>& offset = {});
   void store(int memory, const IntExpr& address, const Register& value, const Lanes& lanes,
              const std::vector<Register>& offset = {});
+
+  /// The elements at `offset` after the start of `strip`.
+  Register load(const Strip& strip, const IntExpr& offset, const Lanes& lanes = {});
+
+  /// `strip` if all `bounds` hold, and else one at the start of the memory `fallback`. Either way
+  /// its address is computed here, once.
+  Strip anchor(const Strip& strip, const std::vector<Bound>& bounds = {}, int fallback = -1);
+
   void prefetch(int memory, const IntExpr& address);
 
   Register variable(const Scalar& initial, int lanes);
@@ -114,6 +140,10 @@ class KernelBuilder {
 
   /// A variable for `value`, which lies in `[0, extent)`. Indices that use it stay simple.
   IntExpr let(const IntExpr& value, const IntExpr& extent);
+  IntExpr let(const Register& value, const IntExpr& extent);
+
+  /// Runs `body` if `count` is positive.
+  void when(const IntExpr& count, const std::function<void()>& body);
 
   /// Runs `body` for each value in `[0, extent)`.
   void loop(const IntExpr& extent, const LoopBody& body);

@@ -101,6 +101,12 @@ bool merge_two_axes(Nest& nest) {
 
 }  // namespace
 
+Layout Convolution::rows() const {
+  Shape sizes{image.extent()};
+  for (const Slide& slide : slides) sizes.push_back(slide.outputs);
+  return Layout::row_major(sizes);
+}
+
 int Nest::add(Expr expr) {
   exprs.push_back(std::move(expr));
   return static_cast<int>(exprs.size()) - 1;

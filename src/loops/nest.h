@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "loops/packing.h"
 #include "ops/primitive.h"
 
 namespace fuseline::loops {
@@ -18,7 +19,7 @@ struct Buffer {
 
   Kind kind;
   DType dtype;
-  IntExpr elements;  ///< Of a temporary.
+  IntExpr elements;  ///< Unless it is a constant.
   int index = 0;     ///< Among the graph's inputs or outputs.
   Tensor constant;
   bool is_state = false;  ///< A constant that the plan writes.
@@ -37,7 +38,8 @@ struct Expr {
     kScan,     ///< Likewise, up to the present value of `axes`, which are those of no row.
     kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
     kChecked,  ///< The operand as a position within the size `index`.
-    kProduct,  ///< The element of the nest's matrix product.
+    kProduct,  ///< The element of the nest's contraction.
+    kScore,    ///< The element of the product within its attention.
   };
 
   Kind kind = Kind::kLiteral;
@@ -60,16 +62,55 @@ struct Store {
   std::vector<int> offset;  ///< An expression that moves the address, if there is one.
 };
 
-/// A matrix product over `depth`. The last two of its nest's axes are the row and the column.
+/// A sum of products over `depth`. The last two of its nest's axes are the row and the column.
 struct Contraction {
   struct Matrix {
-    int buffer;
+    int buffer = -1;
     IntExpr address;
   };
 
   IntExpr depth;
   Matrix left;
   Matrix right;
+
+  /// If the right matrix is constant: that, as `[weight_axes..., depth..., columns]`.
+  std::optional<Weights> weights;
+  Shape weight_axes;
+};
+
+/// Makes a contraction a convolution. Its rows are the images and then the outputs along each
+/// slide, and its depth is the taps of each slide and then the channels. The left address is in
+/// terms of `image`, `channel` and the slides' positions; if it is depthwise, the column is the
+/// channel.
+struct Convolution {
+  struct Slide {
+    IntExpr position;  ///< A variable over the input.
+    IntExpr outputs;
+    int64_t taps;
+    int64_t stride;
+    int64_t dilation;
+    int64_t padding;
+    bool is_padded;  ///< At either end.
+
+    IntExpr place(const IntExpr& output, const IntExpr& tap) const {
+      return output * stride + tap * dilation - padding;
+    }
+  };
+
+  IntExpr image;
+  IntExpr channel;
+  std::vector<Slide> slides;
+  bool is_depthwise;
+
+  /// How images and outputs make up the rows.
+  Layout rows() const;
+};
+
+/// Makes the left matrix of a contraction the softmax, along the depth, of an expression.
+struct Attention {
+  int scores;
+  bool is_safe;                        ///< A row of only -inf gives zeros.
+  std::optional<Contraction> product;  ///< Within the scores. Its column is the outer depth.
 };
 
 struct Nest {
@@ -82,8 +123,12 @@ struct Nest {
   std::optional<Shape> row_axes;
 
   std::optional<Contraction> contraction;
+  std::optional<Convolution> convolution;
+  std::optional<Attention> attention;
+
   std::vector<Expr> exprs;
   std::vector<Store> stores;
+  std::vector<const Node*> nodes;  ///< The primitives that it computes.
 
   int add(Expr expr);
 

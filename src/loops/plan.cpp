@@ -7,21 +7,23 @@
 #include "loops/emitter.h"
 #include "loops/fusion.h"
 #include "loops/memory_plan.h"
+#include "loops/work.h"
 #include "support/ranges.h"
 
 namespace fuseline::loops {
 namespace {
 
-KernelBuilder schedule(const Nest& nest, std::vector<Buffer>& buffers, const Target& target) {
-  Emitter emitter(nest, buffers, target);
-  if (nest.contraction) {
-    schedule_matmul(emitter);
-  } else if (nest.row_axes) {
-    schedule_reduction(emitter);
-  } else {
-    schedule_elementwise(emitter);
-  }
-  return std::move(emitter.builder);
+/// Returns the name of the schedule that it took.
+std::string_view schedule(Emitter& emitter) {
+  const Nest& nest = emitter.nest;
+  if (nest.attention) return schedule_attention(emitter), "attention";
+  if (nest.convolution && nest.convolution->is_depthwise)
+    return schedule_depthwise(emitter), "depthwise";
+  if (schedule_winograd(emitter)) return "winograd";
+  if (nest.contraction)
+    return schedule_matmul(emitter), nest.convolution ? "convolution" : "matmul";
+  if (nest.row_axes) return schedule_reduction(emitter), "reduction";
+  return schedule_elementwise(emitter), "element-wise";
 }
 
 Check describe_check(const Node* origin) {
@@ -69,11 +71,21 @@ Plan make_plan(const Graph& primitives, const Target& target) {
   std::unordered_map<std::string, int> kernels;
   std::vector<std::vector<int>> uses;
   for (const Nest& nest : fused.nests) {
-    KernelBuilder built = schedule(nest, fused.buffers, target);
-    const auto [place, is_new] = kernels.try_emplace(built.kernel.str(), plan.kernels.size());
-    if (is_new) plan.kernels.push_back(std::move(built.kernel));
-    plan.steps.push_back({place->second, {}, mapped(built.checks, describe_check)});
-    uses.push_back(std::move(built.buffers));
+    Emitter emitter(nest, fused.buffers, target);
+    const std::string name(schedule(emitter));
+    emitter.start_next_kernel();
+    for (KernelBuilder& built : emitter.earlier) {
+      const bool is_last = &built == &emitter.earlier.back();
+      const auto [place, is_new] = kernels.try_emplace(built.kernel.str(), plan.kernels.size());
+      if (is_new) plan.kernels.push_back(std::move(built.kernel));
+      plan.steps.push_back(
+          {place->second,
+           {},
+           mapped(built.checks, describe_check),
+           {is_last ? name : name + " input", nest.nodes, is_last ? count_operations(nest) : 0,
+            count_bytes(nest, fused.buffers, built.buffers)}});
+      uses.push_back(std::move(built.buffers));
+    }
   }
 
   const auto locations =
@@ -89,11 +101,14 @@ std::string Plan::str() const {
   constexpr std::string_view kPlaces[] = {"argument", "constant", "arena"};
   std::string text = fmt::format("plan, with an arena of {} bytes:\n", arena_bytes.str());
   for (const Step& step : steps) {
-    text += fmt::format("  kernel{}({})\n", step.kernel,
-                        join(step.parameters, [&](const Location& location) {
-                          return fmt::format("{}[{}]", kPlaces[static_cast<int>(location.kind)],
-                                             location.position.str());
-                        }));
+    text +=
+        fmt::format("  kernel{}({})  # {}\n", step.kernel,
+                    join(step.parameters,
+                         [&](const Location& location) {
+                           return fmt::format("{}[{}]", kPlaces[static_cast<int>(location.kind)],
+                                              location.position.str());
+                         }),
+                    step.work.schedule);
   }
   for (size_t index = 0; index < kernels.size(); ++index) {
     text += fmt::format("\nkernel{}:\n{}", index, kernels[index].str());

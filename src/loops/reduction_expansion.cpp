@@ -183,6 +183,7 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
   Demand stage = placeholder(start_nest(layout), reduction.dtype);
   Nest& nest = drafts_[stage.nest].nest;
   const IntExpr chunk = drafts_[stage.nest].coordinates.back();
+  nest.nodes.push_back(drafts_[demand.nest].nest.nodes.back());
   nest.stores.push_back({buffer, stage.address, stage.expr});
   Shape extents = reduction.extents;
   extents[0] = min(step, length - chunk * step);

@@ -24,8 +24,9 @@ constexpr ScalarOpInfo kScalarOps[] = {
 static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 
 /// In the order of `Primitive::Kind`. A map is named for its operation.
-constexpr std::string_view kKindNames[] = {"",       "literal", "size",   "iota", "cat",
-                                           "gather", "reduce",  "matmul", "scan", "write"};
+constexpr std::string_view kKindNames[] = {"",     "literal",     "size",   "iota",
+                                           "cat",  "gather",      "reduce", "matmul",
+                                           "scan", "convolution", "write"};
 constexpr std::string_view kPrefix = "fl::";
 
 ScalarOp scalar_op_named(std::string_view name) {
@@ -39,6 +40,13 @@ IntExpr size_attribute(const Node& node, std::string_view name) {
   const Attribute* attribute = node.find_attribute(name);
   const IntExpr* size = attribute ? std::get_if<IntExpr>(&attribute->value) : nullptr;
   return size ? *size : IntExpr(node.attribute(name).as<int64_t>());
+}
+
+Datum as_list(const Dims& numbers) { return List{{numbers.begin(), numbers.end()}}; }
+
+Dims list_attribute(const Node& node, std::string_view name) {
+  return mapped(node.attribute(name).as<List>().items,
+                [](const Datum& number) { return number.as<int64_t>(); });
 }
 
 }  // namespace
@@ -83,9 +91,12 @@ std::vector<Attribute> Primitive::attributes() const {
     case Kind::kWrite:
       return {{"op", Datum(std::string(info(op).name))}, {"wraps", Datum(int64_t{wraps})}};
     case Kind::kScan:
-    case Kind::kReduce:
-      return {{"op", Datum(std::string(info(op).name))},
-              {"dims", Datum(List{{dims.begin(), dims.end()}})}};
+    case Kind::kReduce: return {{"op", Datum(std::string(info(op).name))}, {"dims", as_list(dims)}};
+    case Kind::kConvolution:
+      return {{"strides", as_list(window.strides)},
+              {"before", as_list(window.before)},
+              {"after", as_list(window.after)},
+              {"dilations", as_list(window.dilations)}};
     default: return {};
   }
 }
@@ -111,8 +122,10 @@ Primitive Primitive::of(const Node& node) {
     primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
   } else if (primitive.kind == Kind::kReduce || primitive.kind == Kind::kScan) {
     primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
-    primitive.dims = mapped(node.attribute("dims").as<List>().items,
-                            [](const Datum& dim) { return dim.as<int64_t>(); });
+    primitive.dims = list_attribute(node, "dims");
+  } else if (primitive.kind == Kind::kConvolution) {
+    primitive.window = {list_attribute(node, "strides"), list_attribute(node, "before"),
+                        list_attribute(node, "after"), list_attribute(node, "dilations")};
   }
   return primitive;
 }
@@ -124,6 +137,36 @@ std::vector<std::string> Primitive::node_kinds() {
     if (!name.empty() && name != "write") kinds.push_back(std::string(kPrefix).append(name));
   }
   return kinds;
+}
+
+Shape Primitive::Window::result_sizes(const Shape& input, const Shape& weight) const {
+  Shape sizes{input[0], weight[0]};
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    const IntExpr reach = (weight[dim + 2] - 1) * dilations[dim] + 1;
+    sizes.push_back(floor_div(input[dim + 2] + before[dim] + after[dim] - reach, strides[dim]) + 1);
+  }
+  return sizes;
+}
+
+Node* create_view(Graph& graph, Value* base, const Layout& layout) {
+  Node* node = graph.create(kView, {base}, {Type::tensor(dtype_of(*base), layout)});
+  node->attributes.push_back({"offset", layout.offset});
+  if (layout.offset.is_constant()) node->attributes[0].value = Datum(layout.offset.constant_term());
+  return node;
+}
+
+const Value* root_of(const Value* value) {
+  return value->node()->kind == kView ? value->node()->inputs()[0] : value;
+}
+
+bool is_scaled_by_row(const Node& node) {
+  if (node.kind != Primitive{Kind::kMap, ScalarOp::kMul}.node_kind()) return false;
+  const Layout factor = layout_of(*node.inputs()[1]);
+  for (int64_t dim = 1; dim < factor.rank(); ++dim) {
+    if (factor.sizes[dim] != 1 && factor.strides[dim] != 0) return false;
+  }
+  return is_floating(dtype_of(*node.output())) && factor.rank() > 0 &&
+         layout_of(*node.inputs()[0]).rank() > 0;
 }
 
 Layout layout_of(const Value& value) {

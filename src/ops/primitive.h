@@ -95,10 +95,27 @@ struct Primitive {
     kMatmul,   ///< Over equal batch dimensions. The right operand may be a 16-bit float.
     kScan,     ///< `op` over each element and those before it along `dims[0]`.
 
+    /// Of an input `[batch, channels, positions...]`, which is zero outside its bounds, with a
+    /// weight
+    /// `[outputs, channels of a group, taps...]`, which may be a 16-bit float. None is empty.
+    kConvolution,
+
     /// The one primitive with an effect: it copies the second operand into the first, or adds it if
     /// `op` is `kAdd`. Further operands index the first as for a gather. No other operand shares
     /// memory with the first. As a node, it returns the next version of all that memory.
     kWrite,
+  };
+
+  /// Along each spatial dimension, output `i` meets tap `k` at `i * stride + k * dilation -
+  /// before`.
+  struct Window {
+    Dims strides;
+    Dims before;
+    Dims after;  ///< How far the last tap may reach past the input; it may be negative.
+    Dims dilations;
+
+    /// The size of the result, given those of the input and the weight. It may be less than 1.
+    Shape result_sizes(const Shape& input, const Shape& weight) const;
   };
 
   Kind kind;
@@ -107,6 +124,7 @@ struct Primitive {
   Scalar literal;
   IntExpr size;
   bool wraps = false;  ///< A gather counts a negative index from the end.
+  Window window;
 
   /// As a graph's node has it: `fl::exp`, `fl::reduce[op="add", dims=[1]]`.
   std::string node_kind() const;
@@ -120,6 +138,21 @@ struct Primitive {
 /// A strided window on a primitive's result, an input or a constant; never on another view. Its
 /// sizes and strides are in its type, and its offset is an attribute.
 inline constexpr std::string_view kView = "fl::view";
+
+/// A view of `base`, which is not yet in a block.
+Node* create_view(Graph& graph, Value* base, const Layout& layout);
+
+/// The value that `value` views, or itself.
+const Value* root_of(const Value* value);
+
+inline bool is_kind(const Node& node, Primitive::Kind kind) {
+  return node.kind == Primitive{kind}.node_kind();
+}
+inline bool is_write(const Node& node) { return is_kind(node, Primitive::Kind::kWrite); }
+
+/// Whether `node` multiplies a float32 or float64 tensor by a factor for each index of its first
+/// dimension.
+bool is_scaled_by_row(const Node& node);
 
 /// The layout of a value in a graph of primitives, within the value that it views.
 Layout layout_of(const Value& value);

@@ -207,6 +207,31 @@ Sym concatenate(const std::vector<Sym>& parts, int64_t dim) {
                              suggested_layout(parts, sizes));
 }
 
+Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& after,
+           const Sym& fill) {
+  const auto margin = [&](const IntExpr& width) {
+    Shape sizes = x.sizes();
+    sizes[dim] = width;
+    return fill.expand(sizes);
+  };
+  std::vector<Sym> parts{x};
+  if (before != 0) parts.insert(parts.begin(), margin(before));
+  if (after != 0) parts.push_back(margin(after));
+  if (parts.size() == 1) return x;
+
+  // The dimensions nest as those of `x` do, so that the copy runs along memory.
+  Layout layout = x.layout();
+  layout.sizes[dim] += before + after;
+  Dims order(x.rank());
+  std::iota(order.begin(), order.end(), 0);
+  const Layout dense = preserved_layout(x.layout());
+  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+    return std::pair(-estimate(dense.strides[a]), a) < std::pair(-estimate(dense.strides[b]), b);
+  });
+  return x.tracer().emit({.kind = Kind::kCat, .dims = {dim}}, parts, x.dtype(),
+                         Layout::dense(layout.sizes, order));
+}
+
 Sym positions(const Sym& x, int64_t dim) {
   Layout layout{x.sizes(), Shape(x.rank()), 0};
   if (x.rank() > 0) layout.strides[x.wrap(dim)] = 1;

@@ -133,6 +133,9 @@ Sym reduce(ScalarOp op, const Sym& x, const Dims& dims);
 /// `parts`, of one dtype, side by side along `dim`.
 Sym concatenate(const std::vector<Sym>& parts, int64_t dim);
 
+/// `x` with `before` and `after` more elements along `dim`, which are `fill`.
+Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& after, const Sym& fill);
+
 /// The position of each element along `dim`, as a tensor of `x`'s sizes.
 Sym positions(const Sym& x, int64_t dim);
 

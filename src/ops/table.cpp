@@ -21,9 +21,11 @@ int category(DType dtype) { return is_floating(dtype) ? 2 : (is_integer(dtype) ?
 
 Table::Table() {
   for (const auto add_family :
-       {add_activations, add_arithmetic, add_attention, add_comparisons, add_copies, add_factories,
-        add_indexing, add_joining, add_math, add_matmuls, add_normalization, add_primitives,
-        add_random, add_reductions, add_scans, add_views, add_numbers, add_containers}) {
+       {add_activations, add_arithmetic,    add_attention, add_comparisons, add_convolution,
+        add_copies,      add_factories,     add_indexing,  add_joining,     add_math,
+        add_matmuls,     add_normalization, add_pooling,   add_primitives,  add_random,
+        add_reductions,  add_resampling,    add_scans,     add_views,       add_numbers,
+        add_containers}) {
     add_family(*this);
   }
 }

@@ -190,6 +190,15 @@ Sym softmax(const Sym& x, int64_t dim, bool safe);
 
 Sym repeat_interleave(const Sym& x, const IntExpr& count, std::optional<int64_t> dim);
 
+/// A view with negative strides, which must not become visible.
+Sym reversed(const Sym& x, int64_t dim);
+
+/// The slices of `x` at `index` along `dim`, which gives way to the dimensions of `index`.
+Sym pick(const Sym& x, int64_t dim, const Sym& index);
+
+/// An argument such as a stride, with a number of at least `least` for each of `count` dimensions.
+Dims per_dimension(const Dims& given, int64_t count, std::string_view what, int64_t least);
+
 /// `torch.matmul`, with a result in the dtype of the computation.
 Sym matmul(const Sym& a, const Sym& b);
 
@@ -199,6 +208,7 @@ void add_arithmetic(Table& table);
 void add_attention(Table& table);
 void add_comparisons(Table& table);
 void add_containers(Table& table);
+void add_convolution(Table& table);
 void add_copies(Table& table);
 void add_factories(Table& table);
 void add_indexing(Table& table);
@@ -207,9 +217,11 @@ void add_math(Table& table);
 void add_matmuls(Table& table);
 void add_normalization(Table& table);
 void add_numbers(Table& table);
+void add_pooling(Table& table);
 void add_primitives(Table& table);
 void add_random(Table& table);
 void add_reductions(Table& table);
+void add_resampling(Table& table);
 void add_scans(Table& table);
 void add_views(Table& table);
 

@@ -83,6 +83,25 @@ bool is_valid_matmul(const Sym& a, const Sym& b, DType dtype, const Shape& sizes
          decide_equal(a.size(-1), b.size(-2));
 }
 
+bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const Sym& weight,
+                          DType dtype, const Shape& sizes) {
+  const auto is_within = [&](const Dims& numbers, int64_t least) {
+    return numbers.size() + 2 == sizes.size() &&
+           all_of(numbers, [&](int64_t number) { return number >= least && number <= INT32_MAX; });
+  };
+  const auto is_positive = [](const IntExpr& size) { return size.is_constant() && size != 0; };
+  if (sizes.size() < 3 || x.sizes().size() != sizes.size() || weight.rank() != x.rank() ||
+      !all_of(weight.sizes(), is_positive) || !is_positive(x.size(1)) ||
+      floor_mod(x.size(1), weight.size(1)) != 0)
+    return false;
+  return is_within(window.strides, 1) && is_within(window.before, 0) &&
+         is_within(window.after, -INT32_MAX) && is_within(window.dilations, 1) &&
+         !x.layout().is_empty() && !Layout{sizes}.is_empty() &&
+         sizes == window.result_sizes(x.sizes(), weight.sizes()) &&
+         floor_mod(sizes[1], floor_div(x.size(1), weight.size(1))) == 0 && x.dtype() == dtype &&
+         computation_dtype(weight.dtype()) == dtype && is_defined(ScalarOp::kFma, dtype);
+}
+
 bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
               const Shape& sizes) {
   const size_t count = operands.size();
@@ -96,6 +115,9 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
     case Kind::kReduce: return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
     case Kind::kMatmul:
       return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
+    case Kind::kConvolution:
+      return count == 2 &&
+             is_valid_convolution(primitive.window, operands[0], operands[1], dtype, sizes);
     case Kind::kScan:
       identity_of(primitive.op, dtype);
       return count == 1 && operands[0].dtype() == dtype && operands[0].sizes() == sizes &&

@@ -81,10 +81,7 @@ Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& 
 
 Value* Decomposer::view(Value* base, const Layout& layout) {
   if (layout == layout_of(*base)) return base;
-  Node* node = primitives.create(kView, {base}, {Type::tensor(dtype_of(*base), layout)});
-  node->attributes.push_back({"offset", layout.offset});
-  if (layout.offset.is_constant()) node->attributes[0].value = Datum(layout.offset.constant_term());
-  return primitives.body().append(node)->output();
+  return primitives.body().append(create_view(primitives, base, layout))->output();
 }
 
 Value* Decomposer::value_of(const Sym& tensor) {

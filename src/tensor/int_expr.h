@@ -126,6 +126,9 @@ inline IntExpr max(const IntExpr& a, const IntExpr& b) { return a + b - min(a, b
 /// True only if `a <= b` for all values of the variables and symbols.
 bool provably_at_most(const IntExpr& a, const IntExpr& b);
 
+/// `expr` with fewer divisions, where quotients and remainders add up to what was divided.
+IntExpr recombined(const IntExpr& expr);
+
 /// `expr` with each variable replaced by the value that it is paired with.
 IntExpr substitute(const IntExpr& expr, const std::vector<std::pair<IntExpr, IntExpr>>& values);
 

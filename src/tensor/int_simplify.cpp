@@ -79,33 +79,83 @@ Split divide(const IntExpr& a, const IntExpr& b) {
     if (range.low != INT64_MIN) quotients.low = divide_down(range.low, divisor);
     if (range.high != INT64_MAX) quotients.high = divide_down(range.high, divisor);
     if (quotients.low == quotients.high) return {whole + quotients.low, rest - b * quotients.low};
+  }
 
-    // (g * high + low) / (g * c) is high / c when 0 <= low < g.
-    for (const Term& term : rest.terms()) {
-      const int64_t common = std::gcd(term.coefficient, divisor);
-      if (common == 1) continue;
-      const auto [high, low] = split_multiples(rest, common);
-      if (!is_below(low, common)) continue;
-      const Split inner = divide(high, divisor / common);
-      return {whole + inner.quotient, inner.rest * common + low};
-    }
+  // (g * high + low) / (g * c) is high / c when 0 <= low < g.
+  int64_t content = b.constant_term();
+  for (const Term& term : b.terms()) content = std::gcd(content, term.coefficient);
+  for (const Term& term : rest.terms()) {
+    const int64_t common = std::gcd(term.coefficient, content);
+    if (common == 1) continue;
+    const auto [high, low] = split_multiples(rest, common);
+    if (!is_below(low, common)) continue;
+    const Split inner = divide(high, split_multiples(b, common).quotient);
+    return {whole + inner.quotient, inner.rest * common + low};
   }
 
   const int64_t most = b.range().high;
   Split result{
       make_atom(Atom::Kind::kQuotient, quotients, rest, b),
       make_atom(Atom::Kind::kRemainder, {0, most == INT64_MAX ? most : most - 1}, rest, b)};
-  if (const Atom* inner = rest.atom(); inner && b.is_constant() && inner->right.is_constant()) {
+  if (const Atom* inner = rest.atom(); inner) {
     if (inner->kind == Atom::Kind::kQuotient) {
       result.quotient = floor_div(inner->left, inner->right * b);
-    } else if (inner->kind == Atom::Kind::kRemainder && floor_mod(inner->right, b) == 0) {
+    } else if (inner->kind == Atom::Kind::kRemainder &&
+               split_multiples(inner->right, b).rest == 0) {
       result.rest = floor_mod(inner->left, b);
     }
   }
   return {whole + result.quotient, result.rest};
 }
 
+/// Whether `expr` is at least 0 wherever the loops over `variables` run.
+/// There their extents are positive, so it does not matter if those are among its factors.
+bool is_not_negative(IntExpr expr, const Shape& variables) {
+  for (const IntExpr& variable : variables) {
+    if (expr.range().low >= 0) break;
+    if (variable.extent().is_constant()) continue;
+    const Split split = split_multiples(expr, variable.extent());
+    if (split.rest == 0) expr = split.quotient;
+  }
+  return expr.range().low >= 0;
+}
+
+/// Replaces each factor of each term for which `replacement` has a value.
+template <class Replacement>
+IntExpr with_factors(const IntExpr& expr, Replacement replacement) {
+  IntExpr total = expr.constant_term();
+  for (const Term& term : expr.terms()) {
+    IntExpr part = term.coefficient;
+    for (const AtomPtr& factor : term.factors)
+      part *= replacement(*factor).value_or(IntExpr(factor));
+    total += part;
+  }
+  return total;
+}
+
+/// The divisions that involve a loop variable; the others are done before any loop.
+int count_divisions(const IntExpr& expr) {
+  Shape seen;
+  expr.for_each_atom([&](const AtomPtr& atom) {
+    const bool divides =
+        atom->kind == Atom::Kind::kQuotient || atom->kind == Atom::Kind::kRemainder;
+    if (divides && !atom->left.variables().empty() && !contains(seen, IntExpr(atom)))
+      seen.emplace_back(atom);
+  });
+  return static_cast<int>(seen.size());
+}
+
 }  // namespace
+
+IntExpr recombined(const IntExpr& expr) {
+  const int divisions = count_divisions(expr);
+  if (divisions < 2) return expr;
+  const IntExpr expanded = with_factors(expr, [](const Atom& atom) -> std::optional<IntExpr> {
+    if (atom.kind != Atom::Kind::kRemainder || atom.left.variables().empty()) return std::nullopt;
+    return atom.left - atom.right * floor_div(atom.left, atom.right);
+  });
+  return count_divisions(expanded) < divisions ? recombined(expanded) : expr;
+}
 
 IntExpr floor_div(const IntExpr& a, const IntExpr& b) { return divide(a, b).quotient; }
 IntExpr floor_mod(const IntExpr& a, const IntExpr& b) { return divide(a, b).rest; }
@@ -123,19 +173,25 @@ bool provably_at_most(const IntExpr& a, const IntExpr& b) {
   if (a.range().high <= b.range().low) return true;
   if (a.is_constant() && b.is_constant()) return false;
   if (a == INT64_MAX || b == INT64_MIN || b == -INT64_MAX) return false;
-  const IntExpr slack = b - a;
-  if (slack.range().low >= 0) return true;
+  IntExpr slack = b - a;
 
-  // Where the slack shrinks as a variable grows, it is least at the variable's last value. Newer
+  // The slack is least at one end of each variable along which it only grows or shrinks. Newer
   // variables go first, since their extents may name older ones.
-  const std::vector<IntExpr> variables = slack.variables();
-  for (auto variable = variables.rbegin(); variable != variables.rend(); ++variable) {
-    const std::optional<IntExpr> stride = slack.stride_along(*variable);
-    if (stride && stride->range().high <= 0) {
-      return provably_at_most(0, slack.substitute(*variable, variable->extent() - 1));
+  const Shape all = slack.variables();
+  for (Shape left = all; slack.range().low < 0; left = slack.variables()) {
+    std::optional<IntExpr> least;
+    for (auto variable = left.rbegin(); !least && variable != left.rend(); ++variable) {
+      const std::optional<IntExpr> stride = slack.stride_along(*variable);
+      if (stride && is_not_negative(-*stride, all)) {
+        least = slack.substitute(*variable, variable->extent() - 1);
+      } else if (stride && is_not_negative(*stride, all)) {
+        least = slack.substitute(*variable, 0);
+      }
     }
+    if (!least) return false;
+    slack = *least;
   }
-  return false;
+  return true;
 }
 
 }  // namespace fuseline

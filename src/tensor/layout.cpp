@@ -56,6 +56,11 @@ bool Layout::is_empty() const {
   return any_of(sizes, [](const IntExpr& size) { return decide_equal(size, 0); });
 }
 
+bool Layout::is_constant() const {
+  const auto is_known = [](const IntExpr& number) { return number.is_constant(); };
+  return all_of(sizes, is_known) && all_of(strides, is_known) && is_known(offset);
+}
+
 std::optional<Dims> Layout::dense_order() const {
   Dims left = ascending(rank());
   std::erase_if(left, [&](int64_t dim) { return sizes[dim] == 1; });

@@ -26,6 +26,7 @@ struct Layout {
   int64_t rank() const { return std::ssize(sizes); }
   IntExpr numel() const { return product(sizes); }
   bool is_empty() const;
+  bool is_constant() const;
 
   /// The dimensions whose size is not 1, outermost first, if they fill their memory exactly once.
   std::optional<Dims> dense_order() const;

@@ -1,6 +1,9 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
 import os
+import re
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -80,3 +83,12 @@ def function_of(line, names):
     """The expression `line` as a function of `names`."""
     scope = {"torch": torch, "F": torch.nn.functional, "NAN": NAN, "INF": INF}
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
+
+
+def kernels_of(function, *inputs, exact=False):
+    """The schedule of each kernel that a call launches."""
+    with tempfile.TemporaryDirectory() as folder:
+        fuseline.capture(function, inputs).save(f"{folder}/graph.ir")
+        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *["--exact"] * exact]
+        plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)

@@ -241,6 +241,10 @@ void add_indexed_writes(Table& table) {
 
 }  // namespace
 
+Sym pick(const Sym& x, int64_t dim, const Sym& index) {
+  return advanced(x, {dim}, {index}, false).read();
+}
+
 void add_indexing(Table& table) {
   table.add("aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
             [](const Sym& x, const Arg& list) {

@@ -56,14 +56,6 @@ Sym roll(const Sym& x, const Shape& shifts, const Dims& dims) {
   return result;
 }
 
-/// A view with negative strides, which must not become visible.
-Sym reversed(const Sym& x, int64_t dim) {
-  Layout layout = x.layout();
-  layout.offset += (x.size(dim) - 1) * layout.strides[dim];
-  layout.strides[dim] = -layout.strides[dim];
-  return x.view(layout);
-}
-
 Sym flip(const Sym& x, const Dims& dims) {
   Sym result = x;
   for (const int64_t dim : wrap_dims(x, dims)) {
@@ -116,6 +108,13 @@ Sym pad(const Sym& x, const Shape& widths, const std::string& mode, const Arg& f
 }
 
 }  // namespace
+
+Sym reversed(const Sym& x, int64_t dim) {
+  Layout layout = x.layout();
+  layout.offset += (x.size(dim) - 1) * layout.strides[dim];
+  layout.strides[dim] = -layout.strides[dim];
+  return x.view(layout);
+}
 
 Sym cat(std::vector<Sym> parts, int64_t dim) {
   require(!parts.empty(), "it needs at least one tensor");

@@ -7,10 +7,7 @@ namespace {
 
 const Value& result_of(const Invocation& call) {
   require(call.node.outputs().size() == 1, "a primitive has one result");
-  const Layout layout = layout_of(*call.node.output());
-  const auto is_constant = [](const IntExpr& size) { return size.is_constant(); };
-  require<Undecided>(all_of(layout.sizes, is_constant) && all_of(layout.strides, is_constant) &&
-                         layout.offset.is_constant(),
+  require<Undecided>(layout_of(*call.node.output()).is_constant(),
                      "a graph of primitives runs only with constant sizes");
   return *call.node.output();
 }

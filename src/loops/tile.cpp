@@ -1,0 +1,200 @@
+#include "loops/tile.h"
+
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline::loops {
+namespace {
+
+using enum ScalarOp;
+
+/// Independent multiply-adds that hide each other's latency.
+constexpr int kBusyAccumulators = 8;
+
+/// Bringing a panel into the cache costs about as much as this many rows' work on it.
+constexpr int64_t kRowsPerPanel = 4;
+
+class TileEmitter {
+ public:
+  TileEmitter(KernelBuilder& builder, const Tile& tile, const BlockProduct& block, IntExpr first,
+              int count)
+      : builder_(builder),
+        tile_(tile),
+        block_(block),
+        first_(std::move(first)),
+        count_(count),
+        registers_(count * tile.vectors),
+        lanes_(Lanes::of(tile.lanes, tile.lanes)) {
+    // A small tile, as for one row, takes several steps of the depth side by side.
+    while (strands_ * registers_ < kBusyAccumulators &&
+           floor_mod(block.depth.back(), int64_t{2} * strands_) == 0)
+      strands_ *= 2;
+  }
+
+  void emit() {
+    for (int index = 0; index < strands_ * registers_; ++index)
+      totals_.push_back(builder_.variable(Scalar(0).to(tile_.dtype), tile_.lanes));
+    walk({});
+
+    for (int index = 0; index < registers_; ++index) {
+      Register sum = builder_.get(totals_[index]);
+      for (int strand = 1; strand < strands_; ++strand)
+        sum = builder_.apply(kAdd, {sum, builder_.get(totals_[strand * registers_ + index])});
+      const IntExpr offset = (first_ + index / tile_.vectors) * block_.sums.stride +
+                             index % tile_.vectors * tile_.lanes + lanes_.variable;
+      if (block_.adds)
+        sum = builder_.apply(kAdd, {sum, builder_.load(block_.sums, offset, lanes_)});
+      builder_.store(block_.sums.memory, block_.sums.start + offset, sum, lanes_);
+    }
+  }
+
+ private:
+  void walk(const Shape& outer) {
+    if (outer.size() + 1 < block_.depth.size()) {
+      return builder_.loop(block_.depth[outer.size()], [&](const IntExpr& index) {
+        Shape inner = outer;
+        inner.push_back(index);
+        walk(inner);
+      });
+    }
+    std::vector<Strip> rows;
+    rows.reserve(count_);
+    for (int row = 0; row < count_; ++row) rows.push_back(block_.left(first_ + row, outer));
+
+    Shape position = outer;
+    position.emplace_back(0);
+    const IntExpr start = Layout::row_major(block_.depth).address(position);
+    builder_.loop(floor_div(block_.depth.back(), strands_), [&](const IntExpr& index) {
+      for (int strand = 0; strand < strands_; ++strand)
+        step(rows, start, index * strands_ + strand, &totals_[size_t{1} * strand * registers_]);
+    });
+  }
+
+  void step(const std::vector<Strip>& rows, const IntExpr& start, const IntExpr& k,
+            const Register* totals) {
+    if (block_.prefetches) prefetch(start + k);
+    std::vector<Register> line;
+    for (int vector = 0; vector < tile_.vectors; ++vector) {
+      const IntExpr offset = (start + k) * block_.right.stride + vector * tile_.lanes;
+      line.push_back(builder_.cast(builder_.load(block_.right, offset + lanes_.variable, lanes_),
+                                   tile_.dtype));
+    }
+    for (const Strip& row : rows) {
+      const Register factor = builder_.load(row, k * row.stride);
+      for (const Register& vector : line) {
+        builder_.set(*totals, builder_.apply(kFma, {factor, vector, builder_.get(*totals)}));
+        ++totals;
+      }
+    }
+  }
+
+  /// Each step of each tile fetches its share of the next block.
+  void prefetch(const IntExpr& k) {
+    const int64_t rows = std::min(block_.rows.range().high, estimate(block_.all_rows));
+    const int64_t tiles = std::max<int64_t>(rows / tile_.rows, 1);
+    if (rows > tile_.rows && count_ < tile_.rows && block_.all_rows.is_constant()) return;
+
+    const int64_t share = (tile_.width() + tiles - 1) / tiles;
+    const IntExpr depth = product(block_.depth);
+    const IntExpr done = floor_div(first_, tile_.rows) * depth + k;
+    const int64_t line = kCacheLine / size_of(builder_.kernel.memories[block_.right.memory].dtype);
+    for (int64_t offset = 0; offset < share; offset += line) {
+      builder_.prefetch(block_.right.memory,
+                        block_.right.start + depth * tile_.width() + done * share + offset);
+    }
+  }
+
+  KernelBuilder& builder_;
+  const Tile& tile_;
+  const BlockProduct& block_;
+  IntExpr first_;
+  int count_;
+  int registers_;
+  Lanes lanes_;
+  int strands_ = 1;
+  std::vector<Register> totals_;
+};
+
+}  // namespace
+
+Tile Tile::choose(const Target& target, DType dtype, const IntExpr& columns) {
+  const int lanes =
+      std::max(2, lanes_for(columns, target.vector_bytes / std::max(4, size_of(dtype))));
+  const int64_t needed = (estimate(columns) + lanes - 1) / lanes;
+  Tile best{};
+  double least_cost = 0;
+  for (int vectors = 1; vectors <= target.vector_registers / 8; ++vectors) {
+    // The other registers hold a row of the right matrix and an element of the left one.
+    const int rows = std::min(8, (target.vector_registers - vectors - 1) / vectors);
+    const int64_t padded = (needed + vectors - 1) / vectors * vectors;
+    const double loads_per_product = (rows + 2.0 * vectors) / (rows * vectors);
+    const double cost = static_cast<double>(padded) * (2 + loads_per_product);
+    if (vectors == 1 || cost <= least_cost) {
+      best = {dtype, lanes, vectors, rows};
+      least_cost = cost;
+    }
+  }
+  return best;
+}
+
+int64_t Tile::block_rows(int64_t all, int64_t pieces, int64_t most, int threads) const {
+  int64_t best = 0;
+  int64_t least_time = INT64_MAX;
+  for (int64_t limit = std::min(most, all + rows - 1) / rows * rows; limit > 0; limit -= rows) {
+    const int64_t size = block_size(all, limit, rows);
+    const int64_t blocks = (all + size - 1) / size;
+
+    // Threads end apart by up to a piece, also where the pieces divide evenly: cores differ.
+    const int64_t shared = (all + blocks * kRowsPerPanel) * pieces / threads;
+    const int64_t turns = (blocks * pieces + threads - 1) / threads;
+    const int64_t time =
+        std::max(shared, turns * (size + kRowsPerPanel)) + (threads > 1 ? size / 4 : 0);
+    if (time < least_time) best = size;
+    least_time = std::min(least_time, time);
+  }
+  return best;
+}
+
+void multiply(KernelBuilder& builder, const Tile& tile, const BlockProduct& block) {
+  const auto tile_at = [&](const IntExpr& first, int count) {
+    TileEmitter(builder, tile, block, first, count).emit();
+  };
+  const IntExpr tiles = floor_div(block.rows, tile.rows);
+  builder.loop(tiles, [&](const IntExpr& index) { tile_at(index * tile.rows, tile.rows); });
+
+  // If the number of rows left over is not known, its bits say which of the smaller tiles run.
+  const IntExpr rest = floor_mod(block.rows, tile.rows);
+  if (const IntExpr known = floor_mod(block.all_rows, tile.rows); known.is_constant()) {
+    const auto count = static_cast<int>(known.constant_term());
+    if (count > 0) builder.when(rest, [&] { tile_at(tiles * tile.rows, count); });
+    return;
+  }
+  for (int count = 1; count < tile.rows; count *= 2) {
+    builder.when(floor_mod(floor_div(rest, count), 2),
+                 [&] { tile_at(tiles * tile.rows + floor_mod(rest, count), count); });
+  }
+}
+
+void fill(KernelBuilder& builder, const Tile& tile, const Strip& strip, const IntExpr& rows,
+          const std::function<Register(const IntExpr&, int)>& source) {
+  const Lanes lanes = Lanes::of(tile.lanes, tile.lanes);
+  builder.loop(rows, [&](const IntExpr& row) {
+    for (int column = 0; column < tile.width(); column += tile.lanes) {
+      builder.store(strip.memory, strip.start + row * strip.stride + column + lanes.variable,
+                    source(row, column), lanes);
+    }
+  });
+}
+
+void fill_with_zeros(KernelBuilder& builder, const Tile& tile, const Strip& strip,
+                     const IntExpr& rows) {
+  const Register zero = builder.literal(Scalar(0).to(builder.kernel.memories[strip.memory].dtype));
+  fill(builder, tile, strip, rows, [&](const IntExpr&, int) { return zero; });
+}
+
+int64_t block_size(int64_t extent, int64_t most, int64_t unit) {
+  const int64_t blocks = (extent + most - 1) / most;
+  return (extent + blocks * unit - 1) / (blocks * unit) * unit;
+}
+
+}  // namespace fuseline::loops

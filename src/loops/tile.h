@@ -1,0 +1,64 @@
+#pragma once
+
+// The register tile that products, convolutions and attention share:
+//
+//   for each tile of rows:
+//     for each step of the depth:
+//       load a row of the right matrix, and multiply it by an element of each row of the left one
+//     store the tile, or add it to the sums
+//
+// The left matrix is read in place, an element at a time, so its strides do not matter.
+
+#include "loops/emitter.h"
+
+namespace fuseline::loops {
+
+/// A tile of `rows` by `vectors` registers of `lanes` lanes. It depends on the columns alone, so
+/// plans for other numbers of rows can share packed weights.
+struct Tile {
+  DType dtype;
+  int lanes;
+  int vectors;
+  int rows;
+
+  static Tile choose(const Target& target, DType dtype, const IntExpr& columns);
+  int width() const { return lanes * vectors; }
+
+  /// How many rows make a piece of work, of at most about `most`, if each block of `all` rows makes
+  /// `pieces` of them for `threads` threads.
+  int64_t block_rows(int64_t all, int64_t pieces, int64_t most, int threads) const;
+};
+
+/// A block of rows, times a block of the depth, for the width of one tile.
+struct BlockProduct {
+  IntExpr rows;
+  IntExpr all_rows;  ///< Of all blocks; only the last may end in a part of a tile.
+
+  /// The extents of the loops over the depth, outermost first.
+  Shape depth;
+
+  /// A row of the left matrix along the innermost of those loops, given the values of the others.
+  std::function<Strip(const IntExpr& row, const Shape& outer)> left;
+
+  Strip right;
+  Strip sums;
+  bool adds = false;  ///< To what the sums hold.
+
+  /// The next block of the right matrix follows this one in memory, and is fetched meanwhile.
+  bool prefetches = false;
+};
+
+void multiply(KernelBuilder& builder, const Tile& tile, const BlockProduct& block);
+
+/// Sets `rows` rows of `strip`, for the tile's width, to what `source` gives for a row and a
+/// column.
+void fill(KernelBuilder& builder, const Tile& tile, const Strip& strip, const IntExpr& rows,
+          const std::function<Register(const IntExpr&, int)>& source);
+void fill_with_zeros(KernelBuilder& builder, const Tile& tile, const Strip& strip,
+                     const IntExpr& rows);
+
+/// The size of the fewest equal blocks, each a multiple of `unit` and at most about `most`, that
+/// cover `extent`.
+int64_t block_size(int64_t extent, int64_t most, int64_t unit);
+
+}  // namespace fuseline::loops

@@ -1,0 +1,143 @@
+#include "passes/primitive_editor.h"
+
+#include "interp/evaluator.h"
+#include "support/ranges.h"
+#include "tensor/guards.h"
+
+namespace fuseline {
+namespace {
+
+/// The window `view` on memory laid out as `before`, once that is laid out as `after`.
+std::optional<Layout> relaid(const Layout& view, const Layout& before, const Layout& after) {
+  if (before == after) return view;
+  if (view.is_empty()) return std::nullopt;
+  const Shape coordinates = mapped(view.sizes, [](const IntExpr& size) {
+    return size == 1 ? IntExpr(0) : IntExpr::variable("coordinate", size);
+  });
+  const IntExpr address = recombined(before.translate(view.address(coordinates), after));
+
+  Layout result{view.sizes, {}, address};
+  for (const IntExpr& coordinate : coordinates) {
+    const auto stride = coordinate == 0 ? IntExpr(0) : address.stride_along(coordinate);
+    if (!stride || !stride->variables().empty()) return std::nullopt;
+    result.strides.push_back(*stride);
+    result.offset += -coordinate * *stride;
+  }
+  return result;
+}
+
+}  // namespace
+
+Node* sole_user(const Value* value) {
+  const bool is_sole = value->uses().size() == 1 && value->uses()[0].user->outputs().size() == 1;
+  return is_sole ? value->uses()[0].user : nullptr;
+}
+
+PrimitiveEditor::PrimitiveEditor(Graph& graph) : graph_(graph) {
+  for (const Node* node : graph.nodes()) {
+    if (is_write(*node)) written_.insert(root_of(node->inputs()[0]));
+  }
+}
+
+bool PrimitiveEditor::is_exposed(const Value* value) const {
+  return written_.contains(value) ||
+         any_of(value->uses(), [&](const Use& use) { return use.user == graph_.body().tail(); });
+}
+
+bool PrimitiveEditor::is_weight(const Sym& x) {
+  return x.storage().tensor.data() != nullptr && x.layout().is_constant();
+}
+
+Tensor PrimitiveEditor::elements_of(const Sym& weight) {
+  return interp::Evaluator::tensor_of(weight);
+}
+
+Sym PrimitiveEditor::read(Value* value) {
+  Value* root = value->node()->kind == kView ? value->node()->inputs()[0] : value;
+  Storage storage{
+      .tracer = this, .dtype = dtype_of(*root), .layout = layout_of(*root), .value = root};
+  if (root->constant() && !written_.contains(root)) storage.tensor = root->constant()->as<Tensor>();
+  if (root->node()->kind == Primitive{Primitive::Kind::kLiteral}.node_kind() &&
+      !written_.contains(root))
+    storage.literal = Primitive::of(*root->node()).literal;
+  return Sym(std::move(storage)).view(layout_of(*value));
+}
+
+Sym PrimitiveEditor::repeat(const Node& node, const Layout& layout) {
+  return emit(Primitive::of(node), mapped(node.inputs(), [&](Value* input) { return read(input); }),
+              dtype_of(*node.output()), layout);
+}
+
+Sym PrimitiveEditor::constant(const Tensor& tensor) {
+  return Sym(
+      {.tracer = this, .dtype = tensor.dtype(), .layout = Layout::of(tensor), .tensor = tensor});
+}
+
+Sym PrimitiveEditor::unfolded(const Sym& weight) {
+  Storage storage = weight.storage();
+  storage.value = insert(graph_.create_constant(std::exchange(storage.tensor, {})));
+  return Sym(std::move(storage)).view(weight.layout());
+}
+
+Value* PrimitiveEditor::insert(Node* node) const {
+  node->source = position_->source;
+  return node->insert_before(position_)->output();
+}
+
+Value* PrimitiveEditor::value_of(const Sym& x) {
+  const Storage& storage = x.storage();
+  Value* base = storage.value ? storage.value : insert(graph_.create_constant(storage.tensor));
+  return x.layout() == storage.layout ? base : insert(create_view(graph_, base, x.layout()));
+}
+
+void PrimitiveEditor::perform(const Primitive& primitive, const std::vector<Sym>& operands,
+                              Storage& result) {
+  const auto is_known = [](const Sym& x) {
+    return is_weight(x) || (x.literal() && x.layout().is_constant());
+  };
+  if (any_of(operands, is_weight) && all_of(operands, is_known) && result.layout.is_constant()) {
+    interp::Evaluator evaluator;
+    const auto known = mapped(operands, [&](const Sym& x) {
+      return (x.literal() ? evaluator.literal(*x.literal())
+                          : evaluator.constant(x.storage().tensor))
+          .view(x.layout());
+    });
+    result.tensor = evaluator.emit(primitive, known, result.dtype, result.layout).storage().tensor;
+    return;
+  }
+  Node* node = graph_.create(primitive.node_kind(),
+                             mapped(operands, [&](const Sym& x) { return value_of(x); }),
+                             {Type::tensor(result.dtype, result.layout)});
+  node->attributes = primitive.attributes();
+  result.value = insert(node);
+}
+
+void PrimitiveEditor::replace(Value* value, const Sym& now) {
+  const Layout layout = layout_of(*value);
+  Value* replacement = value_of(now);
+  const Sym placed = read(replacement);
+  Value* copy = nullptr;
+
+  for (const Use& use : std::vector(value->uses())) {
+    Node* user = use.user;
+    std::optional<Layout> window;
+    if (!written_.contains(value) && user != graph_.body().tail())
+      window =
+          user->kind == kView ? relaid(layout_of(*user->output()), layout, now.layout()) : layout;
+
+    if (!window) {
+      if (!copy)
+        copy = value_of((is_weight(placed) ? unfolded(placed) : placed).copy(now.dtype(), layout));
+      user->set_input(use.index, copy);
+    } else if (user->kind == kView) {
+      user->output()->replace_all_uses_with(value_of(placed.view(*window)));
+      user->erase();
+    } else {
+      user->set_input(use.index, replacement);
+    }
+  }
+  if (written_.erase(value) > 0) written_.insert(copy);
+  value->node()->erase();
+}
+
+}  // namespace fuseline

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <set>
+
+#include "ops/sym.h"
+
+namespace fuseline {
+
+/// Edits a graph of primitives in the notation of operators' bodies. What is made from weights
+/// alone is computed at once, and becomes a weight.
+class PrimitiveEditor : public Tracer {
+ public:
+  explicit PrimitiveEditor(Graph& graph);
+
+  /// New nodes go before `node`, and take over its source.
+  void move_to(Node* node) { position_ = node; }
+
+  Sym read(Value* value);
+  using Tracer::read;
+
+  /// `node` again, with its result in `layout`.
+  Sym repeat(const Node& node, const Layout& layout);
+
+  /// Whether `x` is a weight that nothing writes, or a view of one at constant sizes.
+  static bool is_weight(const Sym& x);
+  static Tensor elements_of(const Sym& weight);
+
+  /// The weight `x`, for primitives that stay in the graph.
+  Sym unfolded(const Sym& weight);
+
+  /// Whether the memory of `value` is returned or written.
+  bool is_exposed(const Value* value) const;
+
+  /// Makes the users of `value`, which is no view, use `now`, which has its sizes in any layout.
+  /// Those that depend on the old layout get a copy. Then erases `value`'s node.
+  void replace(Value* value, const Sym& now);
+
+  Sym constant(const Tensor& tensor) override;
+
+ protected:
+  void perform(const Primitive& primitive, const std::vector<Sym>& operands,
+               Storage& result) override;
+
+ private:
+  Value* insert(Node* node) const;
+  Value* value_of(const Sym& x);
+
+  Graph& graph_;
+  Node* position_ = nullptr;
+  std::set<const Value*> written_;
+};
+
+/// The one node that uses `value`, if it is used just once.
+Node* sole_user(const Value* value);
+
+}  // namespace fuseline

@@ -1,0 +1,25 @@
+#pragma once
+
+// Passes on a graph of primitives. Each edits it in place, and returns whether it changed anything.
+// The inputs and outputs keep their layouts.
+
+#include "ir/graph.h"
+
+namespace fuseline::passes {
+
+/// Computes what operators' bodies derive from weights alone, such as a batch norm's deviations.
+bool fold_weights(Graph& graph);
+
+/// Turns the scaling and shifting by channel that follows a convolution, as in a batch norm, into a
+/// factor on its weights and one bias. This changes the rounding.
+bool fold_norms(Graph& graph);
+
+/// Makes one product of those that multiply one matrix by several weights, as the projections
+/// before attention do.
+bool merge_products(Graph& graph);
+
+/// Gives convolutions operands and results with the channels innermost, and keeps that layout
+/// through all that follows them, as far as views allow. The back end depends on it.
+bool choose_layouts(Graph& graph);
+
+}  // namespace fuseline::passes

@@ -1,0 +1,97 @@
+"""Attention as one kernel, however it is written."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fuseline
+from support import INF, NAN, assert_same, cases, check, function_of, kernels_of, sample
+from test_kernels import fenced
+
+
+def heads(queries, keys, depth=24, dtype=torch.float32):
+    """With the heads inside the positions, as projections leave them."""
+    sizes = [(queries, depth), (keys, depth), (keys, depth)]
+    return [sample(2, length, 3, width, dtype=dtype).transpose(1, 2) for length, width in sizes]
+
+
+@cases("""
+    F.scaled_dot_product_attention(q, k, v)
+    F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+    F.scaled_dot_product_attention(q, k, v, m)
+    F.scaled_dot_product_attention(q, k, v, m.float(), scale=0.3)
+    F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], enable_gqa=True)
+    (q @ k.mT / 5).masked_fill(~m, -INF).softmax(-1) @ v
+    ((q.contiguous() @ k.contiguous().mT).tanh() * 3 + m).softmax(-1) @ v.contiguous() + q
+""")
+def test_one_kernel(line, each_isa):
+    for queries, keys in [(19, 37), (150, 300)]:
+        mask = torch.ones(queries, keys, dtype=torch.bool).tril(2)
+        assert check(function_of(line, "qkvm"), *heads(queries, keys), mask).stats.kernels == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    "queries, keys, depth", [(1, 70, 64), (2, 1, 8), (7, 2, 3), (33, 257, 80), (5, 9, 600)]
+)
+def test_sizes(queries, keys, depth, dtype, each_isa):
+    inputs = [fenced(x.contiguous(), True) for x in heads(queries, keys, depth, dtype)]
+    check(F.scaled_dot_product_attention, *inputs)
+
+
+def test_rows_that_see_nothing():
+    q, k, v = heads(120, 300)
+    mask = torch.rand(120, 300) < 0.3
+    mask[3], mask[7, :280], mask[60:] = False, False, False
+    check(lambda *inputs: F.scaled_dot_product_attention(*inputs), q, k, v, mask)
+    check(lambda q, k, v, m: (q @ k.mT).where(m, -INF).softmax(-1) @ v, q / 5, k, v, mask)
+
+
+@pytest.mark.parametrize("poisoned", [1, 2])
+def test_a_nan_under_the_mask_is_not_skipped(poisoned):
+    inputs = heads(200, 200)
+    inputs[poisoned][0, 1, 190, 5] = NAN
+    bias = torch.full((200, 200), -INF).triu(1)
+    check(lambda q, k, v: (q @ k.mT / 5 + bias).softmax(-1) @ v, *inputs)
+
+
+@cases("""
+    (p := (q @ k.mT / 5).softmax(-1)) @ v, p
+    (s := q @ k.mT / 5).softmax(-1) @ v, s
+    (q @ k.mT / 5).softmax(-2) @ v
+    (q @ k.mT / 5).softmax(-1).mT @ v
+    (q.flatten(0, 1).bmm(k.flatten(0, 1).mT).view(2, 3, 20, 20) / 5).softmax(-1) @ v
+    (q[..., :20].softmax(-1) @ v, q.mul_(2))[0]
+""")
+def test_near_misses(line):
+    body = function_of(line, "qkv")
+    inputs = heads(20, 20)
+    assert_same(fuseline.compile(body)(*(x.clone() for x in inputs)), body(*inputs))
+
+
+def test_one_plan_serves_all_lengths(each_isa):
+    def body(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    graph = fuseline.capture(body, [x.contiguous() for x in heads(5, 7)])
+    for value, length in zip(graph.inputs, ["queries", "keys", "keys"], strict=True):
+        value.type = f"Float(2, 3, {length}, 24)"
+    program = fuseline.compile(graph)
+    for queries, keys in [(5, 7), (1, 1), (1, 90), (64, 64), (131, 17), (300, 520)]:
+        inputs = [x.contiguous() for x in heads(queries, keys)]
+        assert_same(program(*inputs), body(*inputs))
+    assert (program.stats.compilations, program.stats.kernels) == (1, 1)
+
+
+def test_sibling_projections_are_one_product():
+    layers = [
+        nn.Linear(40, width, bias=width != 24).requires_grad_(False) for width in (72, 24, 24)
+    ]
+
+    def body(x):
+        q, k, v = (layer(x).view(2, 11, -1, 24).transpose(1, 2) for layer in layers)
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    check(body, x := sample(2, 11, 40))
+    assert kernels_of(body, x) == ["matmul", "attention"]

@@ -1,0 +1,181 @@
+"""Convolutions and the layouts around them, against eager and the interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fuseline
+from support import INF, assert_same, cases, check, function_of, kernels_of, sample
+from test_kernels import fenced
+
+
+def weight(*sizes, dtype=torch.float32):
+    values = sample(*sizes, dtype=dtype)
+    return values / values[0].numel() ** 0.5 if dtype.is_floating_point else values
+
+
+def norm(channels):
+    layer = nn.BatchNorm2d(channels)
+    for tensor in (layer.weight, layer.bias, layer.running_mean):
+        nn.init.normal_(tensor)
+    nn.init.uniform_(layer.running_var, 0.5, 2)
+    return layer
+
+
+def frozen(*layers):
+    return nn.Sequential(*layers).eval().requires_grad_(False)
+
+
+@cases("""
+    (2, 3, 17, 19), (20, 3, 7, 7), dict(stride=2, padding=3)
+    (1, 24, 9, 11), (70, 24, 1, 1), dict()
+    (2, 24, 9, 11), (33, 24, 1, 1), dict(stride=2)
+    (2, 9, 10, 7), (17, 9, 3, 2), dict(stride=(2, 1), padding=(1, 2), dilation=(1, 2))
+    (1, 610, 3, 4), (8, 610, 2, 2), dict(padding=1)
+    (1, 130, 6, 5), (8, 130, 3, 3), dict(stride=2)
+    (2, 24, 8, 8), (30, 4, 3, 3), dict(padding=1, groups=6)
+    (1, 10, 8, 8), (20, 1, 3, 3), dict(padding=1, groups=10)
+    (1, 1, 12, 9), (1, 1, 3, 3), dict(padding=2)
+    (2, 37, 13, 14), (37, 1, 3, 3), dict(padding=1, groups=37)
+    (1, 300, 9, 19), (300, 1, 5, 5), dict(padding=2, stride=2, groups=300)
+    (1, 3, 9, 10), (3, 1, 3, 4), dict(padding="same", dilation=2, groups=3)
+    (2, 16, 50), (16, 1, 35), dict(padding=17, groups=16)
+    (2, 16, 50), (16, 16, 3), dict(dilation=8)
+    (1, 1, 300), (40, 1, 10), dict(stride=5)
+    (12, 30), (5, 12, 4), dict(padding="same")
+    (1, 9, 5, 6, 7), (10, 9, 3, 2, 3), dict(padding=1, stride=(1, 2, 1))
+    (2, 8, 5, 4, 9), (8, 1, 3, 3, 3), dict(padding=1, groups=8)
+    (1, 64, 14, 14), (70, 64, 3, 3), dict(padding=1)
+    (2, 37, 9, 6), (48, 37, 3, 3), dict(padding=(0, 2))
+    (1, 130, 5, 5), (130, 130, 3, 3), dict(padding=1)
+    (1, 16, 61, 130), (20, 16, 3, 3), dict(padding=1)
+""")
+def test_each_schedule(line, each_isa):
+    sizes, taps, options = eval(line)
+    convolve = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}[len(taps)]
+    x, w, b = sample(*sizes), weight(*taps), sample(taps[0])
+    program = check(lambda x: convolve(x, w, b, **options).relu(), x)
+    assert_same(program(fenced(x, True)), program(x))
+
+    # With the channels innermost the input is read in place, and these weights are not packed.
+    x = x.movedim(-len(taps) + 1, -1).contiguous()
+    program = fuseline.compile(lambda x, w: convolve(x.movedim(-1, -len(taps) + 1), w, **options))
+    want = convolve(x.movedim(-1, -len(taps) + 1), w, **options)
+    for at_end in (False, True):
+        got = program(fenced(x, at_end), fenced(w, at_end))
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.int64])
+@pytest.mark.parametrize("groups", [1, 12])
+def test_other_dtypes(dtype, groups):
+    w = weight(12, 12 // groups, 3, 3, dtype=dtype)
+    check(lambda x: F.conv2d(x, w, padding=1, groups=groups), sample(2, 12, 7, 6, dtype=dtype))
+
+
+@cases("""
+    F.conv_transpose2d(x, w, w[0, :, 0, 0], stride=2, padding=1, output_padding=1)
+    F.conv_transpose2d(x, w, stride=(3, 1), padding=(0, 2), dilation=2, groups=2)
+    F.conv_transpose2d(x, w[..., :2, :2], stride=2), F.conv_transpose2d(x[0], w, stride=4)
+    F.conv_transpose1d(x[:, :, 0], w[..., 0], stride=2, padding=2)
+    F.conv_transpose3d(x[:, :, None], w[:, :, :, None], stride=2)
+    F.conv2d(x[:0], w.transpose(0, 1))
+    F.conv2d(x.to(memory_format=torch.channels_last), w.transpose(0, 1).contiguous())
+    F.conv2d(x[:, :6], w.to(memory_format=torch.channels_last))
+""")
+def test_forms(line):
+    w = weight(10, 6, 3, 3)
+    body = function_of(line, "xw")
+    check(lambda x: body(x, w), sample(2, 10, 5, 7))
+    check(body, sample(2, 10, 5, 7), w)
+
+
+@cases("""
+    y.flatten(1) * 2, y.flatten(2).mT.sum(1), y[:, 3:9, 1:] + 1
+    y.view(2, 2, 8, 6, 6).transpose(1, 2).reshape(2, 16, 6, 6).tanh()
+    F.conv2d(torch.cat([y, y.relu(), x], 1)[:, 20:32], w, padding=1) + y
+    F.layer_norm(y.permute(0, 2, 3, 1), (16,)).permute(0, 3, 1, 2) + y
+    y * y.mean((2, 3), keepdim=True).sigmoid(), F.group_norm(y, 4), y.softmax(1), y.cumsum(3)
+    F.max_pool2d(y, 3, 2, 1), F.avg_pool2d(y, 2), F.interpolate(y, scale_factor=1.5)
+    (y[:, :3].mul_(2), y.relu_(), y.view(-1)[::7].zero_(), F.conv2d(y[:, :12], w))
+    x.add_(y[:, :12]), y, y.flip(1)
+""")
+def test_a_chosen_layout_is_not_seen(line):
+    w = weight(16, 12, 3, 3)
+    body = function_of(line, "xyw")
+
+    def function(x):
+        return body(x, F.conv2d(x, w, padding=1), w)
+
+    x = sample(2, 12, 6, 6)
+    ours, theirs = x.clone(), x.clone()
+    assert_same(fuseline.compile(function, strict=True)(ours), function(theirs))
+    assert_same(ours, theirs)
+
+
+def test_a_residual_block_is_a_kernel_for_each_convolution():
+    first = frozen(nn.Conv2d(16, 8, 1), norm(8), nn.ReLU(inplace=True))
+    second = frozen(nn.Conv2d(8, 8, 3, padding=1, groups=8), norm(8), nn.SiLU())
+    third = frozen(nn.Conv2d(8, 16, 1, bias=False), norm(16))
+    x = sample(1, 16, 9, 9).to(memory_format=torch.channels_last)
+    assert check(lambda x: (third(second(first(x))) + x).relu(), x).stats.kernels == 3
+
+
+def test_exact_keeps_the_plain_arithmetic(tmp_path):
+    model = frozen(nn.Conv2d(64, 64, 3, padding=1), norm(64))
+    x = sample(1, 64, 16, 16)
+    x[0, 0, 5, 5] = INF
+    exact = fuseline.compile(model, exact=True)(x)
+    assert torch.equal(exact.isfinite(), model(x).isfinite())
+    assert "winograd" in kernels_of(model, x)
+    assert "winograd" not in kernels_of(model, x, exact=True)
+
+
+def test_a_norm_that_is_not_finite_is_not_folded():
+    model = frozen(nn.Conv2d(8, 8, 1), norm(8))
+    model[1].weight[2] = INF
+    x = sample(1, 8, 4, 4)
+    graph = fuseline.capture(model, (x,))
+    assert_same(fuseline.compile(graph)(x), fuseline.interpret(graph, x))
+
+
+def test_results_do_not_depend_on_the_threads():
+    model = frozen(nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 70, 3, 2))
+    graph = fuseline.capture(model, (x := sample(1, 32, 70, 70),))
+    first, *others = (fuseline.compile(graph, threads=threads)(x) for threads in (1, 2, 7))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_one_plan_serves_all_batches_and_image_sizes(each_isa):
+    model = frozen(
+        *(nn.Conv2d(3, 32, 3, 2, 1), norm(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 3, 1, 1, groups=32)),
+        *(nn.Conv2d(32, 20, 3), nn.Conv2d(20, 9, 1, 2), nn.AdaptiveAvgPool2d(1)),
+    )
+    graph = fuseline.capture(model, (sample(2, 3, 40, 44),))
+    graph.inputs[0].type = "Float(batch, 3, height, width)"
+    program = fuseline.compile(graph)
+    for sizes in [(2, 40, 44), (1, 33, 70), (3, 61, 23), (1, 130, 129)]:
+        x = sample(sizes[0], 3, *sizes[1:])
+        assert_same(program(x), model(x))
+    assert program.stats.compilations == 1
+
+
+@cases("""
+    F.conv2d(x, w[:, :2]), "does not suit 3 channels"
+    F.conv2d(x, w, dilation=3), "larger than the padded input"
+    F.conv2d(x, w.double()), "one dtype"
+""")
+def test_wrong_arguments(line):
+    call, message = line.rsplit(", ", 1)
+    graph = fuseline.capture(function_of(call.replace("w.double()", "w"), "xw"), _valid(call))
+    for value in graph.inputs:
+        value.type = "Tensor"
+    w = sample(4, 3, 3, 3, dtype=torch.float64 if "double" in call else torch.float32)
+    with pytest.raises(fuseline.InvalidProgram, match=eval(message)):
+        fuseline.compile(graph)(sample(1, 3, 5, 5), w)
+
+
+def _valid(call):
+    return sample(1, 2 if ":2" in call else 3, 9, 9), sample(4, 3, 3, 3)

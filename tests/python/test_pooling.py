@@ -1,0 +1,41 @@
+"""Pooling and interpolation against eager."""
+
+import pytest
+import torch
+
+from support import INF, NAN, cases, check, function_of, sample
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@cases("""
+    F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x[0], (2, 3), 1, (1, 0), 2)
+    F.max_pool2d(x, 3, 2, ceil_mode=True), F.max_pool2d(x, 2, 4, 1, ceil_mode=True)
+    F.max_pool2d(x, 3, 2, 1, return_indices=True), F.max_pool1d(x[0], 3, 2, 1)
+    F.max_pool3d(x[None], 2, 2, 1, return_indices=True)
+    F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 1, 1), F.avg_pool2d(x, 3, 2, 1, True, False)
+    F.avg_pool2d(x, 4, 3, 1, True), F.avg_pool2d(x, 2, divisor_override=3)
+    F.avg_pool1d(x[0], 4, 3, 2, True), F.avg_pool3d(x, (2, 3, 1))
+    F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (5, 3)), F.adaptive_avg_pool2d(x, 13)
+    F.adaptive_avg_pool1d(x[0], 4), F.adaptive_avg_pool3d(x, (2, 4, 11))
+    F.adaptive_max_pool2d(x, (4, 7), return_indices=True), F.adaptive_max_pool1d(x[0], 1)
+    F.interpolate(x, scale_factor=2), F.interpolate(x, (7, 30)), F.interpolate(x, scale_factor=1.7)
+    F.interpolate(x, (13, 4), mode="nearest-exact"), F.interpolate(x[0], scale_factor=3)
+    F.interpolate(x, scale_factor=2, mode="bilinear"), F.interpolate(x[0], 5, mode="linear")
+    F.interpolate(x, (1, 17), mode="bilinear", align_corners=True)
+    F.interpolate(x[None], scale_factor=1.5, mode="trilinear")
+""")
+def test_against_eager(line, memory_format):
+    check(function_of(line, "x"), sample(2, 19, 10, 11).to(memory_format=memory_format))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64])
+def test_other_dtypes(dtype):
+    body = function_of("F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, True, False)", "x")
+    check(body, sample(2, 5, 8, 9, dtype=dtype))
+
+
+def test_nans_infinities_and_ties():
+    x = sample(1, 2, 8, 8).round()
+    x[0, 0, :3, :3] = -INF
+    x[0, 1, 2, 2:4] = NAN
+    check(function_of("F.max_pool2d(x, 3, 2, 1, return_indices=True)", "x"), x)
