@@ -38,6 +38,11 @@ target_include_directories(fuseline PUBLIC include src)
 target_include_directories(fuseline SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE LLVM nlohmann_json::nlohmann_json Threads::Threads)
 
+# The kernel cache tells builds apart by the version, and by the linker's hash of the whole file.
+set_source_files_properties(src/codegen/kernel_cache.cpp PROPERTIES
+  COMPILE_DEFINITIONS FUSELINE_VERSION="${PROJECT_VERSION}")
+target_link_options(fuseline INTERFACE LINKER:--build-id=sha1)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(fuseline_cli ${cli_sources})
 set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH_USE_LINK_PATH ON)

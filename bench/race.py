@@ -115,6 +115,7 @@ def main() -> None:
         for name, (group, _) in workloads.WORKLOADS.items():
             if name not in args.which and group not in args.which:
                 continue
+            os.environ["FUSELINE_CACHE_DIR"] = f"{scratch}/kernels of {name}"
             setup = Setup(*workloads.build(name), args.threads, scratch)
             entries = race(name, setup, args.engines)
             leads.setdefault(group, []).append(lead(entries))

@@ -1,6 +1,6 @@
 #pragma once
 
-// The way from a plan to machine code. This header, unlike the others here, needs no LLVM.
+// The way from a plan to machine code. This header, unlike most others here, needs no LLVM.
 
 #include <memory>
 #include <string>
@@ -17,21 +17,24 @@ struct Machine {
   loops::Target target;
   bool has_avx512;
 
-  /// This one, held to the instruction set that `FUSELINE_ISA` names if that is set. Throws
-  /// `Unsupported` on an x86 processor without AVX2, FMA and F16C.
+  /// This one. If `FUSELINE_ISA` names an instruction set, the schedules get that set's target,
+  /// and AVX-512 is used only if it is the one named. Throws `Unsupported` on an x86 processor
+  /// without AVX2, FMA and F16C.
   static Machine host();
 };
 
 enum class Format : uint8_t { kObject, kAssembly, kLlvm };
 
-/// The plan's kernels and entry point, whose array of sizes holds the values of `symbols`.
+/// The plan's kernels and entry point in one file. The array of sizes that the entry point takes
+/// holds the values of `symbols`.
 std::string generate(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
                      Format format);
 
-/// An object file from `generate`, loaded into this process for as long as the object lives.
+/// The same code, in this process for as long as the object lives. Kernels come from the cache,
+/// or are compiled side by side on the threads that the machine's target allows.
 class LoadedCode {
  public:
-  explicit LoadedCode(const std::string& object);
+  LoadedCode(const loops::Plan& plan, const Shape& symbols, const Machine& machine);
   ~LoadedCode();
 
   runtime::Entry entry() const { return entry_; }

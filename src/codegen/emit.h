@@ -11,6 +11,12 @@ namespace fuseline::codegen {
 
 inline constexpr std::string_view kEntryName = "fuseline_entry";
 
+/// The name of a kernel that has an object file to itself.
+inline constexpr std::string_view kKernelName = "kernel";
+
+/// The name by which the entry point calls the kernel number `index` of its plan.
+inline std::string kernel_name(size_t index) { return "kernel" + std::to_string(index); }
+
 /// Emits integer expressions, given the values of their variables and symbols.
 class Indices {
  public:
@@ -40,7 +46,12 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
 llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
                             std::string_view name);
 
-/// The kernels, and a `runtime::Entry` that runs the steps.
-void emit_plan(Builder& builder, const loops::Plan& plan, const Shape& symbols);
+/// The kernel as the entry point calls it: a `runtime::Task` if it is large enough to share
+/// among threads, and else what `emit_kernel` makes.
+llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+                              std::string_view name);
+
+/// A `runtime::Entry` that runs the steps. It declares the kernels that the module lacks.
+void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols);
 
 }  // namespace fuseline::codegen

@@ -21,11 +21,18 @@ llvm::Value* load_pointer(Builder& builder, llvm::Value* address) {
   return builder.CreateLoad(builder.getPtrTy(), address);
 }
 
+bool is_shared(const loops::Kernel& kernel) {
+  return kernel.items.range().high >= 2 * kernel.grain;
+}
+
+std::vector<llvm::Type*> task_parameters(Builder& builder) {
+  return {builder.getPtrTy(), builder.getInt64Ty(), builder.getInt64Ty()};
+}
+
 /// The kernel as a `runtime::Task`, whose array holds the context, the sizes and the parameters.
-llvm::Function* emit_task(Builder& builder, llvm::Function* kernel) {
+llvm::Function* emit_task(Builder& builder, llvm::Function* kernel, std::string_view name) {
   llvm::Function* task =
-      start_function(builder, kernel->getName().str() + "_task", builder.getVoidTy(),
-                     {builder.getPtrTy(), builder.getInt64Ty(), builder.getInt64Ty()});
+      start_function(builder, name, builder.getVoidTy(), task_parameters(builder));
   std::vector<llvm::Value*> arguments{task->getArg(1), task->getArg(2)};
   for (int64_t index = 0; arguments.size() < kernel->arg_size(); ++index) {
     arguments.push_back(load_pointer(builder, slot(builder, task->getArg(0), index)));
@@ -34,11 +41,6 @@ llvm::Function* emit_task(Builder& builder, llvm::Function* kernel) {
   builder.CreateRetVoid();
   return task;
 }
-
-struct EmittedKernel {
-  llvm::Function* function;
-  llvm::Function* task;  ///< Null if the kernel is too small to share.
-};
 
 class EntryEmitter {
  public:
@@ -53,26 +55,24 @@ class EntryEmitter {
     task_arguments_ = builder.allocate(builder.getPtrTy(), static_cast<int64_t>(most) + 2);
   }
 
-  void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel,
-                 const EmittedKernel& emitted) {
+  void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel) {
     std::vector<llvm::Value*> pointers{entry_->getArg(0), entry_->getArg(2)};
     for (const Location& location : step.parameters) pointers.push_back(locate(location));
     llvm::Value* items = indices_.emit(kernel.items);
 
-    if (emitted.task) {
+    if (is_shared(kernel)) {
       for (int64_t index = 0; index < std::ssize(pointers); ++index) {
         builder_.CreateStore(pointers[index], slot(builder_, task_arguments_, index));
       }
       const std::vector<llvm::Value*> arguments{
-          emitted.task, task_arguments_, items, builder_.getInt64(kernel.grain),
+          callable(step, task_parameters(builder_)), task_arguments_, items,
+          builder_.getInt64(kernel.grain),
           field(builder_.getInt32Ty(), offsetof(Context, threads))};
-      const auto types =
-          mapped(arguments, [](const llvm::Value* value) { return value->getType(); });
-      builder_.CreateCall(llvm::FunctionType::get(builder_.getVoidTy(), types, false),
+      builder_.CreateCall(procedure(types_of(arguments)),
                           field(builder_.getPtrTy(), offsetof(Context, launch)), arguments);
     } else {
       pointers.insert(pointers.begin(), {builder_.getInt64(0), items});
-      builder_.CreateCall(emitted.function, pointers);
+      builder_.CreateCall(callable(step, types_of(pointers)), pointers);
     }
 
     if (!step.checks.empty()) {
@@ -93,6 +93,20 @@ class EntryEmitter {
   }
 
  private:
+  static std::vector<llvm::Type*> types_of(const std::vector<llvm::Value*>& values) {
+    return mapped(values, [](const llvm::Value* value) { return value->getType(); });
+  }
+
+  llvm::FunctionType* procedure(const std::vector<llvm::Type*>& parameters) {
+    return llvm::FunctionType::get(builder_.getVoidTy(), parameters, false);
+  }
+
+  llvm::Function* callable(const loops::Step& step, const std::vector<llvm::Type*>& parameters) {
+    return llvm::cast<llvm::Function>(
+        builder_.module.getOrInsertFunction(kernel_name(step.kernel), procedure(parameters))
+            .getCallee());
+  }
+
   llvm::Value* field(llvm::Type* type, size_t offset) {
     return builder_.CreateLoad(type, context_field(builder_, entry_->getArg(0), offset));
   }
@@ -132,19 +146,18 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
   return function;
 }
 
-void emit_plan(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
-  std::vector<EmittedKernel> kernels;
-  for (const loops::Kernel& kernel : plan.kernels) {
-    llvm::Function* function =
-        emit_kernel(builder, kernel, symbols, fmt::format("kernel{}", kernels.size()));
-    const bool is_shared = kernel.items.range().high >= 2 * kernel.grain;
-    kernels.push_back({function, is_shared ? emit_task(builder, function) : nullptr});
-  }
+llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+                              std::string_view name) {
+  if (!is_shared(kernel)) return emit_kernel(builder, kernel, symbols, name);
+  return emit_task(builder, emit_kernel(builder, kernel, symbols, fmt::format("{}_body", name)),
+                   name);
+}
 
+void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
   EntryEmitter entry(builder, plan, symbols);
   for (int number = 0; number < std::ssize(plan.steps); ++number) {
     const loops::Step& step = plan.steps[number];
-    entry.emit_step(number, step, plan.kernels[step.kernel], kernels[step.kernel]);
+    entry.emit_step(number, step, plan.kernels[step.kernel]);
   }
   entry.finish();
 }

@@ -1,102 +1,115 @@
-#include <llvm/Analysis/TargetTransformInfo.h>
-#include <llvm/IR/LegacyPassManager.h>
-#include <llvm/IR/Module.h>
-#include <llvm/IR/Verifier.h>
-#include <llvm/MC/TargetRegistry.h>
-#include <llvm/Pass.h>
-#include <llvm/Support/TargetSelect.h>
-#include <llvm/Target/TargetMachine.h>
-#include <llvm/TargetParser/Host.h>
-#include <llvm/TargetParser/Triple.h>
-#include <llvm/Transforms/Scalar.h>
-#include <llvm/Transforms/Utils.h>
+#include "codegen/generate.h"
 
-#include <cstdlib>
+#include <pthread.h>
 
-#include "codegen/codegen.h"
+#include <atomic>
+#include <mutex>
+#include <numeric>
+#include <thread>
+
 #include "codegen/emit.h"
-#include "support/error.h"
+#include "codegen/kernel_cache.h"
+#include "codegen/translation.h"
 
 namespace fuseline::codegen {
 namespace {
 
-std::unique_ptr<llvm::TargetMachine> make_target_machine(const Machine& machine) {
-  [[maybe_unused]] static const bool initialized =
-      !llvm::InitializeNativeTarget() && !llvm::InitializeNativeTargetAsmPrinter();
-  const std::string triple = llvm::sys::getProcessTriple();
-  std::string problem;
-  const llvm::Target* target = llvm::TargetRegistry::lookupTarget(triple, problem);
-  if (!target) fail<Unsupported>("LLVM cannot generate code for this machine: {}", problem);
+/// While one lives, `fork` waits. A child would find locks, LLVM's among them, that are held by
+/// threads that it does not have.
+class ForkGuard {
+ public:
+  ForkGuard() {
+    const std::lock_guard lock(gate);
+    ++living;
+  }
+  ForkGuard(const ForkGuard&) = delete;
+  ForkGuard& operator=(const ForkGuard&) = delete;
+  ~ForkGuard() { --living; }
 
-  llvm::TargetOptions options;
-  options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
-  return std::unique_ptr<llvm::TargetMachine>(
-      target->createTargetMachine(triple, machine.cpu, machine.features, options, llvm::Reloc::PIC_,
-                                  llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
+ private:
+  static void close_gate() {
+    gate.lock();
+    while (living > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  static void open_gate() { gate.unlock(); }
+
+  static inline std::mutex gate;
+  static inline std::atomic<int> living = 0;
+  static inline const int kRegistered = pthread_atfork(close_gate, open_gate, open_gate);
+};
+
+/// Runs `job` on each of `[0, count)`, starting them in that order. Throws the error of the first
+/// that fails.
+void run_in_order(size_t count, int threads, const std::function<void(size_t)>& job) {
+  std::vector<std::exception_ptr> errors(count);
+  std::atomic<size_t> next = 0;
+  auto work = [&] {
+    for (size_t index = next++; index < count; index = next++) {
+      try {
+        job(index);
+      } catch (...) {
+        errors[index] = std::current_exception();
+        next = count;
+      }
+    }
+  };
+  void* const argument = &work;
+  runtime::parallel_for([](void* const* arguments, int64_t,
+                           int64_t) { (*static_cast<decltype(work)*>(*arguments))(); },
+                        &argument, static_cast<int64_t>(count), 1, threads);
+
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
 }
 
-void verify(const llvm::Module& module) {
-  std::string problem;
-  llvm::raw_string_ostream stream(problem);
-  if (llvm::verifyModule(module, &stream))
-    fail<InternalError>("invalid code was generated: {}", problem);
+/// The key is made from what LLVM is given, so nothing that shapes the code can be left out of it.
+std::string object_of(TranslationUnit& unit, const Machine& machine, const KernelCache& cache) {
+  const std::string key = KernelCache::key_of({machine.cpu, machine.features, unit.bitcode()});
+  if (std::optional<std::string> found = cache.find(key)) return *std::move(found);
+  std::string object = unit.translate(Format::kObject);
+  cache.store(key, object);
+  return object;
 }
 
 }  // namespace
 
-Machine Machine::host() {
-  Machine machine{llvm::sys::getHostCPUName().str(), "", loops::kNeon, false};
-  const char* variable = std::getenv("FUSELINE_ISA");
-  const std::string_view limit = variable ? variable : "";
-  require(limit.empty() || limit == "avx2", "FUSELINE_ISA must be 'avx2' or unset, not '{}'",
-          limit);
-
-  llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
-  for (const auto& feature : features) {
-    machine.features += (feature.second ? "+" : "-") + feature.first().str() + ",";
-  }
-  if (!llvm::Triple(llvm::sys::getProcessTriple()).isX86()) return machine;
-
-  require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
-                       "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
-  machine.has_avx512 =
-      limit.empty() && features["avx512bw"] && features["avx512dq"] && features["avx512vl"];
-  machine.target = machine.has_avx512 ? loops::kAvx512 : loops::kAvx2;
-  if (!machine.has_avx512) machine.features += "-avx512f";
-  return machine;
-}
-
 std::string generate(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
                      Format format) {
-  const std::unique_ptr<llvm::TargetMachine> target_machine = make_target_machine(machine);
-  llvm::LLVMContext context;
-  context.setDiscardValueNames(true);
-  llvm::Module module("fuseline", context);
-  module.setTargetTriple(target_machine->getTargetTriple().str());
-  module.setDataLayout(target_machine->createDataLayout());
+  const ForkGuard guard;
+  TranslationUnit unit(machine);
+  for (size_t index = 0; index < plan.kernels.size(); ++index)
+    emit_callable(unit.builder(), plan.kernels[index], symbols, kernel_name(index));
+  emit_entry(unit.builder(), plan, symbols);
+  return unit.translate(format);
+}
 
-  Builder builder(module, machine.target, machine.has_avx512);
-  emit_plan(builder, plan, symbols);
-  verify(module);
+std::vector<std::string> generate_separately(const loops::Plan& plan, const Shape& symbols,
+                                             const Machine& machine) {
+  const ForkGuard guard;
+  const KernelCache cache;
+  const size_t entry = plan.kernels.size();
 
-  // The vectors and the unrolling are already there, so little is left to do.
-  llvm::legacy::PassManager passes;
-  passes.add(llvm::createTargetTransformInfoWrapperPass(target_machine->getTargetIRAnalysis()));
-  passes.add(llvm::createPromoteMemoryToRegisterPass());
-  passes.add(llvm::createEarlyCSEPass());
-  passes.add(llvm::createLICMPass());
+  // The largest go first, so that the threads end together.
+  std::vector<size_t> order(entry + 1);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater(), [&](size_t index) {
+    return index == entry ? plan.steps.size() : plan.kernels[index].body.size();
+  });
 
-  llvm::SmallString<0> output;
-  llvm::raw_svector_ostream stream(output);
-  if (format != Format::kLlvm) {
-    const auto type = format == Format::kObject ? llvm::CodeGenFileType::ObjectFile
-                                                : llvm::CodeGenFileType::AssemblyFile;
-    require<InternalError>(!target_machine->addPassesToEmitFile(passes, stream, nullptr, type),
-                           "LLVM cannot write code for this machine");
-  }
-  passes.run(module);
-  if (format == Format::kLlvm) module.print(stream, nullptr);
-  return output.str().str();
+  std::vector<std::string> objects(order.size());
+  run_in_order(order.size(), machine.target.threads, [&](size_t turn) {
+    const size_t index = order[turn];
+    TranslationUnit unit(machine);
+    if (index == entry) {
+      emit_entry(unit.builder(), plan, symbols);
+    } else {
+      emit_callable(unit.builder(), plan.kernels[index], symbols, kKernelName)
+          ->setLinkage(llvm::Function::ExternalLinkage);
+    }
+    objects[index] = object_of(unit, machine, cache);
+  });
+  return objects;
 }
 
 }  // namespace fuseline::codegen

@@ -9,6 +9,7 @@
 
 #include "codegen/codegen.h"
 #include "codegen/emit.h"
+#include "codegen/generate.h"
 #include "support/error.h"
 
 namespace fuseline::codegen {
@@ -34,30 +35,46 @@ uint64_t library_function(const std::string& name) {
 
 }  // namespace
 
-/// One mapping for the code and its constants. Code reaches those by 32-bit offsets, and mappings
+/// One mapping for some object files. Code reaches its constants by 32-bit offsets, and mappings
 /// of their own can lie further apart than that in a large process.
 struct LoadedCode::Memory : llvm::RTDyldMemoryManager {
   using Pages = llvm::sys::Memory;
 
-  bool needsToReserveAllocationSpace() override { return true; }
-
-  void reserveAllocationSpace(uintptr_t code, llvm::Align code_alignment, uintptr_t constants,
-                              llvm::Align constant_alignment, uintptr_t data,
-                              llvm::Align data_alignment) override {
-    // Sections of the three kinds come in any order, so each may need padding to any alignment.
-    constexpr size_t kMostSections = 32;
-    const size_t padding =
-        std::max({code_alignment, constant_alignment, data_alignment}).value() * kMostSections;
+  explicit Memory(const std::vector<std::string>& objects) {
+    // A section's padding is less than its header in the file, and a stub or a table entry less
+    // than two relocations there. Pages that stay unused cost nothing.
+    size_t bytes = 0;
+    for (const std::string& object : objects) bytes += 2 * object.size();
     std::error_code error;
-    block = llvm::sys::OwningMemoryBlock(Pages::allocateMappedMemory(
-        code + constants + data + padding, nullptr, Pages::MF_READ | Pages::MF_WRITE, error));
+    block = llvm::sys::OwningMemoryBlock(
+        Pages::allocateMappedMemory(bytes, nullptr, Pages::MF_READ | Pages::MF_WRITE, error));
+    require<ExecutionError>(!error, "no memory for generated code: {}", error.message());
+  }
+
+  /// Places and links `object`, and returns the address of its function `name`.
+  void* load(const std::string& object, std::string_view name) {
+    auto file = llvm::object::ObjectFile::createObjectFile(llvm::MemoryBufferRef(object, "plan"));
+    if (!file)
+      fail<InternalError>("cannot read generated code: {}", llvm::toString(file.takeError()));
+
+    llvm::RuntimeDyld linker(*this, *this);
+    linker.loadObject(**file);
+    linker.resolveRelocations();
+    if (linker.hasError())
+      fail<InternalError>("cannot link generated code: {}", linker.getErrorString().str());
+    return linker.getSymbolLocalAddress(name);
+  }
+
+  void make_executable() {
+    if (std::string problem; finalizeMemory(&problem))
+      fail<ExecutionError>("cannot make generated code executable: {}", problem);
   }
 
   uint8_t* allocateCodeSection(uintptr_t size, unsigned alignment, unsigned,
                                llvm::StringRef) override {
     const size_t start = llvm::alignTo(used, std::max(alignment, 1U));
     used = start + size;
-    require<ExecutionError>(used <= block.allocatedSize(), "out of memory for generated code");
+    require<InternalError>(used <= block.allocatedSize(), "generated code outgrew its mapping");
     return static_cast<uint8_t*>(block.base()) + start;
   }
 
@@ -74,26 +91,23 @@ struct LoadedCode::Memory : llvm::RTDyldMemoryManager {
     return static_cast<bool>(error);
   }
 
-  uint64_t getSymbolAddress(const std::string& name) override { return library_function(name); }
+  uint64_t getSymbolAddress(const std::string& name) override {
+    const auto found = kernels.find(name);
+    return found == kernels.end() ? library_function(name) : address_of(found->second);
+  }
 
   llvm::sys::OwningMemoryBlock block;
   size_t used = 0;
+  std::map<std::string, void*> kernels;  ///< By the names that the entry point calls.
 };
 
-LoadedCode::LoadedCode(const std::string& object) : memory_(std::make_unique<Memory>()) {
-  auto file = llvm::object::ObjectFile::createObjectFile(llvm::MemoryBufferRef(object, "plan"));
-  if (!file)
-    fail<InternalError>("cannot read generated code: {}", llvm::toString(file.takeError()));
-
-  llvm::RuntimeDyld linker(*memory_, *memory_);
-  linker.loadObject(**file);
-  linker.resolveRelocations();
-  if (linker.hasError())
-    fail<InternalError>("cannot link generated code: {}", linker.getErrorString().str());
-  if (std::string problem; memory_->finalizeMemory(&problem)) {
-    fail<ExecutionError>("cannot make generated code executable: {}", problem);
-  }
-  entry_ = reinterpret_cast<runtime::Entry>(linker.getSymbolLocalAddress(kEntryName));
+LoadedCode::LoadedCode(const loops::Plan& plan, const Shape& symbols, const Machine& machine) {
+  const std::vector<std::string> objects = generate_separately(plan, symbols, machine);
+  memory_ = std::make_unique<Memory>(objects);
+  for (size_t index = 0; index < plan.kernels.size(); ++index)
+    memory_->kernels[kernel_name(index)] = memory_->load(objects[index], kKernelName);
+  entry_ = reinterpret_cast<runtime::Entry>(memory_->load(objects.back(), kEntryName));
+  memory_->make_executable();
 }
 
 LoadedCode::~LoadedCode() = default;

@@ -8,8 +8,7 @@ namespace fuseline {
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
                        const codegen::Machine& machine)
     : lowering_(source, arguments, machine.target),
-      code_(codegen::generate(lowering_.plan, signature().symbols(), machine,
-                              codegen::Format::kObject)),
+      code_(lowering_.plan, signature().symbols(), machine),
       constants_(
           mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {
   const Graph& primitives = lowering_.decomposer.primitives;

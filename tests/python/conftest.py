@@ -9,10 +9,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["host", "avx2"])
+@pytest.fixture(autouse=True, scope="session")
+def own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSELINE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.delenv("FUSELINE_CACHE_MB", raising=False)
+        yield
+
+
+@pytest.fixture(params=["avx512", "avx2", "neon"])
 def each_isa(request, monkeypatch):
-    """Runs a test for this processor, and for AVX2 too where that differs."""
-    if request.param == "avx2":
-        if torch.backends.cpu.get_cpu_capability() != "AVX512":
-            pytest.skip("the host's own instruction set is not wider than AVX2")
-        monkeypatch.setenv("FUSELINE_ISA", "avx2")
+    """Runs a test with the schedules of each instruction set, whatever this processor has."""
+    monkeypatch.setenv("FUSELINE_ISA", request.param)

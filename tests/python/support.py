@@ -1,6 +1,8 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,24 @@ def check_compiled(graph, *inputs):
     program = fuseline.compile(graph)
     assert_same(program(*inputs), fuseline.interpret(graph, *inputs), inputs)
     return program
+
+
+def run_python(code, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=environment,
+        check=True,
+        timeout=120,
+        capture_output=True,
+        text=True,
+    ).stdout
+
+
+def command(*words, status=0):
+    done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    return done.stdout if status == 0 else done.stderr
 
 
 def cases(table):

@@ -8,15 +8,9 @@ import safetensors.torch
 import torch
 
 import fuseline
-from support import COMMAND, ROOT, assert_same, sample
+from support import COMMAND, ROOT, assert_same, command, sample
 
 EXAMPLE = ROOT / "examples/attention_block.ir"
-
-
-def command(*words, status=0):
-    done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
-    assert done.returncode == status, done.stderr
-    return done.stdout if status == 0 else done.stderr
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import collections
 import gc
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -16,25 +15,13 @@ import torch
 from torch import nn
 
 import fuseline
-from support import ROOT, assert_same, sample
+from support import ROOT, assert_same, run_python, sample
 
 Pair = collections.namedtuple("Pair", "first second")
 
 
 def network():
     return nn.Sequential(nn.Linear(6, 20), nn.GELU(), nn.Linear(20, 3)).eval().requires_grad_(False)
-
-
-def run_python(code, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env=environment,
-        check=True,
-        timeout=120,
-        capture_output=True,
-        text=True,
-    ).stdout
 
 
 def test_graphs_run_without_pytorch():

@@ -1,0 +1,54 @@
+#include <llvm/ADT/StringMap.h>
+#include <llvm/TargetParser/Host.h>
+#include <llvm/TargetParser/Triple.h>
+
+#include <cstdlib>
+
+#include "codegen/codegen.h"
+#include "support/error.h"
+
+namespace fuseline::codegen {
+namespace {
+
+Machine detect() {
+  Machine machine{llvm::sys::getHostCPUName().str(), "", loops::kNeon, false};
+  llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+  for (const auto& feature : features) {
+    machine.features += (feature.second ? "+" : "-") + feature.first().str() + ",";
+  }
+  if (!llvm::Triple(llvm::sys::getProcessTriple()).isX86()) return machine;
+
+  require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
+                       "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
+  machine.has_avx512 = features["avx512bw"] && features["avx512dq"] && features["avx512vl"];
+  machine.target = machine.has_avx512 ? loops::kAvx512 : loops::kAvx2;
+  if (!machine.has_avx512) machine.features += "-avx512f";
+  return machine;
+}
+
+loops::Target target_named(std::string_view name) {
+  if (name == "avx2") return loops::kAvx2;
+  if (name == "avx512") return loops::kAvx512;
+  if (name == "neon") return loops::kNeon;
+  fail("FUSELINE_ISA must be 'avx2', 'avx512', 'neon' or unset, not '{}'", name);
+}
+
+}  // namespace
+
+Machine Machine::host() {
+  // Asking the processor is slow in a virtual machine.
+  static const Machine detected = detect();
+  Machine machine = detected;
+  const char* variable = std::getenv("FUSELINE_ISA");
+  const std::string_view forced = variable ? variable : "";
+  if (forced.empty()) return machine;
+
+  machine.target = target_named(forced);
+  if (machine.has_avx512 && forced != "avx512") {
+    machine.has_avx512 = false;
+    machine.features += "-avx512f";
+  }
+  return machine;
+}
+
+}  // namespace fuseline::codegen

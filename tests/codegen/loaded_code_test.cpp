@@ -1,0 +1,45 @@
+#include <gtest/gtest.h>
+
+#include "codegen/codegen.h"
+#include "executor/lowering.h"
+#include "ir/parser.h"
+#include "support/error.h"
+
+namespace fuseline::codegen {
+namespace {
+
+class GeneratedCode : public testing::Test {
+ protected:
+  Machine machine = Machine::host();
+  Lowering lowering{parse(R"(
+      graph(%x : Float(64, 64)):
+        %y = aten::mm(%x, %x)
+        %z = aten::sum(%y)
+        %w = aten::exp(%x)
+        return (%z, %w))"),
+                    {Tensor::empty(DType::kFloat32, {64, 64})},
+                    machine.target};
+};
+
+TEST_F(GeneratedCode, AnErrorInAnyKernelReachesTheCaller) {
+  machine.target.threads = 4;
+  ASSERT_GT(lowering.plan.kernels.size(), 1);
+  for (size_t index = 0; index < lowering.plan.kernels.size(); ++index) {
+    loops::Plan plan = lowering.plan;
+    plan.kernels[index].body.push_back({.kind = loops::Instruction::Kind::kLet,
+                                        .index = IntExpr::variable("bound", 2),
+                                        .start = IntExpr::variable("unbound", 2)});
+    EXPECT_THROW(LoadedCode(plan, {}, machine), InternalError);
+  }
+  EXPECT_NE(LoadedCode(lowering.plan, {}, machine).entry(), nullptr);
+}
+
+TEST_F(GeneratedCode, APlanIsAlsoOneObjectFile) {
+  const std::string object = generate(lowering.plan, {}, machine, Format::kObject);
+  EXPECT_TRUE(object.starts_with("\177ELF"));
+  EXPECT_NE(object.find("fuseline_entry"), std::string::npos);
+  EXPECT_EQ(object, generate(lowering.plan, {}, machine, Format::kObject));
+}
+
+}  // namespace
+}  // namespace fuseline::codegen
