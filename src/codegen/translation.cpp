@@ -6,7 +6,6 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
-#include <llvm/PassInfo.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
@@ -14,7 +13,6 @@
 #include <llvm/Transforms/Utils.h>
 
 #include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::codegen {
 namespace {
@@ -33,22 +31,6 @@ std::unique_ptr<llvm::TargetMachine> make_target_machine(const Machine& machine)
       target->createTargetMachine(triple, machine.cpu, machine.features, options, llvm::Reloc::PIC_,
                                   llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
 }
-
-/// A pass list that leaves out those of LLVM's passes that take time and do nothing for kernels.
-class LeanPasses : public llvm::legacy::PassManager {
- public:
-  void add(llvm::Pass* pass) override {
-    // Scheduling again after register allocation is for processors that run in order.
-    constexpr std::string_view kIdle[] = {"post-RA-sched", "canon-freeze", "mergeicmps",
-                                          "expand-memcmp"};
-    const llvm::PassInfo* info = llvm::Pass::lookupPassInfo(pass->getPassID());
-    if (info && contains(kIdle, std::string_view(info->getPassArgument()))) {
-      delete pass;
-    } else {
-      PassManager::add(pass);
-    }
-  }
-};
 
 /// All that turns modules into one format for one machine.
 class Pipeline {
@@ -85,7 +67,7 @@ class Pipeline {
   Format format_;
   llvm::SmallString<0> output_;
   llvm::raw_svector_ostream stream_{output_};
-  LeanPasses passes_;
+  llvm::legacy::PassManager passes_;
 };
 
 void verify(const llvm::Module& module) {
