@@ -13,6 +13,7 @@
 #include "inspect/dot.h"
 #include "inspect/file_check.h"
 #include "inspect/hooks.h"
+#include "inspect/report.h"
 #include "interp/interpreter.h"
 #include "ir/graph.h"
 #include "ir/parser.h"

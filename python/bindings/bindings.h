@@ -20,5 +20,6 @@ struct GraphHandle {
 void bind_graph(nb::module_& module);
 void bind_passes(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_profile(nb::module_& module);
 
 }  // namespace fuseline::python

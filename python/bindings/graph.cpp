@@ -128,6 +128,9 @@ void bind_parts(nb::module_& module) {
       .def_prop_rw(
           "source", [](const NodeHandle& self) { return self->source.mark; },
           [](const NodeHandle& self, std::string mark) { self->source.mark = std::move(mark); })
+      .def_prop_rw(
+          "scope", [](const NodeHandle& self) { return self->source.scope; },
+          [](const NodeHandle& self, std::string scope) { self->source.scope = std::move(scope); })
       .def_prop_ro("inputs",
                    [](const NodeHandle& self) { return handles(self.graph, self->inputs()); })
       .def_prop_ro("outputs",

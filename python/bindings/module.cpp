@@ -76,6 +76,7 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_passes(module);
   bind_program(module);
+  bind_profile(module);
 
   module.def(
       "parse", [](std::string_view text) { return GraphHandle::of(parse(text)); }, nb::arg("text"),

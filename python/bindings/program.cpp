@@ -190,7 +190,8 @@ class Dispatcher {
       }
     }
     for (const auto& [argument, now] : changes) exchange.apply_change(argument, now);
-    if (!runs || capture.rebuild.is_none()) return exchange.export_outputs(outputs);
+    if (!runs) return nb::make_tuple(capture.program, exchange.export_all(arguments));
+    if (capture.rebuild.is_none()) return exchange.export_outputs(outputs);
     return capture.rebuild(exchange.export_all(outputs));
   }
 
@@ -254,7 +255,7 @@ void bind_program(nb::module_& module) {
       .def_rw("_last", &Dispatcher::last, nb::arg().none())
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
-             self.p->call(self.h, std::move(args), kwargs, false);
+             return self.p->call(self.h, std::move(args), kwargs, false);
            });
 }
 

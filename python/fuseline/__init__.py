@@ -11,8 +11,11 @@ from fuseline._core import (
     Graph,
     InternalError,
     InvalidProgram,
+    KernelProfile,
     Node,
     PassError,
+    Profile,
+    SourceOperator,
     Type,
     Unsupported,
     Value,
@@ -29,6 +32,7 @@ from fuseline._manager import (
     pass_result_wrapper,
     this_before_that_pass_constraint,
 )
+from fuseline._profile import Report
 from fuseline._program import Program, Stats, capture, compile
 
 __all__ = [
@@ -40,12 +44,16 @@ __all__ = [
     "Hooks",
     "InternalError",
     "InvalidProgram",
+    "KernelProfile",
     "Node",
     "PassBase",
     "PassError",
     "PassManager",
     "PassResult",
+    "Profile",
     "Program",
+    "Report",
+    "SourceOperator",
     "Stats",
     "Type",
     "Unsupported",

@@ -77,6 +77,12 @@ def source_mark(node: fx.Node) -> str:
     return ":".join(own[-1]) if own else ""
 
 
+def module_path(node: fx.Node) -> str:
+    """The innermost module that made the call, as in `layer1.0.conv1`."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1].removeprefix("root.")) if paths and paths[-1].startswith("root.") else ""
+
+
 def in_schema_order(target: Any, args: Any, kwargs: Any) -> list[Any]:
     return [
         args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default_value)
@@ -152,7 +158,7 @@ class Importer:
     def _insert(self, node: fx.Node, kind: str, arguments: Any, examples: Any) -> Node:
         inputs = [self._value(argument) for argument in arguments]
         made = self.graph.insert(kind, inputs, [type_text(example) for example in examples])
-        made.source = source_mark(node)
+        made.source, made.scope = source_mark(node), module_path(node)
         for output in made.outputs:
             output.name = node.name
         if torch.get_default_dtype() != torch.float32:

@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fuseline import passes
-from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, load
+from fuseline import _profile, passes
+from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, Profile, load
+from fuseline._profile import Report
 
 if TYPE_CHECKING:
     from fuseline._capture import Source
@@ -95,6 +96,14 @@ class Program(Dispatcher):
             arena_bytes=sum(stats.arena_bytes for stats in last),
         )
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel of this call. It changes neither the arguments nor any state."""
+        return _profile.profile(self._prepare(args, kwargs), args, kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """A web page with the profile of this call, its fused groups, and what each pass did."""
+        return _profile.explain(self._prepare(args, kwargs), args, kwargs)
+
     # The dispatcher calls the rest.
 
     def _order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -132,7 +141,7 @@ class Program(Dispatcher):
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool) -> Any:
             owner._last, owner._last_regions = None, regions
-            return capture.call(regions, args, kwargs) if runs else None
+            return capture.call(regions, args, kwargs) if runs else regions
 
         return None, call
 

@@ -18,7 +18,7 @@ def _makes_tensors(node: fx.Node) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(node.meta.get("val")))
 
 
-class _Region:
+class Region:
     """Native calls in a row. Its inputs are untyped, so it is compiled for the sizes that come."""
 
     def __init__(
@@ -53,7 +53,7 @@ class _Region:
         )
 
 
-class _Foreign:
+class Foreign:
     def __init__(self, node: fx.Node) -> None:
         self.node, self.inputs = node, node.all_input_nodes
 
@@ -90,11 +90,11 @@ class Regions:
             if node not in fixed
         }
 
-        self._steps: list[_Region | _Foreign] = []
+        self._steps: list[Region | Foreign] = []
         for native, run in itertools.groupby(capture.calls, lambda node: node.meta["native"]):
             calls = list(run)
-            self._steps += [_Region(calls, fixed, compile)] if native else map(_Foreign, calls)
-        self.programs = [step.program for step in self._steps if isinstance(step, _Region)]
+            self._steps += [Region(calls, fixed, compile)] if native else map(Foreign, calls)
+        self.programs = [step.program for step in self._steps if isinstance(step, Region)]
 
         last_use = {node: step for step in self._steps for node in step.inputs}
         returned = set(capture.output.all_input_nodes)
@@ -103,16 +103,20 @@ class Regions:
             for step in self._steps
         ]
 
-    def __call__(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
-        values: dict[fx.Node, Any] = {
-            **self._stored,
-            **dict(zip(self.capture.inputs, tensors, strict=True)),
-        }
+    def start(self, tensors: list[torch.Tensor]) -> dict[fx.Node, Any]:
+        """The values that a call starts from."""
+        return {**self._stored, **dict(zip(self.capture.inputs, tensors, strict=True))}
+
+    def run(self, values: dict[fx.Node, Any], run_step: Callable[[Any, Any], None]) -> None:
         with torch.no_grad():
             for step, spent in zip(self._steps, self._spent, strict=True):
-                step(values)
+                run_step(step, values)
                 for node in spent:
                     del values[node]
+
+    def __call__(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+        values = self.start(tensors)
+        self.run(values, lambda step, values: step(values))
         results: Any = fx.node.map_arg(self.capture.output.args[0], values.__getitem__)
         return tuple(self._detached(result) for result in results)
 

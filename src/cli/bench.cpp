@@ -6,11 +6,6 @@
 
 namespace fuseline::cli {
 
-std::string duration_text(double seconds) {
-  if (seconds < 1e-3) return fmt::format("{:.2f} us", seconds * 1e6);
-  return seconds < 1 ? fmt::format("{:.2f} ms", seconds * 1e3) : fmt::format("{:.2f} s", seconds);
-}
-
 std::string compilation_text(const Stats& stats) {
   return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena",
                      duration_text(stats.compile_seconds), stats.kernels,
@@ -21,6 +16,8 @@ int bench(const BenchRequest& request) {
   const Graph graph = load(request.file);
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
+  // First, since calls may write to their arguments.
+  const Profile profile = request.profile ? program.profile(arguments, request.seconds) : Profile();
   program(arguments);
   fmt::print("{}\n", compilation_text(program.stats()));
 
@@ -38,6 +35,7 @@ int bench(const BenchRequest& request) {
   fmt::print("{} per call (median of {}; fastest {}, 90th percentile {})\n",
              duration_text(times[times.size() / 2]), times.size(), duration_text(times.front()),
              duration_text(times[times.size() * 9 / 10]));
+  if (request.profile) fmt::print("\n{}", profile.str());
   return 0;
 }
 

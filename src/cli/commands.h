@@ -9,6 +9,7 @@
 #include "executor/program.h"
 #include "inspect/hooks.h"
 #include "support/error.h"
+#include "support/units.h"
 
 namespace fuseline::cli {
 
@@ -31,9 +32,6 @@ struct Request {
 /// The arguments that `request` gives, and seeded random ones for the rest.
 std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
 
-/// A duration with a fitting unit.
-std::string duration_text(double seconds);
-
 /// What compiling took and gave, as a line.
 std::string compilation_text(const Stats& stats);
 
@@ -45,8 +43,15 @@ int run(const RunRequest& request);
 
 struct BenchRequest : Request {
   double seconds = 1;
+  bool profile = false;
 };
 int bench(const BenchRequest& request);
+
+struct ExplainRequest : Request {
+  double seconds = kProfileSeconds;
+  std::string output;
+};
+int explain(const ExplainRequest& request);
 
 struct OptRequest : Request {
   std::vector<std::string> passes;  ///< If none: `optimize`, which the later stages run themselves.

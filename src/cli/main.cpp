@@ -73,6 +73,14 @@ int dispatch(int argc, char** argv) {
       add_command(app, "bench", "Compile a graph and time its calls", bench_request);
   bench_command->add_option("--seconds", bench_request.seconds, "How long to measure")
       ->check(CLI::Range(1e-3, 1e6));
+  bench_command->add_flag("--profile", bench_request.profile, "Also time each kernel");
+
+  ExplainRequest explain_request;
+  CLI::App* explain_command = add_command(
+      app, "explain", "Write a web page on a graph's kernels, passes and profile", explain_request);
+  explain_command->add_option("-o,--output", explain_request.output, "The page's file")->required();
+  explain_command->add_option("--seconds", explain_request.seconds, "How long to measure")
+      ->check(CLI::Range(1e-3, 1e6));
 
   OptRequest opt_request;
   add_opt_command(app, opt_request);
@@ -83,6 +91,7 @@ int dispatch(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (*run_command) return run(run_request);
+  if (*explain_command) return explain(explain_request);
   return *bench_command ? bench(bench_request) : opt(opt_request);
 }
 

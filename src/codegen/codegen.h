@@ -35,6 +35,11 @@ std::string generate(const loops::Plan& plan, const Shape& symbols, const Machin
 class LoadedCode {
  public:
   LoadedCode(const loops::Plan& plan, const Shape& symbols, const Machine& machine);
+
+  /// Another entry point to the kernels of `original`, which must outlive it. It calls `listener`
+  /// after each step. The plan's kernels need no bodies.
+  LoadedCode(const LoadedCode& original, const loops::Plan& plan, const Shape& symbols,
+             const Machine& machine, void (*listener)(runtime::Context*));
   ~LoadedCode();
 
   runtime::Entry entry() const { return entry_; }

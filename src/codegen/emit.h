@@ -10,6 +10,7 @@
 namespace fuseline::codegen {
 
 inline constexpr std::string_view kEntryName = "fuseline_entry";
+inline constexpr std::string_view kListenerName = "fuseline_after_step";
 
 /// The name of a kernel that has an object file to itself.
 inline constexpr std::string_view kKernelName = "kernel";
@@ -51,7 +52,9 @@ llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const
 llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
                               std::string_view name);
 
-/// A `runtime::Entry` that runs the steps. It declares the kernels that the module lacks.
-void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols);
+/// A `runtime::Entry` that runs the steps. It declares the kernels that the module lacks. If it
+/// `reports_steps`, it calls `kListenerName` with its context after each.
+void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,
+                bool reports_steps = false);
 
 }  // namespace fuseline::codegen

@@ -86,6 +86,12 @@ class EntryEmitter {
     builder_.SetInsertPoint(next);
   }
 
+  void report_step() {
+    builder_.CreateCall(
+        builder_.module.getOrInsertFunction(kListenerName, procedure({builder_.getPtrTy()})),
+        {entry_->getArg(0)});
+  }
+
   /// Calls gain nothing from optimisation, and there may be thousands.
   void finish() {
     builder_.CreateRet(builder_.getInt32(0));
@@ -153,11 +159,13 @@ llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, con
                    name);
 }
 
-void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
+void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,
+                bool reports_steps) {
   EntryEmitter entry(builder, plan, symbols);
   for (int number = 0; number < std::ssize(plan.steps); ++number) {
     const loops::Step& step = plan.steps[number];
     entry.emit_step(number, step, plan.kernels[step.kernel]);
+    if (reports_steps) entry.report_step();
   }
   entry.finish();
 }

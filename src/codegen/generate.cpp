@@ -112,4 +112,12 @@ std::vector<std::string> generate_separately(const loops::Plan& plan, const Shap
   return objects;
 }
 
+std::string generate_reporting_entry(const loops::Plan& plan, const Shape& symbols,
+                                     const Machine& machine) {
+  const ForkGuard guard;
+  TranslationUnit unit(machine);
+  emit_entry(unit.builder(), plan, symbols, /*reports_steps=*/true);
+  return unit.translate(Format::kObject);
+}
+
 }  // namespace fuseline::codegen

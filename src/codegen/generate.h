@@ -12,4 +12,8 @@ namespace fuseline::codegen {
 std::vector<std::string> generate_separately(const loops::Plan& plan, const Shape& symbols,
                                              const Machine& machine);
 
+/// An object file for an entry point that reports its steps.
+std::string generate_reporting_entry(const loops::Plan& plan, const Shape& symbols,
+                                     const Machine& machine);
+
 }  // namespace fuseline::codegen

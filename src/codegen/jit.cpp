@@ -92,21 +92,31 @@ struct LoadedCode::Memory : llvm::RTDyldMemoryManager {
   }
 
   uint64_t getSymbolAddress(const std::string& name) override {
-    const auto found = kernels.find(name);
-    return found == kernels.end() ? library_function(name) : address_of(found->second);
+    const auto found = callees.find(name);
+    return found == callees.end() ? library_function(name) : address_of(found->second);
   }
 
   llvm::sys::OwningMemoryBlock block;
   size_t used = 0;
-  std::map<std::string, void*> kernels;  ///< By the names that the entry point calls.
+  std::map<std::string, void*> callees;  ///< What the entry point calls, by name.
 };
 
 LoadedCode::LoadedCode(const loops::Plan& plan, const Shape& symbols, const Machine& machine) {
   const std::vector<std::string> objects = generate_separately(plan, symbols, machine);
   memory_ = std::make_unique<Memory>(objects);
   for (size_t index = 0; index < plan.kernels.size(); ++index)
-    memory_->kernels[kernel_name(index)] = memory_->load(objects[index], kKernelName);
+    memory_->callees[kernel_name(index)] = memory_->load(objects[index], kKernelName);
   entry_ = reinterpret_cast<runtime::Entry>(memory_->load(objects.back(), kEntryName));
+  memory_->make_executable();
+}
+
+LoadedCode::LoadedCode(const LoadedCode& original, const loops::Plan& plan, const Shape& symbols,
+                       const Machine& machine, void (*listener)(runtime::Context*)) {
+  const std::string object = generate_reporting_entry(plan, symbols, machine);
+  memory_ = std::make_unique<Memory>(std::vector{object});
+  memory_->callees = original.memory_->callees;
+  memory_->callees[std::string(kListenerName)] = reinterpret_cast<void*>(listener);
+  entry_ = reinterpret_cast<runtime::Entry>(memory_->load(object, kEntryName));
   memory_->make_executable();
 }
 

@@ -1,6 +1,7 @@
 #include "executor/executable.h"
 
 #include "ops/seed.h"
+#include "passes/origin.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -17,7 +18,7 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
   int place = 0;
   for (size_t index = 0; index < arguments.size(); ++index)
     find_changes(signature().patterns()[index], lowering_.inputs[index], place);
-  lowering_.plan.kernels.clear();
+  for (loops::Kernel& kernel : lowering_.plan.kernels) kernel.body = decltype(kernel.body)();
 }
 
 void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
@@ -36,7 +37,7 @@ void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
 
 void Executable::report_failure(int step, const runtime::Context& context) const {
   const loops::Check& check = lowering_.plan.steps[step].checks[context.failed_check];
-  fail<ExecutionError>("{}: {}{}", check.operation,
+  fail<ExecutionError>("{}: {}{}", Origin::parse(check.operation).operation,
                        check.is_index ? index_error(context.failed_value, context.failed_bound)
                                       : std::string(kZeroDivisionError),
                        check.whereabouts);

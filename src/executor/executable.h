@@ -27,6 +27,10 @@ class Executable {
   std::vector<Datum> run(Binding& binding, int threads, BufferPool& arenas,
                          const ChangeListener& listener) const;
 
+  /// Times each step of a call that the signature has matched, for about `seconds`. What the call
+  /// writes, it writes to copies.
+  Profile profile(Binding binding, const codegen::Machine& machine, double seconds) const;
+
  private:
   struct Output {
     DType dtype;

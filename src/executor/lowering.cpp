@@ -24,16 +24,23 @@ void specialize(Graph& graph, const std::vector<Arg>& patterns) {
 }  // namespace
 
 Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
-                   const loops::Target& target)
+                   const loops::Target& target, const passes::Watcher& watcher)
     : signature(source, arguments, decomposer), optimized(source.clone()) {
   specialize(optimized, signature.patterns());
-  passes::optimize(optimized);
+  if (watcher) watcher(optimized, {"specialize", true, 0});
+  passes::optimize_watched(optimized, watcher);
   require_compilable(optimized);
 
   inputs = mapped(signature.patterns(), [](const Arg& pattern) { return pattern.detached(); });
-  results = decomposer.run(optimized, inputs);
-  passes::cse(decomposer.primitives);
-  passes::dce(decomposer.primitives);
+  const auto run = [&](const char* name, const std::function<bool(Graph&)>& pass) {
+    return passes::run_watched(name, pass, decomposer.primitives, watcher);
+  };
+  run("decompose", [&](Graph&) {
+    results = decomposer.run(optimized, inputs);
+    return true;
+  });
+  run("cse", passes::cse);
+  run("dce", passes::dce);
 
   plan = loops::make_plan(decomposer.primitives, target);
   signature.pin_floats(decomposer.pinned_floats());

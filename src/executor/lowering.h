@@ -4,12 +4,14 @@
 
 #include "executor/signature.h"
 #include "loops/plan.h"
+#include "passes/watcher.h"
 
 namespace fuseline {
 
 /// A graph's way down to a plan, for one call and all others of its signature.
 struct Lowering {
-  Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target);
+  Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target,
+           const passes::Watcher& watcher = {});
 
   Decomposer decomposer;  ///< Holds the graph of primitives.
   Signature signature;

@@ -126,6 +126,19 @@ Stats Program::stats() const {
           state_->compile_seconds};
 }
 
+Profile Program::profile(const std::vector<Datum>& arguments, double seconds) const {
+  return state_->with_plan(arguments, [&](const Executable& executable, const Binding& binding) {
+    return executable.profile(binding, state_->machine, seconds);
+  });
+}
+
+void Program::replay_passes(const std::vector<Datum>& arguments,
+                            const passes::Watcher& watcher) const {
+  const Graph& source = state_->source;
+  const Lowering replayed(source, conform_arguments(source, arguments), state_->machine.target,
+                          watcher);
+}
+
 Program compile(const Graph& graph, const std::vector<Datum>& example_inputs,
                 const Options& options) {
   Program program(graph, options);

@@ -5,7 +5,9 @@
 #include <optional>
 #include <vector>
 
+#include "executor/profile.h"
 #include "ir/graph.h"
+#include "passes/watcher.h"
 
 namespace fuseline {
 
@@ -51,6 +53,13 @@ class Program {
   /// The optimised graph of the last call; before any, the graph as given.
   Graph graph() const;
   Stats stats() const;
+
+  /// Times each kernel of this call, for about `seconds` in all. The arguments, the program's state
+  /// and the sequence of random numbers stay as they are.
+  Profile profile(const std::vector<Datum>& arguments, double seconds = kProfileSeconds) const;
+
+  /// Runs the compiler's passes for this call once more, on a copy of the graph.
+  void replay_passes(const std::vector<Datum>& arguments, const passes::Watcher& watcher) const;
 
  private:
   struct State;

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "ops/operator.h"
+#include "passes/origin.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
 
@@ -69,12 +70,14 @@ Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& 
   Node* node = primitives.body().append(primitives.create(primitive.node_kind(), inputs, {type}));
   node->attributes = primitive.attributes();
 
-  // What can fail at run time keeps what the message will need.
+  // What can fail at run time also keeps the arguments, which the message will need.
   const bool has_indices =
       primitive.kind == Kind::kGather || (primitive.kind == Kind::kWrite && inputs.size() > 2);
-  if (has_indices || can_fail(primitive.op, dtype_of(*node->output()))) {
+  const bool may_fail = has_indices || can_fail(primitive.op, dtype_of(*node->output()));
+  if (current_) {
+    const std::string arguments = may_fail ? Arg::tuple(current_inputs_).str() : "";
     node->source = current_->source;
-    node->source.scope = current_->kind + Arg::tuple(current_inputs_).str();
+    node->source.scope = Origin{current_place_, current_->kind + arguments}.str();
   }
   return node;
 }
@@ -182,6 +185,7 @@ std::vector<Arg> Decomposer::run(const Graph& graph, const std::vector<Arg>& arg
   define(graph.inputs(), arguments);
   for (const Node* node : graph.nodes()) {
     current_ = node;
+    ++current_place_;
     current_inputs_ = mapped(node->inputs(), read);
     define(node->outputs(), invoke(*this, *node, current_inputs_));
   }

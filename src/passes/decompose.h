@@ -72,6 +72,7 @@ class Decomposer : public Tracer {
   std::map<const Value*, int> places_;
   std::optional<Sym> seed_;
   const Node* current_ = nullptr;
+  int current_place_ = -1;
   std::vector<Arg> current_inputs_;
   int floats_ = 0;
   uint64_t pinned_ = 0;

@@ -3,19 +3,16 @@
 #include <charconv>
 
 #include "passes/passes.h"
+#include "passes/watcher.h"
 
 namespace fuseline::passes {
 namespace {
 
-bool simplify(Graph& graph) {
-  static const PassManager<Graph> manager{
-      .passes = {named("infer_types"), named("fold_constants"), named("cse"), named("dce")}};
-  try {
-    return manager.run(graph);
-  } catch (const PassError& error) {
-    // To its caller `optimize` is one pass, whose errors are about the program and keep their type.
-    std::rethrow_exception(error.cause);
-  }
+bool simplify(Graph& graph, const Watcher& watcher) {
+  bool changed = false;
+  for (const char* name : {"infer_types", "fold_constants", "cse", "dce"})
+    changed |= run_watched(name, named(name).run, graph, watcher);
+  return changed;
 }
 
 constexpr std::string_view kRemoveOutput = "remove_output=";
@@ -47,12 +44,23 @@ constexpr Entry kPasses[] = {
 
 }  // namespace
 
-bool optimize(Graph& graph) {
-  const bool changed = simplify(graph);
-  if (!move_across_cat(graph)) return changed;
+bool run_watched(std::string name, const std::function<bool(Graph&)>& pass, Graph& graph,
+                 const Watcher& watcher) {
+  const auto start = std::chrono::steady_clock::now();
+  const bool changed = pass(graph);
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  if (watcher) watcher(graph, {std::move(name), changed, time.count()});
+  return changed;
+}
+
+bool optimize(Graph& graph) { return optimize_watched(graph, {}); }
+
+bool optimize_watched(Graph& graph, const Watcher& watcher) {
+  const bool changed = simplify(graph, watcher);
+  if (!run_watched("move_across_cat", move_across_cat, graph, watcher)) return changed;
 
   // The moved operators need types, and may now meet constants and each other.
-  simplify(graph);
+  simplify(graph, watcher);
   return true;
 }
 

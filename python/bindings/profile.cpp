@@ -1,0 +1,102 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <unordered_map>
+
+#include "bindings.h"
+#include "exchange.h"
+#include "inspect/report.h"
+#include "inspect/report_parts.h"
+#include "support/files.h"
+
+namespace fuseline::python {
+namespace {
+
+/// A graph's text may hold bytes that are not UTF-8.
+nb::object decoded(const std::string& text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+/// Calls `use` on the imported arguments, without the GIL.
+template <class Use>
+auto with_arguments(const nb::tuple& objects, Use use) {
+  Exchange exchange;
+  const std::vector<Datum> arguments = exchange.import_all(objects);
+  const nb::gil_scoped_release release;
+  return use(arguments);
+}
+
+/// Each region has a graph of its own, whose values have the names that they have in `whole`.
+nb::object explain_regions(const GraphHandle& whole, Profile profile,
+                           const std::vector<PassHistory>& regions) {
+  const std::vector<Node*> nodes = whole.graph->nodes();
+  std::unordered_map<std::string, int> places;
+  for (int place = 0; place < std::ssize(nodes); ++place) {
+    for (const Value* output : nodes[place]->outputs()) places.try_emplace(output->name, place);
+  }
+  places.erase("");
+  for (KernelProfile& kernel : profile.kernels) {
+    for (SourceOperator& op : kernel.operators)
+      op.place = places.contains(op.result) ? places[op.result] : -1;
+  }
+  return decoded(report::page("", *whole.graph, profile, regions));
+}
+
+}  // namespace
+
+void bind_profile(nb::module_& module) {
+  nb::class_<SourceOperator>(module, "SourceOperator", "An operator, and where it came from.")
+      .def(nb::init<std::string, std::string, std::string, std::string>())
+      .def_ro("kind", &SourceOperator::kind)
+      .def_ro("result", &SourceOperator::result)
+      .def_prop_ro("scope", [](const SourceOperator& self) { return decoded(self.scope); })
+      .def_prop_ro("source", [](const SourceOperator& self) { return decoded(self.source); })
+      .def("__repr__", [](const SourceOperator& self) { return "<" + self.kind + ">"; });
+
+  nb::class_<KernelProfile>(module, "KernelProfile", "One launch of a kernel.")
+      .def("__init__",
+           [](KernelProfile* self, const SourceOperator& foreign, double seconds) {
+             new (self) KernelProfile{kForeignSchedule, {foreign}, seconds};
+           })
+      .def_ro("schedule", &KernelProfile::schedule)
+      .def_ro("operators", &KernelProfile::operators)
+      .def_ro("seconds", &KernelProfile::seconds)
+      .def_ro("operations", &KernelProfile::operations)
+      .def_ro("bytes", &KernelProfile::bytes)
+      .def_prop_ro("gflops", &KernelProfile::gflops)
+      .def_prop_ro("gigabytes_per_second", &KernelProfile::gigabytes_per_second)
+      .def("__repr__", [](const KernelProfile& self) {
+        return "<" + self.schedule + ": " + self.operators_text() + ">";
+      });
+
+  nb::class_<Profile>(module, "Profile", "The kernels of a call. It prints as a table.")
+      .def(nb::init<std::vector<KernelProfile>>())
+      .def_ro("kernels", &Profile::kernels)
+      .def_prop_ro("seconds", &Profile::seconds)
+      .def("__repr__", [](const Profile& self) { return decoded(self.str()); });
+
+  nb::class_<PassHistory>(module, "PassHistory")
+      .def("__init__", [](PassHistory* self, const Program& program, const nb::tuple& objects) {
+        with_arguments(objects, [&](const std::vector<Datum>& arguments) {
+          new (self) PassHistory(program, arguments);
+        });
+      });
+
+  module.attr("PROFILE_SECONDS") = kProfileSeconds;
+  module.def("profile", [](const Program& program, const nb::tuple& objects, double seconds) {
+    return with_arguments(objects, [&](const std::vector<Datum>& arguments) {
+      return program.profile(arguments, seconds);
+    });
+  });
+  module.def("explain", [](const Program& program, const nb::tuple& objects) {
+    return decoded(with_arguments(
+        objects, [&](const std::vector<Datum>& arguments) { return explain(program, arguments); }));
+  });
+  module.def("explain_regions", explain_regions);
+  module.def("write_file", [](const std::filesystem::path& path, const std::string& text) {
+    PendingFile(path, {text}).commit();
+  });
+}
+
+}  // namespace fuseline::python

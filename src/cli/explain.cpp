@@ -1,0 +1,20 @@
+#include <filesystem>
+
+#include "cli/commands.h"
+#include "formats/graph_file.h"
+#include "inspect/report.h"
+#include "support/files.h"
+
+namespace fuseline::cli {
+
+int explain(const ExplainRequest& request) {
+  const Graph graph = load(request.file);
+  const Program program(graph, request.options);
+  const std::string page =
+      fuseline::explain(program, gather_arguments(graph, request),
+                        std::filesystem::path(request.file).filename(), request.seconds);
+  PendingFile(request.output, {page}).commit();
+  return 0;
+}
+
+}  // namespace fuseline::cli

@@ -1,0 +1,155 @@
+// A profile runs the plan's own kernels through a second entry point, which reads the clock after
+// each. So the entry point of ordinary calls has no trace of it.
+
+#include <chrono>
+#include <cstring>
+#include <set>
+
+#include "executor/executable.h"
+#include "passes/origin.h"
+#include "support/ranges.h"
+
+namespace fuseline {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kFewestCalls = 3;
+constexpr size_t kMostCalls = 10'000;
+
+struct TimedContext : runtime::Context {
+  Clock::time_point* next_mark = nullptr;
+};
+
+void mark_time(runtime::Context* context) {
+  *static_cast<TimedContext*>(context)->next_mark++ = Clock::now();
+}
+
+/// The inputs and constants that a graph of primitives writes.
+std::set<const Value*> written_memory(const Graph& primitives) {
+  const std::string write = Primitive{Primitive::Kind::kWrite}.node_kind();
+  std::set<const Value*> written;
+  for (const Node* node : primitives.nodes()) {
+    if (node->kind != write) continue;
+    const Value* target = node->inputs()[0];
+    written.insert(target->node()->kind == kView ? target->node()->inputs()[0] : target);
+  }
+  return written;
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto starts_within = [](const Tensor& inner, const Tensor& outer) {
+    return reinterpret_cast<uintptr_t>(inner.data()) - reinterpret_cast<uintptr_t>(outer.data()) <
+           static_cast<uintptr_t>(outer.span() * size_of(outer.dtype()));
+  };
+  return starts_within(a, b) || starts_within(b, a);
+}
+
+/// Stands in for memory that a call writes.
+class Copies {
+ public:
+  void* of(const Tensor& original) {
+    return pairs_.emplace_back(original, original.clone()).second.data();
+  }
+
+  /// Every call starts from the same contents; a position that counts calls would soon be invalid.
+  void restore() const {
+    for (const auto& [original, copy] : pairs_)
+      std::memcpy(copy.data(), original.data(), copy.span() * size_of(copy.dtype()));
+  }
+
+ private:
+  std::vector<std::pair<Tensor, Tensor>> pairs_;
+};
+
+std::vector<SourceOperator> operators_of(const loops::Work& work, const std::vector<Node*>& nodes) {
+  std::set<int> places;
+  for (const Node* primitive : work.nodes) {
+    // Equal literals are merged, so one may come from an operator far away.
+    const bool is_literal = primitive->kind == Primitive{Primitive::Kind::kLiteral}.node_kind();
+    if (!is_literal || work.nodes.size() == 1)
+      places.insert(Origin::parse(primitive->source.scope).place);
+  }
+  places.erase(-1);
+
+  return mapped(places, [&](int place) {
+    const Node& node = *nodes[place];
+    const auto& [mark, scope, line] = node.source;
+    return SourceOperator{node.kind, node.outputs().empty() ? "" : node.output()->name, scope,
+                          mark.empty() && line > 0 ? fmt::format("line {}", line) : mark, place};
+  });
+}
+
+double median(std::vector<float>& samples) {
+  const auto middle = samples.begin() + std::ssize(samples) / 2;
+  std::ranges::nth_element(samples, middle);
+  return *middle;
+}
+
+}  // namespace
+
+Profile Executable::profile(Binding binding, const codegen::Machine& machine,
+                            double seconds) const {
+  const loops::Plan& plan = lowering_.plan;
+  const Graph& primitives = lowering_.decomposer.primitives;
+  const auto evaluate = [&](const IntExpr& size) { return signature().evaluate(size, binding); };
+
+  int64_t seed = 0;
+  if (lowering_.decomposer.needs_seed()) binding.arguments.push_back(&seed);
+  const auto outputs = mapped(outputs_, [&](const Output& output) {
+    std::shared_ptr<void> block = allocate_elements(output.dtype, evaluate(output.elements));
+    binding.arguments.push_back(block.get());
+    return block;
+  });
+  const std::shared_ptr<void> arena = allocate_elements(DType::kUInt8, arena_bytes(binding));
+
+  Copies copies;
+  const std::set<const Value*> written = written_memory(primitives);
+  for (size_t index = 0; index < primitives.inputs().size(); ++index) {
+    const Value& input = *primitives.inputs()[index];
+    if (!written.contains(&input)) continue;
+    const Layout layout = layout_of(input);
+    binding.arguments[index] =
+        copies.of({dtype_of(input), mapped(layout.sizes, evaluate),
+                   mapped(layout.strides, evaluate), binding.arguments[index]});
+  }
+  const std::vector<void*> constants = mapped(plan.constants, [&](const Tensor& constant) {
+    const bool is_state = any_of(written, [&](const Value* value) {
+      return value->constant() && overlap(value->constant()->as<Tensor>(), constant);
+    });
+    return is_state ? copies.of(constant) : constant.data();
+  });
+
+  const codegen::LoadedCode timed(code_, plan, signature().symbols(), machine, mark_time);
+  std::vector<Clock::time_point> marks(plan.steps.size() + 1);
+  const auto call = [&] {
+    copies.restore();
+    TimedContext context{
+        {.arena = arena.get(), .constants = constants.data(), .threads = machine.target.threads},
+        marks.data()};
+    mark_time(&context);
+    const int32_t status = timed.entry()(&context, binding.arguments.data(), binding.sizes.data());
+    if (status != 0) report_failure(status - 1, context);
+  };
+
+  call();  // It meets cold caches and fresh pages.
+  std::vector<std::vector<float>> samples(plan.steps.size());
+  const auto end = Clock::now() + std::chrono::duration<double>(seconds);
+  for (size_t calls = 0; calls < kFewestCalls || (calls < kMostCalls && marks.back() < end);
+       ++calls) {
+    call();
+    for (size_t step = 0; step < samples.size(); ++step)
+      samples[step].push_back(std::chrono::duration<float>(marks[step + 1] - marks[step]).count());
+  }
+
+  Profile profile{.graph = std::make_shared<Graph>(graph().clone())};
+  const std::vector<Node*> nodes = graph().nodes();
+  for (size_t step = 0; step < samples.size(); ++step) {
+    const loops::Work& work = plan.steps[step].work;
+    profile.kernels.push_back({work.schedule, operators_of(work, nodes), median(samples[step]),
+                               evaluate(work.operations), evaluate(work.bytes)});
+  }
+  return profile;
+}
+
+}  // namespace fuseline
