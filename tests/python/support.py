@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -72,6 +73,24 @@ def check_compiled(graph, *inputs):
     program = fuseline.compile(graph)
     assert_same(program(*inputs), fuseline.interpret(graph, *inputs), inputs)
     return program
+
+
+def run_python(code, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=environment,
+        check=True,
+        timeout=120,
+        capture_output=True,
+        text=True,
+    ).stdout
+
+
+def command(*words, status=0):
+    done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    return done.stdout if status == 0 else done.stderr
 
 
 def cases(table):
