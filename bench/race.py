@@ -1,6 +1,6 @@
 """Times Fuseline beside its peers, in turns within one process, and prints a table.
 
-usage: race.py GROUP|NAME ... [--engines eager,fuseline] [--threads 2]
+usage: race.py GROUP|NAME ... [--engines eager,fuseline] [--threads 2] [--batch 1]
 """
 
 import argparse
@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("which", nargs="+", choices=[*workloads.GROUPS, *workloads.WORKLOADS])
     parser.add_argument("--engines", default=list(ENGINES), type=lambda text: text.split(","))
     parser.add_argument("--threads", default=2, type=int)
+    parser.add_argument("--batch", default=1, type=int)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
@@ -116,7 +117,7 @@ def main() -> None:
             if name not in args.which and group not in args.which:
                 continue
             os.environ["FUSELINE_CACHE_DIR"] = f"{scratch}/kernels of {name}"
-            setup = Setup(*workloads.build(name), args.threads, scratch)
+            setup = Setup(*workloads.build(name, args.batch), args.threads, scratch)
             entries = race(name, setup, args.engines)
             leads.setdefault(group, []).append(lead(entries))
             times = [

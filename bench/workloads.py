@@ -2,9 +2,11 @@
 
 Each entry of WORKLOADS builds a module in eval mode and one tuple of inputs. Weights are
 random and seeded, so nothing is downloaded. Groups: `fused` (element-wise and reduction
-chains), `small` (a call takes microseconds) and `models` (whole networks, batch 1, fp32).
+chains), `small` (a call takes microseconds), `models` (whole networks, batch 1, fp32) and
+`others` (networks of other families).
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Case = tuple[nn.Module, tuple[Tensor, ...]]
-GROUPS = ("fused", "small", "models")
+GROUPS = ("fused", "small", "models", "others")
 WORKLOADS: dict[str, tuple[str, Callable[[], Case]]] = {}
 
 
@@ -24,10 +26,11 @@ def workload(group: str) -> Callable[[Callable[[], Case]], Callable[[], Case]]:
     return register
 
 
-def build(name: str) -> Case:
+def build(name: str, batch: int = 1) -> Case:
+    """A `batch` repeats the inputs of a network along their first dimension."""
     torch.manual_seed(0)
     module, inputs = WORKLOADS[name][1]()
-    return module.eval().requires_grad_(False), inputs
+    return module.eval().requires_grad_(False), tuple(torch.cat([x] * batch) for x in inputs)
 
 
 class Function(nn.Module):
@@ -211,3 +214,50 @@ def vit_base() -> Case:
 
     model = FirstOutput(ViTModel(ViTConfig(), add_pooling_layer=False), "pixel_values")
     return model, (torch.randn(1, 3, 224, 224),)
+
+
+def add_other(name: str, make: Callable[[], Case]) -> None:
+    WORKLOADS[name] = ("others", make)
+
+
+def from_timm(name: str) -> Case:
+    import timm
+
+    return with_trained_statistics(timm.create_model(name), torch.randn(1, 3, 224, 224))
+
+
+for _name in ("efficientnet_b0", "densenet121", "convnext_tiny", "resnext50_32x4d", "googlenet"):
+    add_other(_name, functools.partial(vision, _name))
+for _name in ("mobilenetv3_large_100", "swin_tiny_patch4_window7_224"):
+    add_other(_name.partition("_")[0], functools.partial(from_timm, _name))
+
+
+@workload("others")
+def llama() -> Case:
+    from transformers import LlamaConfig, LlamaModel
+
+    config = LlamaConfig(
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=8,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        use_cache=False,
+    )
+    return FirstOutput(LlamaModel(config), "input_ids"), (torch.randint(0, 30000, (1, 256)),)
+
+
+@workload("others")
+def t5_encoder() -> Case:
+    from transformers import T5Config, T5EncoderModel
+
+    model = FirstOutput(T5EncoderModel(T5Config()), "input_ids")
+    return model, (torch.randint(0, 30000, (1, 64)),)
+
+
+@workload("others")
+def whisper_encoder() -> Case:
+    from transformers import WhisperConfig, WhisperModel
+
+    model = FirstOutput(WhisperModel(WhisperConfig()).encoder, "input_features")
+    return model, (torch.randn(1, 80, 3000),)
