@@ -146,15 +146,30 @@ class KernelEmitter {
       case Kind::kLet:
         return indices_.bind(instruction.index, operands.empty() ? indices_.emit(instruction.start)
                                                                  : value(operands[0]));
+      case Kind::kWhen: return emit_branch(instruction);
       case Kind::kCheck: return emit_check(instruction);
       case Kind::kPrefetch:
-        // For reading, into L2, as data.
-        builder_.CreateIntrinsic(llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
-                                 {access(instruction, nullptr).pointer, builder_.getInt32(0),
-                                  builder_.getInt32(2), builder_.getInt32(1)});
+        // Into L2, as data.
+        builder_.CreateIntrinsic(
+            llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
+            {access(instruction, nullptr).pointer, builder_.getInt32(instruction.literal.bits()),
+             builder_.getInt32(2), builder_.getInt32(1)});
         return;
       default: return emit_loop(instruction);
     }
+  }
+
+  void emit_branch(const Instruction& instruction) {
+    llvm::BasicBlock* taken = builder_.new_block();
+    llvm::BasicBlock* after = builder_.new_block();
+    builder_.CreateCondBr(
+        builder_.CreateICmpSGT(indices_.emit(instruction.index), builder_.getInt64(0)), taken,
+        after);
+    builder_.SetInsertPoint(taken);
+    emit_block();
+    builder_.CreateBr(after);
+    after->moveAfter(builder_.GetInsertBlock());
+    builder_.SetInsertPoint(after);
   }
 
   void emit_loop(const Instruction& instruction) {

@@ -14,6 +14,7 @@ using Kind = Expr::Kind;
 /// About 2 µs: handing less to another core costs more than it saves.
 constexpr int64_t kLeastTaskCycles = 8000;
 constexpr int kMemoryCost = 2;
+constexpr int64_t kLeastPrefetchedElements = 1 << 15;
 
 /// Each task stages its own copy, which pays only if many rows read it.
 constexpr int64_t kLeastSharingRows = 64;
@@ -305,6 +306,23 @@ void Emitter::finish_block(Scope scope, const Strip& sums, const Span& rows, con
   serial(scope, rows, [&](Scope& row) {
     hoist(row, stored_values(), {columns.axis});
     vectorized(row, columns, lanes, wide, [&](Scope& step) { store_results(step); });
+  });
+}
+
+void Emitter::prefetch_block(const Scope& scope, const Span& rows, const Span& columns) {
+  if (estimate(count_points(nest.axes)) < kLeastPrefetchedElements) return;
+  serial(scope, rows, [&](Scope& row) {
+    const auto fetch = [&](int buffer, const IntExpr& address, bool for_writing) {
+      if (!address.depends_on(rows.axis) || address.stride_along(columns.axis) != IntExpr(1))
+        return;
+      const int64_t step = kCacheLine / size_of(buffers[buffer].dtype);
+      for (int64_t column = 0; column < columns.length.range().high; column += step)
+        builder.prefetch(memory_of(buffer), row.at(columns, column).resolve(address), for_writing);
+    };
+    for (const Store& store : nest.stores) fetch(store.buffer, store.address, true);
+    for (const Expr& expr : nest.exprs) {
+      if (expr.kind == Kind::kLoad && expr.operands.empty()) fetch(expr.buffer, expr.index, false);
+    }
   });
 }
 

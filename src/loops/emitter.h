@@ -92,6 +92,9 @@ class Emitter {
   void finish_block(Scope scope, const Strip& sums, const Span& rows, const Span& columns,
                     int lanes);
 
+  /// Fetches what `finish_block` will read and write for these rows, unless all of it is small.
+  void prefetch_block(const Scope& scope, const Span& rows, const Span& columns);
+
   /// Memory for a new constant of the plan, and for one of `count` zeros.
   int constant(const Tensor& tensor);
   int zeros(DType dtype, int64_t count);

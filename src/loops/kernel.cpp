@@ -40,13 +40,15 @@ std::string statement(const Instruction& instruction) {
                                       bound.size.str(), instruction.fallback);
                  },
                  "");
-    case Kind::kPrefetch: return "prefetch " + place;
+    case Kind::kPrefetch:
+      return (instruction.literal.integer() != 0 ? "claim " : "prefetch ") + place;
     case Kind::kVariable: return "variable " + operands;
     case Kind::kGet: return "get " + operands;
     case Kind::kSet: return "set " + operands;
     case Kind::kCheck:
       return fmt::format("check {} {} within {}", instruction.memory, operands, index);
     case Kind::kLoop: return fmt::format("for {} < {} {{", index, instruction.index.extent().str());
+    case Kind::kWhen: return fmt::format("if {} > 0 {{", index);
     case Kind::kLet:
       return fmt::format("{} = {}", index, operands.empty() ? instruction.start.str() : operands);
     case Kind::kItems:
@@ -79,7 +81,8 @@ std::string Kernel::str() const {
       text += fmt::format("{} : {}x{} = ", name(result), name_of(result.dtype), result.lanes);
     }
     text += statement(instruction) + "\n";
-    depth += instruction.kind == Kind::kLoop || instruction.kind == Kind::kItems;
+    depth += instruction.kind == Kind::kLoop || instruction.kind == Kind::kWhen ||
+             instruction.kind == Kind::kItems;
   }
   return text;
 }
@@ -184,8 +187,9 @@ Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds
   return {strip.memory, 0, strip.stride, emit(std::move(pointer), DType::kInt64, 1)};
 }
 
-void KernelBuilder::prefetch(int memory, const IntExpr& address) {
-  kernel.body.push_back({.kind = Kind::kPrefetch, .memory = memory, .index = address});
+void KernelBuilder::prefetch(int memory, const IntExpr& address, bool for_writing) {
+  kernel.body.push_back(
+      {.kind = Kind::kPrefetch, .literal = for_writing, .memory = memory, .index = address});
 }
 
 Register KernelBuilder::variable(const Scalar& initial, int lanes) {
@@ -228,7 +232,11 @@ IntExpr KernelBuilder::let(const Register& value, const IntExpr& extent) {
 }
 
 void KernelBuilder::when(const IntExpr& count, const std::function<void()>& body) {
-  loop(min(count, 1), [&](const IntExpr&) { body(); });
+  if (provably_at_most(1, count)) return body();
+  if (provably_at_most(count, 0)) return;
+  kernel.body.push_back({.kind = Kind::kWhen, .index = count});
+  body();
+  kernel.body.push_back({Kind::kEnd});
 }
 
 void KernelBuilder::nest(Kind kind, const IntExpr& extent, const IntExpr& start,
@@ -241,7 +249,8 @@ void KernelBuilder::nest(Kind kind, const IntExpr& extent, const IntExpr& start,
 
 void KernelBuilder::loop(const IntExpr& extent, const LoopBody& body) {
   if (extent == 1) return body(0);
-  if (extent.range().high > 0) nest(Kind::kLoop, extent, 0, body);
+  if (extent.range().high <= 1) return when(extent, [&] { body(0); });
+  nest(Kind::kLoop, extent, 0, body);
 }
 
 void KernelBuilder::items(const IntExpr& count, const LoopBody& body) {

@@ -53,12 +53,14 @@ struct Instruction {
     kLoad,      ///< `memory[index]`, moved by the operand if there is one.
     kStore,     ///< The first operand to `memory[index]`, moved by the second if there is one.
     kPointer,   ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
-    kPrefetch,  ///< `memory[index]` will be read, if it exists.
+    kPrefetch,  ///< `memory[index]` will be read, or written if `literal` is true; it need not
+                ///< exist.
     kVariable,  ///< A mutable register, which starts as the operand.
     kGet,
     kSet,
     kCheck,  ///< Fails the call with the second operand and `index` where the first is true.
     kLoop,   ///< Runs over the variable `index`, up to the matching `kEnd`.
+    kWhen,   ///< Runs up to the matching `kEnd` if `index` is positive.
     kLet,    ///< Gives the variable `index` the value of the operand, or else `start`.
     kItems,  ///< A loop over those of the items `start + index` that this task has.
     kEnd,
@@ -128,7 +130,7 @@ class KernelBuilder {
   /// its address is computed here, once.
   Strip anchor(const Strip& strip, const std::vector<Bound>& bounds = {}, int fallback = -1);
 
-  void prefetch(int memory, const IntExpr& address);
+  void prefetch(int memory, const IntExpr& address, bool for_writing = false);
 
   Register variable(const Scalar& initial, int lanes);
   Register get(const Register& variable);

@@ -80,8 +80,9 @@ struct Contraction {
 
 /// Makes a contraction a convolution. Its rows are the images and then the outputs along each
 /// slide, and its depth is the taps of each slide and then the channels. The left address is in
-/// terms of `image`, `channel` and the slides' positions; if it is depthwise, the column is the
-/// channel.
+/// terms of `image`, `channel` and the slides' positions. If it is depthwise, its groups are small
+/// and have as many filters as channels; then the columns are all filters, and the address has the
+/// column for `channel`.
 struct Convolution {
   struct Slide {
     IntExpr position;  ///< A variable over the input.

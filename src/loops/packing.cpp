@@ -5,6 +5,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "loops/tile.h"
 #include "loops/winograd.h"
 #include "runtime/runtime.h"
 #include "support/ranges.h"
@@ -17,7 +18,8 @@ constexpr int64_t kStreams = 8;
 
 /// Channels that are transformed together, on the stack.
 constexpr int64_t kChunkChannels = 32;
-constexpr int64_t kMaxWinogradWidth = 64;
+constexpr int64_t kMaxWinogradWidth =
+    int64_t{Tile::kMaxVectors} * kAvx512.vector_bytes / sizeof(float);
 
 constexpr int64_t kLeastTaskElements = 1 << 15;
 

@@ -95,13 +95,17 @@ Strip PanelProduct::right_block(const Scope& scope, const Span& layers, const Sp
     // Whole tiles are written, so only vectors that lie wholly past the last column need zeros.
     builder_.when(width - tile_.lanes + 1 - columns.length,
                   [&] { fill_with_zeros(builder_, tile_, panel, layers.length); });
-    builder_.loop(ceil_div(layers.length, tile_.lanes), [&](const IntExpr& index) {
-      const IntExpr k = index * tile_.lanes;
-      const IntExpr count = floor_mod(layers.length, tile_.lanes) == 0
-                                ? tile_.lanes
-                                : min(tile_.lanes, layers.length - k);
-      copy_transposed(builder_, {source, corner + k, across}, {panel.memory, k * width, width},
-                      columns.length, count, tile_.lanes);
+    const auto for_each_tile = [&](const IntExpr& all, const auto& body) {
+      const int lanes = tile_.lanes;
+      builder_.loop(ceil_div(all, lanes), [&](const IntExpr& index) {
+        body(index * lanes, floor_mod(all, lanes) == 0 ? lanes : min(lanes, all - index * lanes));
+      });
+    };
+    for_each_tile(columns.length, [&](const IntExpr& first, const IntExpr& count) {
+      for_each_tile(layers.length, [&](const IntExpr& k, const IntExpr& length) {
+        copy_transposed(builder_, {source, corner + first * across + k, across},
+                        {panel.memory, k * width + first, width}, count, length, tile_.lanes);
+      });
     });
   } else {
     fill(builder_, tile_, panel, layers.length, [&](const IntExpr& k, int first) {
@@ -131,8 +135,10 @@ Strip PanelProduct::left_row(const Scope& scope, const Shape& depth) {
   return builder_.anchor(strip, bounds, zeros_);
 }
 
+bool PanelProduct::is_shallow() const { return product_.depth.extent().range().high <= kMaxLayers; }
+
 void PanelProduct::multiply(const Scope& scope, const Span& rows, const Span& columns,
-                            const Strip& sums) {
+                            const Strip& sums, const BlockProduct::Around& around) {
   // A block is as many of the inner axes of the depth as fit, or else a part of the last.
   Shape outer = mapped(depth_, [](const IntExpr& axis) { return axis.extent(); });
   const IntExpr run = outer.back();
@@ -164,7 +170,7 @@ void PanelProduct::multiply(const Scope& scope, const Span& rows, const Span& co
     };
     loops::multiply(builder_, tile_,
                     {rows.length, row_.extent(), inner, left, right_block(scope, layers, columns),
-                     sums, adds, packed_ && is_worth_prefetching(*packed_)});
+                     sums, adds, packed_ && is_worth_prefetching(*packed_), around});
   });
 }
 

@@ -18,7 +18,11 @@ class PanelProduct {
 
   const Tile& tile() const { return tile_; }
 
-  void multiply(const Scope& scope, const Span& rows, const Span& columns, const Strip& sums);
+  /// Whether the depth is one block, so that each tile is done in one go and may have an `around`.
+  bool is_shallow() const;
+
+  void multiply(const Scope& scope, const Span& rows, const Span& columns, const Strip& sums,
+                const BlockProduct::Around& around = {});
 
   /// The block of the right matrix at `layers` and `columns`, as rows of the tile's width.
   Strip right_block(const Scope& scope, const Span& layers, const Span& columns);

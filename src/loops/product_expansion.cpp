@@ -14,6 +14,10 @@ using Kind = Primitive::Kind;
 /// Attention keeps a block of its result in scratch memory.
 constexpr int64_t kMaxValueColumns = 512;
 
+/// Groups of up to this many channels are mixed within a vector, since each alone would not fill
+/// one.
+constexpr int64_t kMaxShuffledChannels = 8;
+
 IntExpr axis_over(const IntExpr& size) { return IntExpr::variable("axis", size); }
 
 /// `axes`, with `variable` at `place` from the end.
@@ -229,7 +233,8 @@ Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, con
                          "a convolution's layouts have not been chosen");
 
   const IntExpr& filters = weight.sizes[0];
-  const bool is_depthwise = weight.sizes[1] == 1 && input.sizes[1] == filters && filters != 1;
+  const bool is_depthwise = input.sizes[1] == filters && filters != weight.sizes[1] &&
+                            floor_mod(kMaxShuffledChannels, weight.sizes[1]) == 0;
   const IntExpr groups = is_depthwise ? 1 : floor_div(input.sizes[1], weight.sizes[1]);
   const IntExpr group = axis_over(groups);
   const IntExpr row = axis_over(floor_div(result.numel(), filters));

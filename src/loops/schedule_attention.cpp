@@ -48,7 +48,7 @@ class AttentionSchedule {
     if (keys_) both.rows = std::lcm(both.rows, keys_->tile().rows);
     const Shape heads(nest_.axes.begin(), nest_.axes.end() - 2);
     block_queries_ = both.block_rows(estimate(query_.extent()), estimate(count_points(heads)),
-                                     kMaxBlockQueries, kTypicalThreads);
+                                     kMaxBlockQueries, kTypicalThreads, true);
 
     const int64_t unit = keys_ ? keys_->tile().width() : lanes_;
     block_keys_ = key_.extent().is_constant() ? block_size(pin(key_.extent()), kMaxBlockKeys, unit)

@@ -1,9 +1,11 @@
-// Convolutions that keep their channels apart:
+// Convolutions that keep their channels apart, or mix them only within small groups:
 //
 //   for each run of neighbouring outputs and block of channels, in parallel:
 //     for each vector of channels:
 //       for each line of taps that lies within the input:
-//         load each input that the run meets once, and add it to all the outputs that it belongs to
+//         load each input that the run meets once, and add it to all the outputs that it belongs
+//         to; in groups, a shuffle gives each filter the group's first channel, then its second,
+//         and so on
 //     for each output: for each vector of the sums: compute what follows, and store
 
 #include "loops/tile.h"
@@ -31,7 +33,8 @@ class DepthwiseSchedule {
         slides_(convolution_.slides),
         channel_(emitter.nest.axes.back()),
         dtype_(emitter.buffers[product_.left.buffer].dtype),
-        lanes_(Tile::choose(emitter.target, dtype_, channel_.extent()).lanes),
+        group_(static_cast<int>(pin(convolution_.channel.extent()))),
+        lanes_(std::max(group_, Tile::choose(emitter.target, dtype_, channel_.extent()).lanes)),
         run_(slides_.back().outputs.is_constant()
                  ? block_size(pin(slides_.back().outputs), kMaxRun, 1)
                  : kMaxRun),
@@ -87,29 +90,31 @@ class DepthwiseSchedule {
   void walk(const Scope& step, const Shape& taps) {
     const Slide& slide = slides_[taps.size()];
     const bool is_last = taps.size() + 1 == slides_.size();
-    const int64_t unrolled = is_last && slide.taps <= kMaxUnrolledTaps ? slide.taps : 1;
+    const int64_t unrolled = is_last && slide.taps * group_ <= kMaxUnrolledTaps ? slide.taps : 1;
     builder_.loop(slide.taps / unrolled, [&](const IntExpr& tap) {
       Shape more = taps;
       more.push_back(tap);
-      if (is_last) return add_line(step, more, unrolled);
+      for (int member = 0; is_last && member < group_; ++member)
+        add_line(step, more, unrolled, member);
+      if (is_last) return;
       const IntExpr place = slide.place(outputs_[more.size()], tap);
       builder_.when(slide.is_padded ? min(place + 1, slide.position.extent() - place) : 1,
                     [&] { walk(step, more); });
     });
   }
 
-  Register weight(const Scope& step, const Shape& taps, int64_t later) {
+  Register weight(const Scope& step, const Shape& taps, int64_t later, int member) {
     const Shape counts = mapped(slides_, [](const Slide& slide) { return IntExpr(slide.taps); });
-    const IntExpr tap = Layout::row_major(counts).address(taps) + later;
+    const IntExpr tap = (Layout::row_major(counts).address(taps) + later) * group_ + member;
     const IntExpr address =
         product_.weights
-            ? first_channel(step) * product(counts) + tap * lanes_ + step.lanes.variable
+            ? first_channel(step) * product_.depth.extent() + tap * lanes_ + step.lanes.variable
             : step.resolve(product_.right.address.substitute(product_.depth, tap));
     return builder_.cast(builder_.load(weights_, address, step.lanes), dtype_);
   }
 
-  /// Adds `count` taps of the last slide, from `taps` on.
-  void add_line(const Scope& step, const Shape& taps, int64_t count) {
+  /// Adds `count` taps of the last slide, from `taps` on, for one `member` of each group.
+  void add_line(const Scope& step, const Shape& taps, int64_t count, int member) {
     const Slide& last = slides_.back();
     Scope line = step;
     line.bindings.emplace_back(convolution_.image, outputs_[0]);
@@ -125,6 +130,8 @@ class DepthwiseSchedule {
         meetings[output * last.stride + tap * last.dilation].emplace_back(output, tap);
     }
 
+    std::vector<int> picks(lanes_);
+    for (int lane = 0; lane < lanes_; ++lane) picks[lane] = lane / group_ * group_ + member;
     std::vector<std::optional<Register>> weights(count);
     for (const auto& [distance, pairs] : meetings) {
       const IntExpr place = last.place(outputs_.back(), taps.back()) + distance;
@@ -133,11 +140,12 @@ class DepthwiseSchedule {
                   address.substitute(step.lanes.variable, 0)};
       if (!provably_at_most(0, place) || !provably_at_most(place + 1, last.position.extent()))
         input = builder_.anchor(input, {{place, last.position.extent()}}, zeros_);
-      const Register value = builder_.load(input, step.lanes.variable, step.lanes);
+      Register value = builder_.load(input, step.lanes.variable, step.lanes);
+      if (group_ > 1) value = builder_.shuffle(value, value, picks);
 
       for (const auto& [output, tap] : pairs) {
         std::optional<Register>& factor = weights[tap];
-        if (!factor) factor = weight(step, taps, tap);
+        if (!factor) factor = weight(step, taps, tap, member);
         const Register& total = totals_[output];
         builder_.set(total, builder_.apply(ScalarOp::kFma, {value, *factor, builder_.get(total)}));
       }
@@ -151,6 +159,7 @@ class DepthwiseSchedule {
   const std::vector<Slide>& slides_;
   const IntExpr& channel_;
   DType dtype_;
+  int group_;
   int lanes_;
   int64_t run_;
   int64_t block_;

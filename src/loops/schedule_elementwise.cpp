@@ -78,6 +78,51 @@ void schedule_tiled(Emitter& emitter, const IntExpr& rows, const IntExpr& column
   });
 }
 
+/// Stores `parts` lane by lane in turn, as whole vectors from `start` on.
+void store_interleaved(KernelBuilder& builder, int memory, const IntExpr& start,
+                       const std::vector<Register>& parts, const Lanes& lanes) {
+  const auto count = static_cast<int>(parts.size());
+  for (int vector = 0; vector < count; ++vector) {
+    Register mixed = parts[0];
+    for (int part = 1; part < count; ++part) {
+      std::vector<int> picks;
+      for (int lane = 0; lane < lanes.count; ++lane) {
+        const int element = vector * lanes.count + lane;
+        const int kept = part == 1 ? element / count : lane;
+        picks.push_back(element % count == part ? lanes.count + element / count : kept);
+      }
+      mixed = builder.shuffle(mixed, parts[part], std::move(picks));
+    }
+    builder.store(memory, start + vector * lanes.count + lanes.variable, mixed, lanes);
+  }
+}
+
+/// Computes and stores a vector of `columns` for each value of the short axis `unrolled`.
+void store_unrolled(Emitter& emitter, Scope& scope, const IntExpr& columns,
+                    const IntExpr& unrolled) {
+  emitter.hoist(scope, emitter.stored_values(), {unrolled});
+  std::vector<Scope> elements;
+  for (const Span& span : emitter.spans(scope, unrolled)) {
+    for (int64_t offset = 0; offset < span.length.constant_term(); ++offset)
+      elements.push_back(scope.at(span, offset));
+  }
+
+  const Store& store = emitter.nest.stores.front();
+  if (emitter.nest.stores.size() == 1 && scope.lanes.is_full() &&
+      store.address.stride_along(unrolled) == IntExpr(1) &&
+      store.address.stride_along(columns) == unrolled.extent()) {
+    std::vector<Register> parts;
+    parts.reserve(elements.size());
+    for (Scope& element : elements) parts.push_back(emitter.value(element, store.value));
+    if (all_of(parts, [](const Register& part) { return part.lanes > 1; })) {
+      const IntExpr start = elements[0].resolve(store.address).substitute(scope.lanes.variable, 0);
+      return store_interleaved(emitter.builder, emitter.memory_of(store.buffer), start, parts,
+                               scope.lanes);
+    }
+  }
+  for (Scope& element : elements) emitter.store_results(element);
+}
+
 /// for each row, or block of a long row, in parallel:
 ///   for each vector of columns: for each value of the `unrolled` axis: compute and store
 void schedule_rows(Emitter& emitter, const IntExpr& columns, const Shape& unrolled) {
@@ -93,14 +138,8 @@ void schedule_rows(Emitter& emitter, const IntExpr& columns, const Shape& unroll
   }
 
   const auto step = [&](Scope& scope) {
-    if (unrolled.empty()) return emitter.store_results(scope);
-    emitter.hoist(scope, emitter.stored_values(), unrolled);
-    for (const Span& span : emitter.spans(scope, unrolled[0])) {
-      for (int64_t offset = 0; offset < span.length.constant_term(); ++offset) {
-        Scope element = scope.at(span, offset);
-        emitter.store_results(element);
-      }
-    }
+    unrolled.empty() ? emitter.store_results(scope)
+                     : store_unrolled(emitter, scope, columns, unrolled[0]);
   };
   const int narrow = lanes_for(columns.extent(), emitter.narrow_lanes());
   const int wide = unrolled.empty() ? emitter.wide_lanes() : narrow;

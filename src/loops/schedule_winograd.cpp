@@ -102,7 +102,7 @@ class WinogradSchedule {
       emit_in_one(own);
     } else {
       const int64_t most = std::max<int64_t>(budget / tile_.width(), tile_.rows);
-      emit_in_two(tile_.block_rows(patches, panels, most, threads));
+      emit_in_two(tile_.block_rows(patches, panels, most, threads, false));
     }
     emitter_.set_total_cycles(patches * panels * tile_.vectors * method_.points() * channels_);
   }
@@ -160,7 +160,7 @@ class WinogradSchedule {
   /// Applies `transform` to the vectors at each offset in `span` of the `from` strips.
   template <class Transform>
   void transform_lines(const std::vector<Strip>& from, const Strip& to, const IntExpr& length,
-                       Transform transform) {
+                       Transform transform, int64_t ahead = 0) {
     const int lanes = lanes_for(length, emitter_.target.lanes(kDType));
     const IntExpr axis = IntExpr::variable("channel", length);
     emitter_.vectorized({}, {axis, 0, 0, length}, lanes, lanes, [&](Scope& step) {
@@ -170,6 +170,8 @@ class WinogradSchedule {
       IntExpr address = to.start + offset;
       for (const Register& result : (method_.*transform)(builder_, values)) {
         builder_.store(to.memory, address, result, step.lanes);
+        if (ahead > 0)
+          builder_.prefetch(to.memory, address.substitute(step.lanes.variable, 0) + ahead, true);
         address += to.stride;
       }
     });
@@ -185,6 +187,7 @@ class WinogradSchedule {
 
   /// `to` has a row of channels for each point.
   void transform_patch(const IntExpr& patch, const Strip& to) {
+    const bool is_shared = builder_.kernel.memories[to.memory].elements == 0;
     const int side = method_.side();
     const int64_t chunk = std::min(channels_, kChunk);
     const int half = builder_.scratch(kDType, method_.points() * kChunk);
@@ -215,7 +218,7 @@ class WinogradSchedule {
       builder_.loop(side, [&](const IntExpr& column) {
         transform_lines(lines_of(half, column * kChunk, side * kChunk),
                         {to.memory, to.start + column * to.stride + first, to.stride * side}, count,
-                        &Winograd::transform_inputs);
+                        &Winograd::transform_inputs, is_shared ? channels_ : 0);
       });
     });
   }

@@ -10,21 +10,24 @@ using enum ScalarOp;
 
 /// Independent multiply-adds that hide each other's latency.
 constexpr int kBusyAccumulators = 8;
+constexpr int64_t kStepsAhead = 12;
 
-/// Bringing a panel into the cache costs about as much as this many rows' work on it.
+/// Bringing a panel into the cache costs about as much as this many rows' work on it; and packing
+/// one.
 constexpr int64_t kRowsPerPanel = 4;
+constexpr int64_t kRowsPerPackedPanel = 24;
 
 class TileEmitter {
  public:
-  TileEmitter(KernelBuilder& builder, const Tile& tile, const BlockProduct& block, IntExpr first,
-              int count)
+  TileEmitter(KernelBuilder& builder, const Tile& tile, const BlockProduct& block,
+              const IntExpr& start, const IntExpr& offset, int count)
       : builder_(builder),
         tile_(tile),
         block_(block),
-        first_(std::move(first)),
+        first_(start + offset),
+        first_sum_(block.around ? offset : first_),
         count_(count),
-        registers_(count * tile.vectors),
-        lanes_(Lanes::of(tile.lanes, tile.lanes)) {
+        registers_(count * tile.vectors) {
     // A small tile, as for one row, takes several steps of the depth side by side.
     while (strands_ * registers_ < kBusyAccumulators &&
            floor_mod(block.depth.back(), int64_t{2} * strands_) == 0)
@@ -33,22 +36,27 @@ class TileEmitter {
 
   void emit() {
     for (int index = 0; index < strands_ * registers_; ++index)
-      totals_.push_back(builder_.variable(Scalar(0).to(tile_.dtype), tile_.lanes));
+      totals_.push_back(builder_.variable(Scalar(0).to(tile_.dtype), lanes_of(index).count));
     walk({});
 
     for (int index = 0; index < registers_; ++index) {
+      const Lanes lanes = lanes_of(index);
       Register sum = builder_.get(totals_[index]);
       for (int strand = 1; strand < strands_; ++strand)
         sum = builder_.apply(kAdd, {sum, builder_.get(totals_[strand * registers_ + index])});
-      const IntExpr offset = (first_ + index / tile_.vectors) * block_.sums.stride +
-                             index % tile_.vectors * tile_.lanes + lanes_.variable;
-      if (block_.adds)
-        sum = builder_.apply(kAdd, {sum, builder_.load(block_.sums, offset, lanes_)});
-      builder_.store(block_.sums.memory, block_.sums.start + offset, sum, lanes_);
+      const IntExpr offset = (first_sum_ + index / tile_.vectors) * block_.sums.stride +
+                             index % tile_.vectors * tile_.lanes + lanes.variable;
+      if (block_.adds) sum = builder_.apply(kAdd, {sum, builder_.load(block_.sums, offset, lanes)});
+      builder_.store(block_.sums.memory, block_.sums.start + offset, sum, lanes);
     }
   }
 
  private:
+  Lanes lanes_of(int index) const {
+    const int count = (index + 1) % tile_.vectors == 0 ? tile_.last_lanes : tile_.lanes;
+    return Lanes::of(count, count);
+  }
+
   void walk(const Shape& outer) {
     if (outer.size() + 1 < block_.depth.size()) {
       return builder_.loop(block_.depth[outer.size()], [&](const IntExpr& index) {
@@ -72,12 +80,16 @@ class TileEmitter {
 
   void step(const std::vector<Strip>& rows, const IntExpr& start, const IntExpr& k,
             const Register* totals) {
-    if (block_.prefetches) prefetch(start + k);
+    // Fewer rows than a tile's are done faster than memory delivers, and fetching only adds to
+    // that.
+    if (block_.prefetches && count_ == tile_.rows) prefetch(start + k);
+    if (block_.right.stride != tile_.width()) look_ahead(start + k);
     std::vector<Register> line;
     for (int vector = 0; vector < tile_.vectors; ++vector) {
+      const Lanes lanes = lanes_of(vector);
       const IntExpr offset = (start + k) * block_.right.stride + vector * tile_.lanes;
-      line.push_back(builder_.cast(builder_.load(block_.right, offset + lanes_.variable, lanes_),
-                                   tile_.dtype));
+      line.push_back(
+          builder_.cast(builder_.load(block_.right, offset + lanes.variable, lanes), tile_.dtype));
     }
     for (const Strip& row : rows) {
       const Register factor = builder_.load(row, k * row.stride);
@@ -88,17 +100,25 @@ class TileEmitter {
     }
   }
 
+  /// The processor does not foresee the long strides of a matrix that is read in place.
+  void look_ahead(const IntExpr& k) {
+    const Strip& right = block_.right;
+    for (int64_t column = 0; column < tile_.width(); column += line_elements())
+      builder_.prefetch(right.memory, right.start + (k + kStepsAhead) * right.stride + column);
+  }
+
+  int64_t line_elements() const {
+    return kCacheLine / size_of(builder_.kernel.memories[block_.right.memory].dtype);
+  }
+
   /// Each step of each tile fetches its share of the next block.
   void prefetch(const IntExpr& k) {
     const int64_t rows = std::min(block_.rows.range().high, estimate(block_.all_rows));
     const int64_t tiles = std::max<int64_t>(rows / tile_.rows, 1);
-    if (rows > tile_.rows && count_ < tile_.rows && block_.all_rows.is_constant()) return;
-
     const int64_t share = (tile_.width() + tiles - 1) / tiles;
     const IntExpr depth = product(block_.depth);
     const IntExpr done = floor_div(first_, tile_.rows) * depth + k;
-    const int64_t line = kCacheLine / size_of(builder_.kernel.memories[block_.right.memory].dtype);
-    for (int64_t offset = 0; offset < share; offset += line) {
+    for (int64_t offset = 0; offset < share; offset += line_elements()) {
       builder_.prefetch(block_.right.memory,
                         block_.right.start + depth * tile_.width() + done * share + offset);
     }
@@ -108,9 +128,9 @@ class TileEmitter {
   const Tile& tile_;
   const BlockProduct& block_;
   IntExpr first_;
+  IntExpr first_sum_;
   int count_;
   int registers_;
-  Lanes lanes_;
   int strands_ = 1;
   std::vector<Register> totals_;
 };
@@ -123,21 +143,24 @@ Tile Tile::choose(const Target& target, DType dtype, const IntExpr& columns) {
   const int64_t needed = (estimate(columns) + lanes - 1) / lanes;
   Tile best{};
   double least_cost = 0;
-  for (int vectors = 1; vectors <= target.vector_registers / 8; ++vectors) {
+  for (int vectors = 1; vectors <= std::min(kMaxVectors, target.vector_registers / 6); ++vectors) {
     // The other registers hold a row of the right matrix and an element of the left one.
     const int rows = std::min(8, (target.vector_registers - vectors - 1) / vectors);
     const int64_t padded = (needed + vectors - 1) / vectors * vectors;
     const double loads_per_product = (rows + 2.0 * vectors) / (rows * vectors);
     const double cost = static_cast<double>(padded) * (2 + loads_per_product);
     if (vectors == 1 || cost <= least_cost) {
-      best = {dtype, lanes, vectors, rows};
+      best = {dtype, lanes, vectors, rows, lanes};
       least_cost = cost;
     }
   }
+  // Some processors take half the time for half a vector.
+  if (lanes >= 8 && columns.range().high <= best.width() - lanes / 2) best.last_lanes /= 2;
   return best;
 }
 
-int64_t Tile::block_rows(int64_t all, int64_t pieces, int64_t most, int threads) const {
+int64_t Tile::block_rows(int64_t all, int64_t pieces, int64_t most, int threads, bool packs) const {
+  const int64_t setup = packs ? kRowsPerPackedPanel : kRowsPerPanel;
   int64_t best = 0;
   int64_t least_time = INT64_MAX;
   for (int64_t limit = std::min(most, all + rows - 1) / rows * rows; limit > 0; limit -= rows) {
@@ -145,10 +168,9 @@ int64_t Tile::block_rows(int64_t all, int64_t pieces, int64_t most, int threads)
     const int64_t blocks = (all + size - 1) / size;
 
     // Threads end apart by up to a piece, also where the pieces divide evenly: cores differ.
-    const int64_t shared = (all + blocks * kRowsPerPanel) * pieces / threads;
+    const int64_t shared = (all + blocks * setup) * pieces / threads;
     const int64_t turns = (blocks * pieces + threads - 1) / threads;
-    const int64_t time =
-        std::max(shared, turns * (size + kRowsPerPanel)) + (threads > 1 ? size / 4 : 0);
+    const int64_t time = std::max(shared, turns * (size + setup)) + (threads > 1 ? size / 4 : 0);
     if (time < least_time) best = size;
     least_time = std::min(least_time, time);
   }
@@ -156,23 +178,28 @@ int64_t Tile::block_rows(int64_t all, int64_t pieces, int64_t most, int threads)
 }
 
 void multiply(KernelBuilder& builder, const Tile& tile, const BlockProduct& block) {
-  const auto tile_at = [&](const IntExpr& first, int count) {
-    TileEmitter(builder, tile, block, first, count).emit();
-  };
-  const IntExpr tiles = floor_div(block.rows, tile.rows);
-  builder.loop(tiles, [&](const IntExpr& index) { tile_at(index * tile.rows, tile.rows); });
+  const IntExpr known = floor_mod(block.all_rows, tile.rows);
+  builder.loop(ceil_div(block.rows, tile.rows), [&](const IntExpr& index) {
+    const IntExpr first = index * tile.rows;
+    const IntExpr count = known == 0 ? tile.rows : min(tile.rows, block.rows - first);
+    const auto tile_at = [&](const IntExpr& offset, int rows) {
+      TileEmitter(builder, tile, block, first, offset, rows).emit();
+    };
+    const auto compute = [&] {
+      builder.when(count - tile.rows + 1, [&] { tile_at(0, tile.rows); });
+      builder.when(tile.rows - count, [&] {
+        if (known.is_constant()) return tile_at(0, static_cast<int>(known.constant_term()));
 
-  // If the number of rows left over is not known, its bits say which of the smaller tiles run.
-  const IntExpr rest = floor_mod(block.rows, tile.rows);
-  if (const IntExpr known = floor_mod(block.all_rows, tile.rows); known.is_constant()) {
-    const auto count = static_cast<int>(known.constant_term());
-    if (count > 0) builder.when(rest, [&] { tile_at(tiles * tile.rows, count); });
-    return;
-  }
-  for (int count = 1; count < tile.rows; count *= 2) {
-    builder.when(floor_mod(floor_div(rest, count), 2),
-                 [&] { tile_at(tiles * tile.rows + floor_mod(rest, count), count); });
-  }
+        // The bits of the number of rows say which of the smaller tiles run.
+        const IntExpr rest = builder.let(count, tile.rows);
+        for (int part = 1; part < tile.rows; part *= 2) {
+          builder.when(floor_mod(floor_div(rest, part), 2),
+                       [&] { tile_at(floor_mod(rest, part), part); });
+        }
+      });
+    };
+    block.around ? block.around(first, count, compute) : compute();
+  });
 }
 
 void fill(KernelBuilder& builder, const Tile& tile, const Strip& strip, const IntExpr& rows,

@@ -20,13 +20,16 @@ struct Tile {
   int lanes;
   int vectors;
   int rows;
+  int last_lanes;  ///< Half of `lanes` if that covers all columns; the rest of the sums is not set.
 
   static Tile choose(const Target& target, DType dtype, const IntExpr& columns);
+  static constexpr int kMaxVectors = 5;
   int width() const { return lanes * vectors; }
 
   /// How many rows make a piece of work, of at most about `most`, if each block of `all` rows makes
-  /// `pieces` of them for `threads` threads.
-  int64_t block_rows(int64_t all, int64_t pieces, int64_t most, int threads) const;
+  /// `pieces` of them for `threads` threads. It matters whether each piece `packs` its panel
+  /// itself.
+  int64_t block_rows(int64_t all, int64_t pieces, int64_t most, int threads, bool packs) const;
 };
 
 /// A block of rows, times a block of the depth, for the width of one tile.
@@ -46,6 +49,11 @@ struct BlockProduct {
 
   /// The next block of the right matrix follows this one in memory, and is fetched meanwhile.
   bool prefetches = false;
+
+  /// If it is set, `sums` holds one tile at a time. This gets the tile's first row and their
+  /// number, and a function that computes it.
+  using Around = std::function<void(const IntExpr&, const IntExpr&, const std::function<void()>&)>;
+  Around around;
 };
 
 void multiply(KernelBuilder& builder, const Tile& tile, const BlockProduct& block);

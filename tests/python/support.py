@@ -104,10 +104,15 @@ def function_of(line, names):
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
 
 
+def plan_of(graph, *flags):
+    """The text of the graph's plan."""
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(f"{folder}/graph.ir")
+        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *flags]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def kernels_of(function, *inputs, exact=False):
     """The schedule of each kernel that a call launches."""
-    with tempfile.TemporaryDirectory() as folder:
-        fuseline.capture(function, inputs).save(f"{folder}/graph.ir")
-        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *["--exact"] * exact]
-        plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    plan = plan_of(fuseline.capture(function, inputs), *["--exact"] * exact)
     return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)

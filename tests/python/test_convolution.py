@@ -35,6 +35,8 @@ def frozen(*layers):
     (1, 610, 3, 4), (8, 610, 2, 2), dict(padding=1)
     (1, 130, 6, 5), (8, 130, 3, 3), dict(stride=2)
     (2, 24, 8, 8), (30, 4, 3, 3), dict(padding=1, groups=6)
+    (2, 44, 7, 9), (44, 4, 3, 3), dict(padding=1, groups=11)
+    (1, 24, 9, 9), (24, 8, 3, 5), dict(padding=1, stride=2, groups=3)
     (1, 10, 8, 8), (20, 1, 3, 3), dict(padding=1, groups=10)
     (1, 1, 12, 9), (1, 1, 3, 3), dict(padding=2)
     (2, 37, 13, 14), (37, 1, 3, 3), dict(padding=1, groups=37)
