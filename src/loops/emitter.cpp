@@ -60,6 +60,7 @@ int Emitter::wide_lanes() const {
 void Emitter::set_total_cycles(int64_t cycles) {
   const int64_t each =
       std::max<int64_t>(cycles / std::max<int64_t>(estimate(builder.kernel.items), 1), 1);
+  builder.cycles = cycles;
   builder.kernel.grain = (kLeastTaskCycles + each - 1) / each;
 }
 

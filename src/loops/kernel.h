@@ -156,6 +156,7 @@ class KernelBuilder {
   Kernel kernel;
   std::vector<int> buffers;         ///< For each parameter, in order.
   std::vector<const Node*> checks;  ///< For each check, in order.
+  int64_t cycles = 0;               ///< Roughly, for all items.
 
  private:
   Register emit(Instruction instruction, DType dtype, int lanes);

@@ -13,6 +13,11 @@
 namespace fuseline::loops {
 namespace {
 
+/// In cycles times the bytes of a vector. A call of less, about 35 µs, stays on its caller. Its
+/// data would take longer to move between the cores than they save, and a worker that sleeps would
+/// hold it up.
+constexpr double kLeastSharedWork = 128'000.0 * 64;
+
 /// Returns the name of the schedule that it took.
 std::string_view schedule(Emitter& emitter) {
   const Nest& nest = emitter.nest;
@@ -70,6 +75,7 @@ Plan make_plan(const Graph& primitives, const Target& target) {
   Plan plan;
   std::unordered_map<std::string, int> kernels;
   std::vector<std::vector<int>> uses;
+  double cycles = 0;
   for (const Nest& nest : fused.nests) {
     Emitter emitter(nest, fused.buffers, target);
     const std::string name(schedule(emitter));
@@ -85,7 +91,13 @@ Plan make_plan(const Graph& primitives, const Target& target) {
            {is_last ? name : name + " input", nest.nodes, is_last ? count_operations(nest) : 0,
             count_bytes(nest, fused.buffers, built.buffers)}});
       uses.push_back(std::move(built.buffers));
+      cycles += static_cast<double>(built.cycles);
     }
+  }
+
+  for (Kernel& kernel : plan.kernels) {
+    if (cycles * target.vector_bytes < kLeastSharedWork && kernel.items.is_constant())
+      kernel.grain = std::max<int64_t>(kernel.items.constant_term(), 1);
   }
 
   const auto locations =

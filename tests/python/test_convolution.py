@@ -1,12 +1,14 @@
 """Convolutions and the layouts around them, against eager and the interpreter."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fuseline
-from support import INF, assert_same, cases, check, function_of, kernels_of, sample
+from support import INF, assert_same, cases, check, function_of, kernels_of, plan_of, sample
 from test_kernels import fenced
 
 
@@ -181,3 +183,10 @@ def test_wrong_arguments(line):
 
 def _valid(call):
     return sample(1, 2 if ":2" in call else 3, 9, 9), sample(4, 3, 3, 3)
+
+
+def test_a_small_model_stays_on_its_caller(each_isa):
+    layers = [layer for n in range(6) for layer in (nn.Conv1d(16, 16, 3, dilation=2**n), nn.Tanh())]
+    plan = plan_of(fuseline.capture(frozen(*layers), (sample(1, 16, 190),)), "--threads", "8")
+    shares = re.findall(r"(\d+) items, at least (\d+) to a task", plan)
+    assert shares and all(int(items) <= int(grain) for items, grain in shares)
