@@ -50,6 +50,12 @@ class KernelEmitter {
   }
 
  private:
+  struct Loop {
+    IntExpr variable;
+    llvm::PHINode* own = nullptr;
+    std::map<int64_t, llvm::PHINode*> counters;  ///< By their steps.
+  };
+
   llvm::Value* value(const Register& operand) const { return values_[operand.id]; }
   llvm::Value* value(const Register& operand, int lanes) const {
     return builder_.broadcast(value(operand), lanes);
@@ -61,6 +67,18 @@ class KernelEmitter {
   llvm::Value* index_in_lanes(const IntExpr& index, const loops::Lanes& lanes) {
     if (lanes.count > 1) indices_.bind(lanes.variable, ramp(builder_, DType::kInt64, lanes.count));
     return indices_.emit(index);
+  }
+
+  /// A multiple of the innermost loop's variable is a counter of its own, which spares a product.
+  llvm::Value* stepped(const IntExpr& index, const loops::Lanes& lanes) {
+    const IntExpr step = loop_ ? index.stride_along(loop_->variable).value_or(0) : 0;
+    if (!step.is_constant() || std::abs(step.constant_term()) <= 1 ||
+        index != step * loop_->variable)
+      return index_in_lanes(index, lanes);
+    llvm::PHINode*& counter = loop_->counters[step.constant_term()];
+    if (!counter)
+      counter = llvm::PHINode::Create(builder_.getInt64Ty(), 2, "", loop_->own->getIterator());
+    return counter;
   }
 
   Access access(const Instruction& instruction, llvm::Value* offset) {
@@ -79,8 +97,19 @@ class KernelEmitter {
     llvm::Value* pointer =
         instruction.pointer.id < 0 ? memories_[instruction.memory] : value(instruction.pointer);
     if (offset) pointer = builder_.CreateGEP(element, pointer, offset);
-    pointer =
-        builder_.CreateGEP(element, pointer, index_in_lanes(index - index.constant_term(), lanes));
+    // The innermost variable goes after the others, so that all before it is hoisted as one
+    // pointer.
+    IntExpr inner = index - index.constant_term();
+    if (const Shape variables = index.variables(); variables.size() > 1) {
+      std::vector<IntExpr::Term> terms = index.terms();
+      std::erase_if(terms, [&](const IntExpr::Term& term) {
+        return IntExpr::sum(0, {term}).depends_on(variables.back());
+      });
+      const IntExpr outer = IntExpr::sum(0, std::move(terms));
+      pointer = builder_.CreateGEP(element, pointer, index_in_lanes(outer, lanes));
+      inner += -outer;
+    }
+    pointer = builder_.CreateGEP(element, pointer, stepped(inner, lanes));
     pointer = builder_.CreateGEP(element, pointer, builder_.getInt64(index.constant_term()));
     if (!is_regular) pointer = builder_.broadcast(pointer, lanes.count);
     return {dtype, lanes.count, pointer, is_regular ? stride.constant_term() : 0,
@@ -180,10 +209,19 @@ class KernelEmitter {
       begin = (begin.with(function_.getArg(kBegin)) - start).call(llvm::Intrinsic::smax, {begin});
       end = (end.with(function_.getArg(kEnd)) - start).call(llvm::Intrinsic::smin, {end});
     }
+    Loop loop{instruction.index};
+    Loop* outer = std::exchange(loop_, instruction.kind == Kind::kLoop ? &loop : nullptr);
     builder_.loop(begin.value, end.value, [&](llvm::Value* index) {
+      loop.own = llvm::cast<llvm::PHINode>(index);
       indices_.bind(instruction.index, index);
       emit_block();
+      for (const auto& [step, counter] : loop.counters) {
+        counter->addIncoming(builder_.getInt64(0), loop.own->getIncomingBlock(0));
+        counter->addIncoming(builder_.CreateAdd(counter, builder_.getInt64(step)),
+                             builder_.GetInsertBlock());
+      }
     });
+    loop_ = outer;
   }
 
   /// The task ends at a failed check, and the first to fail records why.
@@ -222,6 +260,7 @@ class KernelEmitter {
   std::vector<llvm::Value*> values_;
   std::vector<llvm::Value*> memories_;
   size_t next_ = 0;
+  Loop* loop_ = nullptr;  ///< The innermost, if it starts at 0.
 };
 
 }  // namespace

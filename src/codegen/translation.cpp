@@ -6,6 +6,7 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
+#include <llvm/PassInfo.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
@@ -31,6 +32,21 @@ std::unique_ptr<llvm::TargetMachine> make_target_machine(const Machine& machine)
       target->createTargetMachine(triple, machine.cpu, machine.features, options, llvm::Reloc::PIC_,
                                   llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
 }
+
+/// Leaves out strength reduction, which takes a third of LLVM's time in deep loops. Addresses are
+/// emitted a term at a time, so hoisting does as well.
+class Passes : public llvm::legacy::PassManager {
+ public:
+  void add(llvm::Pass* pass) override {
+    const llvm::PassInfo* about = llvm::Pass::lookupPassInfo(pass->getPassID());
+    const llvm::StringRef name = about ? about->getPassArgument() : "";
+    if (name == "loop-reduce" || name == "canon-freeze") {
+      delete pass;
+    } else {
+      PassManager::add(pass);
+    }
+  }
+};
 
 /// All that turns modules into one format for one machine.
 class Pipeline {
@@ -67,7 +83,7 @@ class Pipeline {
   Format format_;
   llvm::SmallString<0> output_;
   llvm::raw_svector_ostream stream_{output_};
-  llvm::legacy::PassManager passes_;
+  Passes passes_;
 };
 
 void verify(const llvm::Module& module) {
