@@ -16,6 +16,8 @@
 #include "interp/interpreter.h"
 #include "ir/graph.h"
 #include "ir/parser.h"
+#include "minify/checks.h"
+#include "minify/minify.h"
 #include "passes/pass_manager.h"
 #include "passes/passes.h"
 #include "passes/pipeline.h"

@@ -18,6 +18,7 @@ struct GraphHandle {
 };
 
 void bind_graph(nb::module_& module);
+void bind_minify(nb::module_& module);
 void bind_passes(nb::module_& module);
 void bind_program(nb::module_& module);
 

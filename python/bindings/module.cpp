@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   bind_errors(module);
   bind_graph(module);
+  bind_minify(module);
   bind_passes(module);
   bind_program(module);
 

@@ -29,6 +29,7 @@ from fuseline._manager import (
     pass_result_wrapper,
     this_before_that_pass_constraint,
 )
+from fuseline._minify import Minified, minify
 from fuseline._program import Program, Stats, capture, compile
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Hooks",
     "InternalError",
     "InvalidProgram",
+    "Minified",
     "Node",
     "PassBase",
     "PassError",
@@ -55,6 +57,7 @@ __all__ = [
     "compile",
     "interpret",
     "load",
+    "minify",
     "parse",
     "pass_result_wrapper",
     "passes",

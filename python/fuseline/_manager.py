@@ -186,7 +186,8 @@ class Schedule:
         return _core.run_passes(graph, passes, self.steps, self.check, check_each, hooks)
 
 
-def _apply(function: Pass, graph: Any) -> tuple[Any, bool]:
+def apply_pass(function: Pass, graph: Any) -> tuple[Any, bool]:
+    """The graph after the pass, and whether it changed."""
     result = function(graph)
     if isinstance(result, bool):
         return graph, result
@@ -219,4 +220,4 @@ class PassManager(Schedule):
         self.hooks = hooks
 
     def __call__(self, graph: Any) -> PassResult:
-        return PassResult(*self._run(graph, _apply, self.hooks))
+        return PassResult(*self._run(graph, apply_pass, self.hooks))

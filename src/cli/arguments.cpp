@@ -2,8 +2,8 @@
 #include <random>
 
 #include "cli/commands.h"
+#include "formats/argument_file.h"
 #include "formats/npy.h"
-#include "formats/safetensors.h"
 #include "ir/parser.h"
 #include "support/ranges.h"
 
@@ -107,12 +107,16 @@ class Generator {
   std::map<std::string, int64_t> sizes_;
 };
 
+[[noreturn]] void refuse_name(const Graph& graph, const std::string& name) {
+  fail<UsageError>("the graph has no input '{}'; its inputs are: {}", name,
+                   join(graph.inputs(), [](const Value* input) { return input->name; }));
+}
+
 const Value& find_input(const Graph& graph, const std::string& name) {
   for (const Value* input : graph.inputs()) {
     if (input->name == name) return *input;
   }
-  fail<UsageError>("the graph has no input '{}'; its inputs are: {}", name,
-                   join(graph.inputs(), [](const Value* input) { return input->name; }));
+  refuse_name(graph, name);
 }
 
 }  // namespace
@@ -120,8 +124,9 @@ const Value& find_input(const Graph& graph, const std::string& name) {
 std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) {
   std::map<const Value*, Datum> given;
   if (!request.inputs_file.empty()) {
-    for (const auto& [name, tensor] : read_safetensors(request.inputs_file))
-      given[&find_input(graph, name)] = tensor;
+    StoredArguments stored = read_arguments(request.inputs_file, graph);
+    if (!stored.unknown.empty()) refuse_name(graph, stored.unknown.front());
+    given = std::move(stored.given);
   }
   for (const std::string& assignment : request.inputs) {
     const auto [name, text] = split_assignment(assignment);

@@ -60,6 +60,21 @@ struct OptRequest : Request {
 };
 int opt(const OptRequest& request);
 
+struct MinifyRequest : Request {
+  std::string fails = "mismatch";
+  std::string test;  ///< A shell command, in place of `fails`.
+  std::vector<std::string> passes;
+  int jobs = 1;
+  double seconds = 60;
+  std::string output = "minified";
+  std::string python = "python3";  ///< Runs `repro.py`, unless it is empty.
+
+  /// The command runs itself with these, to test one case in a process of its own.
+  bool is_worker = false;
+  std::optional<size_t> stop_after;
+};
+int minify(const MinifyRequest& request);
+
 /// The passes that `opt` knows, a line for each.
 std::string pass_list();
 

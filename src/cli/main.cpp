@@ -57,6 +57,31 @@ void add_opt_command(CLI::App& app, OptRequest& request) {
                       "Write to this file; a graph's weights go beside it");
 }
 
+CLI::App* add_minify_command(CLI::App& app, MinifyRequest& request) {
+  CLI::App* command =
+      add_command(app, "minify", "Find the smallest graph and inputs that still fail", request);
+  CLI::Option* fails = command->add_option(
+      "--fails", request.fails, "The failure: mismatch (default), nan, exception, crash or hang");
+  CLI::Option* passes =
+      command->add_option("--passes", request.passes, "Passes to run before compiling")
+          ->delimiter(',')
+          ->allow_extra_args(false);
+  command
+      ->add_option("--test", request.test,
+                   "A shell command that exits with 0 if the graph $1 fails on the inputs $2")
+      ->excludes(fails, passes);
+  command->add_option("--jobs", request.jobs, "How many cases to test at once")
+      ->check(CLI::Range(1, 1024));
+  command->add_option("--timeout", request.seconds, "The most seconds for one test")
+      ->check(CLI::Range(1e-3, 1e6));
+  command->add_option("-o,--output", request.output, "The folder for the best case so far");
+  command->add_option("--python", request.python, "What tests repro.py; '' skips that");
+
+  command->add_flag("--worker", request.is_worker)->group("");
+  command->add_option("--stop-after", request.stop_after)->group("");
+  return command;
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Fuseline compiles PyTorch programs to native code.", "fuseline");
   app.set_version_flag("--version", "fuseline " FUSELINE_VERSION);
@@ -77,12 +102,16 @@ int dispatch(int argc, char** argv) {
   OptRequest opt_request;
   add_opt_command(app, opt_request);
 
+  MinifyRequest minify_request;
+  const CLI::App* minify_command = add_minify_command(app, minify_request);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (*run_command) return run(run_request);
+  if (*minify_command) return minify(minify_request);
   return *bench_command ? bench(bench_request) : opt(opt_request);
 }
 

@@ -12,13 +12,6 @@ namespace {
 
 using Leaves = std::vector<std::pair<std::string, Datum>>;
 
-void flatten(const Datum& value, const std::string& name, Leaves& leaves) {
-  if (!value.items()) leaves.emplace_back(name, value);
-  for (size_t index = 0; value.items() && index < value.items()->size(); ++index) {
-    flatten((*value.items())[index], fmt::format("{}.{}", name, index), leaves);
-  }
-}
-
 std::string summary(const Datum& value) {
   if (!value.is<Tensor>()) return literal_text(value);
   const auto& tensor = value.as<Tensor>();
@@ -60,8 +53,9 @@ int run(const RunRequest& request) {
   fmt::print("{}\n", compilation_text(program.stats()));
 
   Leaves leaves;
-  for (size_t index = 0; index < outputs.size(); ++index)
-    flatten(outputs[index], fmt::format("output{}", index), leaves);
+  for_each_leaf(Tuple{outputs}, [&](const Datum& leaf, const std::string& path) {
+    leaves.emplace_back("output" + path.substr(1), leaf);
+  });
   for (const auto& [name, value] : leaves) fmt::print("{}: {}\n", name, summary(value));
   if (!request.output.empty()) write_outputs(request.output, leaves);
   if (!request.check) return 0;

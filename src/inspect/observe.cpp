@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include <cstring>
-#include <map>
 
+#include "executor/overlap.h"
 #include "interp/compare.h"
 #include "interp/interpreter.h"
 #include "ops/seed.h"
@@ -13,56 +13,35 @@
 namespace fuseline {
 namespace {
 
-/// A copy of the memory under some tensors, with one block for those that overlap.
-class MemoryCopy {
- public:
-  explicit MemoryCopy(std::vector<Tensor> tensors) {
-    std::erase_if(tensors, [](const Tensor& tensor) { return tensor.numel() == 0; });
-    std::sort(tensors.begin(), tensors.end(),
-              [](const Tensor& a, const Tensor& b) { return begin_of(a) < begin_of(b); });
-    for (size_t next = 0; next < tensors.size();) {
-      const Tensor& first = tensors[next];
-      uintptr_t end = end_of(first);
-      while (++next < tensors.size() && begin_of(tensors[next]) < end)
-        end = std::max(end, end_of(tensors[next]));
+/// The alignment of the widest element.
+constexpr int64_t kAlignment = 8;
 
-      const uintptr_t start = begin_of(first) / kAlignment * kAlignment;
-      const auto block = blocks_[begin_of(first)] = std::shared_ptr<char[]>(new char[end - start]);
-      std::memcpy(block.get() + (begin_of(first) - start), first.data(), end - begin_of(first));
+/// Copies of `tensors`, with one block of memory for those that overlap.
+std::vector<Tensor> copy_memory(const std::vector<Tensor>& tensors) {
+  const std::vector<Placement> places =
+      find_overlaps(mapped(tensors, [](const Tensor& tensor) { return &tensor; }));
+  std::vector<int64_t> bytes(tensors.size());
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const auto [first, byte] = places[index];
+    const Tensor& tensor = tensors[index];
+    bytes[first] = std::max(bytes[first], byte + tensor.span() * size_of(tensor.dtype()));
+  }
+
+  std::vector<Tensor> blocks(tensors.size());
+  std::vector<Tensor> copies;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const auto [first, byte] = places[index];
+    Tensor& block = blocks[first];
+    if (!block.owner()) {
+      const int64_t skew = reinterpret_cast<uintptr_t>(tensors[first].data()) % kAlignment;
+      block = Tensor::empty(DType::kUInt8, {skew + bytes[first] + 1}).view({}, {}, skew);
+      if (bytes[first] > 0) std::memcpy(block.data(), tensors[first].data(), bytes[first]);
     }
+    const Tensor& tensor = tensors[index];
+    copies.emplace_back(tensor.dtype(), tensor.sizes(), tensor.strides(),
+                        static_cast<char*>(block.data()) + byte, block.owner());
   }
-
-  /// `datum` with its tensors moved to the copy.
-  Datum relocate(const Datum& datum) const {
-    if (datum.items()) {
-      auto items = mapped(*datum.items(), [&](const Datum& item) { return relocate(item); });
-      return datum.is<List>() ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
-    }
-    if (!datum.is<Tensor>() || datum.as<Tensor>().numel() == 0) return datum;
-
-    const auto& tensor = datum.as<Tensor>();
-    const auto& [begin, block] = *std::prev(blocks_.upper_bound(begin_of(tensor)));
-    char* data = block.get() + begin % kAlignment + (begin_of(tensor) - begin);
-    return Tensor(tensor.dtype(), tensor.sizes(), tensor.strides(), data, block);
-  }
-
- private:
-  /// That of the widest element.
-  static constexpr uintptr_t kAlignment = 8;
-
-  static uintptr_t begin_of(const Tensor& tensor) {
-    return reinterpret_cast<uintptr_t>(tensor.data());
-  }
-  static uintptr_t end_of(const Tensor& tensor) {
-    return begin_of(tensor) + tensor.span() * size_of(tensor.dtype());
-  }
-
-  std::map<uintptr_t, std::shared_ptr<char[]>> blocks_;
-};
-
-void collect_leaves(const std::vector<Datum>& values, std::vector<Datum>& leaves) {
-  for (const Datum& value : values)
-    value.items() ? collect_leaves(*value.items(), leaves) : leaves.push_back(value);
+  return copies;
 }
 
 std::string mismatch(std::string_view what, const std::vector<Datum>& actual,
@@ -78,17 +57,26 @@ std::string mismatch(std::string_view what, const std::vector<Datum>& actual,
 
 }  // namespace
 
-Observation observe(const Graph& graph, const std::vector<Datum>& arguments, uint64_t seed) {
-  const FixedSeed fixed(seed);
+std::vector<Datum> copy_arguments(const std::vector<Datum>& arguments) {
   std::vector<Tensor> tensors;
-  for (const Datum& argument : arguments) collect_tensors(argument, tensors);
-  const MemoryCopy memory(std::move(tensors));
+  collect_tensors(Tuple{arguments}, tensors);
+  tensors = copy_memory(tensors);
+  auto next = tensors.begin();
+  const auto relocate = [&](const Datum& leaf) { return leaf.is<Tensor>() ? *next++ : leaf; };
+  return *map_leaves(Tuple{arguments}, relocate).items();
+}
 
-  Observation observation;
-  for (const Datum& argument : arguments)
-    observation.arguments.push_back(memory.relocate(argument));
-  collect_leaves(interpret(graph, observation.arguments), observation.results);
+Observation observe(const Runnable& run, const std::vector<Datum>& arguments, uint64_t seed) {
+  const FixedSeed fixed(seed);
+  Observation observation{.arguments = copy_arguments(arguments)};
+  for_each_leaf(Tuple{run(observation.arguments)}, [&](const Datum& leaf, const std::string&) {
+    observation.results.push_back(leaf);
+  });
   return observation;
+}
+
+Observation observe(const Graph& graph, const std::vector<Datum>& arguments, uint64_t seed) {
+  return observe([&](const auto& copies) { return interpret(graph, copies); }, arguments, seed);
 }
 
 std::string mismatch(const Observation& actual, const Observation& expected) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,12 @@ struct Observation {
   std::vector<Datum> arguments;  ///< As the run left them.
 };
 
-/// Interprets `graph` on copies of `arguments`, which overlap as the originals do.
+/// Copies of `arguments`, which overlap as the originals do.
+std::vector<Datum> copy_arguments(const std::vector<Datum>& arguments);
+
+/// Calls `run`, or interprets `graph`, on copies of `arguments`.
+using Runnable = std::function<std::vector<Datum>(const std::vector<Datum>&)>;
+Observation observe(const Runnable& run, const std::vector<Datum>& arguments, uint64_t seed = 0);
 Observation observe(const Graph& graph, const std::vector<Datum>& arguments, uint64_t seed = 0);
 
 /// The first thing that differs by more than rounding; empty if nothing does.

@@ -14,8 +14,12 @@ using Args = std::vector<Arg>;
 
 class Interpreter {
  public:
-  explicit Interpreter(const Graph& graph)
-      : values_(graph.value_count()), reads_(graph.value_count()) {}
+  explicit Interpreter(const Graph& graph, Watcher* watcher = nullptr)
+      : values_(graph.value_count()), reads_(graph.value_count()), watcher_(watcher) {}
+
+  Args to_args(const std::vector<Datum>& data) {
+    return mapped(data, [&](const Datum& datum) { return Arg::from(datum, evaluator_); });
+  }
 
   Args run(const Block& block, const Args& inputs) {
     define(block.inputs(), inputs);
@@ -26,15 +30,26 @@ class Interpreter {
       } else if (node->kind == kLoop) {
         define(node->outputs(), run_loop(*node->blocks()[0], arguments));
       } else {
-        define(node->outputs(), invoke(evaluator, *node, std::move(arguments)));
+        define(node->outputs(), call(*node, std::move(arguments)));
       }
     }
     return read(*block.tail());
   }
 
-  interp::Evaluator evaluator;
-
  private:
+  static std::vector<Datum> to_data(const Args& args) {
+    return mapped(args, interp::Evaluator::datum_of);
+  }
+
+  Args call(const Node& node, Args arguments) {
+    if (!watcher_) return invoke(evaluator_, node, std::move(arguments));
+    try {
+      return invoke(evaluator_, node, arguments);
+    } catch (const Unsupported&) {
+      return to_args(watcher_->stand_in(node, to_data(arguments)));
+    }
+  }
+
   static bool is_true(const Arg& condition) { return condition.integer() != 0; }
 
   /// The arguments are the most trips, the condition, and the carried values.
@@ -52,33 +67,36 @@ class Interpreter {
     for (size_t index = 0; index < values.size(); ++index) {
       values_[values[index]->id()] = results[index];
       reads_[values[index]->id()] = 0;
+      if (watcher_) watcher_->defined(*values[index], interp::Evaluator::datum_of(results[index]));
     }
   }
 
   /// A value is let go after its last use, if all its uses are in its own block.
   Args read(const Node& node) {
-    return mapped(node.inputs(), [&](const Value* value) {
+    Args arguments = mapped(node.inputs(), [&](const Value* value) {
       const bool is_last =
           node.owner() == value->node()->owner() && ++reads_[value->id()] == value->uses().size();
       return is_last ? std::exchange(values_[value->id()], {}) : values_[value->id()];
     });
+    if (watcher_) watcher_->before(node, to_data(arguments));
+    return arguments;
   }
 
+  interp::Evaluator evaluator_;
   Args values_;
   std::vector<size_t> reads_;
+  Watcher* watcher_;
 };
 
 /// `datum`, with copies of the tensors that lie in one of `constants`, which the caller must not
 /// be able to change.
 Datum detached(const Datum& datum, const std::vector<Tensor>& constants) {
-  if (datum.is<Tensor>()) {
-    const Tensor& tensor = datum.as<Tensor>();
+  return map_leaves(datum, [&](const Datum& leaf) -> Datum {
+    if (!leaf.is<Tensor>()) return leaf;
+    const Tensor& tensor = leaf.as<Tensor>();
     const auto holds = [&](const Tensor& constant) { return constant.owner() == tensor.owner(); };
     return any_of(constants, holds) ? tensor.clone() : tensor;
-  }
-  if (!datum.items()) return datum;
-  auto items = mapped(*datum.items(), [&](const Datum& item) { return detached(item, constants); });
-  return datum.is<List>() ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
+  });
 }
 
 }  // namespace
@@ -96,12 +114,15 @@ std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& argu
   }
 
   Interpreter interpreter(graph);
-  const Args inputs = mapped(conform_arguments(graph, arguments), [&](const Datum& argument) {
-    return Arg::from(argument, interpreter.evaluator);
-  });
+  const Args inputs = interpreter.to_args(conform_arguments(graph, arguments));
   return mapped(interpreter.run(graph.body(), inputs), [&](const Arg& output) {
     return detached(interp::Evaluator::datum_of(output), constants);
   });
+}
+
+void watch(const Graph& graph, const std::vector<Datum>& arguments, Watcher& watcher) {
+  Interpreter interpreter(graph, &watcher);
+  interpreter.run(graph.body(), interpreter.to_args(conform_arguments(graph, arguments)));
 }
 
 }  // namespace fuseline

@@ -5,6 +5,7 @@
 #include "ir/type.h"
 #include "support/error.h"
 #include "support/hash.h"
+#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -65,10 +66,23 @@ void Datum::wrong_kind(const Datum& wanted) const {
   fail("expected {}, but found {}", type.str(), Type::of(*this).str());
 }
 
+void for_each_leaf(const Datum& datum, const LeafVisitor& visit, const std::string& path) {
+  if (!datum.items()) return visit(datum, path);
+  for (size_t index = 0; index < datum.items()->size(); ++index)
+    for_each_leaf((*datum.items())[index], visit, fmt::format("{}.{}", path, index));
+}
+
+Datum map_leaves(const Datum& datum, const std::function<Datum(const Datum&)>& replacement) {
+  if (!datum.items()) return replacement(datum);
+  auto items =
+      mapped(*datum.items(), [&](const Datum& item) { return map_leaves(item, replacement); });
+  return datum.is<List>() ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
+}
+
 void collect_tensors(const Datum& datum, std::vector<Tensor>& tensors) {
-  if (datum.is<Tensor>()) tensors.push_back(datum.as<Tensor>());
-  if (!datum.items()) return;
-  for (const Datum& item : *datum.items()) collect_tensors(item, tensors);
+  for_each_leaf(datum, [&](const Datum& leaf, const std::string&) {
+    if (leaf.is<Tensor>()) tensors.push_back(leaf.as<Tensor>());
+  });
 }
 
 }  // namespace fuseline

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -68,6 +69,14 @@ class Datum {
 
 /// The most elements of a tensor that is compared by value and written out in a graph's text.
 constexpr int64_t kSmallTensor = 10;
+
+/// Calls `visit` on all within `datum` that is neither a list nor a tuple, in order. The path of
+/// item 1 of item 0 is `.0.1`, and that of `datum` itself is empty.
+using LeafVisitor = std::function<void(const Datum& leaf, const std::string& path)>;
+void for_each_leaf(const Datum& datum, const LeafVisitor& visit, const std::string& path = "");
+
+/// `datum` with each of those leaves replaced, in the same order.
+Datum map_leaves(const Datum& datum, const std::function<Datum(const Datum&)>& replacement);
 
 /// Appends the tensors within `datum`, in order.
 void collect_tensors(const Datum& datum, std::vector<Tensor>& tensors);

@@ -34,14 +34,18 @@ Parameter parse_parameter_type(Scanner& scanner) {
   }
 }
 
-void parse_argument(Scanner& scanner, Schema& schema) {
-  if (scanner.accept("*")) return;
+void parse_argument(Scanner& scanner, Schema& schema, bool& keyword_only) {
+  if (scanner.accept("*")) {
+    keyword_only = true;
+    return;
+  }
   if (scanner.accept("...")) {
     schema.variadic = true;
     return;
   }
   Parameter& argument = schema.arguments.emplace_back(parse_parameter_type(scanner));
   argument.name = scanner.name("an argument's name");
+  argument.keyword_only = keyword_only;
   if (!scanner.accept("=")) return;
   argument.default_value = parse_literal(scanner, argument.type);
   if (!argument.default_value) scanner.fail_expecting("a default value");
@@ -70,7 +74,8 @@ Schema parse_schema(Scanner& scanner) {
   if (dot != std::string_view::npos) schema.overload = name.substr(dot + 1);
 
   scanner.expect("(");
-  scanner.sequence(")", [&] { parse_argument(scanner, schema); });
+  bool keyword_only = false;
+  scanner.sequence(")", [&] { parse_argument(scanner, schema, keyword_only); });
   scanner.expect("->");
   if (scanner.accept("...")) {
     schema.variadic_results = true;

@@ -1,0 +1,68 @@
+"""Pickles closures, with PyTorch's operators and FX graphs in them, for a worker process."""
+
+import operator
+import types
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle  # type: ignore[import-untyped]
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+
+class _Reference:
+    """Stands for a node among another's arguments."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.name = node.name
+
+
+class _Call(NamedTuple):
+    op: str
+    target: Any
+    name: str
+    arguments: Any
+
+
+def attributes_of(module: fx.GraphModule) -> dict[str, Any]:
+    """The submodules, tensors and other objects that its graph names."""
+    nodes = [node for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
+    return {node.target: operator.attrgetter(node.target)(module) for node in nodes}
+
+
+def _find_operator(path: str) -> Any:
+    return operator.attrgetter(path)(torch.ops)
+
+
+def _build_module(attributes: dict[str, Any], calls: list[_Call]) -> fx.GraphModule:
+    graph = fx.Graph()
+    nodes: dict[str, fx.Node] = {}
+    for op, target, name, arguments in calls:
+        args, kwargs = fx.node.map_aggregate(
+            arguments, lambda leaf: nodes[leaf.name] if isinstance(leaf, _Reference) else leaf
+        )
+        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+    return fx.GraphModule(attributes, graph)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, OpOverload | OpOverloadPacket):
+            return _find_operator, (str(value),)
+        if isinstance(value, HigherOrderOperator):
+            return _find_operator, (f"higher_order.{value.name()}",)
+        if isinstance(value, fx.GraphModule):
+            # FX's own pickling traces the code again, which folds calls and drops others.
+            reference: Any = _Reference
+            calls = [
+                _Call(n.op, n.target, n.name, fx.node.map_arg((n.args, n.kwargs), reference))
+                for n in value.graph.nodes
+            ]
+            return _build_module, (attributes_of(value), calls)
+        return super().reducer_override(value)
+
+
+def save(value: object, path: Path) -> None:
+    """Writes what `torch.load` reads. Tensors that share memory still do afterwards."""
+    torch.save(value, path, pickle_module=types.SimpleNamespace(__name__="", Pickler=_Pickler))

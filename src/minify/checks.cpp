@@ -1,0 +1,165 @@
+#include "minify/checks.h"
+
+#include <cmath>
+
+#include "executor/program.h"
+#include "inspect/observe.h"
+#include "interp/interpreter.h"
+#include "minify/host.h"
+#include "ops/operator.h"
+#include "ops/seed.h"
+#include "passes/decompose.h"
+#include "passes/pipeline.h"
+#include "tensor/guards.h"
+
+namespace fuseline::minify {
+namespace {
+
+using Data = std::vector<Datum>;
+
+/// `optimize` is all of those that are listed before it.
+std::vector<passes::Pass<Graph>> with_own_passes(std::vector<passes::Pass<Graph>> all) {
+  for (const passes::PassSummary& pass : passes::summaries()) {
+    all.push_back(passes::named(pass.name));
+    if (pass.name == "optimize") break;
+  }
+  return all;
+}
+
+bool has_nan(const Datum& datum) {
+  bool found = false;
+  for_each_leaf(datum, [&](const Datum& leaf, const std::string&) {
+    if (leaf.is<double>()) found |= std::isnan(leaf.as<double>());
+    if (!leaf.is<Tensor>()) return;
+    found |=
+        any_of(leaf.as<Tensor>().values(), [](const Scalar& x) { return std::isnan(x.real()); });
+  });
+  return found;
+}
+
+Verdict first_nan(const Case& example, InterpreterHost host) {
+  if (any_of(givens(example), [](const Given& given) { return has_nan(given.leaf); }))
+    return std::nullopt;
+  Verdict verdict;
+  host.on_result = [&](const Value& value, const Datum& contents) {
+    if (!verdict && value.node()->kind != kConstant && has_nan(contents))
+      verdict = fmt::format("the first NaN comes from {}", value.node()->kind);
+  };
+  host.trace(example.clone());
+  return verdict;
+}
+
+/// Interprets the graph of primitives. Nothing unless the arguments are plain enough to be its own.
+std::optional<Observation> observe_primitives(const Graph& graph, const Data& inputs,
+                                              uint64_t seed) {
+  const auto is_plain = [](const Datum& input) {
+    return input.is<Tensor>() && Layout::of(input.as<Tensor>()).dense_order();
+  };
+  if (has_blocks(graph) || !all_of(inputs, is_plain) || shares_memory(inputs)) return std::nullopt;
+
+  const auto run = [&](Data memory) {
+    Decomposer decomposer;
+    const std::vector<Arg> results =
+        decomposer.run(graph, mapped(memory, [&](const Datum& input) {
+                         const auto& tensor = input.as<Tensor>();
+                         return Arg(decomposer.tensor_input(tensor.dtype(), Layout::of(tensor)));
+                       }));
+    if (decomposer.needs_seed())
+      memory.emplace_back(Tensor::from(DType::kInt64, {}, {next_seed()}));
+    append(memory, interpret(decomposer.primitives, memory));
+    const auto view = [&](const Sym& result) {
+      const Layout& layout = result.layout();
+      return memory.at(decomposer.place_of(result))
+          .as<Tensor>()
+          .view(pin(layout.sizes), pin(layout.strides), pin(layout.offset));
+    };
+    const auto size = [](const IntExpr& value) { return pin(value); };
+    return mapped(results, [&](const Arg& result) { return result.to_datum(view, size); });
+  };
+  return observe(run, inputs, seed);
+}
+
+/// What the case gives after the stages that `check` asks for.
+Observation observe_stages(const Check& check, const Case& example) {
+  Graph graph = example.graph.clone();
+  const std::vector<passes::Pass<Graph>> all = with_own_passes(check.passes);
+  const size_t count = check.stop_after.value_or(check.passes.size());
+  for (size_t index = 0; index < std::min(count, all.size()); ++index) {
+    // The compiler's passes see the arguments' types.
+    for (size_t input = 0; index == check.passes.size() && input < example.inputs.size(); ++input) {
+      if (example.inputs[input].is<Tensor>())
+        graph.inputs()[input]->type = Type::of(example.inputs[input]);
+    }
+    all[index].run(graph);
+    graph.lint();
+  }
+
+  if (count > all.size()) {
+    if (auto seen = observe_primitives(graph, example.inputs, check.seed)) return *std::move(seen);
+  }
+  if (check.stop_after || has_blocks(graph)) return observe(graph, example.inputs, check.seed);
+  const Program program(graph, {.threads = check.threads});
+  return observe([&](const Data& inputs) { return program(inputs); }, example.inputs, check.seed);
+}
+
+}  // namespace
+
+Symptom find_symptom(std::string_view name) {
+  const auto found = std::ranges::find(kSymptoms, name);
+  require(found != kSymptoms.end(), "there is no test '{}'; the built-in ones are: {}", name,
+          join(kSymptoms, std::identity()));
+  return static_cast<Symptom>(found - kSymptoms.begin());
+}
+
+std::vector<std::string> Check::stages() const {
+  auto names = mapped(with_own_passes(passes), [](const auto& pass) { return pass.name; });
+  names.emplace_back("decompose");
+  return names;
+}
+
+Verdict Check::operator()(const Case& example) const {
+  if (symptom == Symptom::kNan) {
+    InterpreterHost tracer = host ? *host : InterpreterHost();
+    tracer.seed = seed;
+    return first_nan(example, tracer);
+  }
+  std::optional<Observation> expected;
+  try {
+    if (symptom == Symptom::kMismatch) expected = observe(example.graph, example.inputs, seed);
+  } catch (const Error&) {
+    return std::nullopt;  // There is nothing to compare with.
+  }
+  try {
+    const Observation actual = observe_stages(*this, example);
+    const std::string difference = expected ? mismatch(actual, *expected) : "";
+    if (difference.empty()) return std::nullopt;
+    return "the results differ from the interpreter's\n  " + difference;
+  } catch (const Error& error) {
+    return fmt::format("error: {}", error.what());
+  }
+}
+
+Test Check::narrowed(Test test) const {
+  if (symptom == Symptom::kMismatch || symptom == Symptom::kNan) return test;
+  const std::string start =
+      symptom == Symptom::kException ? "error" : kSymptoms[static_cast<int>(symptom)];
+  return [=](const std::vector<const Case*>& cases) {
+    return mapped(test(cases), [&](const Verdict& verdict) {
+      return verdict && verdict->starts_with(start) ? verdict : std::nullopt;
+    });
+  };
+}
+
+std::string Check::first_faulty_pass(const Case& example,
+                                     const std::function<Test(const Check&)>& test_for) const {
+  if (symptom == Symptom::kNan) return "";
+  const std::vector<std::string> names = stages();
+  Check partial = *this;
+  for (size_t count = 0; count <= names.size(); ++count) {
+    partial.stop_after = count;
+    if (narrowed(test_for(partial))({&example})[0]) return count == 0 ? "" : names[count - 1];
+  }
+  return "the back end";
+}
+
+}  // namespace fuseline::minify

@@ -1,0 +1,44 @@
+#pragma once
+
+// Tests that run in other processes, so that they may crash or hang.
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "minify/case_files.h"
+#include "minify/minify.h"
+
+namespace fuseline::minify {
+
+/// A program and its arguments.
+using Command = std::vector<std::string>;
+
+struct Ending {
+  int status = 0;  ///< The exit status, or minus the signal that ended it.
+  bool timed_out = false;
+  std::string output;  ///< The standard output and error.
+};
+
+/// The failure that an ending is, other than a plain exit: a `hang` or a `crash`.
+std::string describe(const Ending& ending);
+
+struct Limits {
+  double seconds = 60;
+  std::function<void()> poll;  ///< Is called while waiting. If it throws, the processes are killed.
+};
+
+/// Saves each case in a temporary folder, runs the command for those files, and judges its ending.
+Test process_test(std::function<Command(const CaseFiles&)> command,
+                  std::function<Verdict(const Ending&)> judge, const Limits& limits);
+
+/// A case fails if the shell command exits with 0. The paths of the graph and of its inputs are
+/// `$1` and `$2`, and are appended to a command that mentions neither.
+Test command_test(const std::string& command, const Limits& limits);
+
+/// Runs a script, which should exit with 0, or if `expected` is given, fail with that in its output
+/// or in the description of its ending. Returns what it did instead, or an empty string.
+std::string try_script(const std::string& python, const std::string& path,
+                       const std::string& expected, const Limits& limits);
+
+}  // namespace fuseline::minify
