@@ -41,7 +41,7 @@ class Workers:
 
     def __init__(self, seconds: float, modules: Sequence[str] = ()) -> None:
         self._uses_torch = "torch" in sys.modules
-        modules = [*(["torch"] if self._uses_torch else []), *modules]
+        modules = [*(name for name in ("numpy", "torch") if name in sys.modules), *modules]
         self._server = subprocess.Popen(
             [sys.executable, "-c", f"import {__name__} as w; w.serve()", str(seconds), *modules],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -11,6 +11,9 @@ using Kind = Type::Kind;
 
 constexpr std::string_view kPlace = ":place";
 
+/// The longest gap in the numbers of a list's items.
+constexpr size_t kMostNones = 1024;
+
 class Writer {
  public:
   void add(const std::string& name, const Datum& datum) {
@@ -110,9 +113,13 @@ std::optional<Datum> take(NamedTensors& stored, const std::string& name, const T
   const bool is_list = type.is(Kind::kList);
   std::vector<Datum> items;
   size_t found = 0;
-  // A gap in a list's numbers is a None, so the search goes on for as many names as are left.
-  for (size_t index = 0; index < (is_list ? found + stored.size() : type.elements().size());
-       ++index) {
+  const auto has_more = [&](size_t index) {
+    if (!is_list) return index < type.elements().size();
+    const auto next = stored.lower_bound(name + ".");
+    return next != stored.end() && next->first.starts_with(name + ".") &&
+           index < found + kMostNones;
+  };
+  for (size_t index = 0; has_more(index); ++index) {
     const std::optional<Datum> item =
         take(stored, fmt::format("{}.{}", name, index), type.elements()[is_list ? 0 : index]);
     items.push_back(item.value_or(Datum()));

@@ -117,6 +117,10 @@ Size Size::of(const Graph& graph) {
     size.operators += !is_glue(*node);
     size.weights += is_weight(*node);
     size.outputs += node->blocks().empty() ? 0 : node->outputs().size();
+    // Returning a result is simpler than leaving it dead.
+    const auto is_dead = [](const Value* value) { return value->uses().empty(); };
+    const bool is_in_body = !node->owner()->owner() && !node->outputs().empty();
+    size.outputs += is_in_body && all_of(node->outputs(), is_dead) ? 2 : 0;
     size.nodes += node->kind != kConstant;
   }
   return size;

@@ -15,6 +15,7 @@ void forward_results(Rewrite& rewrite, const Node& node, const std::vector<Value
 Rewrite inlining(const Subject& base, const Node& node, const Block& block) {
   Rewrite rewrite(base);
   rewrite.inlined[&node] = &block;
+  rewrite.sweeps = false;  // The block may compute what matters for a result that is unused.
   forward_results(rewrite, node, block.outputs());
   return rewrite;
 }

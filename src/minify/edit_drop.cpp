@@ -28,6 +28,7 @@ Candidate without_result(const Subject& base, const Node& node, size_t index) {
   Rewrite rewrite(base);
   const Value* result = node.outputs()[index];
   rewrite.dropped.insert(result);
+  rewrite.sweeps = false;
   if (node.kind == kLoop) {
     const Value* initial = node.inputs()[index + 2];
     rewrite.forwarded = {{result, initial}, {node.blocks()[0]->inputs()[index + 1], initial}};

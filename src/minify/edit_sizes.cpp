@@ -29,8 +29,7 @@ Dims followers(const Extent& extent, const Step& step) {
   if (value * step.to % step.from == 0) found.push_back(value * step.to / step.from);
   if (value > step.from) found.push_back(value - step.from + step.to);
   if (value < step.from && value > step.to) found.push_back(step.to);
-  if (extent.dim < 0 && value < step.from && value >= step.to)
-    found.push_back(step.to - 1);
+  if (extent.dim < 0 && value < step.from && value >= step.to) found.push_back(step.to - 1);
   return found;
 }
 

@@ -74,11 +74,17 @@ Search::Search(const Case& original, const Test& test, const Settings& settings,
       shows_progress_(isatty(STDERR_FILENO)),
       best_(std::make_shared<Subject>(original, host)) {
   require(settings.jobs >= 1, "the number of jobs must be at least 1, not {}", settings.jobs);
-  const Verdict first = query({best_.get()})[0];
+  // If this constructor throws, nothing else clears the line.
+  const auto test_original = [&] {
+    const Verdict verdict = query({best_.get()})[0];
+    if (shows_progress_) fmt::print(stderr, "{}", kClearLine);
+    return verdict;
+  };
+  const Verdict first = test_original();
   signature_ = signature(first.value_or(""));
   if (settings.checks_premise) {
     require(first.has_value(), "the input does not fail the test, so there is nothing to minify");
-    const Verdict second = query({best_.get()})[0];
+    const Verdict second = test_original();
     require(is_same_failure(second),
             "the input does not fail reliably. The first test gave\n  {}\nand the second\n  {}",
             *first, second.value_or("no failure"));

@@ -152,6 +152,11 @@ def backend_difference(
 
     def compiled(*arguments: Any) -> Any:
         own = copy.deepcopy(module)
+        # Backends expect a flat tuple of results.
+        output = own.graph.output_node()
+        output.args = (tuple(pytree.tree_leaves(output.args[0])),)
+        own.graph.set_codegen(torch.fx.graph.CodeGen())
+        own.recompile()
         if dynamic:
             return torch.compile(own, backend=backend, dynamic=True)(*arguments)
         return torch._dynamo.lookup_backend(backend)(own, copied(arguments))(*arguments)

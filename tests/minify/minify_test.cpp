@@ -1,0 +1,43 @@
+#include <gtest/gtest.h>
+
+#include "fuseline/fuseline.h"
+#include "minify/search.h"
+
+namespace fuseline::minify {
+namespace {
+
+Case example() {
+  return {parse(R"(graph(%x : Float(4, 3)):
+              %a : Tensor = aten::exp(%x)
+              %b : Tensor = aten::sin(%a)
+              %c : Tensor = aten::t(%b)
+              return (%c))"),
+          {Tensor::from(DType::kFloat32, {4, 3}, std::vector<Scalar>(12, 0.5))}};
+}
+
+bool sin_becomes_cos(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (node->kind == "aten::sin") node->kind = "aten::cos";
+  }
+  return true;
+}
+
+TEST(Minify, FindsAPlantedPassAndNamesIt) {
+  const Check check{.passes = {passes::named("cse"), {"planted", sin_becomes_cos}}};
+  const Result result = reduce(example(), each_case(check));
+  FileCheck().check("Float(1, 1").check_count("aten::", 1, /*exactly=*/true).run(result.graph);
+  EXPECT_EQ(check.first_faulty_pass(result, each_case), "planted");
+}
+
+TEST(Minify, BlamesTheBackEndIfEveryEarlierStageIsRight) {
+  EXPECT_EQ(Check().first_faulty_pass(example(), each_case), "the back end");
+}
+
+TEST(Minify, FailuresAreTheSameButForNumbersAndPaths) {
+  EXPECT_EQ(signature("sizes [2, 3] at 0x7fa0 in /tmp/a.py\nmore"),
+            signature("sizes [1] at 0x11 in /tmp/b.py"));
+  EXPECT_NE(signature("error: bad (sin)"), signature("error: bad (cos)"));
+}
+
+}  // namespace
+}  // namespace fuseline::minify
