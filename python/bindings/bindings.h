@@ -21,5 +21,6 @@ void bind_graph(nb::module_& module);
 void bind_minify(nb::module_& module);
 void bind_passes(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_profile(nb::module_& module);
 
 }  // namespace fuseline::python

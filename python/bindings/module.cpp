@@ -77,6 +77,7 @@ NB_MODULE(_core, module) {
   bind_minify(module);
   bind_passes(module);
   bind_program(module);
+  bind_profile(module);
 
   module.def(
       "parse", [](std::string_view text) { return GraphHandle::of(parse(text)); }, nb::arg("text"),

@@ -11,8 +11,11 @@ from fuseline._core import (
     Graph,
     InternalError,
     InvalidProgram,
+    KernelProfile,
     Node,
     PassError,
+    Profile,
+    SourceOperator,
     Type,
     Unsupported,
     Value,
@@ -30,6 +33,7 @@ from fuseline._manager import (
     this_before_that_pass_constraint,
 )
 from fuseline._minify import Minified, minify
+from fuseline._profile import Report
 from fuseline._program import Program, Stats, capture, compile
 
 __all__ = [
@@ -41,13 +45,17 @@ __all__ = [
     "Hooks",
     "InternalError",
     "InvalidProgram",
+    "KernelProfile",
     "Minified",
     "Node",
     "PassBase",
     "PassError",
     "PassManager",
     "PassResult",
+    "Profile",
     "Program",
+    "Report",
+    "SourceOperator",
     "Stats",
     "Type",
     "Unsupported",

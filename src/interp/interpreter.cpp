@@ -14,7 +14,7 @@ using Args = std::vector<Arg>;
 
 class Interpreter {
  public:
-  explicit Interpreter(const Graph& graph, Watcher* watcher = nullptr)
+  explicit Interpreter(const Graph& graph, RunWatcher* watcher = nullptr)
       : values_(graph.value_count()), reads_(graph.value_count()), watcher_(watcher) {}
 
   Args to_args(const std::vector<Datum>& data) {
@@ -85,7 +85,7 @@ class Interpreter {
   interp::Evaluator evaluator_;
   Args values_;
   std::vector<size_t> reads_;
-  Watcher* watcher_;
+  RunWatcher* watcher_;
 };
 
 /// `datum`, with copies of the tensors that lie in one of `constants`, which the caller must not
@@ -120,7 +120,7 @@ std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& argu
   });
 }
 
-void watch(const Graph& graph, const std::vector<Datum>& arguments, Watcher& watcher) {
+void watch(const Graph& graph, const std::vector<Datum>& arguments, RunWatcher& watcher) {
   Interpreter interpreter(graph, &watcher);
   interpreter.run(graph.body(), interpreter.to_args(conform_arguments(graph, arguments)));
 }

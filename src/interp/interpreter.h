@@ -11,9 +11,9 @@ namespace fuseline {
 std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments);
 
 /// Follows a run of the interpreter. Each function may throw, to end the run.
-class Watcher {
+class RunWatcher {
  public:
-  virtual ~Watcher() = default;
+  virtual ~RunWatcher() = default;
 
   /// `node`, which may be the tail of a block, is about to run.
   virtual void before(const Node& node, const std::vector<Datum>& arguments) = 0;
@@ -24,6 +24,6 @@ class Watcher {
 };
 
 /// Runs a well-formed graph for `watcher` alone. Writes reach its arguments and its constants.
-void watch(const Graph& graph, const std::vector<Datum>& arguments, Watcher& watcher);
+void watch(const Graph& graph, const std::vector<Datum>& arguments, RunWatcher& watcher);
 
 }  // namespace fuseline

@@ -9,7 +9,9 @@
 #include "ops/operator.h"
 #include "ops/seed.h"
 #include "passes/decompose.h"
+#include "passes/passes.h"
 #include "passes/pipeline.h"
+#include "passes/primitive_passes.h"
 #include "tensor/guards.h"
 
 namespace fuseline::minify {
@@ -25,6 +27,13 @@ std::vector<passes::Pass<Graph>> with_own_passes(std::vector<passes::Pass<Graph>
   }
   return all;
 }
+
+/// The passes that follow `decompose`, in the compiler's order.
+constexpr std::pair<std::string_view, bool (*)(Graph&)> kPrimitivePasses[] = {
+    {"cse of primitives", passes::cse},         {"dce of primitives", passes::dce},
+    {"fold_weights", passes::fold_weights},     {"fold_norms", passes::fold_norms},
+    {"merge_products", passes::merge_products}, {"choose_layouts", passes::choose_layouts},
+};
 
 bool has_nan(const Datum& datum) {
   bool found = false;
@@ -49,8 +58,9 @@ Verdict first_nan(const Case& example, InterpreterHost host) {
   return verdict;
 }
 
-/// Interprets the graph of primitives. Nothing unless the arguments are plain enough to be its own.
-std::optional<Observation> observe_primitives(const Graph& graph, const Data& inputs,
+/// Interprets the graph of primitives after `count` of its passes. Nothing unless the arguments are
+/// plain enough to be its own.
+std::optional<Observation> observe_primitives(const Graph& graph, const Data& inputs, size_t count,
                                               uint64_t seed) {
   const auto is_plain = [](const Datum& input) {
     return input.is<Tensor>() && Layout::of(input.as<Tensor>()).dense_order();
@@ -64,6 +74,8 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
                          const auto& tensor = input.as<Tensor>();
                          return Arg(decomposer.tensor_input(tensor.dtype(), Layout::of(tensor)));
                        }));
+    for (size_t index = 0; index < count; ++index)
+      kPrimitivePasses[index].second(decomposer.primitives);
     if (decomposer.needs_seed())
       memory.emplace_back(Tensor::from(DType::kInt64, {}, {next_seed()}));
     append(memory, interpret(decomposer.primitives, memory));
@@ -83,7 +95,8 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
 Observation observe_stages(const Check& check, const Case& example) {
   Graph graph = example.graph.clone();
   const std::vector<passes::Pass<Graph>> all = with_own_passes(check.passes);
-  const size_t count = check.stop_after.value_or(check.passes.size());
+  const size_t count =
+      std::min(check.stop_after.value_or(check.passes.size()), check.stages().size());
   for (size_t index = 0; index < std::min(count, all.size()); ++index) {
     // The compiler's passes see the arguments' types.
     for (size_t input = 0; index == check.passes.size() && input < example.inputs.size(); ++input) {
@@ -95,7 +108,8 @@ Observation observe_stages(const Check& check, const Case& example) {
   }
 
   if (count > all.size()) {
-    if (auto seen = observe_primitives(graph, example.inputs, check.seed)) return *std::move(seen);
+    if (auto seen = observe_primitives(graph, example.inputs, count - all.size() - 1, check.seed))
+      return *std::move(seen);
   }
   if (check.stop_after || has_blocks(graph)) return observe(graph, example.inputs, check.seed);
   const Program program(graph, {.threads = check.threads});
@@ -114,6 +128,7 @@ Symptom find_symptom(std::string_view name) {
 std::vector<std::string> Check::stages() const {
   auto names = mapped(with_own_passes(passes), [](const auto& pass) { return pass.name; });
   names.emplace_back("decompose");
+  for (const auto& [name, pass] : kPrimitivePasses) names.emplace_back(name);
   return names;
 }
 

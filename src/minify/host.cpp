@@ -26,7 +26,7 @@ bool may_write(const Node& node, size_t operand) {
 }
 
 /// Fills in the trace of a graph from a run of its copy, whose values have the same numbers.
-class Recorder : public Watcher {
+class Recorder : public RunWatcher {
  public:
   Recorder(const Graph& graph, const Graph& copy, const InterpreterHost& host)
       : host_(host), defined_at_(copy.value_count()) {
