@@ -21,7 +21,7 @@ def hoist_gelu(graph: fuseline.Graph) -> bool:
     for node in graph.nodes:
         if node.kind == "aten::gelu" and node.inputs[0].node.kind == "aten::linear":
             linear = node.inputs[0].node
-            early = graph.insert(node.kind, [linear.inputs[0], node.inputs[1]], before=linear)
+            early = graph.insert(node.kind, linear.inputs[:1], before=linear)
             linear.set_input(0, early.outputs[0])
             node.outputs[0].replace_all_uses_with(linear.outputs[0])
             changed = True

@@ -186,7 +186,8 @@ def minify(
     script = None
     if output is not None:
         expected = _script_parts(test_function, best)[2]
-        raising = ", in forward" if best.raises(fallback) else ""
-        script = tested_script(output, expected or raising, timeout)
+        if not expected and best.raises(fallback):
+            expected = "hang" if failure.startswith("hang") else ", in forward"
+        script = tested_script(output, expected, timeout)
     left = best.inputs(_example_of_library(uses_numpy))
     return Minified(best.graph, left, queries, failure, faulty_pass or None, script)

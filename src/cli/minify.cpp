@@ -45,7 +45,7 @@ Check check_for(const MinifyRequest& request) {
     return {.symptom = find_symptom(request.fails),
             .passes = mapped(request.passes, passes::named),
             .stop_after = request.stop_after,
-            .threads = request.options.threads,
+            .options = request.options,
             .seed = request.seed};
   } catch (const InvalidProgram& error) {
     throw UsageError(error.what());
@@ -56,7 +56,9 @@ Check check_for(const MinifyRequest& request) {
 Test in_workers(const Check& check, const MinifyRequest& request) {
   Command options{"--worker", "--fails", request.fails, "--seed", std::to_string(request.seed)};
   for (const std::string& pass : request.passes) append(options, Command{"--passes", pass});
-  if (check.threads) append(options, Command{"--threads", std::to_string(*check.threads)});
+  if (const std::optional<int> threads = check.options.threads)
+    append(options, Command{"--threads", std::to_string(*threads)});
+  if (check.options.exact) options.emplace_back("--exact");
   if (check.stop_after) append(options, Command{"--stop-after", std::to_string(*check.stop_after)});
 
   const auto command = [options](const CaseFiles& files) {
@@ -71,9 +73,11 @@ Test in_workers(const Check& check, const MinifyRequest& request) {
   return process_test(command, judge, {request.seconds, poll});
 }
 
-void report_script(const Case& best, const Check& check, const MinifyRequest& request) {
+void report_script(const Result& best, const Check& check, const MinifyRequest& request) {
   const std::string path = CaseFiles(request.output).script;
-  std::string expected = InterpreterHost().trace(best).error.empty() ? "" : ", in forward";
+  std::string expected;
+  if (!InterpreterHost().trace(best.clone()).error.empty())
+    expected = best.failure.starts_with("hang") ? "hang" : ", in forward";
   if (check.symptom == Symptom::kNan) expected = "AssertionError";
   std::string complaint;
   try {

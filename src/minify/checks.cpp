@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "executor/program.h"
 #include "inspect/observe.h"
 #include "interp/interpreter.h"
 #include "minify/host.h"
@@ -112,7 +111,7 @@ Observation observe_stages(const Check& check, const Case& example) {
       return *std::move(seen);
   }
   if (check.stop_after || has_blocks(graph)) return observe(graph, example.inputs, check.seed);
-  const Program program(graph, {.threads = check.threads});
+  const Program program(graph, check.options);
   return observe([&](const Data& inputs) { return program(inputs); }, example.inputs, check.seed);
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "executor/program.h"
 #include "minify/minify.h"
 #include "passes/pass_manager.h"
 
@@ -37,7 +38,7 @@ struct Check {
   /// If set, the graph goes only through this many of `stages()`, and is then interpreted.
   std::optional<size_t> stop_after;
 
-  std::optional<int> threads;
+  Options options;
   uint64_t seed = 0;
 
   /// Finds the first NaN, if the plain interpreter should not.

@@ -16,9 +16,9 @@ struct Parameter {
   Type type;
   std::optional<Datum> default_value;
   bool accepts_single = false;  ///< `int[1]` also takes a lone int.
-  bool keyword_only = false;    ///< Follows the `*`.
   bool aliased = false;         ///< Marked `(a)`: may share memory with the others so marked.
   bool written = false;         ///< Marked `(a!)`.
+  bool keyword_only = false;    ///< Follows the `*`.
 };
 
 /// An operator's signature, as ATen declares it.
