@@ -7,6 +7,7 @@ Both get the same FX module, inputs and test, keep the inputs' sizes, and print 
 
 import argparse
 import contextlib
+import gc
 import io
 import random
 import time
@@ -66,7 +67,7 @@ FAILURES: dict[str, tuple[dict[float, list[Any]], Fails]] = {
     "early_operator": ({0.13: [SIN]}, contains(SIN)),
     "middle_operator": ({0.6: [SIN]}, contains(SIN)),
     "late_operator": ({0.93: [SIN]}, contains(SIN)),
-    "first_nan": ({0.45: [aten.log.default]}, makes_nan),
+    "first_nan": ({0.45: [aten.exp.default, aten.neg.default, aten.log.default]}, makes_nan),
     "wrong_fusion": ({0.7: [aten.abs.default, aten.neg.default]}, is_miscompiled),
     "distant_pair": ({0.2: [COS], 0.8: [ERF]}, contains(COS, ERF)),
 }
@@ -90,6 +91,7 @@ def measure(minifier: Callable[..., Any], name: str, nodes: int) -> Measurement:
         queries += 1
         return fails(module, inputs)
 
+    gc.collect()  # Neither pays for the other's garbage.
     cpu_start, start = time.process_time(), time.perf_counter()
     with contextlib.redirect_stderr(io.StringIO()):
         small, left = minifier(module, inputs, counted, dump_state=quietly[minifier])

@@ -195,7 +195,7 @@ def test_rounding_is_no_failure():
 def test_random_numbers_and_gradients():
     x = sample(9).requires_grad_()
     noisy = torch.fx.symbolic_trace(lambda x: torch.rand_like(x))
-    assert not differs_from_eager(lambda module, inputs: lambda x: 1 - module(x))(noisy, [x])
+    assert not differs_from_eager(lambda module, inputs: lambda x: 1 - module(x)[0])(noisy, [x])
     doubled = torch.fx.symbolic_trace(lambda x: x * 2)
     assert differs_from_eager(lambda module, inputs: lambda x: x + x.detach())(doubled, [x])
     assert not differs_from_eager("aot_eager")(doubled, [x])

@@ -317,8 +317,8 @@ def test_symbolic_sizes():
         ], shapes(result)
 
     assert types(has("aten::view")) == (["Float(1, 1"], [(1, 1)])
-    open_atan2 = types(lambda g, xs: "atan2" in str(g) and str(g).count("Float(n") == 2)
-    assert open_atan2 == (["Float(n, 1"] * 2, [(1, 1)] * 2)
+    open_atan2 = types(lambda g, xs: "atan2" in str(g) and "Float(n" in str(g))
+    assert open_atan2 == (["Float(1, 1", "Float(n, 1"], [(1, 1)] * 2)
     assert types(lambda g, xs: "erf" in str(g) and "(*" in str(g)) == (["Float(*, 1"], [(1, 1)])
 
     def needs_arithmetic(graph, xs):

@@ -57,16 +57,18 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any], seed: int = 0) 
     return [*results, *arguments, *gradients]
 
 
-def observe_wide(module: torch.fx.GraphModule, inputs: Sequence[Any], shakes: bool) -> list[Any]:
-    """The same in float64. With `shakes`, each input first moves by one rounding of its dtype."""
+def observe_wide(module: torch.fx.GraphModule, inputs: Sequence[Any], shake: int) -> list[Any]:
+    """The same in float64. Unless the seed `shake` is 0, each input moves by a few roundings."""
+    generator = torch.Generator().manual_seed(shake)
 
     def widen(value: Any) -> Any:
         if isinstance(value, torch.dtype) and value.is_floating_point:
             return torch.float64
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return value
-        signs = torch.randint(2, value.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        error = signs.to(value.device, torch.float64) * shakes * torch.finfo(value.dtype).eps
+        signs = torch.randint(2, value.shape, generator=generator) * 2 - 1
+        step = torch.finfo(value.dtype).eps ** 0.85 if shake else 0
+        error = signs.to(value.device, torch.float64) * step
         return (value.detach().double() * (1 + error)).requires_grad_(value.requires_grad)
 
     wide = copy.deepcopy(module).double()
@@ -88,7 +90,7 @@ def is_same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def exceeds_rounding(actual: Any, eager: Any, exact: Any, shaken: Any) -> bool:
-    """Whether `actual` is further from `exact` than eager's own errors can explain."""
+    """Whether `actual` is further from `exact` than eager's error or the `shaken` runs explain."""
     is_float = eager.is_floating_point() or eager.is_complex()
     floor = torch.finfo(eager.dtype).eps ** 0.7 if is_float else 0
     if is_float:
@@ -96,13 +98,13 @@ def exceeds_rounding(actual: Any, eager: Any, exact: Any, shaken: Any) -> bool:
         actual, eager, exact, shaken = (x.to(wide) for x in (actual, eager, exact, shaken))
     suspect = ~is_same(actual, eager) & ~is_same(actual, exact)
     if not is_float:
-        return bool((suspect & (eager == exact) & (shaken == exact)).any())
+        return bool((suspect & (eager == exact) & (shaken == exact).all(0)).any())
 
     def largest(values: torch.Tensor) -> float:
         return float(values.abs().nan_to_num(0, 0, 0).max())
 
-    noise = max(largest(eager - exact), largest(shaken - exact))
-    bound = 4 * noise + floor * largest(exact)
+    noise = max(4 * largest(eager - exact), 2 * largest(shaken - exact))
+    bound = noise + floor * largest(exact)
     is_near = ((actual - exact).abs() <= bound) | ((actual - eager).abs() <= bound)
     return bool((suspect & ~is_near).any())
 
@@ -133,14 +135,14 @@ def difference(
         return None
     redrawn = plain(observe(copy.deepcopy(module), inputs, seed=1))
     try:
-        exact, shaken = (plain(observe_wide(module, inputs, shakes)) for shakes in (False, True))
+        runs = [plain(observe_wide(module, inputs, shake)) for shake in range(4)]
     except Exception:
-        exact = shaken = eager  # An operator has no kernel for float64.
+        runs = [eager, eager]  # An operator has no kernel for float64.
     for index in unequal:
         want = eager[index]
-        wide = [x[index] if x[index].shape == want.shape else want for x in (exact, shaken)]
+        exact, *shaken = [run[index] if run[index].shape == want.shape else want for run in runs]
         is_random = not is_same(want, redrawn[index]).all()
-        if not is_random and exceeds_rounding(actual[index], want, *wide):
+        if not is_random and exceeds_rounding(actual[index], want, exact, torch.stack(shaken)):
             return f"the values differ from eager's\n  {actual[index]}, not {want}"
     return None
 

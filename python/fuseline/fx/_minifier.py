@@ -56,8 +56,8 @@ class _Reduction:
         self.skeleton = Skeleton(module, with_sizes=shrink)
         self._fails, self._workers, self._shrink = fails, workers, shrink
 
-    def export(self, case: Case) -> tuple[fx.GraphModule, list[Any]]:
-        return self.skeleton.export(case.graph, self._shrink), copied(foreign_inputs(case))
+    def export(self, case: Case, is_lazy: bool = True) -> tuple[fx.GraphModule, list[Any]]:
+        return self.skeleton.export(case.graph, self._shrink, is_lazy), copied(foreign_inputs(case))
 
     def test(self, cases: list[Case]) -> list[str | None]:
         tasks = [functools.partial(verdict_of, self._fails, *self.export(case)) for case in cases]
@@ -154,4 +154,4 @@ def minifier(
     if save_dir is not None:
         in_eager = ", in forward" if error.startswith("error") else error.partition(":")[0]
         tested_script(save_dir, _script_parts(fails)[2] or in_eager, timeout)
-    return reduction.export(best)
+    return reduction.export(best, is_lazy=False)

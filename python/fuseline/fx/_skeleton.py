@@ -3,16 +3,30 @@
 Unlike `FxGraph`, it finds a node's origin by name, so any copy that the search makes can be read.
 """
 
-import copy
+import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fuseline._core import Graph, Value
 
 # What a node's metadata says of its result.
 _DESCRIPTIONS = ("val", "example_value", "tensor_meta")
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Thousands of new nodes would set off walks of the whole heap, which take longer than they."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _whole_numbers(node: fx.Node) -> list[int]:
@@ -77,15 +91,21 @@ class Skeleton:
             )
         return fx.node.map_arg(arguments, sources.__getitem__)
 
-    def export(self, graph: Graph, is_resized: bool) -> fx.GraphModule:
-        """A module that shares the first one's parameters and submodules."""
+    @_without_collection()
+    def export(self, graph: Graph, is_resized: bool, is_lazy: bool) -> fx.GraphModule:
+        """A module that shares the first one's parameters and submodules.
+
+        Generating its code is most of the work, so a lazy one waits until that is needed.
+        """
         made = fx.Graph()
         nodes: dict[str, fx.Node] = {}
         stale: set[str] = set()  # The nodes whose results may not be what they were.
 
         def add(origin: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> None:
-            node = made.create_node(op, target, args, kwargs, origin.name, origin.type)
-            node.meta = copy.copy(origin.meta)
+            # Given here, the arguments would be searched slowly for symbolic numbers.
+            node = made.create_node(op, target, name=origin.name, type_expr=origin.type)
+            node._update_args_kwargs(args, kwargs)
+            node.meta = origin.meta.copy()
             for key in _DESCRIPTIONS if is_resized or origin.name in stale else ():
                 node.meta.pop(key, None)
             nodes[origin.name] = node
@@ -105,7 +125,7 @@ class Skeleton:
             nodes[value.name] if value.name else value._constant() for value in graph.outputs
         ]
         made.output(self._result(outputs, [value.name for value in graph.outputs]))
-        return fx.GraphModule(self.module, made)
+        return (_LazyGraphModule if is_lazy else fx.GraphModule)(self.module, made)
 
     def _result(self, outputs: list[Any], names: list[str]) -> Any:
         """A test expects the form that the module's result had, so that stays where it can."""
