@@ -77,7 +77,9 @@ void find_window(Search& search) {
     if (!search.attempt(ending_at(high))) return;
     misses = 0;
   }
-  search.attempt(window(low, high));
+  // Most failures need that operator alone, or with the few before it.
+  search.try_each(
+      3, [&](size_t trial) { return window(high - std::min(high, size_t{1} << trial), high); });
 }
 
 // It returns only the last value, since a test may be written for one result.

@@ -186,18 +186,8 @@ def test_inputs_survive_files_and_scripts(tmp_path):
     tensors += [sample(3, dtype=dtype) for dtype in DTYPES] + [torch.tensor([torch.nan, -0.0])]
     others = [3, -2.5, True, None, "é\n", [1, 2], [], (4, None), [None, 5]]
     graph = fuseline.Graph()
-    for kind in [
-        "Tensor[]",
-        "int",
-        "float",
-        "bool",
-        "Tensor?",
-        "str",
-        "int[]",
-        "int[]",
-        "Any",
-        "int?[]",
-    ]:
+    numbers = ["int", "float", "bool"]
+    for kind in ["Tensor[]", *numbers, "Tensor?", "str", "int[]", "int[]", "Any", "int?[]"]:
         graph.add_input("x", kind)
 
     ir, stored = Case(graph, (tensors, *others)).save(tmp_path)

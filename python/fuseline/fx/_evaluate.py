@@ -10,7 +10,7 @@ from torch import fx
 from fuseline._core import Case, foreign_inputs
 from fuseline._failures import describe_error
 from fuseline.fx._accuracy import copied
-from fuseline.fx._skeleton import Skeleton
+from fuseline.fx._skeleton import Skeleton, without_collection
 
 
 @dataclasses.dataclass
@@ -36,6 +36,12 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return _like(tensor.detach().clone(), tensor)
 
 
+def _only_reads(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return not node.target._schema.is_mutable
+    return node.op in ("placeholder", "output")
+
+
 def _is_editable(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return False
@@ -51,6 +57,7 @@ class Host:
         self._skeleton = skeleton
         self._find_trap = find_trap
         self._interpreter = fx.Interpreter(skeleton.module, garbage_collect_values=False)
+        self._may_write = not all(map(_only_reads, skeleton.origins.values()))
 
     @staticmethod
     def is_number(value: object) -> bool:
@@ -59,6 +66,7 @@ class Host:
             return all(type(item) is int for item in value)  # type: ignore[attr-defined]
         return type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
 
+    @without_collection()
     def trace(self, case: Case) -> Trace:
         graph, trace = case.graph, Trace()
         names = [value.name for value in graph.inputs]
@@ -67,13 +75,13 @@ class Host:
         trap, trace.error = self._find_trap(case)
 
         for origin, operands in self._skeleton.calls(graph):
-            for source in (value.name for value in operands):
-                if source and _version(values[source]) != versions[source]:
+            for source in operands if self._may_write else ():
+                if type(source) is str and _version(values[source]) != versions[source]:
                     trace.rewritten[origin.name, source] = _snapshot(values[source])
             trace.failed = origin.name
             if origin.name == trap:
                 return trace
-            arguments = self._skeleton.arguments(origin, operands, values.__getitem__)
+            arguments = self._skeleton.arguments(origin, operands, values)
             try:
                 result = getattr(self._interpreter, origin.op)(origin.target, *arguments)
             except Exception as error:
@@ -82,7 +90,10 @@ class Host:
 
             values[origin.name], versions[origin.name] = result, _version(result)
             if isinstance(result, torch.Tensor):
-                trace.contents[origin.name] = _snapshot(result)
+                is_safe = not (self._may_write or result.requires_grad)
+                trace.contents[origin.name] = (
+                    result if is_safe and not result._is_view() else _snapshot(result)
+                )
             elif self.is_number(result):
                 trace.contents[origin.name] = result
         trace.failed = None

@@ -5,7 +5,7 @@ Unlike `FxGraph`, it finds a node's origin by name, so any copy that the search 
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import fx
@@ -13,12 +13,15 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fuseline._core import Graph, Value
 
+# A node's name, or the numbers that have taken its place.
+Operand = Any
+
 # What a node's metadata says of its result.
 _DESCRIPTIONS = ("val", "example_value", "tensor_meta")
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Thousands of new nodes would set off walks of the whole heap, which take longer than they."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -51,6 +54,7 @@ def _output_form(module: fx.GraphModule) -> Any:
 class Skeleton:
     """Each call takes the nodes among its arguments, and `with_sizes`, a list of their ints."""
 
+    @without_collection()
     def __init__(self, module: fx.GraphModule, with_sizes: bool) -> None:
         self.module = module
         self.graph = Graph()
@@ -72,16 +76,17 @@ class Skeleton:
         for node in self._outputs:
             self.graph.add_output(values[node])
 
-    def calls(self, graph: Graph) -> Iterator[tuple[fx.Node, list[Value]]]:
+    def calls(self, graph: Graph) -> Iterator[tuple[fx.Node, list[Operand]]]:
         """The origin and the operands of each call in a copy of the skeleton."""
         for node in graph.nodes:
             if node.kind == "fx::call":
-                yield self.origins[node.outputs[0].name], node.inputs
+                operands = [value.name or value._constant() for value in node.inputs]
+                yield self.origins[node.outputs[0].name], operands
 
     @staticmethod
-    def arguments(origin: fx.Node, operands: list[Value], read: Callable[[str], Any]) -> Any:
-        """The call's `args` and `kwargs`, where `read` gives what stands for a value's name."""
-        given = [read(value.name) if value.name else value._constant() for value in operands]
+    def arguments(origin: fx.Node, operands: list[Operand], values: Mapping[str, Any]) -> Any:
+        """The call's `args` and `kwargs`, where `values` has what stands for each name."""
+        given = [values[operand] if type(operand) is str else operand for operand in operands]
         sources = dict(zip(origin.all_input_nodes, given, strict=False))
         arguments = origin.args, origin.kwargs
         if len(given) > len(sources):
@@ -91,7 +96,7 @@ class Skeleton:
             )
         return fx.node.map_arg(arguments, sources.__getitem__)
 
-    @_without_collection()
+    @without_collection()
     def export(self, graph: Graph, is_resized: bool, is_lazy: bool) -> fx.GraphModule:
         """A module that shares the first one's parameters and submodules.
 
@@ -115,10 +120,10 @@ class Skeleton:
             target = str(origin.target).lstrip("*") if origin.op == "placeholder" else origin.name
             add(origin, "placeholder", target, (), {})
         for origin, operands in self.calls(graph):
-            pairs = zip((value.name for value in operands), origin.all_input_nodes, strict=False)
-            if any(name in stale or name not in ("", source.name) for name, source in pairs):
-                stale.add(origin.name)
-            arguments = self.arguments(origin, operands, nodes.__getitem__)
+            for operand, source in zip(operands, origin.all_input_nodes, strict=False):
+                if type(operand) is str and (operand != source.name or operand in stale):
+                    stale.add(origin.name)
+            arguments = self.arguments(origin, operands, nodes)
             add(origin, origin.op, origin.target, *arguments)
 
         outputs = [
