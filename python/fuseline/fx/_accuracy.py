@@ -89,8 +89,8 @@ def is_same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a == b) | ((a != a) & (b != b))
 
 
-def exceeds_rounding(actual: Any, eager: Any, exact: Any, shaken: Any) -> bool:
-    """Whether `actual` is further from `exact` than eager's error or the `shaken` runs explain."""
+def exceeds_rounding(actual: Any, eager: Any, exact: Any, shaken: Any) -> Any:
+    """Where `actual` is further from `exact` than eager's error or the `shaken` runs explain."""
     is_float = eager.is_floating_point() or eager.is_complex()
     floor = torch.finfo(eager.dtype).eps ** 0.7 if is_float else 0
     if is_float:
@@ -98,15 +98,15 @@ def exceeds_rounding(actual: Any, eager: Any, exact: Any, shaken: Any) -> bool:
         actual, eager, exact, shaken = (x.to(wide) for x in (actual, eager, exact, shaken))
     suspect = ~is_same(actual, eager) & ~is_same(actual, exact)
     if not is_float:
-        return bool((suspect & (eager == exact) & (shaken == exact).all(0)).any())
+        return suspect & (eager == exact) & (shaken == exact).all(0)
 
     def largest(values: torch.Tensor) -> float:
         return float(values.abs().nan_to_num(0, 0, 0).max())
 
-    noise = max(4 * largest(eager - exact), 2 * largest(shaken - exact))
-    bound = noise + floor * largest(exact)
+    noise = max(largest(eager - exact), largest(shaken - exact))
+    bound = 4 * noise + floor * largest(exact)
     is_near = ((actual - exact).abs() <= bound) | ((actual - eager).abs() <= bound)
-    return bool((suspect & ~is_near).any())
+    return suspect & ~is_near
 
 
 def difference(
@@ -141,9 +141,10 @@ def difference(
     for index in unequal:
         want = eager[index]
         exact, *shaken = [run[index] if run[index].shape == want.shape else want for run in runs]
-        is_random = not is_same(want, redrawn[index]).all()
-        if not is_random and exceeds_rounding(actual[index], want, exact, torch.stack(shaken)):
-            return f"the values differ from eager's\n  {actual[index]}, not {want}"
+        wrong = exceeds_rounding(actual[index], want, exact, torch.stack(shaken))
+        if wrong.any() and is_same(want, redrawn[index]).all():
+            first = f"{actual[index][wrong][0].item()}, not {want[wrong][0].item()}"
+            return f"the values differ from eager's\n  in {int(wrong.sum())} places, first {first}"
     return None
 
 

@@ -32,8 +32,8 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _whole_numbers(node: fx.Node) -> list[int]:
-    found: list[int] = []
+def _whole_numbers(node: fx.Node) -> list[Any]:
+    found: list[Any] = []
     fx.node.map_aggregate(
         (node.args, node.kwargs), lambda leaf: found.append(leaf) if _is_whole(leaf) else None
     )
