@@ -130,7 +130,7 @@ void bind_case(nb::module_& module) {
 }
 
 void bind_processes(nb::module_& module) {
-  nb::class_<Test>(module, "Test");
+  nb::class_<Test>(module, "Test").doc() = "A test that runs in the core.";
   module.def("command_test", [](const std::string& command, double seconds) {
     return command_test(command, {seconds, check_signals});
   });

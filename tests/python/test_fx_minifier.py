@@ -229,3 +229,13 @@ def test_wrapper_minifies_an_error_on_symbolic_sizes(tmp_path, monkeypatch):
         backend = minifying_backend(refusing, tmp_path, shrink=False)
         torch.compile(chain, backend=backend, dynamic=True)(sample(4, 5))
     assert targets(raised.value.module) == ["softmax"]
+
+
+def test_test_may_call_torch_compile():
+    def fails(module, inputs):
+        compiled = torch.compile(module, backend=wrong_backend, fullgraph=True)
+        return not compiled(*inputs).equal(module(*inputs))
+
+    assert targets(reduced(lambda x: x.exp().sin().neg(), [sample(3)], fails)[0]) == [
+        aten.sin.default
+    ]

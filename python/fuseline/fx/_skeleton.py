@@ -32,6 +32,20 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+class _GeneratedOnUse:
+    def __get__(self, module: Any, owner: type) -> Any:
+        if module is None:
+            return self
+        module.real_recompile()
+        return module.forward
+
+
+class _LazyModule(_LazyGraphModule):
+    """Generates its code when `forward` is looked up. At the call, Dynamo would trace that work."""
+
+    forward = _lazy_forward = _GeneratedOnUse()
+
+
 def _whole_numbers(node: fx.Node) -> list[Any]:
     found: list[Any] = []
     fx.node.map_aggregate(
@@ -130,7 +144,7 @@ class Skeleton:
             nodes[value.name] if value.name else value._constant() for value in graph.outputs
         ]
         made.output(self._result(outputs, [value.name for value in graph.outputs]))
-        return (_LazyGraphModule if is_lazy else fx.GraphModule)(self.module, made)
+        return (_LazyModule if is_lazy else fx.GraphModule)(self.module, made)
 
     def _result(self, outputs: list[Any], names: list[str]) -> Any:
         """A test expects the form that the module's result had, so that stays where it can."""
