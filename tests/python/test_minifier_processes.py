@@ -101,6 +101,8 @@ def test_test_that_cannot_travel():
 
 def test_ctrl_c_loses_nothing_and_leaves_no_worker(path, folder, tmp_path):
     source = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 def fails(graph, inputs, mark=sys.argv[3]):
     if str(graph).count("aten::") < 6:
         open(mark + "~", "w").write(str(os.getpid()))
