@@ -32,6 +32,7 @@ from fuseline._manager import (
     pass_result_wrapper,
     this_before_that_pass_constraint,
 )
+from fuseline._minify import Minified, minify
 from fuseline._profile import Report
 from fuseline._program import Program, Stats, capture, compile
 
@@ -45,6 +46,7 @@ __all__ = [
     "InternalError",
     "InvalidProgram",
     "KernelProfile",
+    "Minified",
     "Node",
     "PassBase",
     "PassError",
@@ -63,6 +65,7 @@ __all__ = [
     "compile",
     "interpret",
     "load",
+    "minify",
     "parse",
     "pass_result_wrapper",
     "passes",

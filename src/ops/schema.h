@@ -18,6 +18,7 @@ struct Parameter {
   bool accepts_single = false;  ///< `int[1]` also takes a lone int.
   bool aliased = false;         ///< Marked `(a)`: may share memory with the others so marked.
   bool written = false;         ///< Marked `(a!)`.
+  bool keyword_only = false;    ///< Follows the `*`.
 };
 
 /// An operator's signature, as ATen declares it.
