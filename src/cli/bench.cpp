@@ -2,7 +2,6 @@
 #include <chrono>
 
 #include "cli/commands.h"
-#include "formats/graph_file.h"
 
 namespace fuseline::cli {
 
@@ -13,7 +12,7 @@ std::string compilation_text(const Stats& stats) {
 }
 
 int bench(const BenchRequest& request) {
-  const Graph graph = load(request.file);
+  const Graph graph = load_mapped(request);
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
   // First, since calls may write to their arguments.

@@ -32,6 +32,9 @@ struct Request {
 /// The arguments that `request` gives, and seeded random ones for the rest.
 std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
 
+/// The request's graph, with its weights mapped. If their file fails later, so does the command.
+Graph load_mapped(const Request& request);
+
 /// What compiling took and gave, as a line.
 std::string compilation_text(const Stats& stats);
 

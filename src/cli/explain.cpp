@@ -1,14 +1,13 @@
 #include <filesystem>
 
 #include "cli/commands.h"
-#include "formats/graph_file.h"
 #include "inspect/report.h"
 #include "support/files.h"
 
 namespace fuseline::cli {
 
 int explain(const ExplainRequest& request) {
-  const Graph graph = load(request.file);
+  const Graph graph = load_mapped(request);
   const Program program(graph, request.options);
   const std::string page =
       fuseline::explain(program, gather_arguments(graph, request),

@@ -1,5 +1,4 @@
 #include "cli/commands.h"
-#include "formats/graph_file.h"
 #include "formats/safetensors.h"
 #include "inspect/observe.h"
 #include "interp/compare.h"
@@ -49,7 +48,7 @@ void write_outputs(const std::string& path, const Leaves& leaves) {
 }  // namespace
 
 int run(const RunRequest& request) {
-  const Graph graph = load(request.file);
+  const Graph graph = load_mapped(request);
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
   // First, since the program may write to its arguments.

@@ -6,6 +6,7 @@
 #include "formats/safetensors.h"
 #include "ir/parser.h"
 #include "support/error.h"
+#include "tensor/mapped_file.h"
 
 namespace fuseline {
 namespace {
@@ -43,6 +44,7 @@ void bind_weight(Node& node, const NamedTensors& weights, const std::string& pat
           "the weight '{}' is {} in {}, but {} in the graph", name, tensor.str(), path,
           node.output()->type.str());
   node.attributes.push_back({"value", Datum(with_declared_strides(tensor, type))});
+  release_pages(tensor);
 }
 
 /// Gives a name of its own to each constant whose elements the text will not hold.
@@ -71,7 +73,7 @@ NamedTensors name_weights(const Graph& graph) {
 
 }  // namespace
 
-Graph load(const std::string& path) {
+Graph load(const std::string& path, Loading loading) {
   const std::string text = read_file(path);
   require<Unsupported>(
       !text.starts_with("PK\3\4"),
@@ -79,10 +81,11 @@ Graph load(const std::string& path) {
   check_version(text, path);
   Graph graph = parse(text, path);
 
+  const auto read_weights = loading == Loading::kMap ? map_safetensors : read_safetensors;
   std::optional<NamedTensors> weights;
   for (Node* node : graph.body().all_nodes()) {
     if (node->kind != kConstant || !node->find_attribute("weight")) continue;
-    if (!weights) weights = read_safetensors(weights_path(path));
+    if (!weights) weights = read_weights(weights_path(path));
     bind_weight(*node, *weights, weights_path(path));
   }
   return graph;

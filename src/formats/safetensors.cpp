@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/error.h"
+#include "tensor/mapped_file.h"
 
 namespace fuseline {
 namespace {
@@ -15,7 +16,12 @@ using nlohmann::json;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr int kMaxHeaderDepth = 8;
 
-Tensor read_tensor(const std::string& name, const json& entry, std::string_view data) {
+/// Smaller tensors are copied out of a mapped file, which aligns them to a cache line.
+constexpr size_t kLeastMappedBytes = 64 << 10;
+
+/// `file`, unless it is null, is what `data` lies in.
+Tensor read_tensor(const std::string& name, const json& entry, std::string_view data,
+                   const MappedFile* file) {
   const auto dtype_name = entry.at("dtype").get<std::string>();
   const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
   if (!dtype) fail<Unsupported>("the tensor '{}' has the unsupported dtype {}", name, dtype_name);
@@ -25,12 +31,18 @@ Tensor read_tensor(const std::string& name, const json& entry, std::string_view 
   require(begin <= end && end <= data.size(), "the tensor '{}' lies outside the file", name);
   require(end - begin == static_cast<uint64_t>(count_elements(sizes) * size_of(*dtype)),
           "the bytes of the tensor '{}' do not suit its shape", name);
+
+  const char* start = data.data() + begin;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(start) % size_of(*dtype) == 0;
+  if (file && is_aligned && end - begin >= kLeastMappedBytes)
+    return file->tensor_at(start, *dtype, sizes);
   Tensor tensor = Tensor::empty(*dtype, sizes);
-  std::memcpy(tensor.data(), data.data() + begin, end - begin);
+  std::memcpy(tensor.data(), start, end - begin);
+  if (file) release_pages(file->tensor_at(start, *dtype, sizes));
   return tensor;
 }
 
-NamedTensors read_contents(std::string_view bytes) {
+NamedTensors read_contents(std::string_view bytes, const MappedFile* file) {
   uint64_t length = 0;
   require(bytes.size() >= sizeof length, "it is too short for a safetensors file");
   std::memcpy(&length, bytes.data(), sizeof length);
@@ -50,7 +62,7 @@ NamedTensors read_contents(std::string_view bytes) {
     uint64_t total = 0;
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
-      const Tensor& tensor = tensors[name] = read_tensor(name, entry, data);
+      const Tensor& tensor = tensors[name] = read_tensor(name, entry, data, file);
       total += tensor.numel() * size_of(tensor.dtype());
       require(total <= data.size(), "its tensors overlap");
     }
@@ -62,7 +74,19 @@ NamedTensors read_contents(std::string_view bytes) {
 
 }  // namespace
 
-NamedTensors read_safetensors(const std::string& path) { return parse_file(path, read_contents); }
+NamedTensors read_safetensors(const std::string& path) {
+  return parse_file(path, [](std::string_view bytes) { return read_contents(bytes, nullptr); });
+}
+
+NamedTensors map_safetensors(const std::string& path) {
+  const MappedFile file(path);
+  try {
+    return read_contents(file.bytes(), &file);
+  } catch (Error& error) {
+    error.add_context(path + ": ");
+    throw;
+  }
+}
 
 PendingFile write_safetensors(const std::string& path, const NamedTensors& tensors) {
   // Wider elements go first, which keeps every tensor aligned.

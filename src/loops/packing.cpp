@@ -5,6 +5,8 @@
 #include <mutex>
 #include <tuple>
 
+#include "tensor/mapped_file.h"
+
 namespace fuseline::loops {
 namespace {
 
@@ -53,6 +55,7 @@ std::shared_ptr<Packed> make_packed(const Tensor& matrices, int64_t width) {
     case 4: pack<4>(matrices, panels); break;
     default: pack<8>(matrices, panels);
   }
+  release_pages(matrices);
   return std::make_shared<Packed>(Packed{matrices, panels});
 }
 

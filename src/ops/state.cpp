@@ -4,6 +4,7 @@
 
 #include "ops/operator.h"
 #include "support/ranges.h"
+#include "tensor/mapped_file.h"
 
 namespace fuseline {
 
@@ -26,6 +27,7 @@ void copy_state(const Graph& graph, const std::function<bool(const Value*)>& may
       const auto [place, is_new] =
           copies.try_emplace({tensor.data(), tensor.dtype(), tensor.sizes(), tensor.strides()});
       if (is_new) place->second = {tensor, tensor.clone()};
+      release_pages(tensor);
       attribute.value = Datum(place->second.second);
     }
   }

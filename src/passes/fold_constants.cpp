@@ -7,6 +7,7 @@
 #include "passes/replace.h"
 #include "passes/type_tracer.h"
 #include "support/ranges.h"
+#include "tensor/mapped_file.h"
 
 namespace fuseline::passes {
 namespace {
@@ -35,7 +36,9 @@ std::optional<std::vector<Datum>> evaluate(const Node& node, const std::vector<D
     }
     if (types.largest > allowed) return std::nullopt;
     interp::Evaluator evaluator;
-    return mapped(invoke_on(evaluator, node, inputs), interp::Evaluator::datum_of);
+    const std::vector<Arg> results = invoke_on(evaluator, node, inputs);
+    for (const Tensor& tensor : tensors) release_pages(tensor);
+    return mapped(results, interp::Evaluator::datum_of);
   } catch (const Error&) {
     return std::nullopt;  // The node may never run; if it does, it raises the error then.
   }
