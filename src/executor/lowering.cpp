@@ -1,6 +1,7 @@
 #include "executor/lowering.h"
 
 #include "passes/passes.h"
+#include "passes/primitive_passes.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -32,7 +33,7 @@ Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
   require_compilable(optimized);
 
   inputs = mapped(signature.patterns(), [](const Arg& pattern) { return pattern.detached(); });
-  const auto run = [&](const char* name, const std::function<bool(Graph&)>& pass) {
+const auto run = [&](const char* name, const std::function<bool(Graph&)>& pass) {
     return passes::run_watched(name, pass, decomposer.primitives, watcher);
   };
   run("decompose", [&](Graph&) {
@@ -40,6 +41,11 @@ Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
     return true;
   });
   run("cse", passes::cse);
+  run("dce", passes::dce);
+  run("fold_weights", passes::fold_weights);
+  if (!target.exact && run("fold_norms", passes::fold_norms)) run("dce", passes::dce);
+  if (run("merge_products", passes::merge_products)) run("dce", passes::dce);
+  if (run("choose_layouts", passes::choose_layouts)) run("cse", passes::cse);
   run("dce", passes::dce);
 
   plan = loops::make_plan(decomposer.primitives, target);
