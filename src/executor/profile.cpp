@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "ir/graph.h"
 #include "support/ranges.h"
 #include "support/units.h"
 
@@ -23,6 +24,16 @@ std::string figures(const KernelProfile& kernel, double total) {
 
 }  // namespace
 
+SourceOperator SourceOperator::of(const Node& node, int place) {
+  const auto& [mark, scope, line] = node.source;
+  return {node.kind, node.outputs().empty() ? "" : node.output()->name, scope,
+          mark.empty() && line > 0 ? fmt::format("line {}", line) : mark, place};
+}
+
+std::string SourceOperator::location() const {
+  return scope.empty() ? source.substr(source.rfind('/') + 1) : scope;
+}
+
 double KernelProfile::gflops() const { return billions_per_second(operations, seconds); }
 double KernelProfile::gigabytes_per_second() const { return billions_per_second(bytes, seconds); }
 
@@ -39,10 +50,9 @@ std::string KernelProfile::operators_text() const {
   });
 }
 
-std::string KernelProfile::place_text() const {
+std::string KernelProfile::location() const {
   for (const SourceOperator& op : operators) {
-    if (!op.scope.empty()) return op.scope;
-    if (!op.source.empty()) return op.source.substr(op.source.rfind('/') + 1);
+    if (std::string text = op.location(); !text.empty()) return text;
   }
   return "";
 }
@@ -72,7 +82,7 @@ std::string Profile::str() const {
                                  "time", "share", "GFLOP/s", "GB/s", "schedule");
   for (size_t index = 0; index < kernels.size(); ++index) {
     const KernelProfile& kernel = kernels[index];
-    const std::string place = kernel.place_text();
+    const std::string place = kernel.location();
     text += fmt::format("{:6} {}  {}{}\n", index, figures(kernel, total), kernel.operators_text(),
                         place.empty() ? "" : "  (" + place + ")");
   }

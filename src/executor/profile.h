@@ -8,6 +8,7 @@
 namespace fuseline {
 
 class Graph;
+class Node;
 
 /// How long a profile measures by default.
 inline constexpr double kProfileSeconds = 0.5;
@@ -19,6 +20,11 @@ struct SourceOperator {
   std::string scope;   ///< The module that called it, as in `layer1.0.conv1`.
   std::string source;  ///< As in `model.py:12`, or `line 3` of a graph's text.
   int place = -1;      ///< Among the nodes of the optimised graph.
+
+  static SourceOperator of(const Node& node, int place = -1);
+
+  /// Its scope, or else its source without the folders.
+  std::string location() const;
 };
 
 /// One launch of a kernel.
@@ -36,7 +42,7 @@ struct KernelProfile {
   std::string operators_text() const;
 
   /// The first module or source line that is known of its operators.
-  std::string place_text() const;
+  std::string location() const;
 };
 
 /// Stands in a profile for an operator that runs in PyTorch, whose work is not counted.

@@ -71,13 +71,7 @@ std::vector<SourceOperator> operators_of(const loops::Work& work, const std::vec
       places.insert(Origin::parse(primitive->source.scope).place);
   }
   places.erase(-1);
-
-  return mapped(places, [&](int place) {
-    const Node& node = *nodes[place];
-    const auto& [mark, scope, line] = node.source;
-    return SourceOperator{node.kind, node.outputs().empty() ? "" : node.output()->name, scope,
-                          mark.empty() && line > 0 ? fmt::format("line {}", line) : mark, place};
-  });
+  return mapped(places, [&](int place) { return SourceOperator::of(*nodes.at(place), place); });
 }
 
 double median(std::vector<float>& samples) {

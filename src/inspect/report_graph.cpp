@@ -133,15 +133,13 @@ class GraphView {
   }
 
   void add_row(std::string_view style, const std::string& results, const std::string& kind,
-               const std::string& operands, const std::string& type, const Source& source) {
-    const std::string place =
-        source.scope.empty() ? source.mark.substr(source.mark.rfind('/') + 1) : source.scope;
+               const std::string& operands, const std::string& type, const SourceOperator& origin) {
     rows_ += fmt::format(
         R"(<p class="{0}"><span title="{1}">{1}</span><span title="{3}"><b>{2}</b> {3}</span>)"
         R"(<span title="{4}">{4}</span><span title="{5} {6}">{7}</span></p>)"
         "\n",
         style, escaped(results), escaped(kind), escaped(operands), escaped(type),
-        escaped(source.scope), escaped(source.mark), escaped(place));
+        escaped(origin.scope), escaped(origin.source), escaped(origin.location()));
     y_ += kRowHeight;
   }
 
@@ -149,7 +147,7 @@ class GraphView {
   void add_node(const Node& node, std::string_view style, const std::string& colour) {
     if (!colour.empty()) add_dot(node.inputs(), node.outputs(), colour);
     add_row(style, join(node.outputs(), name_of), node.kind, join(node.inputs(), name_of),
-            join(node.outputs(), type_of), node.source);
+            join(node.outputs(), type_of), SourceOperator::of(node));
   }
 
   void add_frame(size_t index, const KernelProfile& kernel, const std::vector<int>& members) {

@@ -53,11 +53,10 @@ class ProfileView {
     std::string folded;
     for (size_t rank = 0; rank < order.size(); ++rank) {
       const KernelProfile& kernel = kernels_[order[rank]];
-      (rank < kShownKernels ? shown : folded) +=
-          row(fmt::format("<a href=#k{0}>{0}</a>", order[rank]),
-              fmt::format("{} <i>{}</i>", escaped(kernel.operators_text()),
-                          escaped(kernel.place_text())),
-              kernel, kernels_[order[0]].seconds);
+      (rank < kShownKernels ? shown : folded) += row(
+          fmt::format("<a href=#k{0}>{0}</a>", order[rank]),
+          fmt::format("{} <i>{}</i>", escaped(kernel.operators_text()), escaped(kernel.location())),
+          kernel, kernels_[order[0]].seconds);
     }
     const std::string html = table("Kernel", "Operators, slowest first", shown);
     if (folded.empty()) return html;

@@ -47,8 +47,7 @@ nav h1, .what, .effect, .graph p span { overflow: hidden; text-overflow: ellipsi
 .tiles b { display: block; color: var(--text); font-size: 22px; white-space: nowrap }
 
 .strip { display: flex; height: 44px; border-radius: 6px; overflow: hidden }
-.strip a { background: var(--c) }
-.strip a:nth-child(even) { opacity: .78 }
+.strip a { background: var(--c); box-shadow: inset -1px 0 #ffffff70 }
 .strip a:hover { opacity: .5 }
 table { width: 100%; margin-top: 16px; border-collapse: collapse; table-layout: fixed }
 th { width: 92px; color: var(--dim); font-size: 12px; font-weight: 500 }

@@ -36,6 +36,23 @@ TEST(Program, RunsOnTheCallersMemory) {
   EXPECT_THROW(program({x}), InvalidProgram);
 }
 
+TEST(Program, IsProfiledAndExplainedWithoutWritingItsArguments) {
+  const Program program(parse(R"(
+      graph(%x : Float(2)):
+        %y = aten::exp_(%x), scope: layer # model.py:3
+        return (%y))"));
+  const Tensor x = Tensor::from(DType::kFloat32, {2}, {1.0, 2.0});
+
+  const Profile profile = program.profile({x}, 0.001);
+  ASSERT_EQ(profile.kernels.size(), 1);
+  const SourceOperator& origin = profile.kernels[0].operators.at(0);
+  EXPECT_EQ(profile.graph->nodes().at(origin.place)->kind, "aten::exp_");
+  EXPECT_EQ(origin.scope + " " + origin.source, "layer model.py:3");
+  EXPECT_GT(profile.seconds(), 0);
+  EXPECT_NE(explain(program, {x}, "A title", 0.001).find("A title"), std::string::npos);
+  EXPECT_EQ(values_of(x), (std::vector<double>{1, 2}));
+}
+
 TEST(Program, CodeReachesItsConstantsWhereFreePagesLieFarApart) {
   constexpr size_t kGap = size_t{3} << 30;
   constexpr int kHoles = 200;
