@@ -26,6 +26,7 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
 	$(PYTHON) bench/graph_passes.py
+	$(PYTHON) bench/peak_memory.py minilm resnet18
 
 lint: build
 	clang-format-19 --dry-run --Werror $(CPP_FILES)

@@ -1,4 +1,4 @@
-"""Measures the peak memory of `fuseline run`, beside 1.3 x the weights + the arena + 100 MB.
+"""Measures the peak memory of `fuseline run`, beside 1.3 x the packed weights + arena + 100 MB.
 
 usage: peak_memory.py [NAME ...] [--command build/dev/fuseline] [--threads 2]
 """
@@ -50,14 +50,14 @@ def main() -> None:
         if saver.exitcode != 0:
             sys.exit(1)
 
-        print("| MB | weights | arena | peak | bound |\n|---|--:|--:|--:|--:|")
+        print("| MB | File | Packed | Arena | Peak | Bound |\n|---|--:|--:|--:|--:|--:|")
         for path in sorted(Path(folder).glob("*.ir")):
             command = [args.command, "run", str(path), "--threads", args.threads]
             output, peak = run(command, path.with_suffix(".kernels"))
-            arena = int(re.search(r"(\d+) bytes of arena", output)[1])
+            arena, packed = map(int, re.findall(r"(\d+) bytes of", output))
             file = path.with_suffix(".safetensors")
-            weights = file.stat().st_size if file.exists() else 0
-            figures = weights, arena, peak, 1.3 * weights + arena + 100 * MEGABYTE
+            stored = file.stat().st_size if file.exists() else 0
+            figures = stored, packed, arena, peak, 1.3 * packed + arena + 100 * MEGABYTE
             cells = [f"`{path.stem}`", *(f"{figure / MEGABYTE:.0f}" for figure in figures)]
             print("| " + " | ".join(cells) + " |", flush=True)
 

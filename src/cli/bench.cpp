@@ -6,9 +6,9 @@
 namespace fuseline::cli {
 
 std::string compilation_text(const Stats& stats) {
-  return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena",
+  return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena, {} bytes of weights",
                      duration_text(stats.compile_seconds), stats.kernels,
-                     stats.kernels == 1 ? "" : "s", stats.arena_bytes);
+                     stats.kernels == 1 ? "" : "s", stats.arena_bytes, stats.weight_bytes);
 }
 
 int bench(const BenchRequest& request) {

@@ -21,6 +21,15 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
   for (loops::Kernel& kernel : lowering_.plan.kernels) kernel.body = decltype(kernel.body)();
 }
 
+int64_t Executable::weight_bytes() const {
+  std::map<const void*, int64_t> distinct;
+  for (const Tensor& constant : lowering_.plan.constants)
+    distinct[constant.data()] = constant.span() * size_of(constant.dtype());
+  int64_t total = 0;
+  for (const auto& [data, bytes] : distinct) total += bytes;
+  return total;
+}
+
 void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
   if (before.is_sequence()) {
     require<Unsupported>(before.items().size() == after.items().size(),

@@ -19,6 +19,7 @@ class Executable {
   const Signature& signature() const { return lowering_.signature; }
   const Graph& graph() const { return lowering_.optimized; }
   int64_t kernels() const { return std::ssize(lowering_.plan.steps); }
+  int64_t weight_bytes() const;
   int64_t arena_bytes(const Binding& binding) const {
     return signature().evaluate(lowering_.plan.arena_bytes, binding);
   }

@@ -17,7 +17,7 @@ double billions_per_second(int64_t count, double seconds) {
 
 std::string figures(const KernelProfile& kernel, double total) {
   const auto rate = [](double value) { return value > 0 ? fmt::format("{:.1f}", value) : "-"; };
-  return fmt::format("{:>10} {:5.1f}% {:>8} {:>7}  {:11}", duration_text(kernel.seconds),
+  return fmt::format("{:>10} {:5.1f}% {:>8} {:>7}  {:14}", duration_text(kernel.seconds),
                      total > 0 ? 100 * kernel.seconds / total : 0, rate(kernel.gflops()),
                      rate(kernel.gigabytes_per_second()), kernel.schedule);
 }
@@ -78,7 +78,7 @@ std::vector<KernelProfile> Profile::by_schedule() const {
 
 std::string Profile::str() const {
   const double total = seconds();
-  std::string text = fmt::format("{:>6} {:>10} {:>6} {:>8} {:>7}  {:11}  operators\n", "kernel",
+  std::string text = fmt::format("{:>6} {:>10} {:>6} {:>8} {:>7}  {:14}  operators\n", "kernel",
                                  "time", "share", "GFLOP/s", "GB/s", "schedule");
   for (size_t index = 0; index < kernels.size(); ++index) {
     const KernelProfile& kernel = kernels[index];

@@ -123,7 +123,7 @@ Graph Program::graph() const {
 Stats Program::stats() const {
   const Executable* last = state_->last;
   return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations,
-          state_->compile_seconds};
+          state_->compile_seconds, last ? last->weight_bytes() : 0};
 }
 
 Profile Program::profile(const std::vector<Datum>& arguments, double seconds) const {

@@ -27,6 +27,7 @@ struct Stats {
   int64_t arena_bytes = 0;  ///< For the intermediate results of the last call.
   int64_t compilations = 0;
   double compile_seconds = 0;
+  int64_t weight_bytes = 0;  ///< Of the constants that the last call's kernels take, as packed.
 };
 
 /// Is told of each tensor among the arguments that a call is about to write or reshape, with

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 
@@ -42,7 +43,8 @@ def test_state_is_written_beside_the_file(saved, tmp_path, misalignment):
     weights.write_bytes(contents)
 
     safetensors.torch.save_file({"x": x}, tmp_path / "in")
-    command("run", path, "--inputs", tmp_path / "in", "--output", tmp_path / "out")
+    output = command("run", path, "--inputs", tmp_path / "in", "--output", tmp_path / "out")
+    assert 1 <= int(re.search(r"(\d+) bytes of weights", output)[1]) / (385 * 256 * 4) < 1.2
     assert_same(safetensors.torch.load_file(tmp_path / "out")["output0"], want)
     assert weights.read_bytes() == contents
 
