@@ -108,7 +108,10 @@ void CacheFolder::account_for(int64_t bytes) const {
 
   // A tally that is new or cannot be kept knows nothing of the files that were there.
   if (total > blocks && total * kBlockBytes <= capacity_) return;
-  [[maybe_unused]] const int result = ftruncate(tally, evict());
+
+  // In this order, a file that comes meanwhile may be counted twice, but is never missed.
+  [[maybe_unused]] const int result = ftruncate(tally, 0);
+  write_all(tally, std::string(evict(), '\0'));
 }
 
 /// Returns the number of blocks that are left.

@@ -133,8 +133,8 @@ def test_the_folder_stays_within_its_bound(folder, monkeypatch):
     for factor in range(2, 300):
         scale(factor)
         counts.append(len(os.listdir(folder)) - 1)
-    assert max(counts) == 256  # Each takes a block of 4 KiB.
-    assert 192 <= counts[-1] < 256
+    assert max(counts) <= 256  # Each takes a block of 4 KiB.
+    assert min(counts[200:]) == 192
 
 
 def test_it_can_be_turned_off(folder, monkeypatch):
