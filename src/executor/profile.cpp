@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "ir/graph.h"
 #include "support/ranges.h"
 #include "support/units.h"
 
@@ -16,12 +17,22 @@ double billions_per_second(int64_t count, double seconds) {
 
 std::string figures(const KernelProfile& kernel, double total) {
   const auto rate = [](double value) { return value > 0 ? fmt::format("{:.1f}", value) : "-"; };
-  return fmt::format("{:>10} {:5.1f}% {:>8} {:>7}  {:11}", duration_text(kernel.seconds),
+  return fmt::format("{:>10} {:5.1f}% {:>8} {:>7}  {:14}", duration_text(kernel.seconds),
                      total > 0 ? 100 * kernel.seconds / total : 0, rate(kernel.gflops()),
                      rate(kernel.gigabytes_per_second()), kernel.schedule);
 }
 
 }  // namespace
+
+SourceOperator SourceOperator::of(const Node& node, int place) {
+  const auto& [mark, scope, line] = node.source;
+  return {node.kind, node.outputs().empty() ? "" : node.output()->name, scope,
+          mark.empty() && line > 0 ? fmt::format("line {}", line) : mark, place};
+}
+
+std::string SourceOperator::location() const {
+  return scope.empty() ? source.substr(source.rfind('/') + 1) : scope;
+}
 
 double KernelProfile::gflops() const { return billions_per_second(operations, seconds); }
 double KernelProfile::gigabytes_per_second() const { return billions_per_second(bytes, seconds); }
@@ -39,10 +50,9 @@ std::string KernelProfile::operators_text() const {
   });
 }
 
-std::string KernelProfile::place_text() const {
+std::string KernelProfile::location() const {
   for (const SourceOperator& op : operators) {
-    if (!op.scope.empty()) return op.scope;
-    if (!op.source.empty()) return op.source.substr(op.source.rfind('/') + 1);
+    if (std::string text = op.location(); !text.empty()) return text;
   }
   return "";
 }
@@ -68,11 +78,11 @@ std::vector<KernelProfile> Profile::by_schedule() const {
 
 std::string Profile::str() const {
   const double total = seconds();
-  std::string text = fmt::format("{:>6} {:>10} {:>6} {:>8} {:>7}  {:11}  operators\n", "kernel",
+  std::string text = fmt::format("{:>6} {:>10} {:>6} {:>8} {:>7}  {:14}  operators\n", "kernel",
                                  "time", "share", "GFLOP/s", "GB/s", "schedule");
   for (size_t index = 0; index < kernels.size(); ++index) {
     const KernelProfile& kernel = kernels[index];
-    const std::string place = kernel.place_text();
+    const std::string place = kernel.location();
     text += fmt::format("{:6} {}  {}{}\n", index, figures(kernel, total), kernel.operators_text(),
                         place.empty() ? "" : "  (" + place + ")");
   }

@@ -9,6 +9,7 @@
 #include "loops/winograd.h"
 #include "runtime/runtime.h"
 #include "support/ranges.h"
+#include "tensor/mapped_file.h"
 
 namespace fuseline::loops {
 namespace {
@@ -173,6 +174,7 @@ std::shared_ptr<Packed> make_packed(const Weights& weights, const Packing& packi
     case DType::kInt32: pack_as(int32_t()); break;
     default: size_of(first.dtype()) == 2 ? pack_as(uint16_t()) : pack_as(uint8_t());
   }
+  for (const Tensor& part : weights.parts) release_pages(part);
   return std::make_shared<Packed>(Packed{weights, panels});
 }
 
