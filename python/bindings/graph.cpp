@@ -145,6 +145,11 @@ void bind_parts(nb::module_& module) {
            [](const NodeHandle& self, std::string name, nb::handle value) {
              self->attributes.push_back({std::move(name), owned(value)});
            })
+      .def("_add_size",
+           [](const NodeHandle& self, std::string name, std::string_view text) {
+             Scanner scanner(text, "a size");
+             self->attributes.push_back({std::move(name), parse_size(scanner)});
+           })
       .def("__repr__", [](const NodeHandle& self) { return "<Node " + self->kind + ">"; });
 
   bind_handle<Block>(module, "Block", "A branch, or the body of a loop.")

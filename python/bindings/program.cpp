@@ -5,112 +5,65 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
-
-#include <bit>
-#include <unordered_map>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "call_key.h"
 #include "exchange.h"
 #include "ops/seed.h"
 #include "support/error.h"
-#include "support/hash.h"
+#include "support/log.h"
+#include "support/ranges.h"
 
 namespace fuseline::python {
 namespace {
 
-/// Everything about a call that a capture may have baked in.
-struct Key {
-  std::vector<int64_t> words;
-  std::vector<nb::object> objects;  ///< Compared by type and `==`.
-
-  bool operator==(const Key& other) const {
-    return words == other.words &&
-           std::ranges::equal(objects, other.objects, [](const nb::object& a, const nb::object& b) {
-             return a.is(b) || (a.type().is(b.type()) && a.equal(b));
-           });
-  }
-
-  size_t hash() const {
-    size_t seed = 0;
-    for (const int64_t word : words) seed = hash_combine(seed, word);
-    return seed;
-  }
-};
-
-/// Takes a call's arguments apart into its key and its tensors, in the order of PyTorch's pytrees.
-class Flattener {
- public:
-  Flattener(nb::handle program, Exchange& exchange) : program_(program), exchange_(exchange) {
-    key.words.reserve(32);
-    tensors.reserve(4);
-    held_.reserve(4);
-  }
-
-  void add(nb::handle object, int depth = 0) {
-    require(depth < kMaxNesting, "an argument is nested more than {} deep", kMaxNesting);
-    PyObject* raw = object.ptr();
-    if (Exchange::is_tensor(object)) return add_tensor(object);
-    key.words.push_back(reinterpret_cast<intptr_t>(Py_TYPE(raw)));
-
-    if (PyTuple_CheckExact(raw) || PyList_CheckExact(raw)) {
-      key.words.push_back(PySequence_Fast_GET_SIZE(raw));
-      for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(raw); ++index)
-        add(PySequence_Fast_GET_ITEM(raw, index), depth + 1);
-    } else if (PyDict_CheckExact(raw)) {
-      key.words.push_back(PyDict_Size(raw));
-      for (const auto [name, value] : nb::borrow<nb::dict>(object)) {
-        key.objects.push_back(nb::borrow(name));
-        add(value, depth + 1);
-      }
-    } else if (PyFloat_Check(raw)) {
-      key.words.push_back(std::bit_cast<int64_t>(PyFloat_AsDouble(raw)));
-    } else if (PyLong_Check(raw) || PyUnicode_Check(raw) || object.is_none()) {
-      key.words.push_back(PyObject_Hash(raw));
-      key.objects.push_back(nb::borrow(object));
-    } else {
-      const nb::object parts = program_.attr("_take_apart")(object);
-      key.objects.emplace_back(parts[0]);
-      add(nb::object(parts[1]), depth + 1);
+/// A capture of Python code, as `fuseline._captures.Entry` describes it.
+struct Capture {
+  Capture(nb::object made, Key of_call)
+      : entry(std::move(made)),
+        key(std::move(of_call)),
+        rebuild(entry.attr("rebuild")),
+        is_symbolic(nb::cast<bool>(entry.attr("is_symbolic"))) {
+    if (const nb::object compiled = entry.attr("compiled"); !compiled.is_none())
+      program = nb::cast<std::shared_ptr<Program>>(compiled);
+    const auto positions = nb::cast<std::vector<int>>(entry.attr("integer_positions"));
+    size_t integers = 0;
+    for (size_t index = 0; index < key.words.size() && is_symbolic; ++index) {
+      Key::Role& role = key.words[index].role;
+      const int position = role == Key::Role::kInteger ? positions.at(integers++) : -1;
+      if (position >= 0) open_integers.emplace_back(index, position);
+      if (position >= 0 || role == Key::Role::kLayout) role = Key::Role::kOpen;
     }
   }
 
-  /// PyTorch's settings that change what an operator computes.
-  void add_modes() {
-    static const nb::handle core = nb::module_::import_("torch._C").release();
-    static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
-    static const nb::handle is_autocasting =
-        nb::object(core.attr("_is_any_autocast_enabled")).release();
-    for (const nb::handle getter : {default_dtype, is_autocasting}) {
-      key.words.push_back(reinterpret_cast<intptr_t>(getter().ptr()));  // Each is a singleton.
-    }
+  /// The inputs of `program`: the tensors, and in `storage` with the open ints if there are any.
+  const std::vector<Datum>& arguments(const Flattener& flat, std::vector<Datum>& storage) const {
+    if (open_integers.empty()) return flat.tensors;
+    storage = flat.tensors;
+    for (const auto& [word, position] : open_integers)
+      storage.emplace(storage.begin() + position, flat.key.words[word].value);
+    return storage;
   }
 
+  nb::object entry;
   Key key;
-  std::vector<Datum> tensors;
 
- private:
-  void add_tensor(nb::handle object) {
-    // Python code can ask whether two of its arguments are one object.
-    const auto is_same = [&](const nb::object& other) { return other.is(object); };
-    key.words.push_back(std::find_if(held_.begin(), held_.end(), is_same) - held_.begin());
-    held_.push_back(nb::borrow(object));
-    const auto& tensor = tensors.emplace_back(exchange_.import_tensor(object)).as<Tensor>();
-    key.words.push_back(static_cast<int64_t>(tensor.dtype()));
-    key.words.push_back(std::ssize(tensor.sizes()));
-    for (size_t dim = 0; dim < tensor.sizes().size(); ++dim) {
-      key.words.push_back(tensor.sizes()[dim]);
-      key.words.push_back(tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim]);
-    }
-  }
-
-  nb::handle program_;
-  Exchange& exchange_;
-  std::vector<nb::object> held_;  ///< Another thread may take them out of their containers.
+  /// Null if parts run in PyTorch. Then `rebuild` takes the arguments, and makes the whole call.
+  std::shared_ptr<Program> program;
+  nb::object rebuild;  ///< Makes the result from the tuple of outputs; None if that is plain.
+  bool is_symbolic;
+  std::vector<std::pair<size_t, int>> open_integers;  ///< Its word, and its place as an input.
+  int64_t used_at = 0;
 };
 
+/// The GIL guards it. Python code can run at many points and let another thread change the
+/// captures, so a call owns the one that it is looking at.
 class Dispatcher {
  public:
-  /// With a `program`, every call goes to it. Without, each key gets a capture of its own.
+  static constexpr size_t kMostCaptures = 128;
+
+  /// With a `program`, every call goes to it. Without, calls are captured as needed.
   explicit Dispatcher(std::shared_ptr<Program> program)
       : last(program), only_(std::move(program)) {}
 
@@ -119,61 +72,75 @@ class Dispatcher {
     const bool has_keywords = kwargs && PyDict_Size(kwargs.ptr()) > 0;
     if (only_) {
       if (has_keywords) args = nb::cast<nb::tuple>(self.attr("_order")(args, kwargs));
-      return finish(self, {only_, nb::none()}, exchange.import_all(args), exchange, runs);
+      return finish(self, *only_, nb::none(), exchange.import_all(args), exchange, runs);
     }
 
     Flattener flat(self, exchange);
     flat.add(args);
     if (has_keywords) flat.add(kwargs, 1);
     flat.add_modes();
-    const Capture* capture = find(flat.key);
-    if (!capture)
-      capture = add_capture(self, flat.key, args, has_keywords ? nb::borrow(kwargs) : nb::dict());
-    if (!capture->program)
-      return capture->rebuild(args, has_keywords ? nb::borrow(kwargs) : nb::dict(), runs);
+    const auto keywords = [&] { return has_keywords ? nb::borrow(kwargs) : nb::dict(); };
+
+    // A plan's signature holds all that its capture assumed, so Python is asked only without one.
+    std::vector<Datum> storage;
+    std::shared_ptr<Capture> capture = find(flat.key, [&](const Capture& other) {
+      return other.program && other.program->is_prepared(other.arguments(flat, storage));
+    });
+    if (!capture) capture = find_or_add(self, flat.key, args, keywords());
+    capture->used_at = ++clock_;
+    if (!capture->program) return capture->rebuild(args, keywords(), runs);
     if (last != capture->program) last = capture->program;
-    return finish(self, *capture, flat.tensors, exchange, runs);
+    return finish(self, *capture->program, capture->rebuild, capture->arguments(flat, storage),
+                  exchange, runs);
+  }
+
+  std::vector<nb::object> entries() const {
+    return mapped(captures_, [](const auto& capture) { return capture.second->entry; });
   }
 
   std::shared_ptr<Program> last;
 
  private:
-  struct Capture {
-    /// Null if parts run in PyTorch. Then `rebuild` takes the arguments, and makes the whole call.
-    std::shared_ptr<Program> program;
-    nb::object rebuild;  ///< Makes the result from the tuple of outputs; None if that is plain.
-  };
-
-  const Capture* find(const Key& key) const {
-    // Comparing objects can run Python code, and so let another thread add a capture.
-    const auto found = captures_.find(key.hash());
-    if (found == captures_.end()) return nullptr;
-    const auto& candidates = found->second;
-    for (size_t index = 0; index < candidates.size(); ++index) {
-      if (candidates[index].first == key) return &candidates[index].second;
+  std::shared_ptr<Capture> find(const Key& key, const auto& admits) const {
+    for (size_t index = 0; index < captures_.size(); ++index) {  // NOLINT(modernize-loop-convert)
+      if (captures_[index].first != key.hash) continue;
+      std::shared_ptr<Capture> capture = captures_[index].second;
+      if (capture->key.covers(key) && (!capture->is_symbolic || admits(*capture))) return capture;
     }
     return nullptr;
   }
 
-  const Capture* add_capture(nb::handle self, const Key& key, const nb::tuple& args,
-                             const nb::object& kwargs) {
-    const Capture* capture = nullptr;
-    const auto add_if_missing = [&] {
-      capture = find(key);
-      if (capture) return;
-      const nb::object made = self.attr("_capture")(args, kwargs);
-      capture = &captures_[key.hash()]
-                     .emplace_back(key, Capture{made[0].is_none()
-                                                    ? nullptr
-                                                    : nb::cast<std::shared_ptr<Program>>(made[0]),
-                                                made[1]})
-                     .second;
+  std::shared_ptr<Capture> find_or_add(nb::handle self, const Key& key, const nb::tuple& args,
+                                       const nb::object& kwargs) {
+    const auto admits = [&](const Capture& other) {
+      return nb::cast<bool>(other.entry.attr("admits")(args, kwargs));
     };
-    self.attr("_exclusively")(nb::cpp_function(add_if_missing));
+    std::shared_ptr<Capture> capture = find(key, admits);
+    const auto add_if_missing = [&] {
+      capture = find(key, admits);
+      if (capture) return;
+      nb::list relatives;
+      for (const auto& [hash, other] : captures_) {
+        if (hash == key.hash && other->key.is_related(key)) relatives.append(other->entry);
+      }
+      capture = std::make_shared<Capture>(self.attr("_capture")(args, kwargs, relatives), key);
+      capture->used_at = ++clock_;
+      captures_.emplace_back(key.hash, capture);
+      if (captures_.size() > kMostCaptures) evict(self);
+    };
+    if (!capture) self.attr("_exclusively")(nb::cpp_function(add_if_missing));
     return capture;
   }
 
-  static nb::object finish(nb::handle self, const Capture& capture,
+  void evict(nb::handle self) {
+    const auto oldest = std::ranges::min_element(
+        captures_, std::less(), [](const auto& capture) { return capture.second->used_at; });
+    const std::shared_ptr<Capture> evicted = oldest->second;
+    captures_.erase(oldest);
+    self.attr("_retire")(evicted->entry);
+  }
+
+  static nb::object finish(nb::handle self, const Program& program, nb::handle rebuild,
                            const std::vector<Datum>& arguments, Exchange& exchange, bool runs) {
     if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
     std::vector<Datum> outputs;
@@ -181,21 +148,22 @@ class Dispatcher {
     {
       const nb::gil_scoped_release release;
       if (runs) {
-        outputs = (*capture.program)(arguments, [&](const Tensor& argument, const Tensor& now) {
+        outputs = program(arguments, [&](const Tensor& argument, const Tensor& now) {
           exchange.require_writable(argument);
           changes.emplace_back(argument, now);
         });
       } else {
-        capture.program->prepare(arguments);
+        program.prepare(arguments);
       }
     }
     for (const auto& [argument, now] : changes) exchange.apply_change(argument, now);
-    if (!runs || capture.rebuild.is_none()) return exchange.export_outputs(outputs);
-    return capture.rebuild(exchange.export_all(outputs));
+    if (!runs || rebuild.is_none()) return exchange.export_outputs(outputs);
+    return rebuild(exchange.export_all(outputs));
   }
 
   std::shared_ptr<Program> only_;
-  std::unordered_map<size_t, std::deque<std::pair<Key, Capture>>> captures_;
+  std::vector<std::pair<size_t, std::shared_ptr<Capture>>> captures_;  ///< By their keys' hashes.
+  int64_t clock_ = 0;
 };
 
 /// A draw from PyTorch's generator, so that `torch.manual_seed` governs Fuseline's numbers too.
@@ -232,6 +200,8 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
 void bind_program(nb::module_& module) {
   set_seed_source(seed_from_torch);
   bind_fallback(module);
+  module.def("is_logging", is_logging);
+  module.def("log", [](const char* text) { log_line(text); });
   nb::class_<Program>(module, "Compiled")
       .def(
           "__init__",
@@ -252,6 +222,7 @@ void bind_program(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
       .def_rw("_last", &Dispatcher::last, nb::arg().none())
+      .def_prop_ro("_entries", &Dispatcher::entries)
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
              self.p->call(self.h, std::move(args), kwargs, false);

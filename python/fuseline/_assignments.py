@@ -12,7 +12,7 @@ from torch import nn
 from fuseline._core import Unsupported
 
 _MACHINERY = frozenset(vars(nn.Module()))
-_PRIMITIVES = (bool, int, float, str)
+_PRIMITIVES = (bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def memory_of(value: object) -> object:

@@ -10,7 +10,7 @@ from fuseline._program import compile
 
 
 def backend(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Dynamo passes weights and symbolic sizes as arguments; each set of sizes is compiled for."""
+    """Dynamo passes weights and symbolic sizes as arguments. One plan serves all those sizes."""
     tensors = [value for value in example_inputs if isinstance(value, torch.Tensor)]
     obstacles = {
         "needs gradients (use torch.no_grad() for inference)": torch.is_grad_enabled()

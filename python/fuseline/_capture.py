@@ -1,9 +1,6 @@
-"""Captures Python code with `torch.export`, as a function of tensors alone."""
+"""Captures Python code with `torch.export`, as a function of tensors and symbolic ints."""
 
-import contextlib
-import enum
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,38 +11,18 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 
 from fuseline._assignments import Assignments, memory_of
+from fuseline._assumptions import Assumptions
+from fuseline._call import IMMUTABLE, Call, Template, as_tensor, parameter_names, posing_as_int
 from fuseline._core import Graph, InvalidProgram, Unsupported, Weight
+from fuseline._dynamic_shapes import Declaration, Sizes, export_specification, relate
 from fuseline._flatten import flatten, written_inputs
-from fuseline._importer import Importer, is_plain, type_text
+from fuseline._importer import Importer, is_plain, makes_tensors, type_text
+from fuseline._numbers import symbolic_square_root
 
 # The copy of a weight: Fuseline's own, or PyTorch's where only PyTorch can use it.
 _Copy = Weight | torch.Tensor
 
-_COMPUTED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_IMMUTABLE = (
-    *(type(None), bool, int, float, complex, str, bytes, range, slice, type(...), enum.Enum),
-    *(np.generic, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
-)
-
-
-class _Template:
-    """A nested value, with holes where it had leaves of the `variable` types."""
-
-    def __init__(self, value: object, variable: tuple[type, ...]) -> None:
-        leaves, self.spec = pytree.tree_flatten(value)
-        self.holes = [index for index, leaf in enumerate(leaves) if isinstance(leaf, variable)]
-        self.leaves = [None if isinstance(leaf, variable) else leaf for leaf in leaves]
-
-    def __call__(self, values: tuple[Any, ...]) -> Any:
-        leaves = list(self.leaves)
-        for index, value in zip(self.holes, values, strict=True):
-            leaves[index] = value
-        return pytree.tree_unflatten(leaves, self.spec)
-
-    def is_plain(self) -> bool:
-        """Whether it is one hole, or a tuple of several, as a graph returns them."""
-        count = len(self.holes)
-        return self.spec == pytree.tree_structure(0 if count == 1 else (0,) * count) and count > 0
+_LITERAL = torch.ops.aten.lift_fresh_copy.default
 
 
 class _Flat(torch.nn.Module):
@@ -54,37 +31,13 @@ class _Flat(torch.nn.Module):
         self.root = root
         self.body = body
 
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.body(*tensors)
+    def forward(self, *inputs: Any) -> Any:
+        return self.body(*inputs)
 
 
 def _contents(value: object) -> object:
     leaves, spec = pytree.tree_flatten(value)
     return spec, [(id(leaf), memory_of(leaf)) for leaf in leaves]
-
-
-def _example(value: torch.Tensor | np.ndarray) -> torch.Tensor:
-    """A tensor object of its own: export would take one that is passed twice for one input."""
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="K"))
-
-
-def _input_names(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[str]:
-    """A name for each tensor, from the parameter that it is passed for."""
-    names = [f"input{index}" for index in range(len(args))]
-    with contextlib.suppress(TypeError, ValueError):
-        for index, parameter in enumerate(inspect.signature(function).parameters.values()):
-            if index < len(args) and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
-                names[index] = parameter.name
-    return [
-        ".".join([name, *re.findall(r"\w+", pytree.keystr(path))])
-        for name, argument in [*zip(names, args, strict=True), *kwargs.items()]
-        for path, leaf in pytree.tree_leaves_with_path(argument)
-        if isinstance(leaf, torch.Tensor | np.ndarray)
-    ]
 
 
 class Capture:
@@ -93,39 +46,54 @@ class Capture:
     def __init__(
         self,
         graph: fx.Graph,
-        names: list[str],
+        call: Call,
+        places: list[int],
         weights: dict[fx.Node, tuple[str, _Copy]],
-        result: _Template,
+        result: Template,
     ) -> None:
+        """`places` says which of the call's leaves are the inputs."""
         self.calls = [node for node in graph.nodes if node.op == "call_function"]
         self.inputs = [
             node for node in graph.find_nodes(op="placeholder") if node.meta["is_argument"]
         ]
         self.output = graph.output_node()
         self.written = written_inputs(graph)
-        self.names, self.weights, self.result = names, weights, result
+        self.names = [call.names[place] for place in places]
+        self.places, self.weights, self.result = places, weights, result
+        self.assumptions: Assumptions | None = None  # Only if there are symbolic sizes.
+
+        foreign = [node for node in self.calls if not node.meta["native"]]
+        self.is_native = not foreign
+        self.fallbacks = {
+            node.target._schema.name
+            for node in foreign
+            if isinstance(node.target, torch._ops.OpOverload) and makes_tensors(node)
+        }
 
     def graph(self) -> Graph:
         importer = Importer()
-        for node, name in zip(self.inputs, self.names, strict=True):
-            importer.add_input(node, name, type_text(node.meta["val"]))
+        for index, (node, name) in enumerate(zip(self.inputs, self.names, strict=True)):
+            sizes = self.assumptions.sizes[index] if self.assumptions else None
+            importer.add_input(node, name, type_text(node.meta["val"], sizes))
+        if self.assumptions:
+            self.assumptions.declare(importer)
         for node, (name, weight) in self.weights.items():
             importer.add_weight(
                 node, name, weight if isinstance(weight, Weight) else Weight(weight)
             )
         return importer.finish(self.calls, pytree.tree_leaves(self.output.args))
 
+    def inputs_of(self, leaves: list[Any]) -> list[Any]:
+        return [as_tensor(leaves[place]) for place in self.places]
+
     def call(
-        self, run: Callable[[list[torch.Tensor]], tuple[Any, ...]], args: object, kwargs: object
+        self, run: Callable[[list[Any]], tuple[Any, ...]], args: object, kwargs: object
     ) -> Any:
-        """Calls `run` on the tensors among the arguments, and rebuilds the result."""
-        leaves = [
-            leaf
-            for leaf in pytree.tree_leaves((args, kwargs))
-            if isinstance(leaf, torch.Tensor | np.ndarray)
-        ]
-        outputs = run([torch.as_tensor(leaf) for leaf in leaves])
-        if leaves and isinstance(leaves[0], np.ndarray):
+        """Calls `run` on the inputs among the arguments, and rebuilds the result."""
+        leaves = pytree.tree_leaves((args, kwargs))
+        given = [leaves[place] for place in self.places]
+        outputs = run([torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in given])
+        if isinstance(next((x for x in given if not isinstance(x, int)), None), np.ndarray):
             outputs = pytree.tree_map_only(torch.Tensor, torch.Tensor.numpy, outputs)
         return self.result(outputs)
 
@@ -133,24 +101,43 @@ class Capture:
 class Source:
     """A module or function, with the copy of its weights that all its captures share."""
 
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, dynamic_shapes: object = None) -> None:
         if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise Unsupported(
                 "TorchScript objects are not supported; compile the Python source, or the text "
                 "of a function's graph with fuseline.parse(str(function.inlined_graph))"
             )
-        if isinstance(source, torch.export.ExportedProgram):
-            source = source.module()
+        exported = source if isinstance(source, torch.export.ExportedProgram) else None
+        if exported is not None:
+            source = exported.module()
         if not callable(source):
             raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
         owner = getattr(source, "__self__", source)
         self._function: Callable[..., Any] = source
+        self._forward = source.forward if isinstance(source, torch.nn.Module) else source
+        self._parameters = parameter_names(self._forward)
+        self._dynamic_shapes = dynamic_shapes
+        self._declaration = None
+        if dynamic_shapes is None:
+            self._declaration = Declaration.of_graph(exported or source, self.call)
+        # An exported program is one graph for all sizes, where Python code may branch on 0 or 1.
+        self.is_exported = exported is not None
         self._module = owner if isinstance(owner, torch.nn.Module) else None
         self._copies: dict[object, tuple[torch.Tensor, _Copy]] = {}
         self._weights: dict[str, _Copy] = {}
         self._is_state: dict[int, bool] = {}
         if self._module is not None:
             self._copy_weights(self._module)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(self._parameters, args, kwargs)
+
+    def declaration(self, call: Call) -> Declaration:
+        """`dynamic_shapes` has the structure of the first call, and names in the later ones."""
+        if self._declaration is None:
+            self._declaration = Declaration.of_shapes(self._dynamic_shapes, self._forward, call)
+            self._dynamic_shapes = None
+        return self._declaration
 
     def _copy(self, tensor: torch.Tensor) -> _Copy:
         # Export hands over a new object for the same weight each time, so its memory is the key.
@@ -191,7 +178,12 @@ class Source:
                 raise Unsupported(
                     f"the program's {spec.kind.name.lower()} {node.name} is not supported"
                 )
-            copy = self._weights[name] if name in self._weights else self._copy(stored[name])
+            if name in self._weights:
+                copy = self._weights[name]
+            elif is_plain(stored[name]) and all(user.target is _LITERAL for user in node.users):
+                copy = Weight(stored[name])  # Each capture makes its own, and takes it along.
+            else:
+                copy = self._copy(stored[name])
             weights[node] = name.removeprefix("root."), copy
         return weights
 
@@ -200,6 +192,8 @@ class Source:
         written = {id(capture.weights[node][1]) for node in capture.written & set(capture.weights)}
         memory = {id(copy): memory_of(tensor) for tensor, copy in self._copies.values()}
         for name, copy in capture.weights.values():
+            if id(copy) not in memory:
+                continue
             if any(memory[other] is memory[id(copy)] for other in written - {id(copy)}):
                 raise Unsupported(f"{name} shares its memory with another weight that is written")
             if self._is_state.setdefault(id(copy), id(copy) in written) != (id(copy) in written):
@@ -208,92 +202,88 @@ class Source:
     @staticmethod
     def take_apart(argument: object) -> tuple[object, list[Any]]:
         """What must be equal for a capture to serve another argument, and the values within it."""
-        if isinstance(argument, np.generic):
-            return argument.dtype, [argument.item()]
-        if isinstance(argument, _IMMUTABLE) or inspect.isbuiltin(argument):
-            return repr(argument), []
         leaves, spec = pytree.tree_flatten(argument)
-        if spec.is_leaf():
-            raise Unsupported(
-                f"an argument of type {type(argument).__name__} could change unnoticed between "
-                "calls; pass tensors, numbers, strings and containers of them"
-            )
-        return spec, leaves
+        if not spec.is_leaf():
+            return spec, leaves
+        if isinstance(argument, np.generic):
+            return (argument.dtype, argument.tobytes()), []
+        if isinstance(argument, IMMUTABLE) or inspect.isbuiltin(argument):
+            return repr(argument), []
+        raise Unsupported(
+            f"an argument of type {type(argument).__name__} could change unnoticed between "
+            "calls; pass tensors, numbers, strings and containers of them"
+        )
 
-    def capture(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, keep_identity: bool
-    ) -> Capture:
-        """With `keep_identity`, a tensor that is passed twice is one object to the code."""
+    def capture(self, call: Call, sizes: Sizes, *, is_final: bool) -> Capture:
+        """Leaves `sizes` symbolic, as far as the code lets it.
+
+        A capture that `is_final` must serve every call. Otherwise it may assume more, since a call
+        can be captured again: the strides, sizes above 1, and which tensors are one object.
+        """
         if torch.is_autocast_enabled("cpu"):
             raise Unsupported("autocast is not supported; convert the module and its inputs")
-        tensor_types = (torch.Tensor, np.ndarray)
-        arguments = _Template((args, kwargs), tensor_types)
-        leaves = pytree.tree_leaves((args, kwargs))
-        tensors = tuple(_example(leaves[index]) for index in arguments.holes)
-        results: list[_Template] = []
+        places = sorted({*call.tensors, *(place for place, _ in sizes)})
+        examples = tuple(as_tensor(call.leaves[place]) for place in places)
+        results: list[Template] = []
 
-        first: dict[int, int] = {}
-        places = [
-            first.setdefault(id(leaves[hole]) if keep_identity else place, place)
-            for place, hole in enumerate(arguments.holes)
-        ]
-
-        def body(*given: torch.Tensor) -> tuple[Any, ...]:
-            call = arguments(tuple(given[place] for place in places))
-            before = _contents(call)
+        def body(*given: Any) -> tuple[Any, ...]:
+            values = relate(dict(zip(places, given, strict=True)), sizes)
+            values = {place: posing_as_int(value) for place, value in values.items()}
+            arguments = call.with_values(values, keep_identity=not is_final)
+            before = _contents(arguments)
             assignments = Assignments(self._module)
-            with assignments.watching():
-                result = self._function(*call[0], **call[1])
-            if _contents(call) != before:
+            with assignments.watching(), symbolic_square_root():
+                result = self._function(*arguments[0], **arguments[1])
+            if _contents(arguments) != before:
                 raise Unsupported("the call changes a list, a dict or a `.data` that it is given")
-            results.append(_Template(result, _COMPUTED))
-            return assignments.write_back(
-                [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, _COMPUTED)]
-            )
+            template, computed = Template.of(result)
+            results.append(template)
+            return assignments.write_back(computed)
 
-        exported = _export(_Flat(self._module, body), tensors)
-        template = results[-1]
-        for leaf in template.leaves:
-            if not isinstance(leaf, _IMMUTABLE):
-                raise Unsupported(f"a result of type {type(leaf).__name__} is not supported")
-
-        function = (
-            self._function.forward
-            if isinstance(self._function, torch.nn.Module)
-            else self._function
-        )
+        specification = export_specification(dict(zip(places, examples, strict=True)), sizes)
+        exported = _export(_Flat(self._module, body), examples, specification)
         with torch.no_grad():
             graph = flatten(exported.graph_module)
-        capture = Capture(
-            graph,
-            _input_names(function, args, kwargs),
-            self._bind_weights(exported, graph),
-            template,
-        )
+        capture = Capture(graph, call, places, self._bind_weights(exported, graph), results[-1])
+        if specification:
+            capture.assumptions = Assumptions(
+                [node.meta["val"] for node in capture.inputs],
+                capture.names,
+                {(places.index(place), dim): size for (place, dim), size in sizes.items()},
+                from_two=not (is_final or self.is_exported),
+                with_strides=not is_final,
+            )
         self._check_state(capture)
         return capture
 
 
-def _export(module: _Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+def _export(
+    module: _Flat, inputs: tuple[Any, ...], specification: tuple[Any, ...] | None
+) -> torch.export.ExportedProgram:
     with torch.no_grad():
         try:
-            return torch.export.export(module, tensors, strict=False)
+            return torch.export.export(module, inputs, dynamic_shapes=specification, strict=False)
         except Unsupported:
             raise
         except Exception as failure:
             cause = failure
+        reason = f"{type(cause).__name__}: {next(iter(str(cause).strip().splitlines()), '')}"
+        if specification:
+            raise Unsupported(
+                f"torch.export cannot follow this code with symbolic sizes ({reason})"
+            ) from cause
         # Running it for real tells a wrong program from one that export cannot follow.
         try:
-            module(*(tensor.clone() for tensor in tensors))
+            module(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs))
         except Unsupported:
             raise
         except Exception as failure:
+            tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
             shapes = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
             raise InvalidProgram(
                 f"PyTorch rejects this call with ({shapes}): {failure}"
             ) from failure
-    reason = str(cause).strip().partition("\n")[0]
     raise Unsupported(
-        f"torch.export cannot follow this code ({type(cause).__name__}: {reason}); torch.compile "
-        "can, by breaking the graph there"
+        f"torch.export cannot follow this code ({reason}); torch.compile can, by breaking the "
+        "graph there"
     ) from cause

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuseline._core import Unsupported
 from fuseline._importer import in_schema_order, is_native, known_overloads, source_mark
+from fuseline._numbers import depends_on_data
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
 
@@ -41,9 +42,11 @@ def _decompose(node: fx.Node) -> fx.GraphModule | None:
     examples: list[Any] = [given.meta.get("val") for given in node.all_input_nodes]
     if not isinstance(target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
         return None
+    if depends_on_data([example for example in examples if not isinstance(example, torch.Tensor)]):
+        return None
 
-    def call(*tensors: torch.Tensor) -> tuple[Any]:
-        values = dict(zip(node.all_input_nodes, tensors, strict=True))
+    def call(*operands: Any) -> tuple[Any]:
+        values = dict(zip(node.all_input_nodes, operands, strict=True))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         return (target(*args, **kwargs),)
 
@@ -53,6 +56,8 @@ def _decompose(node: fx.Node) -> fx.GraphModule | None:
         ):
             stand_ins = [
                 torch.empty_strided(e.shape, e.stride(), dtype=e.dtype, device=e.device)
+                if isinstance(e, torch.Tensor)
+                else e
                 for e in examples
             ]
             traced = make_fx(call, decomposition_table=_decompositions())(*stand_ins)
@@ -109,6 +114,10 @@ def flatten(module: fx.GraphModule) -> fx.Graph:
     """Each call of the result has `meta["native"]`, which says whether Fuseline compiles it."""
     graph = fx.Graph()
     inputs = [graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")]
+    # What a decomposition assumes of symbolic sizes must be recorded, as it was during the export.
+    mode = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
+    if mode is not None and mode.shape_env is not None:
+        mode.shape_env.frozen = False
     graph.output(tuple(_inline(graph, module, inputs)))
     return graph
 

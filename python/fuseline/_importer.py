@@ -4,15 +4,17 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
 
+from fuseline._call import TORCH_FOLDER
 from fuseline._core import Graph, Node, Unsupported, Value, Weight, is_supported, schemas
 from fuseline._effects import effects_of
+from fuseline._numbers import depends_on_data, import_number, is_number_call, present_value
 
 # The name of each dtype in a graph's text, and ATen's number for it.
 _DTYPES = {
@@ -40,7 +42,6 @@ _NUMBERS = {
     "int": (int, torch.SymInt),
     "float": (float, torch.SymFloat),
 }
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @functools.cache
@@ -53,7 +54,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _DTYPES and tensor.layout == torch.strided and tensor.is_cpu
 
 
-def type_text(example: object) -> str:
+def type_text(example: object, sizes: Sequence[object] | None = None) -> str:
+    """A symbolic size is `*`, unless `sizes` gives the text of each."""
     if isinstance(example, list | tuple):
         return "Tensor[]"
     if not isinstance(example, torch.Tensor):
@@ -65,15 +67,19 @@ def type_text(example: object) -> str:
         return [str(size) if isinstance(size, int) else "*" for size in sizes]
 
     strides = [f"strides=[{', '.join(listed(example.stride()))}]"] if example.dim() else []
-    fields = [*listed(example.shape), *strides, f"device={example.device}"]
+    fields = [*map(str, sizes or listed(example.shape)), *strides, f"device={example.device}"]
     return f"{_DTYPES[example.dtype][0]}({', '.join(fields)})"
+
+
+def makes_tensors(node: fx.Node) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(node.meta.get("val")))
 
 
 def source_mark(node: fx.Node) -> str:
     """The innermost frame that is the user's, or failing that, PyTorch's."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if os.path.dirname(frame[0]) != os.path.dirname(__file__)]
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)] or frames
     return ":".join(own[-1]) if own else ""
 
 
@@ -99,10 +105,13 @@ class Importer:
         if node.meta["val"].dim() > 0:
             value.node._add_attribute("weight", name)
 
-    def finish(self, calls: Iterable[fx.Node], outputs: Iterable[Any]) -> Graph:
+    def add_calls(self, calls: Iterable[fx.Node]) -> None:
         for node in calls:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
             self.values[node] = self.call(node, args, kwargs)
+
+    def finish(self, calls: Iterable[fx.Node], outputs: Iterable[Any]) -> Graph:
+        self.add_calls(calls)
         for output in outputs:
             self.graph.add_output(self._value(fx.node.map_arg(output, self.values.__getitem__)))
         return self.graph
@@ -129,6 +138,15 @@ class Importer:
         example = node.meta.get("val")
         if target is operator.getitem:
             return args[0][args[1]]
+        if is_number_call(node):
+            result = import_number(
+                lambda kind, *operands: self._insert(node, kind, operands, [None]).outputs[0],
+                node,
+                args,
+            )
+            if isinstance(result, Value) and example is not None:
+                result.type = type_text(example)
+            return result
         if not isinstance(target, torch._ops.OpOverload):
             return self._insert(node, "python::" + target.__name__, args, [example]).outputs[0]
 
@@ -165,20 +183,29 @@ def is_native(node: fx.Node) -> bool:
     target: Any = node.target
     if target is operator.getitem:
         return bool(node.all_input_nodes[0].meta["native"])
+    examples = [given.meta.get("val") for given in node.all_input_nodes]
+    if is_number_call(node) or target is torch.ops.aten._assert_scalar.default:
+        return not depends_on_data(examples)
     if not isinstance(target, torch._ops.OpOverload) or target.name() not in known_overloads():
         return False
-    examples = [given.meta.get("val") for given in node.all_input_nodes]
     leaves = pytree.tree_leaves([examples, node.meta.get("val")])
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if node.meta.get("unbacked_bindings") or not all(map(is_plain, tensors)):
         return False
+    if depends_on_data(examples) or any(isinstance(example, list | tuple) for example in examples):
+        return True  # It cannot be tried here.
 
-    types = [type_text(example) for example in examples]
-    if not all("device=" in text and "*" not in text for text in types):
-        return True  # Its sizes or numbers depend on the data, so it cannot be tried here.
     trial = Importer()
-    for given, text in zip(node.all_input_nodes, types, strict=True):
-        trial.add_input(given, "", text)
+    for given, example in zip(node.all_input_nodes, examples, strict=True):
+        if isinstance(example, torch.Tensor):
+            sizes, strides = (
+                ", ".join(str(present_value(size)) for size in part)
+                for part in (example.shape, example.stride())
+            )
+            fields = f"{sizes}, strides=[{strides}]" if sizes else ""
+            trial.add_input(given, "", f"{_DTYPES[example.dtype][0]}({fields})")
+        else:
+            trial.values[given] = present_value(example)
     try:
         return is_supported(trial.finish([node], []))
     except Unsupported:

@@ -15,6 +15,7 @@ from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, load
 
 if TYPE_CHECKING:
     from fuseline._capture import Source
+    from fuseline._entries import Entry
     from fuseline._regions import Regions
 
 # `torch.export` changes state of the whole process while it runs.
@@ -30,12 +31,12 @@ class Stats(NamedTuple):
     arena_bytes: int
 
 
-def _as_source(source: object) -> Source:
+def _as_source(source: object, dynamic_shapes: object) -> Source:
     if "torch" not in sys.modules and not callable(source):
         raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
     from fuseline._capture import Source
 
-    return Source(source)
+    return Source(source, dynamic_shapes)
 
 
 def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -49,7 +50,14 @@ def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class Program(Dispatcher):
     """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
 
-    def __init__(self, source: object, threads: int | None, strict: bool, exact: bool) -> None:
+    def __init__(
+        self,
+        source: object,
+        threads: int | None,
+        strict: bool,
+        exact: bool,
+        dynamic_shapes: object = None,
+    ) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
         if isinstance(source, str | os.PathLike):
@@ -57,13 +65,18 @@ class Program(Dispatcher):
         self._threads, self._strict, self._exact = threads, strict, exact
         self._fallbacks: set[str] = set()
         self._last_regions: Regions | None = None
-        self._compiled: list[Compiled] = []
-        if isinstance(source, Graph):
-            self._compiled.append(Compiled(source, threads, exact=exact))
-            self._names = [value.name for value in source.inputs]
+        self._retired = Stats(0, 0, 0.0, 0)  # Of the captures that are no longer kept.
+        self._only: Compiled | None = None
+        if not isinstance(source, Graph):
+            self._source = _as_source(source, dynamic_shapes)
+        elif dynamic_shapes is not None:
+            raise InvalidProgram(
+                "a graph takes no dynamic_shapes; its inputs' types name its sizes"
+            )
         else:
-            self._source = _as_source(source)
-        super().__init__(self._compiled[0] if self._compiled else None)
+            self._only = Compiled(source, threads, exact=exact)
+            self._names = [value.name for value in source.inputs]
+        super().__init__(self._only)
 
     @property
     def graph(self) -> Graph:
@@ -84,7 +97,8 @@ class Program(Dispatcher):
     @property
     def stats(self) -> Stats:
         """Compilation time leaves out the time that PyTorch takes to capture."""
-        each = [Stats(*compiled.stats) for compiled in self._compiled]
+        parts = [part for entry in self._entries for part in entry.parts]
+        each = [self._retired, *(Stats(*part.stats) for part in [self._only, *parts] if part)]
         last = [Stats(*self._last.stats)] if self._last else []
         if not last and self._last_regions:
             last = [program.stats for program in self._last_regions.programs]
@@ -111,30 +125,42 @@ class Program(Dispatcher):
             action()
 
     def _capture(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Compiled | None, Callable[..., Any] | None]:
-        capture = self._source.capture(args, kwargs, keep_identity=True)
-        if self._strict or all(node.meta["native"] for node in capture.calls):
-            self._compiled.append(
-                Compiled(capture.graph(), self._threads, shares_state=True, exact=self._exact)
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], relatives: list[Entry]
+    ) -> Entry:
+        """`relatives` are the captures of calls that differed only in sizes, strides and ints."""
+        from fuseline._entries import make_entry
+
+        call = self._source.call(args, kwargs)
+        entry = make_entry(self._source, call, relatives, self._entries, self._strict)
+        capture = entry.capture
+        if self._strict or capture.is_native:
+            entry.compiled = Compiled(
+                capture.graph(), self._threads, shares_state=True, exact=self._exact
             )
-            return self._compiled[-1], None if capture.result.is_plain() else capture.result
+            entry.parts = [entry.compiled]
+            entry.rebuild = None if capture.result.is_plain() else capture.result
+            return entry
 
         from fuseline._regions import Regions
 
         regions = Regions(capture, lambda graph: Program(graph, self._threads, True, self._exact))
-        self._compiled += [program._compiled[0] for program in regions.programs]
-        if new := [name for name in regions.fallbacks if name not in self._fallbacks]:
+        entry.parts = [program._only for program in regions.programs]
+        if new := sorted(capture.fallbacks - self._fallbacks):
             warnings.warn(f"Fuseline runs these in PyTorch: {', '.join(new)}", stacklevel=3)
         self._fallbacks.update(new)
-        # The dispatcher holds `call`, and hides that from the garbage collector.
+        # The dispatcher holds `run`, and hides that from the garbage collector.
         owner: Any = weakref.proxy(self)
 
-        def call(args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool) -> Any:
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool) -> Any:
             owner._last, owner._last_regions = None, regions
             return capture.call(regions, args, kwargs) if runs else None
 
-        return None, call
+        entry.rebuild = run
+        return entry
+
+    def _retire(self, entry: Entry) -> None:
+        each = [self._retired, *(Stats(*part.stats) for part in entry.parts)]
+        self._retired = Stats(*map(sum, zip(*each, strict=True)))
 
     def _warn_of_gradients(self) -> None:
         if sys.modules["torch"].is_grad_enabled():
@@ -146,6 +172,7 @@ def compile(
     source: object,
     example_inputs: object = None,
     *,
+    dynamic_shapes: object = None,
     threads: int | None = None,
     strict: bool = False,
     exact: bool = False,
@@ -155,20 +182,27 @@ def compile(
     With `example_inputs` (a tuple of arguments, or a dict of keyword arguments) it compiles now,
     and else at the first call. A module's weights are copied now.
 
+    `dynamic_shapes`, in the form that `torch.export` takes, declares the sizes that one compilation
+    should serve. Other sizes, and ints, become so once they have varied.
+
     `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
     `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
     """
-    program = Program(source, threads, strict, exact)
+    program = Program(source, threads, strict, exact, dynamic_shapes)
     if example_inputs is not None:
         program._prepare(*_as_call(example_inputs))
     return program
 
 
-def capture(source: object, example_inputs: object) -> Graph:
+def capture(source: object, example_inputs: object, *, dynamic_shapes: object = None) -> Graph:
     """The graph of a module or function for these arguments, with a copy of its weights.
 
     Its inputs are the tensors among the arguments, and its outputs those among the results, in
-    order. The other arguments are baked in.
+    order. The other arguments are baked in. The sizes that `dynamic_shapes` declares become names
+    in the inputs' types, and the ints that it declares become inputs.
     """
     with _exporting:
-        return _as_source(source).capture(*_as_call(example_inputs), keep_identity=False).graph()
+        captured = _as_source(source, dynamic_shapes)
+        from fuseline._entries import final_capture
+
+        return final_capture(captured, captured.call(*_as_call(example_inputs))).graph()

@@ -5,21 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import fx
 
-from fuseline._assignments import share_memory
+from fuseline._assignments import memory_of
 from fuseline._capture import Capture
 from fuseline._core import Graph, Weight, share
-from fuseline._importer import Importer, type_text
-
-
-def _makes_tensors(node: fx.Node) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(node.meta.get("val")))
+from fuseline._importer import Importer, makes_tensors, type_text
 
 
 class _Region:
-    """Native calls in a row. Its inputs are untyped, so it is compiled for the sizes that come."""
+    """Native calls in a row. Its inputs are untyped, so its sizes open up as they vary."""
 
     def __init__(
         self,
@@ -42,7 +37,7 @@ class _Region:
                 importer.add_input(
                     node,
                     node.name,
-                    "Tensor" if _makes_tensors(node) else type_text(node.meta.get("val")),
+                    "Tensor" if makes_tensors(node) else type_text(node.meta.get("val")),
                 )
         self.program = compile(importer.finish(calls, self.outputs))
 
@@ -67,13 +62,6 @@ class Regions:
     def __init__(self, capture: Capture, compile: Callable[[Graph], Any]) -> None:
         self.capture = capture
         foreign = [node for node in capture.calls if not node.meta["native"]]
-        self.fallbacks = sorted(
-            {
-                node.target._schema.name
-                for node in foreign
-                if isinstance(node.target, torch._ops.OpOverload) and _makes_tensors(node)
-            }
-        )
 
         # A weight that may change is an input of the regions, so that none of them folds it.
         exposed = capture.written.union(
@@ -89,11 +77,13 @@ class Regions:
             for node, (_, weight) in capture.weights.items()
             if node not in fixed
         }
+        self._storages = {memory_of(stored) for stored in self._stored.values()} - {None}
 
         self._steps: list[_Region | _Foreign] = []
         for native, run in itertools.groupby(capture.calls, lambda node: node.meta["native"]):
             calls = list(run)
-            self._steps += [_Region(calls, fixed, compile)] if native else map(_Foreign, calls)
+            is_compiled = native and any(map(makes_tensors, calls))
+            self._steps += [_Region(calls, fixed, compile)] if is_compiled else map(_Foreign, calls)
         self.programs = [step.program for step in self._steps if isinstance(step, _Region)]
 
         last_use = {node: step for step in self._steps for node in step.inputs}
@@ -103,10 +93,10 @@ class Regions:
             for step in self._steps
         ]
 
-    def __call__(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    def __call__(self, inputs: list[Any]) -> tuple[Any, ...]:
         values: dict[fx.Node, Any] = {
             **self._stored,
-            **dict(zip(self.capture.inputs, tensors, strict=True)),
+            **dict(zip(self.capture.inputs, inputs, strict=True)),
         }
         with torch.no_grad():
             for step, spent in zip(self._steps, self._spent, strict=True):
@@ -118,5 +108,4 @@ class Regions:
 
     def _detached(self, result: Any) -> Any:
         """The caller gets a copy of a weight, and so cannot change the program."""
-        is_weight = any(share_memory(result, stored) for stored in self._stored.values())
-        return result.clone() if is_weight else result
+        return result.clone() if memory_of(result) in self._storages else result

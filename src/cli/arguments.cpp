@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "formats/npy.h"
 #include "formats/safetensors.h"
+#include "ir/arguments.h"
 #include "ir/parser.h"
 #include "support/ranges.h"
 
@@ -35,7 +36,7 @@ Datum parse_value(const std::string& name, const std::string& text, const Type& 
 
 class Generator {
  public:
-  Generator(const Graph& graph, const Request& request) : engine_(request.seed) {
+  Generator(const Graph& graph, const Request& request) : engine_(request.seed), ranges_(graph) {
     Shape symbols;
     for (const Value* input : graph.inputs()) {
       for (const auto& size : input->type.details().sizes.value_or(PartialShape()))
@@ -52,15 +53,28 @@ class Generator {
     }
   }
 
-  /// Takes the open sizes from an input that is given.
-  void learn_sizes(const Datum& given, const Type& type) {
-    const std::optional<PartialShape>& declared = type.details().sizes;
-    if (!given.is<Tensor>() || !declared) return;
-    const Dims& actual = given.as<Tensor>().sizes();
-    for (size_t dim = 0; dim < std::min(actual.size(), declared->size()); ++dim) {
-      const std::optional<IntExpr>& size = (*declared)[dim];
-      if (!size || size->atom()) sizes_.try_emplace(size ? size->str() : "", actual[dim]);
+  /// Takes the open sizes from the inputs that are given; the others are None.
+  void learn_sizes(const Graph& graph, const std::vector<Datum>& given) {
+    sizes_.merge(named_sizes(graph, given));
+    for (size_t index = 0; index < given.size(); ++index) {
+      const std::optional<PartialShape>& declared = graph.inputs()[index]->type.details().sizes;
+      if (!given[index].is<Tensor>() || !declared) continue;
+      const Dims& actual = given[index].as<Tensor>().sizes();
+      for (size_t dim = 0; dim < std::min(actual.size(), declared->size()); ++dim) {
+        if (!(*declared)[dim]) sizes_.try_emplace("", actual[dim]);
+      }
     }
+  }
+
+  Datum make(const Value& input) {
+    const auto range = ranges_.integers.find(&input);
+    return range == ranges_.integers.end() ? make(input.name, input.type)
+                                           : Datum(nearest(1, range->second));
+  }
+
+ private:
+  static int64_t nearest(int64_t value, IntExpr::Range range) {
+    return std::max(std::min(value, range.high), range.low);
   }
 
   Datum make(const std::string& name, const Type& type) {
@@ -85,11 +99,10 @@ class Generator {
     return with_declared_strides(tensor, details);
   }
 
- private:
   int64_t choose(const std::optional<IntExpr>& size) const {
     const auto named = [&](const std::string& name) {
       const auto found = sizes_.contains(name) ? sizes_.find(name) : sizes_.find("");
-      return found == sizes_.end() ? kDefaultSize : found->second;
+      return found == sizes_.end() ? nearest(kDefaultSize, ranges_.of(name)) : found->second;
     };
     if (!size) return named("");
     return size->substitute([&](const Atom& atom) { return named(atom.name); }).constant_term();
@@ -104,6 +117,7 @@ class Generator {
   }
 
   std::mt19937_64 engine_;
+  DeclaredRanges ranges_;
   std::map<std::string, int64_t> sizes_;
 };
 
@@ -132,11 +146,11 @@ std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) 
   }
 
   Generator generator(graph, request);
-  for (const Value* input : graph.inputs()) {
-    if (given.contains(input)) generator.learn_sizes(given[input], input->type);
-  }
+  generator.learn_sizes(graph, mapped(graph.inputs(), [&](const Value* input) {
+                          return given.contains(input) ? given[input] : Datum();
+                        }));
   return mapped(graph.inputs(), [&](const Value* input) {
-    return given.contains(input) ? given[input] : generator.make(input->name, input->type);
+    return given.contains(input) ? given[input] : generator.make(*input);
   });
 }
 

@@ -6,8 +6,8 @@
 namespace fuseline {
 
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
-                       const codegen::Machine& machine)
-    : lowering_(source, arguments, machine.target),
+                       const codegen::Machine& machine, const Variation& variation)
+    : lowering_(source, arguments, machine.target, variation),
       code_(codegen::generate(lowering_.plan, signature().symbols(), machine,
                               codegen::Format::kObject)),
       constants_(

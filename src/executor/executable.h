@@ -14,7 +14,7 @@ namespace fuseline {
 class Executable {
  public:
   Executable(const Graph& source, const std::vector<Datum>& arguments,
-             const codegen::Machine& machine);
+             const codegen::Machine& machine, const Variation& variation);
 
   const Signature& signature() const { return lowering_.signature; }
   const Graph& graph() const { return lowering_.optimized; }

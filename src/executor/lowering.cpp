@@ -24,8 +24,8 @@ void specialize(Graph& graph, const std::vector<Arg>& patterns) {
 }  // namespace
 
 Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
-                   const loops::Target& target)
-    : signature(source, arguments, decomposer), optimized(source.clone()) {
+                   const loops::Target& target, const Variation& variation)
+    : signature(source, arguments, variation, decomposer), optimized(source.clone()) {
   specialize(optimized, signature.patterns());
   passes::optimize(optimized);
   require_compilable(optimized);

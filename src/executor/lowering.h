@@ -9,7 +9,8 @@ namespace fuseline {
 
 /// A graph's way down to a plan, for one call and all others of its signature.
 struct Lowering {
-  Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target);
+  Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target,
+           const Variation& variation = {});
 
   Decomposer decomposer;  ///< Holds the graph of primitives.
   Signature signature;

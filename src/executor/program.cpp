@@ -4,74 +4,107 @@
 #include <chrono>
 #include <mutex>
 
-#include "executor/executable.h"
+#include "executor/plan_cache.h"
 #include "ir/arguments.h"
 #include "ops/state.h"
 #include "passes/alias_analysis.h"
+#include "support/log.h"
 #include "support/ranges.h"
 
 namespace fuseline {
+namespace {
+
+/// Its vectors keep their memory from call to call.
+thread_local Binding scratch;
+
+/// `type`, with symbols that belong to no plan.
+Type unbound(const Type& type) {
+  if (type.is(Type::Kind::kTuple)) return Type::tuple(mapped(type.elements(), unbound));
+  if (!type.is(Type::Kind::kTensor)) return type;
+  TensorType details = type.details();
+  for (std::optional<PartialShape>* shape : {&details.sizes, &details.strides}) {
+    if (!*shape) continue;
+    for (std::optional<IntExpr>& size : **shape) {
+      if (size)
+        size = size->substitute([](const Atom& atom) { return IntExpr::symbol(atom.name); });
+    }
+  }
+  return Type::tensor(std::move(details));
+}
+
+}  // namespace
 
 struct Program::State {
-  /// Plans form a list, newest first, that only grows. So calls can search it without a lock.
-  struct Entry {
-    Executable executable;
-    Entry* older;
-  };
-
-  ~State() {
-    for (const Entry* entry = newest; entry;) delete std::exchange(entry, entry->older);
+  void log_miss(const std::vector<Datum>& arguments) {
+    if (!is_logging()) return;
+    std::string reasons;
+    plans.for_each([&](const Executable& plan) {
+      reasons += "\n  a plan misses: " + plan.signature().mismatch(arguments);
+    });
+    log_line(fmt::format("compilation {}{}", compilations + 1, reasons));
   }
 
-  const Executable* find(const std::vector<Datum>& arguments, Binding& binding) {
-    const Executable* recent = last.load(std::memory_order_acquire);
-    if (recent && recent->signature().match(arguments, binding)) return recent;
-    for (const Entry* entry = newest; entry; entry = entry->older) {
-      if (entry->executable.signature().match(arguments, binding)) return &entry->executable;
+  std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments) {
+    Variation seen = variation;
+    seen.observe(arguments);
+    std::string obstacle;
+    std::unique_ptr<Executable> executable;
+    try {
+      executable = std::make_unique<Executable>(source, arguments, machine, seen);
+    } catch (const InternalError&) {
+      throw;
+    } catch (const Error& error) {
+      obstacle = error.what();
     }
-    return nullptr;
+    if (!executable) {
+      // If the call is wrong, the error now has its numbers in place of symbols.
+      executable = std::make_unique<Executable>(source, arguments, machine, Variation::fixed());
+      log_line("the plan has fixed sizes, because of " + obstacle);
+    }
+    variation = std::move(seen);
+    return executable;
   }
 
-  const Executable* find_or_compile(const std::vector<Datum>& arguments, Binding& binding) {
-    if (const Executable* found = find(arguments, binding)) return found;
+  PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding) {
+    if (PlanCache::Lease found = plans.find(arguments, binding)) return found;
     const std::lock_guard lock(compiling);
-    if (const Executable* found = find(arguments, binding)) return found;
+    if (PlanCache::Lease found = plans.find(arguments, binding)) return found;
 
+    log_miss(arguments);
     const auto start = std::chrono::steady_clock::now();
-    newest = new Entry{{source, arguments, machine}, newest};
+    std::unique_ptr<Executable> made = compile(arguments);
     compile_seconds +=
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     ++compilations;
-    const Executable* made = find(arguments, binding);
-    require<InternalError>(made != nullptr, "a plan does not match the call that it was made for");
-    return made;
+    if (!made->signature().match(arguments, binding)) {
+      fail<InternalError>("a plan does not match the call that it was made for: {}",
+                          made->signature().mismatch(arguments));
+    }
+    return plans.add(std::move(made));
   }
 
   /// Calls `use` with the plan for `arguments`.
   template <class Use>
   auto with_plan(const std::vector<Datum>& arguments, Use use) {
-    // Its vectors keep their memory from call to call.
-    thread_local Binding binding;
+    Binding& binding = scratch;
     std::vector<Datum> conformed;
-    const Executable* executable = find(arguments, binding);
-    if (!executable || has_derived_sizes) {
+    PlanCache::Lease plan = plans.find(arguments, binding);
+    if (!plan) {
       conformed = conform_arguments(source, arguments);
-      executable = find_or_compile(conformed, binding);
+      plan = find_or_compile(conformed, binding);
     }
-    last.store(executable, std::memory_order_release);
-    arena_bytes.store(executable->arena_bytes(binding), std::memory_order_relaxed);
-    return use(*executable, binding);
+    arena_bytes.store(plan->arena_bytes(binding), std::memory_order_relaxed);
+    return use(*plan, binding);
   }
 
   Graph source;
   codegen::Machine machine = codegen::Machine::host();
   int threads = 1;
-  bool has_derived_sizes = false;
   BufferPool arenas{0, SIZE_MAX / 2};
 
   std::mutex compiling;
-  std::atomic<Entry*> newest = nullptr;
-  std::atomic<const Executable*> last = nullptr;
+  Variation variation;  ///< Needs the lock.
+  PlanCache plans;
   std::atomic<int64_t> arena_bytes = 0;
   std::atomic<int64_t> compilations = 0;
   std::atomic<double> compile_seconds = 0;
@@ -90,14 +123,6 @@ Program::Program(const Graph& graph, const Options& options) : state_(std::make_
     AliasAnalysis aliases(state_->source);
     copy_state(state_->source, [&](const Value* value) { return aliases.may_be_written(value); });
   }
-
-  // A signature does not see that a size such as `2*n` must follow its symbol.
-  for (const Value* input : graph.inputs()) {
-    for (const std::optional<IntExpr>& size :
-         input->type.details().sizes.value_or(PartialShape())) {
-      state_->has_derived_sizes |= size && !size->is_constant() && !size->atom();
-    }
-  }
 }
 
 Program::Program(Program&&) noexcept = default;
@@ -115,13 +140,20 @@ void Program::prepare(const std::vector<Datum>& arguments) const {
   state_->with_plan(arguments, [](const Executable&, const Binding&) {});
 }
 
+bool Program::is_prepared(const std::vector<Datum>& arguments) const {
+  return static_cast<bool>(state_->plans.find(arguments, scratch));
+}
+
 Graph Program::graph() const {
-  const Executable* last = state_->last;
-  return (last ? last->graph() : state_->source).clone();
+  const PlanCache::Lease last = state_->plans.last();
+  Graph graph = (last ? last->graph() : state_->source).clone();
+  // Else a pass on the copy would add guards to a plan that is in use.
+  for (Value* input : graph.inputs()) input->type = unbound(input->type);
+  return graph;
 }
 
 Stats Program::stats() const {
-  const Executable* last = state_->last;
+  const PlanCache::Lease last = state_->plans.last();
   return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations,
           state_->compile_seconds};
 }

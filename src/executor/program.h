@@ -31,8 +31,8 @@ struct Stats {
 /// the sizes and strides that it should have afterwards. It may throw, to prevent the call.
 using ChangeListener = std::function<void(const Tensor& argument, const Tensor& now)>;
 
-/// A graph that compiles itself for each new signature that it is called with. It may be called
-/// from several threads at once.
+/// A graph that compiles itself for each new signature that it is called with. Sizes and ints
+/// that have varied stay open in later plans. It may be called from several threads at once.
 class Program {
  public:
   /// Takes a copy of `graph`, which shares its weights. Throws `Unsupported` if it cannot compile.
@@ -47,6 +47,9 @@ class Program {
 
   /// Compiles for `arguments` if need be, without running.
   void prepare(const std::vector<Datum>& arguments) const;
+
+  /// Whether there is a plan for `arguments` as they are.
+  bool is_prepared(const std::vector<Datum>& arguments) const;
 
   /// The optimised graph of the last call; before any, the graph as given.
   Graph graph() const;

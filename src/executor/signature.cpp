@@ -1,11 +1,18 @@
+// Makes a signature from one call. `signature_match.cpp` holds other calls against it.
+
 #include "executor/signature.h"
 
+#include <numeric>
+
+#include "ir/arguments.h"
 #include "ops/state.h"
 #include "support/ranges.h"
 
 namespace fuseline {
-
 namespace {
+
+using enum Measure::Kind;
+using Range = IntExpr::Range;
 
 void collect_leaves(const Datum& argument, std::vector<const Tensor*>& leaves) {
   if (argument.is<Tensor>()) leaves.push_back(&argument.as<Tensor>());
@@ -30,143 +37,231 @@ Dims run_lengths(const std::vector<const Tensor*>& leaves, const std::vector<Pla
   return lengths;
 }
 
+/// From the smallest stride to the largest. A dimension of size 1 lies inside its equal.
+Dims dims_from_inside(const Tensor& tensor) {
+  Dims dims(tensor.sizes().size());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::ranges::sort(dims, std::less(), [&](int64_t dim) {
+    return std::tuple(tensor.strides()[dim], tensor.sizes()[dim] != 1, -dim);
+  });
+  return dims;
+}
+
 }  // namespace
 
-Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments,
-                     Decomposer& decomposer) {
-  std::vector<const Tensor*> leaves;
-  for (const Datum& argument : arguments) collect_leaves(argument, leaves);
-  if (writes(graph)) overlaps_ = find_overlaps(leaves);
-  const Dims lengths = run_lengths(leaves, overlaps_);
-  const auto first_of_run = [&](size_t leaf) {
-    return overlaps_.empty() ? leaf : overlaps_[leaf].first;
-  };
-
-  std::vector<Arg> inputs;
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    const Type& type = graph.inputs()[index]->type;
-    patterns_.push_back(Arg::from(arguments[index], [&](const Datum& leaf) {
-      if (leaf.is<double>()) return inputs.emplace_back(decomposer.float_input(leaf.as<double>()));
-      const auto& tensor = leaf.as<Tensor>();
-      const int64_t length = lengths[first_of_run(inputs.size())];
-      return inputs.emplace_back(decomposer.tensor_input(
-          tensor.dtype(),
-          length > 0 ? Layout::row_major({length}) : symbolic_layout(tensor, type.details())));
-    }));
-  }
-
-  if (!overlaps_.empty()) {
-    for (const IntExpr& size : symbols_) guards_->push_back({size - 1, Guard::Relation::kNotZero});
-  }
-
-  // Tensors that overlap are views of one input, so that a write to one is seen through the others.
-  for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
-    if (lengths[first_of_run(leaf)] == 0) continue;
-    Layout layout = Layout::of(*leaves[leaf]);
-    layout.offset = overlaps_[leaf].byte / size_of(leaves[leaf]->dtype());
-    inputs[leaf].reshape_in_place(inputs[first_of_run(leaf)].tensor().view(layout));
-  }
-}
-
-IntExpr Signature::symbol(const std::string& name, int64_t value) {
-  const IntExpr symbol = IntExpr::symbol(name, value, guards_);
-  const auto found = std::find(symbols_.begin(), symbols_.end(), symbol);
-  return found == symbols_.end() ? symbols_.emplace_back(symbol) : *found;
-}
-
-Layout Signature::symbolic_layout(const Tensor& tensor, const TensorType& declared) {
-  Layout layout = Layout::of(tensor);
-  if (!declared.sizes || tensor.numel() == 0) return layout;
-  const bool is_row_major = layout.is_row_major();
-
-  for (size_t dim = 0; dim < declared.sizes->size(); ++dim) {
-    const std::optional<IntExpr>& size = (*declared.sizes)[dim];
-    const int64_t value = tensor.sizes()[dim];
+class Signature::Builder {
+ public:
+  Builder(Signature& signature, const Graph& graph, const std::vector<Datum>& arguments,
+          const Variation& variation, Decomposer& decomposer)
+      : signature_(signature), variation_(variation), decomposer_(decomposer) {
+    for (const Datum& argument : arguments) collect_leaves(argument, leaves_);
+    if (writes(graph)) signature.overlaps_ = find_overlaps(leaves_);
+    run_lengths_ = run_lengths(leaves_, signature.overlaps_);
+    is_fixed_ =
+        variation.is_fixed() || any_of(run_lengths_, [](int64_t length) { return length > 0; });
     // At size 1, eager makes views where the general case copies, which a write would show.
-    if (!overlaps_.empty() && value == 1) continue;
-    if (size && size->atom() && size->atom()->kind == Atom::Kind::kSymbol) {
-      layout.sizes[dim] = symbol(size->atom()->name, value);
-    } else if (!size && dim == 0) {
-      // Open sizes that are equal now are taken to be one, until a call shows otherwise.
-      const auto same = std::find_if(symbols_.begin(), symbols_.end(), [&](const IntExpr& other) {
-        return other.atom()->hint == value;
+    least_ = writes(graph) ? 2 : 1;
+
+    const DeclaredRanges ranges(graph);
+    for (const auto& [name, value] : named_sizes(graph, arguments)) named_[name] = value;
+    for (auto& [name, size] : named_) size = symbol(name, size.constant_term(), ranges.of(name));
+
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      const Value* input = graph.inputs()[index];
+      const auto range = ranges.integers.find(input);
+      signature.patterns_.push_back(
+          pattern(arguments[index], input->type, input_name(graph, index),
+                  range == ranges.integers.end() ? nullptr : &range->second));
+    }
+    view_overlapping_inputs();
+    order_equations();
+  }
+
+ private:
+  /// A new symbol that is `value` in this call, or `value` itself if no symbol can stand for it.
+  IntExpr symbol(std::string name, int64_t value, Range range = {1, INT64_MAX}) {
+    range.low = std::max(range.low, least_);
+    if (is_fixed_ || value < range.low || range.low == range.high) return value;
+    return new_symbol(std::move(name), value, range);
+  }
+
+  IntExpr new_symbol(std::string name, int64_t value, Range range) {
+    while (name.empty()) {
+      name = fmt::format("SS({})", unnamed_++);
+      if (named_.contains(name)) name.clear();
+    }
+    const Atom atom{.kind = Atom::Kind::kSymbol,
+                    .range = range,
+                    .name = std::move(name),
+                    .serial = signature_.symbols_.size() + 1,
+                    .hint = value,
+                    .guards = signature_.guards_};
+    return signature_.symbols_.emplace_back(std::make_shared<Atom>(atom));
+  }
+
+  /// Measures that have always been equal are taken to be one, until a call shows otherwise.
+  IntExpr open(const Measure& measure, int64_t value) {
+    const auto [place, is_new] = by_group_.try_emplace({variation_.group(measure), value});
+    if (is_new) place->second = symbol("", value);
+    return place->second;
+  }
+
+  IntExpr equate(const Measure& measure, const IntExpr& value) {
+    if (!value.is_constant()) equations_.push_back({measure, value});
+    return value;
+  }
+
+  Arg pattern(const Datum& argument, const Type& type, const std::string& name,
+              const Range* range = nullptr) {
+    if (argument.is<int64_t>()) return integer(argument.as<int64_t>(), name, range);
+    if (argument.items()) {
+      std::vector<Arg> items;
+      for (const Datum& item : *argument.items()) {
+        items.push_back(pattern(item, element_type(type, items.size()),
+                                fmt::format("{}[{}]", name, items.size())));
+      }
+      return argument.is<List>() ? Arg::list(std::move(items)) : Arg::tuple(std::move(items));
+    }
+    return Arg::from(argument, [&](const Datum& leaf) {
+      signature_.leaf_names_.push_back(name);
+      if (leaf.is<double>())
+        return inputs_.emplace_back(decomposer_.float_input(leaf.as<double>()));
+      const auto& tensor = leaf.as<Tensor>();
+      const int64_t length = run_lengths_[first_of_run(inputs_.size())];
+      const Type& declared = type.is(Type::Kind::kOptional) ? type.element() : type;
+      return inputs_.emplace_back(decomposer_.tensor_input(
+          tensor.dtype(),
+          length > 0 ? Layout::row_major({length}) : layout_of(tensor, declared.details())));
+    });
+  }
+
+  /// A symbol is positive, so an int takes a plan for each sign.
+  IntExpr integer(int64_t value, const std::string& name, const Range* range) {
+    const Measure measure{kInteger, static_cast<int>(signature_.integer_names_.size())};
+    signature_.integer_names_.push_back(name);
+    if ((!range && !variation_.varies(measure)) || value == INT64_MIN) return value;
+    const IntExpr result =
+        equate(measure, value < 0 ? -open(measure, -value) : open(measure, value));
+    if (range && range->low != INT64_MIN) decide_less(result, range->low);
+    if (range && range->high != INT64_MAX) decide_less(range->high, result);
+    return result;
+  }
+
+  IntExpr size_of_dim(const Measure& measure, int64_t value, const TensorType& type) {
+    if (const std::optional<IntExpr> declared =
+            type.sizes ? (*type.sizes)[measure.dim] : std::nullopt) {
+      const auto is_named = [&](const IntExpr& symbol) { return named_.contains(symbol.str()); };
+      if (all_of(declared->symbols(), is_named))
+        return declared->substitute([&](const Atom& atom) { return named_.at(atom.name); });
+    }
+    const bool is_open = variation_.varies(measure) || (type.sizes && measure.dim == 0);
+    return is_open ? open(measure, value) : value;
+  }
+
+  Layout layout_of(const Tensor& tensor, const TensorType& type) {
+    Layout layout = Layout::of(tensor);
+    const bool is_row_major = tensor.numel() == 0
+                                  ? tensor.strides() == pin(Layout::row_major(layout.sizes).strides)
+                                  : layout.is_row_major();
+    Measure measure{kSize, static_cast<int>(inputs_.size()), static_cast<int>(layout.rank())};
+    for (; measure.dim < measure.rank; ++measure.dim) {
+      const int64_t value = tensor.sizes()[measure.dim];
+      const IntExpr size = equate(measure, size_of_dim(measure, value, type));
+      const bool is_kept = value >= least_ && (is_row_major || tensor.numel() > 0);
+      layout.sizes[measure.dim] = is_kept ? size : pin(size);
+    }
+
+    const bool is_constant =
+        all_of(layout.sizes, [](const IntExpr& size) { return size.is_constant(); });
+    if (is_row_major && (type.sizes || !is_constant)) layout = Layout::row_major(layout.sizes);
+    if (!is_row_major && tensor.numel() > 0) open_strides(tensor, measure.place, layout);
+    for (int dim = 0; dim < measure.rank; ++dim) {
+      if (layout.sizes[dim] != 1)
+        equate({kStride, measure.place, measure.rank, dim}, layout.strides[dim]);
+    }
+    return layout;
+  }
+
+  /// Writes each stride as the extent of the dimension inside it, plus a gap. So the order of the
+  /// dimensions, and whether they leave gaps, is the same in all calls.
+  void open_strides(const Tensor& tensor, int place, Layout& layout) {
+    struct Distance {
+      IntExpr symbolic;
+      int64_t now;
+    };
+    Distance step{0, 0};
+    Distance extent{1, 1};
+    for (const int64_t dim : dims_from_inside(tensor)) {
+      const int64_t now = tensor.strides()[dim];
+      if (now == 0 || layout.sizes[dim] == 1) continue;
+      const Distance& base = now >= extent.now ? extent : step;
+      const Measure measure{kStride, place, static_cast<int>(layout.rank()), static_cast<int>(dim)};
+      IntExpr& stride = layout.strides[dim];
+      if (now == base.now) {
+        stride = base.symbolic;
+      } else if (!is_fixed_ && (!extent.symbolic.is_constant() || variation_.varies(measure))) {
+        stride = base.symbolic + new_symbol("", now - base.now, {1, INT64_MAX});
+      }
+      decide_less(stride, extent.symbolic);
+      step = {stride, now};
+      extent = {stride * layout.sizes[dim], now * tensor.sizes()[dim]};
+    }
+  }
+
+  size_t first_of_run(size_t leaf) const {
+    return signature_.overlaps_.empty() ? leaf : signature_.overlaps_[leaf].first;
+  }
+
+  /// Tensors that overlap are views of one input, so that a write to one is seen through the
+  /// others.
+  void view_overlapping_inputs() {
+    for (size_t leaf = 0; leaf < leaves_.size(); ++leaf) {
+      if (run_lengths_[first_of_run(leaf)] == 0) continue;
+      Layout layout = Layout::of(*leaves_[leaf]);
+      layout.offset = signature_.overlaps_[leaf].byte / size_of(leaves_[leaf]->dtype());
+      inputs_[leaf].reshape_in_place(inputs_[first_of_run(leaf)].tensor().view(layout));
+    }
+  }
+
+  void order_equations() {
+    // The stride of a dimension of size 1 is arbitrary, so a symbol should come from a size.
+    std::ranges::sort(equations_, std::less(), [](const Equation& equation) {
+      return std::pair(equation.measure.kind == kStride, equation.measure);
+    });
+    Shape known;
+    const auto is_known = [&](const IntExpr& symbol) { return contains(known, symbol); };
+    while (!equations_.empty()) {
+      const auto next = std::ranges::find_if(equations_, [&](const Equation& equation) {
+        return all_of(equation.rest.symbols(), is_known) || LinearSize::of(equation.rest, known);
       });
-      layout.sizes[dim] =
-          same != symbols_.end() ? *same : symbol(fmt::format("SS({})", symbols_.size()), value);
+      require<Unsupported>(next != equations_.end(), "the sizes do not follow from the arguments");
+      if (const std::optional<LinearSize> linear = LinearSize::of(next->rest, known)) {
+        *next = {next->measure, linear->rest, linear->symbol.atom(), linear->factor};
+        known.push_back(linear->symbol);
+      }
+      signature_.equations_.push_back(*next);
+      equations_.erase(next);
     }
   }
-  return is_row_major ? Layout::row_major(layout.sizes) : layout;
-}
 
-int64_t Signature::evaluate(const IntExpr& size, const Binding& binding) const {
-  if (size.is_constant()) return size.constant_term();
-  return size
-      .substitute([&](const Atom& atom) -> std::optional<IntExpr> {
-        for (size_t index = 0; index < symbols_.size(); ++index) {
-          if (symbols_[index].atom()->name == atom.name) return binding.sizes[index];
-        }
-        return std::nullopt;
-      })
-      .constant_term();
-}
+  Signature& signature_;
+  const Variation& variation_;
+  Decomposer& decomposer_;
+  std::vector<const Tensor*> leaves_;
+  Dims run_lengths_;
+  bool is_fixed_ = false;
+  int64_t least_ = 1;  ///< The smallest size that a symbol stands for.
 
-bool Signature::match(const Sym& pattern, const Tensor& tensor, Binding& binding) const {
-  const Layout& layout = pattern.layout();
-  if (pattern.dtype() != tensor.dtype() || layout.sizes.size() != tensor.sizes().size())
-    return false;
-  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
-    const int64_t size = tensor.sizes()[dim];
-    if (!layout.sizes[dim].is_constant()) {
-      int64_t& value =
-          binding.sizes[std::find(symbols_.begin(), symbols_.end(), layout.sizes[dim]) -
-                        symbols_.begin()];
-      if (size == 0 || (value != 0 && value != size)) return false;
-      value = size;
-    } else if (layout.sizes[dim].constant_term() != size) {
-      return false;
-    }
-  }
-  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
-    if (tensor.sizes()[dim] != 1 && evaluate(layout.strides[dim], binding) != tensor.strides()[dim])
-      return false;
-  }
-  binding.arguments.push_back(tensor.data());
-  binding.tensors.push_back(&tensor);
-  return true;
-}
+  std::map<std::string, IntExpr> named_;
+  std::map<std::pair<int64_t, int64_t>, IntExpr> by_group_;
+  int unnamed_ = 0;
+  std::vector<Arg> inputs_;
+  std::vector<Equation> equations_;
+};
 
-bool Signature::match(const Arg& pattern, const Datum& argument, Binding& binding) const {
-  if (pattern.is<Sym>())
-    return argument.is<Tensor>() && match(pattern.tensor(), argument.as<Tensor>(), binding);
-  if (pattern.is<Real>()) {
-    const Real& real = pattern.real();
-    if (!argument.is<double>() || (pinned_floats_ & real.inputs && !argument.identical(real.value)))
-      return false;
-    // Kernels only read their inputs.
-    binding.arguments.push_back(const_cast<double*>(&argument.as<double>()));
-    binding.tensors.push_back(nullptr);
-    return true;
-  }
-  if (pattern.is_sequence()) {
-    return (pattern.is_tuple() ? argument.is<Tuple>() : argument.is<List>()) &&
-           std::ranges::equal(
-               pattern.items(), *argument.items(),
-               [&](const Arg& part, const Datum& item) { return match(part, item, binding); });
-  }
-  return argument.identical(pattern.constant());
-}
-
-bool Signature::match(const std::vector<Datum>& arguments, Binding& binding) const {
-  binding.arguments.clear();
-  binding.tensors.clear();
-  binding.sizes.assign(symbols_.size(), 0);
-  return std::ranges::equal(patterns_, arguments,
-                            [&](const Arg& pattern, const Datum& argument) {
-                              return match(pattern, argument, binding);
-                            }) &&
-         (overlaps_.empty() || find_overlaps(binding.tensors) == overlaps_) &&
-         all_of(*guards_,
-                [&](const Guard& guard) { return guard.accepts(evaluate(guard.expr, binding)); });
+Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments,
+                     const Variation& variation, Decomposer& decomposer) {
+  Builder(*this, graph, arguments, variation, decomposer);
 }
 
 }  // namespace fuseline

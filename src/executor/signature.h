@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "executor/overlap.h"
+#include "executor/variation.h"
 #include "passes/decompose.h"
 #include "tensor/guards.h"
 
@@ -13,6 +15,7 @@ namespace fuseline {
 struct Binding {
   std::vector<void*> arguments;        ///< The data of each tensor and float among the arguments.
   std::vector<const Tensor*> tensors;  ///< Likewise; null for a float.
+  Dims integers;                       ///< Each int among the arguments.
   Dims sizes;                          ///< The value of each symbol.
 };
 
@@ -21,9 +24,10 @@ struct Binding {
 /// the graph writes, also how the tensors overlap.
 class Signature {
  public:
-  /// Starts from one call. A size stays symbolic where `graph` names it, or leaves the outermost
-  /// one open. Makes the inputs of `decomposer`.
-  Signature(const Graph& graph, const std::vector<Datum>& arguments, Decomposer& decomposer);
+  /// Starts from one call. A size stays symbolic where `graph` names it or leaves the outermost one
+  /// open, and so does any size, stride or int that has varied. Makes the inputs of `decomposer`.
+  Signature(const Graph& graph, const std::vector<Datum>& arguments, const Variation& variation,
+            Decomposer& decomposer);
 
   /// The arguments as operators see them.
   const std::vector<Arg>& patterns() const { return patterns_; }
@@ -35,19 +39,42 @@ class Signature {
   /// Whether the call matches. If so, `binding` points into `arguments`.
   bool match(const std::vector<Datum>& arguments, Binding& binding) const;
 
-  int64_t evaluate(const IntExpr& size, const Binding& binding) const;
+  /// The first thing that keeps the call from matching, in words.
+  std::string mismatch(const std::vector<Datum>& arguments) const;
+
+  /// The value of `size` in a call that has matched. Throws `ExecutionError` if it overflows.
+  int64_t evaluate(const IntExpr& size, const Binding& binding) const {
+    return size.is_constant() ? size.constant_term() : evaluate_symbolic(size, binding);
+  }
 
  private:
-  Layout symbolic_layout(const Tensor& tensor, const TensorType& declared);
-  IntExpr symbol(const std::string& name, int64_t value);
-  bool match(const Arg& pattern, const Datum& argument, Binding& binding) const;
-  bool match(const Sym& pattern, const Tensor& tensor, Binding& binding) const;
+  class Builder;
+  template <bool explains>
+  class Matcher;
+
+  /// Says that a measure is `factor * symbol + rest`, which gives the symbol its value; or, without
+  /// a symbol, that it is `rest`.
+  struct Equation {
+    Measure measure;
+    IntExpr rest;
+    const Atom* symbol = nullptr;
+    int64_t factor = 0;
+  };
+
+  int64_t evaluate_symbolic(const IntExpr& size, const Binding& binding) const;
 
   std::vector<Arg> patterns_;
+
+  /// The `serial` of each is one more than its index, so evaluation looks up no names.
   Shape symbols_;
+  std::vector<Equation> equations_;  ///< Each needs only the symbols of those before it.
   std::vector<Placement> overlaps_;  ///< Empty unless the graph writes.
   std::shared_ptr<std::vector<Guard>> guards_ = std::make_shared<std::vector<Guard>>();
   uint64_t pinned_floats_ = 0;
+
+  // For messages, by `Measure::place`.
+  std::vector<std::string> leaf_names_;
+  std::vector<std::string> integer_names_;
 };
 
 }  // namespace fuseline

@@ -99,7 +99,8 @@ Scalar Arg::number() const {
   if (is<bool>()) return std::get<bool>(value_);
   if (is<IntExpr>()) return pin(integer());
   const Real& number = real();
-  if (number.traced) number.traced->tracer().pin_floats(number.inputs);
+  if (number.traced && number.inputs != 0) number.traced->tracer().pin_floats(number.inputs);
+  pin(number.sizes);
   return number.value;
 }
 

@@ -13,12 +13,22 @@
 
 namespace fuseline {
 
-/// A float. One that derives from the graph's float inputs is also a tensor without dimensions,
-/// so that a plan need not depend on its value.
+/// A float. One that derives from the graph's float inputs or from symbolic sizes is also a tensor
+/// without dimensions, so that a plan need not depend on its value.
 struct Real {
+  /// An exact quotient, whose denominator is positive.
+  struct Ratio {
+    IntExpr numerator;
+    IntExpr denominator;
+  };
+
   double value = 0;
   std::optional<Sym> traced;
   uint64_t inputs = 0;  ///< A bit for each float input that it derives from, modulo 64.
+  Shape sizes;          ///< The symbolic ints that it derives from.
+
+  /// What it is the rounding of, if that is known. It keeps `int(n / 2)` symbolic.
+  std::optional<Ratio> ratio;
 };
 
 /// What an operator takes and returns: a `Datum` whose tensors, sizes and floats may be symbolic.

@@ -42,6 +42,10 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
     if (roles[index] == Role::kOperand && !argument.is<None>()) operands.push_back(argument);
   }
   const DType dtype = common_dtype(operands, promotion, tracer.default_float);
+  if (promotion & kExponent && !is_floating(dtype)) {
+    require(!decide_less(operands[1].integer(), 0),
+            "integers cannot be raised to negative integer powers");
+  }
   invocation.promoted = dtype;
   const DType wide = computation_dtype(dtype);
   const Layout layout = result_layout(tensors);
@@ -89,9 +93,19 @@ bool fits(const Scalar& value, DType dtype) {
   return value.integer() <= highest && value.integer() >= (is_unsigned(dtype) ? -highest : lowest);
 }
 
+/// Whether `dtype` holds a symbolic int in all calls of the plan.
+bool always_fits(const IntExpr& value, DType dtype) {
+  if (dtype != DType::kFloat16 && (!is_integer(dtype) || dtype == DType::kInt64)) return true;
+  constexpr int64_t kLargestHalf = 65504;
+  const int64_t highest = is_integer(dtype) ? Scalar::highest(dtype).integer() : kLargestHalf;
+  return !decide_less(highest, value) && !decide_less(value, -highest);
+}
+
 }  // namespace
 
 Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype) {
+  if (value.is<IntExpr>() && !value.is_constant() && !always_fits(value.integer(), dtype))
+    return checked_cast(tracer, value.number(), dtype);
   const Sym tensor = value.as_tensor(tracer);
   if (const std::optional<Scalar>& number = tensor.literal(); number && !value.is<Sym>()) {
     require(fits(*number, dtype), "{} cannot be converted to {} without overflow", number->str(),

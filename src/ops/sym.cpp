@@ -79,6 +79,7 @@ std::string Sym::str() const {
 }
 
 Sym Sym::view(Layout layout) const {
+  layout.sizes = settled(std::move(layout.sizes));
   check_sizes(layout.sizes);
   Sym result = *this;
   result.layout_ = std::move(layout);

@@ -88,7 +88,7 @@ class Tracer {
 
   /// Checks the operands against the primitive's contract, and returns its result.
   Sym emit(const Primitive& primitive, const std::vector<Sym>& operands, DType dtype,
-           const Layout& layout);
+           const Layout& wanted);
 
   Sym literal(const Scalar& value);
   Sym size(const IntExpr& value);

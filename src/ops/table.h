@@ -78,6 +78,7 @@ enum Promotion : uint8_t {
   kNoBoolOperand = 16,  ///< No operand may be bool.
   kWideScalar = 32,     ///< A lone second operand is not first rounded to a 16-bit float.
   kChecked = 64,        ///< A number that the promoted dtype cannot hold is refused.
+  kExponent = 128,      ///< Among integers, the second operand may not be negative.
 };
 
 constexpr Promotion operator|(Promotion a, Promotion b) {

@@ -109,7 +109,8 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
 }  // namespace
 
 Sym Tracer::emit(const Primitive& primitive, const std::vector<Sym>& operands, DType dtype,
-                 const Layout& layout) {
+                 const Layout& wanted) {
+  const Layout layout{settled(wanted.sizes), wanted.strides, wanted.offset};
   check_sizes(layout.sizes);
   if (!is_valid(primitive, operands, dtype, layout.sizes) || !layout.dense_order()) {
     fail("{} cannot make {} from ({})", primitive.node_kind(), Type::tensor(dtype, layout).str(),

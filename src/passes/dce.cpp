@@ -5,6 +5,13 @@
 namespace fuseline::passes {
 namespace {
 
+bool is_settled_assertion(const Node& node) {
+  const Datum* condition = node.kind == "aten::_assert_scalar" && !node.inputs().empty()
+                               ? node.inputs()[0]->constant()
+                               : nullptr;
+  return condition && condition->identical(true);
+}
+
 class Sweeper {
  public:
   explicit Sweeper(const Graph& graph) : aliases_(graph) {}
@@ -41,7 +48,8 @@ class Sweeper {
   bool erase_if_dead(Node& node, bool repeats) {
     const auto is_unused = [](const Value* value) { return value->uses().empty(); };
     if (!all_of(node.outputs(), is_unused)) return false;
-    if (has_effects(node) && (repeats || !only_writes_unread(node))) return false;
+    if (has_effects(node) && !is_settled_assertion(node) && (repeats || !only_writes_unread(node)))
+      return false;
     node.erase();
     changed = true;
     return true;

@@ -27,7 +27,7 @@ class Inference {
 
  private:
   std::optional<Arg> from_type(const Type& type) {
-    if (type.is(Type::Kind::kFloat)) return Real{0, tracer_.input(DType::kFloat64, {})};
+    if (type.is(Type::Kind::kFloat)) return Real{0, tracer_.input(DType::kFloat64, {}), 1};
     const TensorType& details = type.details();
     const std::optional<DType> dtype = details.dtype();
     const std::optional<Layout> layout = details.layout();

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstdlib>
 
@@ -40,6 +42,12 @@ void* allocate(size_t bytes) {
   return data;
 }
 
+/// One of four sizes between two powers of two, so that a block also serves a size that grows.
+size_t size_class(size_t bytes) {
+  const size_t step = std::max<size_t>(std::bit_floor(bytes) / 4, 1);
+  return (bytes + step - 1) / step * step;
+}
+
 bool serves(size_t block, size_t request) { return block >= request && block / 2 <= request; }
 
 }  // namespace
@@ -70,7 +78,7 @@ void* BufferPool::take(size_t bytes) {
     if (data && serves(header_of(data).bytes, bytes)) return data;
     release(data);
   }
-  return allocate(bytes);
+  return allocate(size_class(bytes));
 }
 
 void BufferPool::give_back(void* data) {

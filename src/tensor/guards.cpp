@@ -5,14 +5,6 @@
 namespace fuseline {
 namespace {
 
-int64_t hinted_value(const IntExpr& expr) {
-  const IntExpr value = expr.substitute([](const Atom& atom) {
-    require<Undecided>(atom.hint.has_value(), "the size {} is not known", atom.name);
-    return atom.hint;
-  });
-  return value.constant_term();
-}
-
 void record(const Guard& guard) {
   for (const IntExpr& symbol : guard.expr.symbols()) {
     const auto guards = symbol.atom()->guards.lock();
@@ -22,6 +14,14 @@ void record(const Guard& guard) {
 }
 
 }  // namespace
+
+int64_t hinted_value(const IntExpr& expr) {
+  const IntExpr value = expr.substitute([](const Atom& atom) {
+    require<Undecided>(atom.hint.has_value(), "the size {} is not known", atom.name);
+    return atom.hint;
+  });
+  return value.constant_term();
+}
 
 bool Guard::accepts(int64_t value) const {
   if (relation == Relation::kNotNegative) return value >= 0;
@@ -59,6 +59,13 @@ int64_t pin(const IntExpr& expr) {
 
 Dims pin(const Shape& shape) {
   return mapped(shape, [](const IntExpr& size) { return pin(size); });
+}
+
+Shape settled(Shape sizes) {
+  for (IntExpr& size : sizes) {
+    if (!size.is_constant() && decide_less(size, 1)) size = pin(size);
+  }
+  return sizes;
 }
 
 int64_t estimate(const IntExpr& expr) {

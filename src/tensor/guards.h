@@ -33,6 +33,12 @@ bool decide_less(const IntExpr& a, const IntExpr& b);
 int64_t pin(const IntExpr& expr);
 Dims pin(const Shape& shape);
 
+/// `sizes`, with each that is below 1 in this call pinned. So a symbolic size is always positive.
+Shape settled(Shape sizes);
+
+/// The value of `expr` in this call. It records nothing.
+int64_t hinted_value(const IntExpr& expr);
+
 /// A typical value of `expr`, for choices that cannot change a result. It records nothing.
 int64_t estimate(const IntExpr& expr);
 

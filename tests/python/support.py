@@ -1,5 +1,6 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
+import math
 import os
 from pathlib import Path
 
@@ -78,5 +79,5 @@ def cases(table):
 
 def function_of(line, names):
     """The expression `line` as a function of `names`."""
-    scope = {"torch": torch, "F": torch.nn.functional, "NAN": NAN, "INF": INF}
+    scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
     return eval(f"lambda {', '.join(names)}: ({line})", scope)

@@ -64,7 +64,6 @@ Sym multiply_out(const Sym& x, int64_t exponent) {
 Sym power_of_number(const Sym& x, const Sym& exponent) {
   if (!exponent.literal()) return pow(x, exponent);
   const double n = exponent.literal()->real();
-  require(n >= 0 || is_floating(x.dtype()), "integers cannot be raised to negative integer powers");
   if (n == 0) return x.like(1);
   if (n == 0.5) return sqrt(x);
   if (n == -0.5) return 1 / sqrt(x);
@@ -150,7 +149,7 @@ void add_arithmetic(Table& table) {
       "aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor "
       "aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor",
       kNotBool, binary_body<kPow>);
-  table.pointwise("aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", kAnyType,
+  table.pointwise("aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", kExponent,
                   power_of_number);
   table.pointwise(unary("square"), kAnyType, [](const Sym& x) {
     return x.dtype() == DType::kBool ? x.to(DType::kInt64) : x * x;

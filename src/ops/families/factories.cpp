@@ -67,15 +67,16 @@ Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, Op
 }
 
 /// Each half counts from its own end, so that both ends are exact.
-Sym linspace(const Sym& first, const Sym& last, int64_t steps, Options options) {
+Sym linspace(const Sym& first, const Sym& last, const IntExpr& steps, Options options) {
   Tracer& tracer = first.tracer();
   const DType dtype = options.dtype.value_or(tracer.default_float);
   const Sym index = tracer.iota(steps).to(DType::kFloat64);
   const Sym start = first.to(dtype).to(DType::kFloat64);
   const Sym end = last.to(dtype).to(DType::kFloat64);
-  const Sym step = (end - start) / Scalar(std::max<int64_t>(steps - 1, 1));
-  return where(index < Scalar(std::max<int64_t>(steps / 2, 1)), start + step * index,
-               end - step * (Scalar(steps - 1) - index))
+  const auto real = [&](const IntExpr& count) { return tracer.size(count).to(DType::kFloat64); };
+  const Sym step = (end - start) / real(max(steps - 1, 1));
+  return where(index < real(max(floor_div(steps, 2), 1)), start + step * index,
+               end - step * (real(steps - 1) - index))
       .to(dtype);
 }
 

@@ -42,6 +42,12 @@ Sym tile(const Sym& x, Shape repeats) {
 
 Sym flattened(const Sym& x) { return x.reshape({x.layout().numel()}); }
 
+/// `shift` modulo `size`. The usual shift, of less than one turn, needs no division.
+IntExpr within_turn(const IntExpr& shift, const IntExpr& size) {
+  const IntExpr forward = decide_less(shift, 0) ? shift + size : shift;
+  return decide_less(forward, 0) || decide_less(size, forward) ? floor_mod(shift, size) : forward;
+}
+
 Sym roll(const Sym& x, const Shape& shifts, const Dims& dims) {
   if (dims.empty()) return roll(flattened(x), shifts, {0}).reshape(x.sizes());
   require(shifts.size() == dims.size(), "it needs as many shifts as dimensions");
@@ -49,7 +55,7 @@ Sym roll(const Sym& x, const Shape& shifts, const Dims& dims) {
   Sym result = x;
   for (size_t index = 0; index < dims.size(); ++index) {
     const int64_t dim = x.wrap(dims[index]);
-    const IntExpr moved = floor_mod(shifts[index], pin(x.size(dim)));
+    const IntExpr moved = within_turn(shifts[index], x.size(dim));
     const IntExpr kept = x.size(dim) - moved;
     result = concatenate({result.narrow(dim, kept, moved), result.narrow(dim, 0, kept)}, dim);
   }

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ir/arguments.h"
+#include "ops/real.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -11,44 +13,42 @@ using enum ScalarOp;
 
 bool are_integers(const Arg& a, const Arg& b) { return !a.is<Real>() && !b.is<Real>(); }
 
-/// What is computed from a float input stays a kernel argument.
-template <ScalarOp op, class Compute>
-Arg real_arithmetic(Tracer& tracer, const Arg& a, const Arg& b) {
-  const auto as_real = [](const Arg& x) {
-    return x.is<Real>() ? x.real() : Real{x.number().real()};
-  };
-  const Real left = as_real(a);
-  const Real right = as_real(b);
-  Real result{Compute()(left.value, right.value), std::nullopt, left.inputs | right.inputs};
-  if (left.traced || right.traced) {
-    result.traced = apply(op, {Arg(left).as_tensor(tracer), Arg(right).as_tensor(tracer)});
-  }
-  return result;
+template <ScalarOp op>
+Arg on_reals(Tracer& tracer, const Arg& a, const Arg& b) {
+  return real_arithmetic(tracer, op, {a, b});
 }
 
 template <ScalarOp op, class Compute>
 Arg arithmetic(Tracer& tracer, const Arg& a, const Arg& b) {
   if (are_integers(a, b)) return Compute()(a.integer(), b.integer());
-  return real_arithmetic<op, Compute>(tracer, a, b);
+  return on_reals<op>(tracer, a, b);
 }
 
-IntExpr divisor(const Arg& value) {
-  return value.integer().range().low > 0 ? value.integer() : pin(value.integer());
+/// -1 or 1, by which both operands of a division are multiplied to make the divisor positive.
+int64_t sign_of_divisor(const IntExpr& divisor) {
+  if (divisor.is_constant() || decide_less(0, divisor)) return 1;
+  require<ExecutionError>(decide_less(divisor, 0), "integer division by zero");
+  return -1;
 }
 
 Arg floor_divide(const Arg& a, const Arg& b) {
-  if (are_integers(a, b)) return floor_div(a.integer(), divisor(b));
-  return std::floor(a.number().real() / b.number().real());
+  if (!are_integers(a, b)) return std::floor(a.number().real() / b.number().real());
+  const int64_t sign = sign_of_divisor(b.integer());
+  return floor_div(a.integer() * sign, b.integer() * sign);
 }
 
 Arg remainder(const Arg& a, const Arg& b) {
-  if (are_integers(a, b)) return floor_mod(a.integer(), divisor(b));
+  if (are_integers(a, b)) {
+    const int64_t sign = sign_of_divisor(b.integer());
+    return floor_mod(a.integer() * sign, b.integer() * sign) * sign;
+  }
   const double modulus = b.number().real();
   return std::fmod(modulus + std::fmod(a.number().real(), modulus), modulus);
 }
 
 bool is_less(const Arg& a, const Arg& b) {
   if (are_integers(a, b)) return decide_less(a.integer(), b.integer());
+  if (const std::optional<IntExpr> order = exact_order(a, b)) return decide_less(*order, 0);
   return a.number().real() < b.number().real();
 }
 
@@ -59,7 +59,20 @@ bool is_equal(const Arg& a, const Arg& b) {
                       is_equal);
   }
   if (are_integers(a, b)) return decide_equal(a.integer(), b.integer());
+  if (const std::optional<IntExpr> order = exact_order(a, b)) return decide_equal(*order, 0);
   return a.number().real() == b.number().real();
+}
+
+bool is_at_most(const Arg& a, const Arg& b) {
+  if (are_integers(a, b) || exact_order(a, b)) return !is_less(b, a);
+  return a.number().real() <= b.number().real();
+}
+
+template <bool greatest>
+Arg extreme(const Arg& a, const Arg& b) {
+  if (a.is<IntExpr>() && b.is<IntExpr>() && !(a.is_constant() && b.is_constant()))
+    return greatest ? max(a.integer(), b.integer()) : min(a.integer(), b.integer());
+  return (greatest ? is_less(a, b) : is_less(b, a)) ? b : a;
 }
 
 Scalar value_of(const Arg& x) {
@@ -68,11 +81,12 @@ Scalar value_of(const Arg& x) {
   return x.tensor().literal() ? *x.tensor().literal() : x.tensor().tracer().read(x.tensor());
 }
 
+template <Rounding rounding>
 Arg to_int(const Arg& x) {
   if (x.is<IntExpr>()) return x;
+  if (x.is<Real>()) return rounded(x, rounding);
   const Scalar value = value_of(x);
-  require<ExecutionError>(std::isfinite(value.real()), "{} cannot become an int", value.str());
-  return value.integer();
+  return is_floating(value.dtype()) ? rounded(value, rounding) : value.integer();
 }
 
 std::string of_numbers(std::string_view name, std::string_view result) {
@@ -101,6 +115,13 @@ void add_tensor_queries(Table& table) {
         require(x.rank() > 0, "the tensor has no dimensions");
         return x.size(dim);
       });
+  table.add(
+      "aten::stride.int(Tensor self, int dim) -> int "
+      "aten::sym_stride.int(Tensor self, int dim) -> SymInt",
+      [](const Sym& x, int64_t dim) {
+        require(x.rank() > 0, "the tensor has no dimensions");
+        return x.layout().strides[x.wrap(dim)];
+      });
   table.add("aten::len.Tensor(Tensor t) -> int", [](const Sym& x) {
     require(x.rank() > 0, "the tensor has no dimensions");
     return x.size(0);
@@ -116,14 +137,32 @@ void add_tensor_queries(Table& table) {
 
 void add_conversions(Table& table) {
   table.add("aten::item(Tensor self) -> Scalar aten::ScalarImplicit(Tensor a) -> Scalar", value_of);
-  table.add(conversion("Int", "int") + "aten::IntImplicit(Tensor a) -> int", to_int);
+  table.add(conversion("Int", "int") + "aten::IntImplicit(Tensor a) -> int",
+            to_int<Rounding::kTowardZero>);
+  table.add("aten::floor.float(Scalar a) -> int", to_int<Rounding::kDown>);
+  table.add("aten::ceil.float(Scalar a) -> int", to_int<Rounding::kUp>);
+  table.add("aten::round.float(Scalar a) -> float", [](double x) { return std::nearbyint(x); });
   table.add(conversion("Float", "float") + "aten::FloatImplicit(Tensor a) -> float",
-            [](const Arg& x) { return x.is<Real>() ? x : Arg(value_of(x).real()); });
+            [](Tracer& tracer, const Arg& x) {
+              return x.is<Sym>() ? Real{value_of(x).real()} : to_real(tracer, x);
+            });
   table.add(conversion("Bool", "bool"), [](const Arg& x) { return value_of(x).real() != 0; });
   table.add("prim::NumToTensor.Scalar(Scalar a) -> Tensor", [](const Sym& x) {
     // The tracer wraps each size in a tensor, and must be able to unwrap it again.
     return x.literal() ? x : x.copy(x.dtype(), {});
   });
+}
+
+void add_assertions(Table& table) {
+  table.add(
+      "aten::_assert_scalar(Scalar self, str assert_msg) -> ()",
+      [](const Arg& condition, const std::string& message) {
+        require(!is_equal(condition, false), "{}", message);
+        return Arg();
+      },
+      kHasEffect);
+  // The arguments of a call are held against it before any node runs.
+  table.add(fmt::format("{}(int? value=None) -> ()", kSizeRange), [] { return Arg(); }, kHasEffect);
 }
 
 }  // namespace
@@ -132,28 +171,26 @@ void add_numbers(Table& table) {
   table.add(of_numbers("aten::add", "Scalar"), arithmetic<kAdd, std::plus<>>);
   table.add(of_numbers("aten::sub", "Scalar"), arithmetic<kSub, std::minus<>>);
   table.add(of_numbers("aten::mul", "Scalar"), arithmetic<kMul, std::multiplies<>>);
-  table.add(of_numbers("aten::div", "float"), real_arithmetic<kDiv, std::divides<>>);
+  table.add(of_numbers("aten::div", "float"), on_reals<kDiv>);
   table.add(of_numbers("aten::floordiv", "Scalar"), floor_divide);
   table.add(of_numbers("aten::remainder", "Scalar"), remainder);
-  table.add(of_numbers("aten::pow", "float"), [](double a, double b) { return std::pow(a, b); });
-  table.add("aten::sqrt.Scalar(Scalar a) -> Scalar", [](double x) { return std::sqrt(x); });
+  table.add(of_numbers("aten::pow", "float"), on_reals<kPow>);
+  table.add("aten::sqrt.Scalar(Scalar a) -> Scalar",
+            [](Tracer& tracer, const Arg& x) { return real_arithmetic(tracer, kSqrt, {x}); });
   table.add("aten::neg.Scalar(Scalar a) -> Scalar", [](Tracer& tracer, const Arg& x) {
     return arithmetic<kMul, std::multiplies<>>(tracer, x, int64_t{-1});
   });
-  table.add(of_numbers("prim::min", "Scalar"),
-            [](const Arg& a, const Arg& b) { return is_less(b, a) ? b : a; });
-  table.add(of_numbers("prim::max", "Scalar"),
-            [](const Arg& a, const Arg& b) { return is_less(a, b) ? b : a; });
+  table.add(of_numbers("prim::min", "Scalar"), extreme<false>);
+  table.add(of_numbers("prim::max", "Scalar"), extreme<true>);
 
   table.add(equality("eq"), is_equal);
   table.add(equality("ne"), [](const Arg& a, const Arg& b) { return !is_equal(a, b); });
   table.add(of_numbers("aten::lt", "bool"), is_less);
   table.add(of_numbers("aten::gt", "bool"),
             [](const Arg& a, const Arg& b) { return is_less(b, a); });
-  table.add(of_numbers("aten::le", "bool"),
-            [](const Arg& a, const Arg& b) { return is_less(a, b) || is_equal(a, b); });
+  table.add(of_numbers("aten::le", "bool"), is_at_most);
   table.add(of_numbers("aten::ge", "bool"),
-            [](const Arg& a, const Arg& b) { return is_less(b, a) || is_equal(a, b); });
+            [](const Arg& a, const Arg& b) { return is_at_most(b, a); });
   table.add("aten::__not__(bool self) -> bool", [](bool x) { return !x; });
   table.add("aten::__and__.bool(bool a, bool b) -> bool", [](bool a, bool b) { return a && b; });
   table.add("aten::__or__.bool(bool a, bool b) -> bool", [](bool a, bool b) { return a || b; });
@@ -168,6 +205,7 @@ void add_numbers(Table& table) {
             });
   add_tensor_queries(table);
   add_conversions(table);
+  add_assertions(table);
 }
 
 }  // namespace fuseline::ops

@@ -7,6 +7,7 @@ namespace {
 
 /// `sizes`, with a -1 replaced by what gives them `count` elements.
 Shape complete_sizes(Shape sizes, const IntExpr& count) {
+  sizes = settled(std::move(sizes));
   const Shape given = sizes;
   const auto open = std::find(sizes.begin(), sizes.end(), IntExpr(-1));
   if (open != sizes.end()) *open = 1;
@@ -56,6 +57,7 @@ Sym unflatten(const Sym& x, int64_t dim, const Shape& sizes) {
 }
 
 Sym expand(const Sym& x, Shape sizes) {
+  sizes = settled(std::move(sizes));
   for (int64_t back = 1; back <= std::min(x.rank(), std::ssize(sizes)); ++back) {
     if (sizes.end()[-back] == -1) sizes.end()[-back] = x.size(-back);
   }
@@ -98,7 +100,7 @@ IntExpr from_front(const IntExpr& index, const IntExpr& size) {
 
 IntExpr clamped(const IntExpr& index, const IntExpr& low, const IntExpr& high) {
   if (decide_less(index, low)) return low;
-  return decide_less(index, high) ? index : high;
+  return provably_at_most(index, high) || decide_less(index, high) ? index : high;
 }
 
 /// `count` elements of `dim`, from `start` on and `step` apart.

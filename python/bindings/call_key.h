@@ -1,0 +1,129 @@
+#pragma once
+
+// What decides whether a capture of Python code serves a call.
+
+#include <bit>
+#include <vector>
+
+#include "bindings.h"
+#include "exchange.h"
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace fuseline::python {
+
+/// Everything about a call that a capture may have baked in.
+struct Key {
+  /// A capture with symbolic sizes leaves the tensors' layouts open, and perhaps some ints.
+  enum class Role : uint8_t { kStructure, kLayout, kInteger, kOpen };
+
+  struct Word {
+    int64_t value;
+    Role role;
+  };
+
+  void add(int64_t value, Role role = Role::kStructure) {
+    words.push_back({value, role});
+    if (role == Role::kStructure) hash = hash_combine(hash, value);
+  }
+
+  /// Whether `call` differs at most in what is open here.
+  bool covers(const Key& call) const {
+    return agrees(call, [](Role role) { return role != Role::kOpen; });
+  }
+
+  /// Whether `call` differs at most in sizes, strides and ints.
+  bool is_related(const Key& call) const {
+    return agrees(call, [](Role role) { return role == Role::kStructure; });
+  }
+
+  std::vector<Word> words;
+  std::vector<nb::object> objects;  ///< Compared by type and `==`.
+  size_t hash = 0;                  ///< Of the structure.
+
+ private:
+  bool agrees(const Key& call, auto counts) const {
+    return std::ranges::equal(words, call.words,
+                              [&](const Word& a, const Word& b) {
+                                return a.value == b.value || !counts(a.role);
+                              }) &&
+           std::ranges::equal(objects, call.objects, [](const nb::object& a, const nb::object& b) {
+             return a.is(b) || (a.type().is(b.type()) && a.equal(b));
+           });
+  }
+};
+
+/// Takes a call's arguments apart into its key and its tensors, in the order of PyTorch's pytrees.
+class Flattener {
+ public:
+  Flattener(nb::handle program, Exchange& exchange) : program_(program), exchange_(exchange) {
+    key.words.reserve(32);
+    tensors.reserve(4);
+    held_.reserve(4);
+  }
+
+  void add(nb::handle object, int depth = 0) {
+    require(depth < kMaxNesting, "an argument is nested more than {} deep", kMaxNesting);
+    PyObject* raw = object.ptr();
+    if (Exchange::is_tensor(object)) return add_tensor(object);
+    key.add(reinterpret_cast<intptr_t>(Py_TYPE(raw)));
+
+    if (PyTuple_CheckExact(raw) || PyList_CheckExact(raw)) {
+      key.add(PySequence_Fast_GET_SIZE(raw));
+      for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(raw); ++index)
+        add(PySequence_Fast_GET_ITEM(raw, index), depth + 1);
+    } else if (PyDict_CheckExact(raw)) {
+      key.add(PyDict_Size(raw));
+      for (const auto [name, value] : nb::borrow<nb::dict>(object)) {
+        key.objects.push_back(nb::borrow(name));
+        add(value, depth + 1);
+      }
+    } else if (PyFloat_Check(raw)) {
+      key.add(std::bit_cast<int64_t>(PyFloat_AsDouble(raw)));
+    } else if (int64_t value = 0; PyLong_CheckExact(raw) && nb::try_cast(object, value)) {
+      key.add(value, Key::Role::kInteger);
+    } else if (PyLong_Check(raw) || PyUnicode_Check(raw) || object.is_none()) {
+      key.add(PyObject_Hash(raw));
+      key.objects.push_back(nb::borrow(object));
+    } else {
+      const nb::object parts = program_.attr("_take_apart")(object);
+      key.objects.emplace_back(parts[0]);
+      add(nb::object(parts[1]), depth + 1);
+    }
+  }
+
+  /// PyTorch's settings that change what an operator computes.
+  void add_modes() {
+    static const nb::handle core = nb::module_::import_("torch._C").release();
+    static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
+    static const nb::handle is_autocasting =
+        nb::object(core.attr("_is_any_autocast_enabled")).release();
+    for (const nb::handle getter : {default_dtype, is_autocasting}) {
+      key.add(reinterpret_cast<intptr_t>(getter().ptr()));  // Each is a singleton.
+    }
+  }
+
+  Key key;
+  std::vector<Datum> tensors;
+
+ private:
+  void add_tensor(nb::handle object) {
+    // Python code can ask whether two of its arguments are one object.
+    const auto is_same = [&](const nb::object& other) { return other.is(object); };
+    key.add(std::find_if(held_.begin(), held_.end(), is_same) - held_.begin());
+    held_.push_back(nb::borrow(object));
+    const auto& tensor = tensors.emplace_back(exchange_.import_tensor(object)).as<Tensor>();
+    key.add(static_cast<int64_t>(tensor.dtype()));
+    key.add(std::ssize(tensor.sizes()));
+    for (size_t dim = 0; dim < tensor.sizes().size(); ++dim) {
+      key.add(tensor.sizes()[dim], Key::Role::kLayout);
+      key.add(tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim], Key::Role::kLayout);
+    }
+  }
+
+  nb::handle program_;
+  Exchange& exchange_;
+  std::vector<nb::object> held_;  ///< Another thread may take them out of their containers.
+};
+
+}  // namespace fuseline::python

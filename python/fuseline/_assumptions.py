@@ -1,0 +1,228 @@
+"""What export assumed of symbolic sizes: the calls for which a capture is right."""
+
+import operator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import bound_sympy
+
+from fuseline._dynamic_shapes import Size, Sizes, add_range, bound, size_name
+from fuseline._importer import Importer
+from fuseline._numbers import add_expression
+
+_SIZE, _STRIDE = torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int
+
+
+def _expression(number: Any) -> Any:
+    return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+
+
+class Assumptions:
+    """Conditions on the inputs, as an FX graph. Python runs it to choose a capture. In a `Graph`
+    they are the inputs' types, ranges and assertions, and so become part of each plan's signature.
+    """
+
+    def __init__(
+        self,
+        examples: list[Any],
+        names: list[str],
+        declared: Sizes,
+        *,
+        from_two: bool,
+        with_strides: bool,
+    ) -> None:
+        """Export assumes that a symbolic size is at least 2. Only `from_two` makes that binding."""
+        self._graph = fx.Graph()
+        self._inputs = [self._graph.placeholder(f"input{index}") for index in range(len(examples))]
+        self._known: dict[Any, Any] = {}
+        self._labels: dict[Any, Any] = {}  # What each symbol is called in messages.
+        self._named: dict[Any, Any] = {}  # Each symbol that is a size, in terms of a name.
+        self._ranges: list[tuple[str | int, int | None, int | None]] = []
+        self._conditions: list[tuple[Any, str]] = []
+        self._assertions: list[tuple[Any, str]] = []  # Those that types and ranges do not state.
+
+        tensors = {i: x for i, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+        sizes = {(i, dim): size for i, x in tensors.items() for dim, size in enumerate(x.shape)}
+        integers = {i: value for i, value in enumerate(examples) if i not in tensors}
+        strides = {
+            (i, dim): tensors[i].stride(dim) for i, dim in sizes if _expression(sizes[i, dim]) != 1
+        }
+        numbers = [*sizes.values(), *integers.values()]
+        symbolic = [number for number in numbers if isinstance(number, torch.SymInt)]
+        self._environment: Any = symbolic[0].node.shape_env if symbolic else None
+
+        wanted = {key: declared.get(key) or Size(size_name(names[key[0]], key[1])) for key in sizes}
+        for key in sorted(sizes, key=lambda key: not wanted[key].must_vary):
+            self._define_size(_expression(sizes[key]), key, wanted[key], from_two)
+        for index, value in integers.items():
+            self._define_integer(_expression(value), index, names[index])
+        for (index, dim), stride in strides.items() if with_strides else []:
+            self._define_stride(_expression(stride), index, dim, names[index])
+
+        # The text of each size of each input.
+        self.sizes: list[list[str]] = [[] for _ in examples]
+        for (index, dim), size in sizes.items():
+            self.sizes[index].append(self._check_size(_expression(size), index, dim, names[index]))
+        for index, value in integers.items():
+            self._check_equal(self._inputs[index], _expression(value), names[index])
+        for (index, dim), stride in strides.items() if with_strides else []:
+            self._check_stride(_expression(stride), index, dim, names[index])
+        self._check_guards()
+
+        self._graph.output([condition for condition, _ in self._conditions])
+        self._evaluate = fx.GraphModule({}, self._graph).forward
+
+    def violation(self, inputs: list[Any]) -> str | None:
+        """The first condition that does not hold."""
+        try:
+            results = self._evaluate(*inputs)
+        except (ArithmeticError, ValueError):
+            return "sizes that it can compute with"
+        texts = (text for _, text in self._conditions)
+        return next((text for text, holds in zip(texts, results, strict=True) if not holds), None)
+
+    def declare(self, importer: Importer) -> None:
+        """Adds the ranges and the assertions to a graph that has its inputs."""
+        inputs = importer.graph.inputs
+        for subject, low, high in self._ranges:
+            add_range(
+                importer.graph, subject if isinstance(subject, str) else inputs[subject], low, high
+            )
+        needed = {condition for condition, _ in self._assertions}
+        for node in reversed(self._graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        importer.values.update(zip(self._inputs, inputs, strict=True))
+        importer.add_calls(
+            node for node in self._graph.nodes if node in needed and node.op == "call_function"
+        )
+        for condition, text in self._assertions:
+            message = importer.graph.constant(f"the graph was captured for {text}")
+            importer.graph.insert("aten::_assert_scalar", [importer.values[condition], message], [])
+
+    def _call(self, function: Any, *operands: Any) -> fx.Node:
+        return self._graph.call_function(function, operands)
+
+    def _require(self, condition: fx.Node, text: str, *, is_declared: bool = False) -> None:
+        self._conditions.append((condition, text))
+        if not is_declared:
+            self._assertions.append((condition, text))
+
+    def _is_new(self, expression: Any) -> bool:
+        return expression.is_Symbol and expression not in self._known
+
+    def _range(self, symbol: Any) -> tuple[int | None, int | None]:
+        values = self._environment.var_to_range[symbol]
+        return bound(values.lower), bound(values.upper)
+
+    def _define(
+        self, symbol: Any, node: fx.Node, label: Any, low: Any, high: Any, *, is_declared: bool
+    ) -> None:
+        self._known[symbol], self._labels[symbol] = node, label
+        for compare, sign, limit in (operator.ge, ">=", low), (operator.le, "<=", high):
+            if limit is not None:
+                condition = self._call(compare, node, limit)
+                self._require(condition, f"{label} {sign} {limit}", is_declared=is_declared)
+
+    def _define_size(self, symbol: Any, key: tuple[int, int], size: Size, from_two: bool) -> None:
+        if not self._is_new(symbol):
+            return
+        low, high = self._range(symbol)
+        if not from_two and (low or 0) <= 2:
+            low = 0
+        low = max(low or 0, size.factor * (size.low or 0) + size.offset)
+        named = self._named[symbol] = (
+            size.factor * sympy.Symbol(size.name, integer=True) + size.offset
+        )
+        node = self._call(_SIZE, self._inputs[key[0]], key[1])
+        self._define(symbol, node, named, low, high, is_declared=True)
+        most = None if high is None else (high - size.offset) // size.factor
+        self._ranges.append((size.name, -((size.offset - low) // size.factor), most))
+
+    def _define_integer(self, symbol: Any, index: int, name: str) -> None:
+        low = high = None
+        if self._is_new(symbol):
+            low, high = self._range(symbol)
+            label = sympy.Symbol(name, integer=True)
+            self._define(symbol, self._inputs[index], label, low, high, is_declared=True)
+        self._ranges.append((index, low, high))
+
+    def _define_stride(self, symbol: Any, index: int, dim: int, name: str) -> None:
+        if self._is_new(symbol):
+            node = self._call(_STRIDE, self._inputs[index], dim)
+            label = sympy.Symbol(f"{name}.stride({dim})", integer=True)
+            self._define(symbol, node, label, *self._range(symbol), is_declared=False)
+
+    def _closed(self, expression: Any) -> Any:
+        """With the present value for each symbol that no call is asked for, such as an offset."""
+        values = self._environment.backed_var_to_val if expression.free_symbols else {}
+        return expression.xreplace(
+            {symbol: values[symbol] for symbol in expression.free_symbols - self._known.keys()}
+        )
+
+    def _node(self, expression: Any) -> Any:
+        return add_expression(self._graph, self._closed(expression), self._known)
+
+    def _text(self, expression: Any) -> str:
+        symbols = {
+            symbol: sympy.Symbol(f"({label})" if not label.is_Symbol else str(label), integer=True)
+            for symbol, label in self._labels.items()
+        }
+        return PythonPrinter().doprint(self._closed(expression).xreplace(symbols))
+
+    def _check_equal(
+        self, node: fx.Node, expression: Any, name: str, *, is_declared: bool = False
+    ) -> None:
+        if self._known.get(expression) is not node:
+            condition = self._call(operator.eq, node, self._node(expression))
+            self._require(condition, f"{name} == {self._text(expression)}", is_declared=is_declared)
+
+    def _check_size(self, expression: Any, index: int, dim: int, name: str) -> str:
+        """Returns the size as it is written in a type."""
+        is_linear = expression.free_symbols <= self._named.keys() and all(
+            factor.is_Integer and (term == 1 or term.is_Symbol)
+            for term, factor in expression.as_coefficients_dict().items()
+        )
+        node = self._call(_SIZE, self._inputs[index], dim)
+        self._check_equal(node, expression, f"{name}.size({dim})", is_declared=is_linear)
+        return (
+            str(sympy.expand(expression.xreplace(self._named)))
+            if is_linear
+            else size_name(name, dim)
+        )
+
+    def _check_stride(self, expression: Any, index: int, dim: int, name: str) -> None:
+        """A stride does not count if its size is 1 or the tensor is empty. As one product, that
+        costs a plan no guard when the stride has the form that it has here."""
+        tensor = self._inputs[index]
+        error = self._call(operator.sub, self._call(_STRIDE, tensor, dim), self._node(expression))
+        steps = self._call(operator.sub, self._call(_SIZE, tensor, dim), 1)
+        filled = self._call(torch.sym_min, self._call(torch.ops.aten.sym_numel.default, tensor), 1)
+        product = self._call(operator.mul, self._call(operator.mul, error, steps), filled)
+        text = f"{name}.stride({dim}) == {self._text(expression)}"
+        self._require(self._call(operator.eq, product, 0), text)
+
+    def _check_guards(self) -> None:
+        environment = self._environment
+        if environment is None:
+            return
+        deferred = [
+            each for group in environment.deferred_runtime_asserts.values() for each in group
+        ]
+        guards = [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
+        for guard in dict.fromkeys(guards):
+            # What depends on the data is asserted in the graph, and the ranges are checked above.
+            if (
+                any(map(environment.is_unbacked_symint, guard.free_symbols))
+                or not guard.free_symbols <= environment.backed_var_to_val.keys()
+            ):
+                continue
+            guard = self._closed(guard)
+            if (
+                guard.free_symbols
+                and bound_sympy(guard, environment.var_to_range).lower != sympy.true
+            ):
+                self._require(self._node(guard), self._text(guard))

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <compare>
+#include <map>
+#include <vector>
+
+#include "ir/datum.h"
+
+namespace fuseline {
+
+/// A number that a call brings along: a tensor's size or stride, or an int.
+struct Measure {
+  enum class Kind : uint8_t { kSize, kStride, kInteger };
+
+  Kind kind;
+  int place;  ///< Among the call's tensors and floats, or among its ints.
+  int rank = 0;
+  int dim = 0;
+
+  auto operator<=>(const Measure&) const = default;
+};
+
+/// Which measures differed between the calls that a program was compiled for. The next plan leaves
+/// those open.
+class Variation {
+ public:
+  /// One under which nothing is open, not even what the graph declares so.
+  static Variation fixed();
+  bool is_fixed() const { return is_fixed_; }
+
+  void observe(const std::vector<Datum>& arguments);
+
+  bool varies(const Measure& measure) const;
+
+  /// The same number for measures that have been equal in every call.
+  int64_t group(const Measure& measure) const;
+
+ private:
+  struct History {
+    int64_t first;
+    bool varies = false;
+    int64_t group = 0;
+  };
+
+  std::map<Measure, History> histories_;
+  int64_t groups_ = 0;
+  bool is_fixed_ = false;
+};
+
+}  // namespace fuseline
