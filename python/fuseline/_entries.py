@@ -42,7 +42,7 @@ class Entry:
 
 
 def _log_miss(call: Call, relatives: list[Entry], entries: list[Entry]) -> None:
-    facts, lines = call.facts(), ["a capture"]
+    facts, lines = call.facts(), ["capturing a call"]
     for entry in relatives or entries[-1:]:
         if relatives and (violation := entry.violation(call.leaves)):
             lines.append(f"a capture misses: it assumes {violation}")
@@ -52,7 +52,7 @@ def _log_miss(call: Call, relatives: list[Entry], entries: list[Entry]) -> None:
             for name in {**facts, **entry.facts}
             if facts.get(name) != entry.facts.get(name)
         ]
-        reason = "; ".join(differences) or "the arguments are nested or passed in another way"
+        reason = "; ".join(differences[:4]) or "the arguments are nested or passed in another way"
         lines.append(f"a capture misses: {reason}")
     log("\n  ".join(lines))
 
@@ -170,7 +170,8 @@ def make_entry(
 
     measures = call.measures()
     lost_sizes = _fixed_sizes(capture, call, declared).items()
-    if names := sorted({size.name for key, size in lost_sizes if measures[key] > 1}):
+    names = sorted({size.name for key, size in lost_sizes if measures[key] > 1})
+    if names and not relatives:
         reason = obstacle or "the code depends on its value"
         message = f"Fuseline compiles for each value of {', '.join(names)}, because {reason}"
         warnings.warn(message, stacklevel=3)

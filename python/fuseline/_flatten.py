@@ -9,11 +9,12 @@ import torch.utils._pytree as pytree
 from torch import fx
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuseline._core import Unsupported
 from fuseline._importer import in_schema_order, is_native, known_overloads, source_mark
-from fuseline._numbers import depends_on_data
+from fuseline._numbers import depends_on_data, has_symbols, present_value
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
 
@@ -24,54 +25,64 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: body for op, body in table.items() if op.name() not in known_overloads()}
 
 
-def _layouts(value: object) -> list[object]:
+def _layouts(value: object, measure: Callable[[Any], Any]) -> list[object]:
     return [
         (
             leaf.dtype,
-            leaf.shape,
-            [s for s, n in zip(leaf.stride(), leaf.shape, strict=True) if n > 1],
+            [measure(size) for size in leaf.shape],
+            [measure(s) for s, n in zip(leaf.stride(), leaf.shape, strict=True) if measure(n) > 1],
         )
         for leaf in pytree.tree_leaves(value)
         if isinstance(leaf, torch.Tensor)
     ]
 
 
-def _decompose(node: fx.Node) -> fx.GraphModule | None:
-    """PyTorch's decomposition of a call, as a function of its input nodes, if that is native."""
+def _trace(node: fx.Node, mode: Any, measure: Callable[[Any], Any]) -> fx.GraphModule | None:
+    """Decomposes a call on stand-ins for its inputs, whose sizes `measure` gives."""
     target: Any = node.target
-    examples: list[Any] = [given.meta.get("val") for given in node.all_input_nodes]
-    if not isinstance(target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
-        return None
-    if depends_on_data([example for example in examples if not isinstance(example, torch.Tensor)]):
-        return None
 
     def call(*operands: Any) -> tuple[Any]:
         values = dict(zip(node.all_input_nodes, operands, strict=True))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         return (target(*args, **kwargs),)
 
+    def stand_in(example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return measure(example)
+        sizes, strides = ([*map(measure, part)] for part in (example.shape, example.stride()))
+        return torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
+
     try:
-        with (
-            detect_fake_mode([examples, node.meta.get("val")]) or torch._subclasses.FakeTensorMode()
-        ):
-            stand_ins = [
-                torch.empty_strided(e.shape, e.stride(), dtype=e.dtype, device=e.device)
-                if isinstance(e, torch.Tensor)
-                else e
-                for e in examples
-            ]
+        with mode:
+            stand_ins = [stand_in(given.meta.get("val")) for given in node.all_input_nodes]
             traced = make_fx(call, decomposition_table=_decompositions())(*stand_ins)
+        for inner in traced.graph.nodes:
+            inner.meta["native"] = inner.op != "get_attr" and (
+                inner.op != "call_function" or is_native(inner)
+            )
+            if not inner.meta["native"]:
+                return None
+        result = fx.node.map_arg(traced.graph.output_node().args, lambda x: x.meta.get("val"))
+        is_alike = _layouts(result, measure) == _layouts(node.meta.get("val"), measure)
     except Exception:  # A decomposition may be unable to run without data, for many reasons.
         return None
+    return traced if is_alike else None
 
-    for inner in traced.graph.nodes:
-        inner.meta["native"] = inner.op != "get_attr" and (
-            inner.op != "call_function" or is_native(inner)
-        )
-        if not inner.meta["native"]:
-            return None
-    result = fx.node.map_arg(traced.graph.output_node().args, lambda inner: inner.meta.get("val"))
-    return traced if _layouts(result) == _layouts(node.meta.get("val")) else None
+
+def _decompose(node: fx.Node) -> fx.GraphModule | None:
+    """PyTorch's decomposition of a call, as a function of its input nodes, if that is native."""
+    if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
+        return None
+    examples = [given.meta.get("val") for given in node.all_input_nodes]
+    if depends_on_data([example for example in examples if not isinstance(example, torch.Tensor)]):
+        return None
+    # What a trial assumes of symbolic sizes binds the capture even if the trial fails. So one with
+    # their present values comes first.
+    is_symbolic = has_symbols(examples) and not depends_on_data(examples)
+    if is_symbolic and not _trace(node, FakeTensorMode(), present_value):
+        return None
+    mode = detect_fake_mode([examples, node.meta.get("val")]) or FakeTensorMode()
+    return _trace(node, mode, lambda size: size)
 
 
 def _inline(

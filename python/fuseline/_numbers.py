@@ -11,7 +11,7 @@ import sympy
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
 
 from fuseline._core import Unsupported
 
@@ -144,14 +144,18 @@ def symbolic_square_root() -> Iterator[None]:
         math.sqrt = plain
 
 
+def _traced(examples: list[Any]) -> list[Any]:
+    leaves = pytree.tree_leaves(examples)
+    return [leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
+
+
+def has_symbols(examples: list[Any]) -> bool:
+    return has_free_symbols(_traced(examples))
+
+
 def depends_on_data(examples: list[Any]) -> bool:
     """Whether a size or a number among `examples` is not known until the program runs."""
-    leaves = pytree.tree_leaves(examples)
-    return any(
-        free_unbacked_symbols(leaf)
-        for leaf in leaves
-        if isinstance(leaf, (torch.Tensor, *SYMBOLIC))
-    )
+    return bool(free_unbacked_symbols(_traced(examples)))
 
 
 def present_value(number: Any) -> Any:

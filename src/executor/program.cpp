@@ -41,7 +41,7 @@ struct Program::State {
     plans.for_each([&](const Executable& plan) {
       reasons += "\n  a plan misses: " + plan.signature().mismatch(arguments);
     });
-    log_line(fmt::format("compilation {}{}", compilations + 1, reasons));
+    log_line("compiling a plan" + reasons);
   }
 
   std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments) {

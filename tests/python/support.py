@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,18 @@ TOLERANCES = {
     torch.float32: (1e-5, 1e-5),
     torch.float64: (1e-12, 1e-12),
 }
+
+
+def run_python(code, *arguments, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        env=environment,
+        check=True,
+        timeout=120,
+        capture_output=True,
+        text=True,
+    ).stdout
 
 
 def sample(*sizes, dtype=torch.float32):

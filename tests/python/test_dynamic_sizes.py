@@ -1,6 +1,7 @@
 """Symbolic sizes in Python code: declared, traced by PyTorch, or found to vary."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
-from support import assert_same, cases, function_of, sample
+from support import ROOT, assert_same, cases, function_of, run_python, sample
 
 
 def serve(program, reference, calls):
@@ -198,3 +199,29 @@ def test_regions_follow_the_sizes():
     program = fuseline.compile(body)
     calls = [(sample(rows, 2 * rows + 4), rows + 7) for rows in range(2, 12)]
     assert serve(program, body, calls[:4]) == serve(program, body, calls[4:])
+
+
+def test_fifty_batches_of_sentences_take_three_compilations():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        vocab_size=50,
+        hidden_size=24,
+        num_hidden_layers=1,
+        intermediate_size=32,
+        max_position_embeddings=64,
+    )
+    model = BertModel(config).eval().requires_grad_(False)
+    program, choices = fuseline.compile(model, strict=True), random.Random(0)
+    for length in choices.sample(range(2, 65), 50):
+        ids = torch.randint(1, 50, (choices.randint(1, 8), length))
+        mask = (torch.arange(length) < length - length // 5).long().repeat(len(ids), 1)
+        got, want = program(ids, attention_mask=mask), model(ids, attention_mask=mask)
+        torch.testing.assert_close(dict(got), dict(want))
+    assert program.stats.compilations <= 3
+
+
+def test_greedy_decoding_gives_the_tokens_of_eager():
+    script = ROOT / "examples/generate_text.py"
+    lines = run_python(script.read_text(), "--tokens=8", "--rounds=1").splitlines()
+    assert lines[:2] == ["same tokens as eager: True", "compilations: 2"]

@@ -3,7 +3,6 @@
 import collections
 import gc
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -16,25 +15,13 @@ import torch
 from torch import nn
 
 import fuseline
-from support import ROOT, assert_same, sample
+from support import ROOT, assert_same, run_python, sample
 
 Pair = collections.namedtuple("Pair", "first second")
 
 
 def network():
     return nn.Sequential(nn.Linear(6, 20), nn.GELU(), nn.Linear(20, 3)).eval().requires_grad_(False)
-
-
-def run_python(code, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env=environment,
-        check=True,
-        timeout=120,
-        capture_output=True,
-        text=True,
-    ).stdout
 
 
 def test_graphs_run_without_pytorch():
@@ -116,9 +103,12 @@ def test_what_a_capture_baked_in_is_checked_at_each_call():
         (x.int(), 2),
     ]
     calls += [(x, 0.0, "inverse"), (x, -0.0, "inverse"), (x, np.float64(4))]
-    for args in calls * 2:
-        assert_same(program(*args), body(*args))
-    assert program.stats.compilations == len(calls)
+    counts = []
+    for _ in range(2):
+        for args in calls:
+            assert_same(program(*args), body(*args))
+        counts.append(program.stats.compilations)
+    assert counts[0] == counts[1] <= len(calls)
 
 
 def test_the_default_dtype_is_followed():
@@ -290,7 +280,7 @@ def test_calls_from_many_threads():
     with ThreadPoolExecutor(6) as pool:
         got = list(pool.map(program, inputs))
     assert_same(got, [module(x) for x in inputs])
-    assert program.stats.compilations == 3
+    assert program.stats.compilations <= 3
 
 
 def test_a_call_releases_the_gil():

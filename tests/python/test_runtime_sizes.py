@@ -1,11 +1,14 @@
 """One plan for every value of a size that the graph's text leaves open."""
 
+import functools
+import subprocess
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fuseline
-from support import assert_same, cases, function_of, sample
+from support import COMMAND, assert_same, cases, function_of, sample
 
 ROWS = [5, 1, 2, 7, 8, 9, 16, 33, 64, 150, 1031]
 
@@ -102,3 +105,130 @@ def test_named_sizes_must_agree():
         program(sample(3), sample(4), sample(6))
     with pytest.raises(fuseline.InvalidProgram, match=r"2\*n is 8, but 6"):
         program(sample(4), sample(4), sample(6))
+
+
+def untyped(body, *inputs):
+    graph = fuseline.capture(body, inputs)
+    for value in graph.inputs:
+        value.type = "Tensor"
+    return fuseline.compile(graph)
+
+
+def test_inner_sizes_open_once_they_have_varied():
+    def body(x, y):
+        return (x @ y.mT / 4).softmax(-1) @ y, x.roll(1, 1)
+
+    program = untyped(body, sample(2, 3, 8), sample(2, 3, 8))
+    sizes = [(2, 3, 3), (3, 5, 5), (1, 9, 9), (2, 4, 30), (5, 33, 2), (2, 1, 7), (2, 3, 3)]
+    for batch, rows, keys in sizes:
+        x, y = sample(batch, rows, 8), sample(batch, keys, 8)
+        assert_same(program(x, y), body(x, y))
+    assert program.stats.compilations == 4  # Fixed, two sizes as one, apart, and nothing to keep.
+    with pytest.raises(fuseline.InvalidProgram, match=r"Float\(2, 4, 8\), Float\(3, 8, 4\)"):
+        program(sample(2, 4, 8), sample(3, 4, 8))
+
+
+@cases("""
+    x[:, :n]
+    x[:, :n].transpose(0, 2)
+    x[:n, 1 : n + 1, :n]
+    x[:, : 2 * n : 2]
+    x[:, :4, : 4 * n : n]
+    x[:, :n].contiguous().permute(1, 2, 0)
+    x[:, :1].expand(-1, n, -1)
+    x.view(-1).unfold(0, n + 1, 2)[:n]
+""")
+def test_strides_follow_the_sizes(line):
+    def body(x):
+        return x * 2, x.sum(1), x.mT @ x, x[1:], x.reshape(-1)
+
+    window, program = function_of(line, "xn"), untyped(body, sample(3, 3))
+    counts = []
+    for n in (3, 4, 5, 6, 7, 8, 2):
+        x = window(sample(10, 20, 50) / 4, n)
+        assert_same(program(x), body(x), [x])
+        counts.append(program.stats.compilations)
+    assert counts[1] == counts[5] == 2
+
+
+STEP = """
+graph(%x : Tensor, %k : int):
+  %zero : int = prim::Constant[value=0]()
+  %one : int = prim::Constant[value=1]()
+  %three : int = prim::Constant[value=3]()
+  %none : NoneType = prim::Constant()
+  %rest : int = aten::remainder(%k, %three)
+  %y : Tensor = aten::mul(%x, %k)
+  %z : Tensor = aten::add(%y, %rest, %one)
+  %head : Tensor = aten::slice(%z, %zero, %none, %k, %one)
+  return (%z, %head, %rest)
+"""
+
+
+def test_an_int_that_varies_stops_causing_compilations():
+    program, x = fuseline.compile(fuseline.parse(STEP)), sample(20)
+    for values in (4, 5, 0, -3, 30, -30), (*range(-25, 25), 2**40):
+        before = program.stats.compilations
+        for k in values:
+            z, head, rest = program(x, k)
+            want = x * k + k % 3
+            assert_same((z, head), (want, want[:k]))
+            assert rest == k % 3
+    assert program.stats.compilations == before == 6
+
+
+def test_an_open_int_is_checked_like_a_fixed_one():
+    def program_of(call):
+        return fuseline.compile(
+            fuseline.parse(f"""
+            graph(%x : Tensor, %k : int):
+              %sizes : int[] = prim::ListConstruct(%k, %k)
+              %y : Tensor = aten::{call}
+              return (%y)""")
+        )
+
+    x = torch.arange(4, dtype=torch.int8)
+    for call, reference, wrong in [
+        ("new_ones(%x, %sizes)", lambda k: x.new_ones(k, k), [-1, 2**32]),
+        ("full_like(%x, %k)", lambda k: torch.full_like(x, k), [300, -300]),
+        ("pow(%x, %k)", lambda k: x**k, [-1]),
+    ]:
+        program = program_of(call)
+        for k in (2, 3, 0, 1, 4):
+            assert_same(program(x, k), reference(k))
+        for k in wrong:
+            with pytest.raises(fuseline.Error):
+                program(x, k)
+
+
+def test_a_captured_graph_keeps_its_names_and_ranges(tmp_path):
+    def body(x, y, count):
+        return x[:, None] * y[1::2].sum() + count if x.shape[0] % 4 != 3 else x
+
+    n = torch.export.Dim("n", min=10, max=40)
+    shapes = ({0: n}, {0: 2 * n + 1}, torch.export.Dim.AUTO(max=7))
+    graph = fuseline.capture(body, (sample(12), sample(25), 2), dynamic_shapes=shapes)
+    assert "Float(2*n + 1" in str(graph) and "[size=size(n), min=10, max=40]" in str(graph)
+    assert str(fuseline.parse(str(graph))) == str(graph)
+    graph.save(path := tmp_path / "model.ir")
+
+    program = fuseline.compile(path)
+    for run in program, functools.partial(fuseline.interpret, fuseline.load(path)):
+        for rows in (10, 21, 40):
+            args = sample(rows), sample(2 * rows + 1), rows // 6
+            assert_same(run(*args), body(*args))
+        for rows, count, message in [
+            (41, 1, "n is 41 .* at most 40"),
+            (12, 8, "8 in the input %count, but must be at most 7"),
+            (11, 1, r"captured for \(n % 4\) != 3"),
+        ]:
+            with pytest.raises(fuseline.InvalidProgram, match=message):
+                run(sample(rows), sample(2 * rows + 1), count)
+    assert program.stats.compilations == 1
+
+    def command(*options):
+        return subprocess.run([COMMAND, "run", path, *options], capture_output=True, text=True)
+
+    assert "Float(10, 1)" in command("--check").stdout
+    assert "Float(20, 1)" in command("--size", "n=20").stdout
+    assert "must be at least 10" in command("--size", "n=9").stderr
