@@ -37,13 +37,18 @@ struct Capture {
     }
   }
 
-  /// The inputs of `program`: the tensors, and in `storage` with the open ints if there are any.
-  const std::vector<Datum>& arguments(const Flattener& flat, std::vector<Datum>& storage) const {
-    if (open_integers.empty()) return flat.tensors;
-    storage = flat.tensors;
+  /// Makes the call's tensors the inputs of `program`, by putting the open ints among them.
+  void insert_integers(Flattener& flat) const {
     for (const auto& [word, position] : open_integers)
-      storage.emplace(storage.begin() + position, flat.key.words[word].value);
-    return storage;
+      flat.tensors.emplace(flat.tensors.begin() + position, flat.key.words[word].value);
+  }
+
+  bool has_plan(Flattener& flat) const {
+    if (!program) return false;
+    insert_integers(flat);
+    const bool is_prepared = program->is_prepared(flat.tensors);
+    std::erase_if(flat.tensors, [](const Datum& input) { return input.is<int64_t>(); });
+    return is_prepared;
   }
 
   nb::object entry;
@@ -72,7 +77,7 @@ class Dispatcher {
     const bool has_keywords = kwargs && PyDict_Size(kwargs.ptr()) > 0;
     if (only_) {
       if (has_keywords) args = nb::cast<nb::tuple>(self.attr("_order")(args, kwargs));
-      return finish(self, *only_, nb::none(), exchange.import_all(args), exchange, runs);
+      return finish(self, only_, nb::none(), exchange.import_all(args), exchange, runs);
     }
 
     Flattener flat(self, exchange);
@@ -82,16 +87,14 @@ class Dispatcher {
     const auto keywords = [&] { return has_keywords ? nb::borrow(kwargs) : nb::dict(); };
 
     // A plan's signature holds all that its capture assumed, so Python is asked only without one.
-    std::vector<Datum> storage;
-    std::shared_ptr<Capture> capture = find(flat.key, [&](const Capture& other) {
-      return other.program && other.program->is_prepared(other.arguments(flat, storage));
-    });
+    std::shared_ptr<Capture> capture =
+        find(flat.key, [&](const Capture& other) { return other.has_plan(flat); });
     if (!capture) capture = find_or_add(self, flat.key, args, keywords());
     capture->used_at = ++clock_;
     if (!capture->program) return capture->rebuild(args, keywords(), runs);
     if (last != capture->program) last = capture->program;
-    return finish(self, *capture->program, capture->rebuild, capture->arguments(flat, storage),
-                  exchange, runs);
+    capture->insert_integers(flat);
+    return finish(self, capture->program, capture->rebuild, flat.tensors, exchange, runs);
   }
 
   std::vector<nb::object> entries() const {
@@ -140,24 +143,26 @@ class Dispatcher {
     self.attr("_retire")(evicted->entry);
   }
 
-  static nb::object finish(nb::handle self, const Program& program, nb::handle rebuild,
-                           const std::vector<Datum>& arguments, Exchange& exchange, bool runs) {
+  static nb::object finish(nb::handle self, const std::shared_ptr<Program>& program,
+                           nb::handle rebuild, const std::vector<Datum>& arguments,
+                           Exchange& exchange, bool runs) {
     if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
     std::vector<Datum> outputs;
     std::vector<std::pair<Tensor, Tensor>> changes;
     {
       const nb::gil_scoped_release release;
       if (runs) {
-        outputs = program(arguments, [&](const Tensor& argument, const Tensor& now) {
+        outputs = (*program)(arguments, [&](const Tensor& argument, const Tensor& now) {
           exchange.require_writable(argument);
           changes.emplace_back(argument, now);
         });
       } else {
-        program.prepare(arguments);
+        program->prepare(arguments);
       }
     }
     for (const auto& [argument, now] : changes) exchange.apply_change(argument, now);
-    if (!runs || rebuild.is_none()) return exchange.export_outputs(outputs);
+    if (!runs) return nb::make_tuple(program, exchange.export_all(arguments));
+    if (rebuild.is_none()) return exchange.export_outputs(outputs);
     return rebuild(exchange.export_all(outputs));
   }
 
@@ -225,7 +230,7 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("_entries", &Dispatcher::entries)
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
-             self.p->call(self.h, std::move(args), kwargs, false);
+             return self.p->call(self.h, std::move(args), kwargs, false);
            });
 }
 

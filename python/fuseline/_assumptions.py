@@ -1,6 +1,9 @@
 """What export assumed of symbolic sizes: the calls for which a capture is right."""
 
+import copy
+import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -14,10 +17,21 @@ from fuseline._importer import Importer
 from fuseline._numbers import add_expression
 
 _SIZE, _STRIDE = torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int
+_NUMEL = torch.ops.aten.sym_numel.default
 
 
 def _expression(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+
+
+def _as_function(graph: fx.Graph) -> Callable[..., list[bool]]:
+    """Asks tensors by their methods, which is faster than by their operators."""
+    methods = {_SIZE: "size", _STRIDE: "stride", _NUMEL: "numel"}
+    plain = copy.deepcopy(graph)
+    for node in plain.nodes:
+        if node.target in methods:
+            node.op, node.target = "call_method", methods[node.target]
+    return fx.GraphModule({}, plain).forward
 
 
 class Assumptions:
@@ -70,10 +84,10 @@ class Assumptions:
             self._check_equal(self._inputs[index], _expression(value), names[index])
         for (index, dim), stride in strides.items() if with_strides else []:
             self._check_stride(_expression(stride), index, dim, names[index])
-        self._check_guards()
+        self._check_guards(with_strides)
 
         self._graph.output([condition for condition, _ in self._conditions])
-        self._evaluate = fx.GraphModule({}, self._graph).forward
+        self._evaluate = _as_function(self._graph)
 
     def violation(self, inputs: list[Any]) -> str | None:
         """The first condition that does not hold."""
@@ -133,14 +147,12 @@ class Assumptions:
         low, high = self._range(symbol)
         if not from_two and (low or 0) <= 2:
             low = 0
-        low = max(low or 0, size.factor * (size.low or 0) + size.offset)
-        named = self._named[symbol] = (
-            size.factor * sympy.Symbol(size.name, integer=True) + size.offset
-        )
+        low = max(low or 0, size.at(size.low or 0))
+        named = self._named[symbol] = size.at(sympy.Symbol(size.name, integer=True))
         node = self._call(_SIZE, self._inputs[key[0]], key[1])
         self._define(symbol, node, named, low, high, is_declared=True)
-        most = None if high is None else (high - size.offset) // size.factor
-        self._ranges.append((size.name, -((size.offset - low) // size.factor), most))
+        most = None if high is None else size.root(high)
+        self._ranges.append((size.name, size.root(low + size.factor - 1), most))
 
     def _define_integer(self, symbol: Any, index: int, name: str) -> None:
         low = high = None
@@ -171,7 +183,7 @@ class Assumptions:
             symbol: sympy.Symbol(f"({label})" if not label.is_Symbol else str(label), integer=True)
             for symbol, label in self._labels.items()
         }
-        return PythonPrinter().doprint(self._closed(expression).xreplace(symbols))
+        return str(PythonPrinter().doprint(self._closed(expression).xreplace(symbols)))
 
     def _check_equal(
         self, node: fx.Node, expression: Any, name: str, *, is_declared: bool = False
@@ -200,29 +212,23 @@ class Assumptions:
         tensor = self._inputs[index]
         error = self._call(operator.sub, self._call(_STRIDE, tensor, dim), self._node(expression))
         steps = self._call(operator.sub, self._call(_SIZE, tensor, dim), 1)
-        filled = self._call(torch.sym_min, self._call(torch.ops.aten.sym_numel.default, tensor), 1)
+        filled = self._call(torch.sym_min, self._call(_NUMEL, tensor), 1)
         product = self._call(operator.mul, self._call(operator.mul, error, steps), filled)
         text = f"{name}.stride({dim}) == {self._text(expression)}"
         self._require(self._call(operator.eq, product, 0), text)
 
-    def _check_guards(self) -> None:
+    def _check_guards(self, with_strides: bool) -> None:
         environment = self._environment
         if environment is None:
             return
-        deferred = [
-            each for group in environment.deferred_runtime_asserts.values() for each in group
-        ]
-        guards = [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
-        for guard in dict.fromkeys(guards):
-            # What depends on the data is asserted in the graph, and the ranges are checked above.
-            if (
-                any(map(environment.is_unbacked_symint, guard.free_symbols))
-                or not guard.free_symbols <= environment.backed_var_to_val.keys()
-            ):
+        records = itertools.chain(
+            environment.guards, *environment.deferred_runtime_asserts.values()
+        )
+        # What depends on the data is asserted in the graph, and the ranges are checked already.
+        symbols = environment.backed_var_to_val if with_strides else self._known
+        for guard in dict.fromkeys(environment.replace(record.expr) for record in records):
+            if not guard.free_symbols <= symbols.keys():
                 continue
-            guard = self._closed(guard)
-            if (
-                guard.free_symbols
-                and bound_sympy(guard, environment.var_to_range).lower != sympy.true
-            ):
-                self._require(self._node(guard), self._text(guard))
+            closed = self._closed(guard)
+            if closed.free_symbols and not bound_sympy(closed, environment.var_to_range).lower:
+                self._require(self._node(closed), self._text(closed))

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,20 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
     return []
 
 
+def identifier(name: str) -> str:
+    """`name` with only the characters that the name of a size may have."""
+    return re.sub(r"\W|^\d", "_", name, flags=re.ASCII)
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    taken: dict[str, str] = {}
+    for name in names:
+        while identifier(name) in taken:
+            name += f".{len(taken)}"
+        taken[identifier(name)] = name
+    return list(taken.values())
+
+
 class Call:
     """The leaves of a call's arguments, each named for the parameter that it is passed for."""
 
@@ -74,11 +88,11 @@ class Call:
         self.args, self.kwargs = args, kwargs
         self.leaves, self._spec = pytree.tree_flatten((args, kwargs))
         names = [*parameters, *(f"input{index}" for index in range(len(parameters), len(args)))]
-        self.names = [
+        self.names = _distinct(
             ".".join([name, *re.findall(r"\w+", pytree.keystr(path))])
             for name, argument in [*zip(names, args, strict=False), *kwargs.items()]
             for path, _ in pytree.tree_leaves_with_path(argument)
-        ]
+        )
         self.tensors = [
             place
             for place, leaf in enumerate(self.leaves)

@@ -1,7 +1,6 @@
 """The sizes that are declared to vary: by `dynamic_shapes`, or by a graph that PyTorch traced."""
 
 import dataclasses
-import re
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,11 +12,11 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 from torch.export import dynamic_shapes as shapes
 
-from fuseline._call import Call, Measure, as_tensor
+from fuseline._call import Call, Measure, as_tensor, identifier
 from fuseline._core import Graph, InvalidProgram, Value, interpret
 
 # Export takes an int to be at least 0, unless it is told otherwise.
-_ANY_INTEGER = dataclasses.replace(Dim.AUTO, min=-sys.maxsize)  # type: ignore[type-var]
+_ANY_INTEGER = dataclasses.replace(Dim.AUTO, min=-sys.maxsize)
 
 
 class Size(NamedTuple):
@@ -31,6 +30,18 @@ class Size(NamedTuple):
     is_fixed: bool = False  # Each value is captured for itself.
     must_vary: bool = False
 
+    @property
+    def is_derived(self) -> bool:
+        return (self.factor, self.offset) != (1, 0)
+
+    def at(self, value: Any) -> Any:
+        """The size for this value of the name."""
+        return self.factor * value + self.offset if self.is_derived else value
+
+    def root(self, size: Any) -> Any:
+        """The value of the name for this size, rounded down."""
+        return (size - self.offset) // self.factor if self.is_derived else size
+
     def __str__(self) -> str:
         return f"{self.factor}*{self.name} + {self.offset}"
 
@@ -40,7 +51,7 @@ Sizes = dict[Measure, Size]
 
 def size_name(leaf: str, dim: int) -> str:
     """A name for a size that was given none."""
-    return re.sub(r"\W", "_", f"{leaf}_{dim}", flags=re.ASCII)
+    return f"{identifier(leaf)}_{dim}"
 
 
 def bound(value: Any) -> int | None:
@@ -73,7 +84,7 @@ def _from_dim(dim: Any, name: str) -> Size:
             must_vary=dim.type.name == "DYNAMIC",
         )
     root, line = getattr(dim, "root", dim), getattr(dim, "fn", int)
-    name = re.sub(r"\W", "_", root.__name__, flags=re.ASCII)
+    name = identifier(root.__name__)
     return Size(name, line(1) - line(0), line(0), bound(root.min), bound(root.max), must_vary=True)
 
 
@@ -175,7 +186,7 @@ class Declaration:
         for place in places:
             if place in call.integers:
                 size = sizes[place, 0]
-                if (size.factor, size.offset) != (1, 0):
+                if size.is_derived:
                     size = Size(size.name)
                 add_range(graph, graph.add_input(call.names[place], "int"), size.low, size.high)
                 continue
@@ -213,22 +224,15 @@ def relate(values: dict[int, Any], sizes: Sizes) -> dict[int, Any]:
     related = dict(values)
 
     def order(measure: Measure) -> tuple[bool, bool]:
-        is_derived = (sizes[measure].factor, sizes[measure].offset) != (1, 0)
-        return not isinstance(values[measure[0]], torch.Tensor), is_derived
+        return not isinstance(values[measure[0]], torch.Tensor), sizes[measure].is_derived
 
     for place, dim in sorted(sizes, key=order):
         size, is_tensor = sizes[place, dim], isinstance(values[place], torch.Tensor)
         actual = values[place].size(dim) if is_tensor else values[place]
-        if size.name not in named:
-            named[size.name] = (
-                (actual - size.offset) // size.factor if order((place, dim))[1] else actual
-            )
-        expected = named[size.name]
-        if order((place, dim))[1]:
-            expected = size.factor * expected + size.offset
+        expected = size.at(named.setdefault(size.name, size.root(actual)))
         holds = bool(actual == expected)
-        holds &= size.low is None or bool(actual >= size.factor * size.low + size.offset)
-        holds &= size.high is None or bool(actual <= size.factor * size.high + size.offset)
+        holds &= size.low is None or bool(actual >= size.at(size.low))
+        holds &= size.high is None or bool(actual <= size.at(size.high))
         if not holds:
             raise InvalidProgram(f"an int does not agree with the size {size.name}")
         if not is_tensor:

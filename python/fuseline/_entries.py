@@ -84,17 +84,12 @@ def _with_typical_sizes(source: Source, call: Call, sizes: Sizes) -> Call:
         size.name for key, size in sizes.items() if key[0] in call.tensors and measures[key] < 2
     }
     small -= {size.name for size in sizes.values() if size.high is not None and size.high < 2}
-    stand_ins = {}
+    stand_ins: dict[int, torch.Tensor] = {}
     for (place, dim), size in sizes.items():
         if size.name in small and place in call.tensors:
             tensor = stand_ins.get(place, as_tensor(call.leaves[place]))
             shape = list(tensor.shape)
-            value = max(
-                2,
-                -((size.offset - 2) // size.factor),
-                (measures[place, dim] - size.offset) // size.factor,
-            )
-            shape[dim] = size.factor * value + size.offset
+            shape[dim] = size.at(max(2, size.root(size.factor + 1), size.root(shape[dim])))
             stand_ins[place] = torch.zeros(shape, dtype=tensor.dtype)
     return source.call(*call.with_values(stand_ins, keep_identity=True)) if stand_ins else call
 

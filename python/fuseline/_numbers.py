@@ -64,7 +64,7 @@ NUMBER_OPERATORS: dict[object, str | Callable[..., Any]] = {
 }
 
 # The functions of SymPy and of PyTorch's extension of it, by name.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Any] = {
     name: function
     for function, names in {
         operator.add: "Add",

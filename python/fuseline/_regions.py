@@ -13,7 +13,7 @@ from fuseline._core import Graph, Weight, share
 from fuseline._importer import Importer, makes_tensors, type_text
 
 
-class _Region:
+class Region:
     """Native calls in a row. Its inputs are untyped, so its sizes open up as they vary."""
 
     def __init__(
@@ -48,7 +48,7 @@ class _Region:
         )
 
 
-class _Foreign:
+class Foreign:
     def __init__(self, node: fx.Node) -> None:
         self.node, self.inputs = node, node.all_input_nodes
 
@@ -79,12 +79,12 @@ class Regions:
         }
         self._storages = {memory_of(stored) for stored in self._stored.values()} - {None}
 
-        self._steps: list[_Region | _Foreign] = []
+        self._steps: list[Region | Foreign] = []
         for native, run in itertools.groupby(capture.calls, lambda node: node.meta["native"]):
             calls = list(run)
             is_compiled = native and any(map(makes_tensors, calls))
-            self._steps += [_Region(calls, fixed, compile)] if is_compiled else map(_Foreign, calls)
-        self.programs = [step.program for step in self._steps if isinstance(step, _Region)]
+            self._steps += [Region(calls, fixed, compile)] if is_compiled else map(Foreign, calls)
+        self.programs = [step.program for step in self._steps if isinstance(step, Region)]
 
         last_use = {node: step for step in self._steps for node in step.inputs}
         returned = set(capture.output.all_input_nodes)
@@ -93,16 +93,20 @@ class Regions:
             for step in self._steps
         ]
 
-    def __call__(self, inputs: list[Any]) -> tuple[Any, ...]:
-        values: dict[fx.Node, Any] = {
-            **self._stored,
-            **dict(zip(self.capture.inputs, inputs, strict=True)),
-        }
+    def start(self, inputs: list[Any]) -> dict[fx.Node, Any]:
+        """The values that a call starts from."""
+        return {**self._stored, **dict(zip(self.capture.inputs, inputs, strict=True))}
+
+    def run(self, values: dict[fx.Node, Any], run_step: Callable[[Any, Any], None]) -> None:
         with torch.no_grad():
             for step, spent in zip(self._steps, self._spent, strict=True):
-                step(values)
+                run_step(step, values)
                 for node in spent:
                     del values[node]
+
+    def __call__(self, inputs: list[Any]) -> tuple[Any, ...]:
+        values = self.start(inputs)
+        self.run(values, lambda step, values: step(values))
         results: Any = fx.node.map_arg(self.capture.output.args[0], values.__getitem__)
         return tuple(self._detached(result) for result in results)
 

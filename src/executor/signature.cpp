@@ -260,7 +260,8 @@ class Signature::Builder {
 };
 
 Signature::Signature(const Graph& graph, const std::vector<Datum>& arguments,
-                     const Variation& variation, Decomposer& decomposer) {
+                     const Variation& variation, Decomposer& decomposer)
+    : variation_(variation) {
   Builder(*this, graph, arguments, variation, decomposer);
 }
 

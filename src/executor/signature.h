@@ -32,6 +32,7 @@ class Signature {
   /// The arguments as operators see them.
   const std::vector<Arg>& patterns() const { return patterns_; }
   const Shape& symbols() const { return symbols_; }
+  const Variation& variation() const { return variation_; }
 
   /// Ties the signature to the present values of these float inputs.
   void pin_floats(uint64_t inputs) { pinned_floats_ = inputs; }
@@ -63,6 +64,7 @@ class Signature {
 
   int64_t evaluate_symbolic(const IntExpr& size, const Binding& binding) const;
 
+  Variation variation_;
   std::vector<Arg> patterns_;
 
   /// The `serial` of each is one more than its index, so evaluation looks up no names.

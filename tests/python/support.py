@@ -2,8 +2,10 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,12 @@ def check_compiled(graph, *inputs):
     return program
 
 
+def command(*words, status=0):
+    done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
 def cases(table):
     """Parametrises a test over the lines of `table`, as the argument `line`."""
     return pytest.mark.parametrize("line", [line.strip() for line in table.strip().splitlines()])
@@ -95,3 +103,12 @@ def function_of(line, names):
     """The expression `line` as a function of `names`."""
     scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
+
+
+def kernels_of(function, *inputs, exact=False):
+    """The schedule of each kernel that a call launches."""
+    with tempfile.TemporaryDirectory() as folder:
+        fuseline.capture(function, inputs).save(f"{folder}/graph.ir")
+        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *["--exact"] * exact]
+        plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)

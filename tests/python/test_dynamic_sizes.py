@@ -28,9 +28,9 @@ def samples(*shapes):
     (x @ x.t() / math.sqrt(x.shape[1])).softmax(-1), x.sum(0) / x.shape[0], x * x.numel() ** -0.5
     x.view(-1), x.t().reshape(x.shape[0] * x.shape[1], 1), x.repeat(2, 1), x[1:, :-1] * 2
     x.roll(2, 1), x.roll(-x.shape[0] // 2, 0), x.flip(1), F.pad(x, (1, x.shape[0] % 3 + 1))
-    x[: math.ceil(x.shape[0] / 2)] + 1, x[:, : math.floor(x.shape[1] * 0.75)] + 1, x[x.shape[0] // 2]
+    x[: math.ceil(x.shape[0] / 2)] + 1, x[:, : math.floor(x.shape[1] * 0.75)] + 1
     x[: min(x.shape)] + max(x.shape), torch.full((2,), x.shape[0] ** 2), torch.tensor(x.shape[1])
-    torch.arange(x.shape[1]) + x, torch.eye(x.shape[0]) @ x
+    torch.arange(x.shape[1]) + x, torch.eye(x.shape[0]) @ x, x[x.shape[0] // 2]
     *x.chunk(2, 1), torch.einsum("ij,kj->ik", x, x), F.cosine_similarity(x, x.flip(0))
 """)
 def test_arithmetic_on_sizes_stays_symbolic(line):
