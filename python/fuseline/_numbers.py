@@ -60,7 +60,7 @@ NUMBER_OPERATORS: dict[object, str | Callable[..., Any]] = {
     torch.sym_sum: lambda insert, terms: functools.reduce(
         functools.partial(insert, "aten::add"), terms
     ),
-    round: lambda insert, x: insert("aten::Int", insert("aten::round", x)),
+    round: lambda insert, x, digits=None: insert("aten::Int", insert("aten::round", x)),
 }
 
 # The functions of SymPy and of PyTorch's extension of it, by name.
@@ -99,7 +99,7 @@ _FUNCTIONS: dict[str, Any] = {
 def is_number_call(node: fx.Node) -> bool:
     """Whether it is one of `NUMBER_OPERATORS`, in a form that `import_number` takes."""
     if node.target is round:
-        return len(node.args) == 1
+        return node.args[1:] in [(), (None,)]
     if node.target is operator.and_ or node.target is operator.or_:
         return not isinstance(node.meta.get("val"), torch.SymInt)
     return node.target in NUMBER_OPERATORS

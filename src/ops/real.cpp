@@ -64,6 +64,19 @@ double computed(ScalarOp op, double a, double b) {
   }
 }
 
+IntExpr rounded_ratio(const Ratio& ratio, Rounding rounding) {
+  const auto& [top, bottom] = ratio;
+  if (rounding == Rounding::kNearest) {
+    // A half goes to the even neighbour.
+    const IntExpr raised = top * 2 + bottom;
+    const bool is_odd_tie = decide_equal(floor_mod(raised, bottom * 4), bottom * 2);
+    return floor_div(raised, bottom * 2) - (is_odd_tie ? 1 : 0);
+  }
+  const bool is_up =
+      rounding == Rounding::kUp || (rounding == Rounding::kTowardZero && decide_less(top, 0));
+  return is_up ? ceil_div(top, bottom) : floor_div(top, bottom);
+}
+
 }  // namespace
 
 Real to_real(Tracer& tracer, const Arg& number) {
@@ -94,17 +107,15 @@ Real real_arithmetic(Tracer& tracer, ScalarOp op, const std::vector<Arg>& number
 }
 
 IntExpr rounded(const Arg& real, Rounding rounding) {
-  // The rounding of a quotient of small ints never reaches the next whole number.
-  if (const std::optional<Ratio>& ratio = real.real().ratio; ratio && is_small(ratio->numerator)) {
-    const bool is_up = rounding == Rounding::kUp ||
-                       (rounding == Rounding::kTowardZero && decide_less(ratio->numerator, 0));
-    return (is_up ? ceil_div : floor_div)(ratio->numerator, ratio->denominator);
-  }
-  const Scalar value = real.number();
-  require<ExecutionError>(std::isfinite(value.real()), "{} cannot become an int", value.str());
-  if (rounding == Rounding::kTowardZero) return value.integer();
-  return Scalar(rounding == Rounding::kUp ? std::ceil(value.real()) : std::floor(value.real()))
-      .integer();
+  // The rounding of a quotient of small ints never reaches the next whole number, or half.
+  if (const std::optional<Ratio>& ratio = real.real().ratio; ratio && is_small(ratio->numerator))
+    return rounded_ratio(*ratio, rounding);
+  double value = real.number().real();
+  require<ExecutionError>(std::isfinite(value), "{} cannot become an int", Scalar(value).str());
+  if (rounding == Rounding::kDown) value = std::floor(value);
+  if (rounding == Rounding::kUp) value = std::ceil(value);
+  if (rounding == Rounding::kNearest) value = std::nearbyint(value);
+  return Scalar(value).integer();
 }
 
 std::optional<IntExpr> exact_order(const Arg& a, const Arg& b) {

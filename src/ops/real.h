@@ -10,7 +10,7 @@
 
 namespace fuseline {
 
-enum class Rounding : uint8_t { kDown, kUp, kTowardZero };
+enum class Rounding : uint8_t { kDown, kUp, kTowardZero, kNearest };
 
 /// A bool, an int or a float as a float.
 Real to_real(Tracer& tracer, const Arg& number);

@@ -29,6 +29,7 @@ def samples(*shapes):
     x.view(-1), x.t().reshape(x.shape[0] * x.shape[1], 1), x.repeat(2, 1), x[1:, :-1] * 2
     x.roll(2, 1), x.roll(-x.shape[0] // 2, 0), x.flip(1), F.pad(x, (1, x.shape[0] % 3 + 1))
     x[: math.ceil(x.shape[0] / 2)] + 1, x[:, : math.floor(x.shape[1] * 0.75)] + 1
+    x[: round(x.shape[0] / 3)] + 1, F.interpolate(x[None, None], scale_factor=0.75)
     x[: min(x.shape)] + max(x.shape), torch.full((2,), x.shape[0] ** 2), torch.tensor(x.shape[1])
     torch.arange(x.shape[1]) + x, torch.eye(x.shape[0]) @ x, x[x.shape[0] // 2]
     *x.chunk(2, 1), torch.einsum("ij,kj->ik", x, x), F.cosine_similarity(x, x.flip(0))
@@ -51,6 +52,19 @@ def test_a_size_opens_once_it_has_varied():
     small = program.stats.arena_bytes
     program(sample(4, 100, 16))
     assert program.stats.arena_bytes > 5 * small
+
+
+def test_a_convolutional_network_takes_any_batch_of_images():
+    module = nn.Sequential(
+        nn.Conv2d(3, 8, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(8, 4, 1),
+        nn.AdaptiveAvgPool2d(1),
+    ).requires_grad_(False)
+    program = fuseline.compile(module, strict=True)
+    shapes = [(2, 3, 16, 16), (2, 3, 20, 24), (5, 3, 33, 57), (3, 3, 64, 21)]
+    assert serve(program, module, samples(*shapes)) == 2
 
 
 def test_a_branch_on_a_size_is_never_stale():
@@ -103,10 +117,10 @@ def test_what_cannot_be_symbolic_is_tried_once():
 
 def test_sizes_among_the_results():
     def body(x):
-        return x.shape, x.shape[0] + 1, x.shape[0] > 4, math.floor(x.shape[0] / 2)
+        return x.shape, x.shape[0] + 1, x.shape[0] > 4, round(x.shape[0] / 2)
 
     program = fuseline.compile(body)
-    for (x,) in samples((3, 2), (4, 2), (9, 2), (2, 2)):
+    for (x,) in samples((3, 2), (4, 2), (9, 2), (2, 2), (7, 2), (5, 2), (11, 2)):
         assert program(x) == body(x)
 
 

@@ -89,6 +89,12 @@ Arg to_int(const Arg& x) {
   return is_floating(value.dtype()) ? rounded(value, rounding) : value.integer();
 }
 
+Real round_to_even(Tracer& tracer, const Arg& x) {
+  const Real real = to_real(tracer, x);
+  if (real.ratio) return to_real(tracer, rounded(real, Rounding::kNearest));
+  return {std::nearbyint(x.number().real())};
+}
+
 std::string of_numbers(std::string_view name, std::string_view result) {
   return fmt::format("{}(Scalar a, Scalar b) -> {} ", name, result);
 }
@@ -141,7 +147,7 @@ void add_conversions(Table& table) {
             to_int<Rounding::kTowardZero>);
   table.add("aten::floor.float(Scalar a) -> int", to_int<Rounding::kDown>);
   table.add("aten::ceil.float(Scalar a) -> int", to_int<Rounding::kUp>);
-  table.add("aten::round.float(Scalar a) -> float", [](double x) { return std::nearbyint(x); });
+  table.add("aten::round.float(Scalar a) -> float", round_to_even);
   table.add(conversion("Float", "float") + "aten::FloatImplicit(Tensor a) -> float",
             [](Tracer& tracer, const Arg& x) {
               return x.is<Sym>() ? Real{value_of(x).real()} : to_real(tracer, x);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/real.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -102,7 +103,8 @@ Sym to_sizes_or_by_factors(Invocation& call, const Sym& x, const std::optional<S
     const IntExpr& size = x.sizes()[dim + 2];
     stretches.push_back({factor == std::floor(factor)
                              ? size * static_cast<int64_t>(factor)
-                             : IntExpr(Scalar(static_cast<double>(pin(size)) * factor).integer()),
+                             : rounded(real_arithmetic(x.tracer(), ScalarOp::kMul, {size, factor}),
+                                       Rounding::kDown),
                          factor});
   }
   return resample(x, stretches, mode, mode == Mode::kLinear && call.arguments[2].integer() != 0);
