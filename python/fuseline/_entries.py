@@ -14,12 +14,13 @@ from fuseline._dynamic_shapes import Size, Sizes, size_name
 
 
 class Entry:
-    """A capture as the dispatcher keeps it."""
+    """A capture as the dispatcher keeps it, without its FX graph."""
 
     def __init__(
         self, capture: Capture, call: Call, varied: set[Measure], refused: set[Measure]
     ) -> None:
-        self.capture = capture
+        self.fallbacks = capture.fallbacks
+        self._assumptions, self._places = capture.assumptions, capture.places
         self.is_symbolic = capture.assumptions is not None
         # For each int among the arguments, its place among the inputs, or -1 if it is baked in.
         self.integer_positions = [
@@ -34,8 +35,8 @@ class Entry:
         self.varied, self.refused = varied, refused
 
     def violation(self, leaves: list[Any]) -> str | None:
-        assumptions = self.capture.assumptions
-        return assumptions.violation(self.capture.inputs_of(leaves)) if assumptions else None
+        inputs = [as_tensor(leaves[place]) for place in self._places]
+        return self._assumptions.violation(inputs) if self._assumptions else None
 
     def admits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self.violation(pytree.tree_leaves((args, kwargs))) is None
@@ -96,7 +97,7 @@ def _with_typical_sizes(source: Source, call: Call, sizes: Sizes) -> Call:
 
 def _symbolic_capture(source: Source, call: Call, sizes: Sizes, *, is_final: bool) -> Capture:
     typical = _with_typical_sizes(source, call, sizes) if source.is_exported else call
-    for example in [typical, call][typical is call :]:
+    for example in [call] if typical is call else [typical, call]:
         try:
             capture = source.capture(example, sizes, is_final=is_final)
         except (InvalidProgram, Unsupported):
@@ -123,7 +124,7 @@ def _fixed_sizes(capture: Capture, call: Call, sizes: Sizes) -> Sizes:
 
 def make_entry(
     source: Source, call: Call, relatives: list[Entry], entries: list[Entry], strict: bool
-) -> Entry:
+) -> tuple[Entry, Capture]:
     """The most general capture that works, and needs no fallback that a fixed one does without."""
     declared = source.declaration(call).sizes_of(call)
     if is_logging():
@@ -141,10 +142,10 @@ def make_entry(
     while sizes:
         try:
             capture = _symbolic_capture(source, call, sizes, is_final=False)
-        except Unsupported as failure:
+        except Exception as failure:  # If the call is at fault, the fixed capture says so.
             obstacle = str(failure)
         else:
-            known = set[str]().union(*(entry.capture.fallbacks for entry in relatives))
+            known = set[str]().union(*(entry.fallbacks for entry in relatives))
             if (
                 capture.is_native
                 or not capture.assumptions
@@ -170,7 +171,7 @@ def make_entry(
         reason = obstacle or "the code depends on its value"
         message = f"Fuseline compiles for each value of {', '.join(names)}, because {reason}"
         warnings.warn(message, stacklevel=3)
-    return Entry(capture, call, varied, refused)
+    return Entry(capture, call, varied, refused), capture
 
 
 def final_capture(source: Source, call: Call) -> Capture:

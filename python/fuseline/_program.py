@@ -140,8 +140,7 @@ class Program(Dispatcher):
         from fuseline._entries import make_entry
 
         call = self._source.call(args, kwargs)
-        entry = make_entry(self._source, call, relatives, self._entries, self._strict)
-        capture = entry.capture
+        entry, capture = make_entry(self._source, call, relatives, self._entries, self._strict)
         if self._strict or capture.is_native:
             entry.compiled = Compiled(
                 capture.graph(), self._threads, shares_state=True, exact=self._exact

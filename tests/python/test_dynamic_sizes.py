@@ -1,6 +1,5 @@
 """Symbolic sizes in Python code: declared, traced by PyTorch, or found to vary."""
 
-import math
 import random
 
 import pytest
