@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
@@ -25,12 +24,7 @@ _Values = dict[fx.Node, Any]
 def _call_on_copies(
     regions: Regions, arguments: object, run: Callable[[Region | Foreign, _Values], None]
 ) -> None:
-    tensors = [
-        torch.as_tensor(leaf)
-        for leaf in pytree.tree_leaves(arguments)
-        if isinstance(leaf, torch.Tensor | np.ndarray)
-    ]
-    values = regions.start(tensors)
+    values = regions.start(regions.capture.inputs_of(pytree.tree_leaves(arguments)))
     # Tensors that are copied together still share their memory.
     held = {node: value.detach() for node, value in values.items() if torch.is_tensor(value)}
     values.update(zip(held, copy.deepcopy(list(held.values())), strict=True))

@@ -7,8 +7,8 @@
 namespace fuseline {
 
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
-                       const codegen::Machine& machine)
-    : lowering_(source, arguments, machine.target),
+                       const codegen::Machine& machine, const Variation& variation)
+    : lowering_(source, arguments, machine.target, variation),
       code_(lowering_.plan, signature().symbols(), machine),
       constants_(
           mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {

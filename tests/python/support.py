@@ -1,5 +1,6 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
+import math
 import os
 import re
 import subprocess
@@ -28,6 +29,18 @@ TOLERANCES = {
     torch.float32: (1e-5, 1e-5),
     torch.float64: (1e-12, 1e-12),
 }
+
+
+def run_python(code, *arguments, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        env=environment,
+        check=True,
+        timeout=120,
+        capture_output=True,
+        text=True,
+    ).stdout
 
 
 def sample(*sizes, dtype=torch.float32):
@@ -75,18 +88,6 @@ def check_compiled(graph, *inputs):
     return program
 
 
-def run_python(code, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env=environment,
-        check=True,
-        timeout=120,
-        capture_output=True,
-        text=True,
-    ).stdout
-
-
 def command(*words, status=0):
     done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
     assert done.returncode == status, done.stderr
@@ -100,7 +101,7 @@ def cases(table):
 
 def function_of(line, names):
     """The expression `line` as a function of `names`."""
-    scope = {"torch": torch, "F": torch.nn.functional, "NAN": NAN, "INF": INF}
+    scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
 
 
