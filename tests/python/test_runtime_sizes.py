@@ -167,14 +167,14 @@ graph(%x : Tensor, %k : int):
 
 def test_an_int_that_varies_stops_causing_compilations():
     program, x = fuseline.compile(fuseline.parse(STEP)), sample(20)
-    for values in (4, 5, 0, -3, 30, -30), (*range(-25, 25), 2**40):
+    for values in (4, 5, 0, -3, 30, -30, -20), (*range(-25, 25), 2**40):
         before = program.stats.compilations
         for k in values:
             z, head, rest = program(x, k)
             want = x * k + k % 3
             assert_same((z, head), (want, want[:k]))
             assert rest == k % 3
-    assert program.stats.compilations == before == 6
+    assert program.stats.compilations == before == 7
 
 
 def test_an_open_int_is_checked_like_a_fixed_one():
