@@ -41,13 +41,9 @@ Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
     results = decomposer.run(optimized, inputs);
     return true;
   });
-  run("cse", passes::cse);
-  run("dce", passes::dce);
-  run("fold_weights", passes::fold_weights);
-  if (!target.exact && run("fold_norms", passes::fold_norms)) run("dce", passes::dce);
-  if (run("merge_products", passes::merge_products)) run("dce", passes::dce);
-  if (run("choose_layouts", passes::choose_layouts)) run("cse", passes::cse);
-  run("dce", passes::dce);
+  for (const passes::PrimitivePass& pass : passes::kPrimitivePasses) {
+    if (pass.is_exact || !target.exact) run(pass.name, pass.run);
+  }
 
   plan = loops::make_plan(decomposer.primitives, target);
   signature.pin_floats(decomposer.pinned_floats());

@@ -27,13 +27,6 @@ std::vector<passes::Pass<Graph>> with_own_passes(std::vector<passes::Pass<Graph>
   return all;
 }
 
-/// The passes that follow `decompose`, in the compiler's order.
-constexpr std::pair<std::string_view, bool (*)(Graph&)> kPrimitivePasses[] = {
-    {"cse of primitives", passes::cse},         {"dce of primitives", passes::dce},
-    {"fold_weights", passes::fold_weights},     {"fold_norms", passes::fold_norms},
-    {"merge_products", passes::merge_products}, {"choose_layouts", passes::choose_layouts},
-};
-
 bool has_nan(const Datum& datum) {
   bool found = false;
   for_each_leaf(datum, [&](const Datum& leaf, const std::string&) {
@@ -74,7 +67,7 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
                          return Arg(decomposer.tensor_input(tensor.dtype(), Layout::of(tensor)));
                        }));
     for (size_t index = 0; index < count; ++index)
-      kPrimitivePasses[index].second(decomposer.primitives);
+      passes::kPrimitivePasses[index].run(decomposer.primitives);
     if (decomposer.needs_seed())
       memory.emplace_back(Tensor::from(DType::kInt64, {}, {next_seed()}));
     append(memory, interpret(decomposer.primitives, memory));
@@ -127,7 +120,8 @@ Symptom find_symptom(std::string_view name) {
 std::vector<std::string> Check::stages() const {
   auto names = mapped(with_own_passes(passes), [](const auto& pass) { return pass.name; });
   names.emplace_back("decompose");
-  for (const auto& [name, pass] : kPrimitivePasses) names.emplace_back(name);
+  for (const passes::PrimitivePass& pass : passes::kPrimitivePasses)
+    names.push_back(pass.name + std::string(contains(names, pass.name) ? " of primitives" : ""));
   return names;
 }
 

@@ -127,7 +127,12 @@ bool choose_layouts(Graph& graph) {
   for (Node* node : graph.nodes()) {
     if (node->owner()) chooser.visit(node);
   }
-  return chooser.changed();
+  if (!chooser.changed()) return false;
+
+  // Convolutions of one input each made their own copy of it.
+  cse(graph);
+  dce(graph);
+  return true;
 }
 
 }  // namespace fuseline::passes

@@ -111,6 +111,7 @@ bool fold_norms(Graph& graph) {
     editor.replace(chain.end, result + leading(shift, weight.rank() - 1));
     changed = true;
   }
+  if (changed) dce(graph);
   return changed;
 }
 

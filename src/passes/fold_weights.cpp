@@ -45,6 +45,7 @@ bool fold_weights(Graph& graph) {
     editor.replace(node->output(), editor.repeat(*node, layout_of(*node->output())));
     changed = true;
   }
+  if (changed) dce(graph);
   return changed;
 }
 

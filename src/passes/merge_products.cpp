@@ -111,6 +111,7 @@ bool merge_products(Graph& graph) {
   }
   std::erase_if(groups, [](const auto& group) { return group.size() < 2; });
   for (const std::vector<Projection>& group : groups) merge(editor, group);
+  if (!groups.empty()) dce(graph);
   return !groups.empty();
 }
 

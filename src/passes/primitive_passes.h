@@ -1,9 +1,9 @@
 #pragma once
 
-// Passes on a graph of primitives. Each edits it in place, and returns whether it changed anything.
-// The inputs and outputs keep their layouts.
+// Passes on a graph of primitives. Each edits it in place, removes what it leaves unused, and
+// returns whether it changed anything. The inputs and outputs keep their layouts.
 
-#include "ir/graph.h"
+#include "passes/passes.h"
 
 namespace fuseline::passes {
 
@@ -21,5 +21,21 @@ bool merge_products(Graph& graph);
 /// Gives convolutions operands and results with the channels innermost, and keeps that layout
 /// through all that follows them, as far as views allow. The back end depends on it.
 bool choose_layouts(Graph& graph);
+
+struct PrimitivePass {
+  const char* name;
+  bool (*run)(Graph&);
+  bool is_exact = true;
+};
+
+/// The passes that follow decomposition, in the compiler's order.
+inline constexpr PrimitivePass kPrimitivePasses[] = {
+    {"cse", cse},
+    {"dce", dce},
+    {"fold_weights", fold_weights},
+    {"fold_norms", fold_norms, false},
+    {"merge_products", merge_products},
+    {"choose_layouts", choose_layouts},
+};
 
 }  // namespace fuseline::passes

@@ -10,7 +10,7 @@ from support import assert_same, cases, function_of, plan_of, sample
 
 
 def dividing_accesses(plan):
-    """Vector loads and stores whose lanes divide, or that divide by an open size in a loop of no others."""
+    """Lines whose lanes divide, or that divide an innermost loop's variable by an open size."""
     found, loops = [], []
     for line in plan.splitlines():
         if line.endswith("{"):
