@@ -35,7 +35,7 @@ from support import check, function_of, sample
         (2, "x * b.exp().log1p()"),
         (2, "(x.exp() @ W).relu()"),
         (2, "x.softmax(0).softmax(1)"),
-        (3, "F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)"),
+        (1, "F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)"),
     ],
 )
 def test_kernels(kernels, line):

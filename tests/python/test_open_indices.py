@@ -3,7 +3,6 @@
 import re
 
 import torch
-import torch.nn.functional as F
 
 import fuseline
 from support import assert_same, cases, function_of, plan_of, sample
