@@ -10,6 +10,9 @@ BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev li
 	ninja-build nlohmann-json3-dev zlib1g-dev
 TEST_PACKAGES := clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
 
+# Python keeps what it compiles, since many tests start a process that imports PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test bench lint format core build packages test-packages
 .NOTPARALLEL:
 
@@ -24,9 +27,10 @@ test: build lint
 
 bench: build
 	$(PYTHON) -m pip install --quiet --group bench
-	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
+	$(PYTHON) bench/race.py fused small models
 	$(PYTHON) bench/graph_passes.py
 	$(PYTHON) bench/minifier.py
+	$(PYTHON) bench/dynamic_sizes.py
 	$(PYTHON) bench/peak_memory.py minilm resnet18
 
 lint: build

@@ -190,3 +190,14 @@ def test_a_small_model_stays_on_its_caller(each_isa):
     plan = plan_of(fuseline.capture(frozen(*layers), (sample(1, 16, 190),)), "--threads", "8")
     shares = re.findall(r"(\d+) items, at least (\d+) to a task", plan)
     assert shares and all(int(items) <= int(grain) for items, grain in shares)
+
+
+def test_a_pretrained_resnet_gives_the_classes_of_eager():
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    images = F.interpolate(sample(4, 3, 14, 14), size=224, mode="bilinear")
+    with torch.no_grad():
+        got, want = fuseline.compile(model, strict=True)(images).logits, model(images).logits
+    assert got.argmax(1).tolist() == want.argmax(1).tolist()
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
