@@ -161,6 +161,7 @@ Tile Tile::choose(const Target& target, DType dtype, const IntExpr& columns) {
 
 int64_t Tile::block_rows(int64_t all, int64_t pieces, int64_t most, int threads, bool packs) const {
   const int64_t setup = packs ? kRowsPerPackedPanel : kRowsPerPanel;
+  all = std::max<int64_t>(all, 1);  // It may be the estimate of a size such as `10 - n`.
   int64_t best = 0;
   int64_t least_time = INT64_MAX;
   for (int64_t limit = std::min(most, all + rows - 1) / rows * rows; limit > 0; limit -= rows) {
