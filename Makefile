@@ -6,11 +6,16 @@ PYTHON := $(VENV)/bin/python
 EXAMPLE := examples/attention_block.ir --size tokens=256
 CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.h')
 
+SECONDS := 1200
+SEED := 0
+
 BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzstd-dev llvm-19-dev \
 	ninja-build nlohmann-json3-dev zlib1g-dev
 TEST_PACKAGES := clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
+SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 
-.PHONY: demo test bench lint format core build packages test-packages
+.PHONY: demo test bench fuzz fuzz-parser sanitize race lint format core build packages test-packages \
+	sanitizer-packages
 .NOTPARALLEL:
 
 demo: core
@@ -26,6 +31,27 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
 	$(PYTHON) bench/graph_passes.py
+
+fuzz: build
+	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)
+
+fuzz-parser: sanitizer-packages
+	cmake --preset sanitize --log-level=WARNING
+	cmake --build build/sanitize --target parser_fuzzer --parallel $(shell nproc)
+	mkdir -p build/sanitize/corpus
+	cp tests/ir/parser_fuzzer.seed tests/*/*.ir build/sanitize/corpus
+	build/sanitize/tests/parser_fuzzer build/sanitize/corpus -dict=tests/ir/parser_fuzzer.dict \
+		-max_total_time=$(SECONDS) -seed=$(SEED) -max_len=1000 -timeout=30 -artifact_prefix=build/sanitize/
+
+sanitize: sanitizer-packages
+	cmake --preset sanitize --log-level=WARNING
+	cmake --build build/sanitize --parallel $(shell nproc)
+	ctest --test-dir build/sanitize --output-on-failure
+
+race: sanitizer-packages
+	cmake --preset race --log-level=WARNING
+	cmake --build build/race --target runtime_tests --parallel $(shell nproc)
+	build/race/tests/runtime_tests --gtest_brief=1 --gtest_repeat=10
 
 lint: build
 	clang-format-19 --dry-run --Werror $(CPP_FILES)
@@ -51,6 +77,9 @@ packages:
 
 test-packages:
 	@tools/install_packages.sh $(TEST_PACKAGES)
+
+sanitizer-packages: packages
+	@tools/install_packages.sh $(SANITIZER_PACKAGES)
 
 $(VENV)/ready: pyproject.toml | test-packages
 	python3 -m venv $(VENV)

@@ -13,3 +13,13 @@ foreach(graph IN LISTS graphs)
     [["$0" opt "$2" $(sed -n 's/^# opt//p' "$2") | "$1" "$2"]]
     $<TARGET_FILE:fuseline_cli> ${FILECHECK} ${graph})
 endforeach()
+
+# For the presets `sanitize` and `race`.
+add_executable(parser_fuzzer EXCLUDE_FROM_ALL ir/parser_fuzzer.cpp)
+target_link_libraries(parser_fuzzer PRIVATE fuseline)
+target_link_options(parser_fuzzer PRIVATE -fsanitize=fuzzer)
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS ../src/runtime/*.cpp runtime/*_test.cpp)
+add_executable(runtime_tests EXCLUDE_FROM_ALL ${runtime_sources})
+target_include_directories(runtime_tests PRIVATE ../src)
+target_link_libraries(runtime_tests PRIVATE GTest::gtest_main Threads::Threads)
