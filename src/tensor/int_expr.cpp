@@ -228,10 +228,10 @@ std::string IntExpr::str() const {
   std::string text;
   const auto add = [&](int64_t coefficient, const std::string& factors) {
     std::string number = std::to_string(coefficient);
-    if (coefficient < 0) number.erase(0, 1);
-    if (coefficient < 0 || !text.empty()) {
-      text += text.empty() ? "-" : (coefficient < 0 ? " - " : " + ");
-    }
+    // The lowest number has no opposite that could be read back.
+    const bool subtracts = coefficient < 0 && coefficient != INT64_MIN;
+    if (subtracts) number.erase(0, 1);
+    if (subtracts || !text.empty()) text += text.empty() ? "-" : (subtracts ? " - " : " + ");
     text += factors.empty() ? number : (number == "1" ? factors : number + "*" + factors);
   };
   for (const Term& term : terms()) {
