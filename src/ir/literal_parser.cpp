@@ -1,5 +1,6 @@
 #include "ir/parser.h"
 #include "support/error.h"
+#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -11,6 +12,20 @@ std::optional<Scalar> parse_element(Scanner& scanner) {
   const bool negative = scanner.peek() == '-';
   const std::optional<Scalar> value = scanner.number();
   return value && negative && value->real() == 0 ? Scalar(-0.0) : value;
+}
+
+/// Declared strides are not binding, so those that would lose elements, or take much memory for a
+/// few, are passed over.
+Tensor laid_out(const Tensor& tensor, const TensorType& type) {
+  constexpr int64_t kMostStride = 1 << 16;
+  const auto is_modest = [](const std::optional<IntExpr>& stride) {
+    return stride && stride->is_constant() && stride->constant_term() >= 0 &&
+           stride->constant_term() <= kMostStride;
+  };
+  if (!type.strides || !all_of(*type.strides, is_modest)) return tensor;
+  Tensor result = with_declared_strides(tensor, type);
+  const auto bits = [](const Scalar& value) { return value.bits(); };
+  return std::ranges::equal(result.values(), tensor.values(), {}, bits, bits) ? result : tensor;
 }
 
 /// PyTorch lists the elements, in slices headed `(1,.,.) =`, each perhaps after a factor, as in
@@ -57,7 +72,7 @@ std::optional<Datum> parse_tensor_literal(Scanner& scanner, const TensorType& ty
   if (count_elements(sizes) != std::ssize(values)) {
     scanner.fail_at(start, fmt::format("{} values do not fill these sizes", values.size()));
   }
-  return with_declared_strides(Tensor::from(*dtype, sizes, values), type);
+  return laid_out(Tensor::from(*dtype, sizes, values), type);
 }
 
 std::optional<Datum> parse_items(Scanner& scanner, const Type& type, std::string_view close) {

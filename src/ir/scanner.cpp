@@ -33,7 +33,7 @@ int count_lines(std::string_view text, size_t begin, size_t end) {
 Scanner::Scanner(std::string_view text, std::string origin)
     : text_(text), origin_(std::move(origin)) {
   if (text_.starts_with(kByteOrderMark)) text_.remove_prefix(kByteOrderMark.size());
-  if (text_.substr(0, 64).find('\0') != kNotFound) {
+  if (text_.find('\0') != kNotFound) {
     fail("{} is not UTF-8 text: it is binary, or was saved as UTF-16",
          origin_.empty() ? "the graph" : origin_);
   }

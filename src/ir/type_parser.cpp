@@ -86,8 +86,11 @@ Type parse_tensor(Scanner& scanner, std::string_view name) {
   const bool ranked = !name.ends_with(kSuffix);
   TensorType type{.dtype_name =
                       std::string(name.substr(0, name.size() - (ranked ? 0 : kSuffix.size())))};
+  const size_t start = scanner.position();
   PartialShape sizes;
   if (scanner.accept("(")) scanner.sequence(")", [&] { parse_tensor_field(scanner, type, sizes); });
+  if (!ranked && !type.dtype_name.empty() && !sizes.empty())
+    scanner.fail_at(start, "sizes follow the name of a dtype, as in Float(2, 3)");
   if (ranked || !sizes.empty()) type.sizes = std::move(sizes);
   scanner.accept("[Undefined]");
   return Type::tensor(std::move(type));

@@ -74,10 +74,30 @@ TEST(Text, FaultsAreNamed) {
       {"graph(%c): %y = prim::If(%c) block0(): -> (%c) block1(): -> () return ()",
        "1 branch outputs"},
       {"graph(%n : int): %y : Tensor[] = prim::ListConstruct(%n) return ()", "cannot hold int"},
+      {"graph(%x : intTensor(3)): return ()", "sizes follow the name of a dtype"},
       {"graph(): return () more", "expected the end of the text"},
   };
   for (const auto& [text, message] : cases) {
     EXPECT_NE(error_of(text).find(message), std::string::npos) << error_of(text);
+  }
+}
+
+TEST(Text, ANullByteIsRefusedAnywhere) {
+  const std::string text = repeated(" ", 100) + "graph(): = a::b[c=" + '\0' + "]() return ()";
+  EXPECT_NE(error_of(text).find("not UTF-8 text"), std::string::npos);
+}
+
+TEST(Text, TheLowestNumberInASizeIsReadBack) {
+  const std::string text =
+      parse("graph(): = a::b[c=size((m + n + 1)*(9223372036854775807 + 1))]() return ()").str();
+  EXPECT_EQ(parse(text).str(), text);
+}
+
+TEST(Text, AConstantKeepsItsValuesUnderAnyDeclaredStrides) {
+  for (const std::string stride : {"0", "3", "-1", "n", "99999999999"}) {
+    const Graph graph = parse("graph(): %c : Float(2, strides=[" + stride +
+                              "]) = prim::Constant[value=1 2 [ CPUFloatType{2} ]]() return (%c)");
+    EXPECT_NE(graph.str().find("value=1. 2. ["), std::string::npos) << stride;
   }
 }
 
