@@ -1,7 +1,9 @@
 #include "tensor/buffer_pool.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 
@@ -17,15 +19,40 @@ constexpr size_t kHugePage = size_t{2} << 20;
 struct Header {
   void* allocation;
   size_t bytes;
+  char* fence = nullptr;  ///< The page after a fenced block, which is a mapping of its own.
 };
+
+constexpr char kPoison = -1;  // As a float of any width, a NaN.
+std::atomic<bool> fencing = false;
 
 Header& header_of(void* data) { return static_cast<Header*>(data)[-1]; }
 
+void* allocate_fenced(size_t bytes) {
+  const size_t page = getpagesize();
+  const size_t rounded = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  const size_t usable = (rounded + sizeof(Header) + page - 1) / page * page;
+  auto* start = static_cast<char*>(
+      mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  require<ExecutionError>(start != MAP_FAILED && mprotect(start + usable, page, PROT_NONE) == 0,
+                          "out of memory: cannot allocate {} bytes", bytes);
+  std::fill_n(start, usable, kPoison);
+  char* data = start + usable - rounded;
+  header_of(data) = {start, bytes, start + usable};
+  return data;
+}
+
 void release(void* data) {
-  if (data) std::free(header_of(data).allocation);
+  if (!data) return;
+  const auto [start, bytes, fence] = header_of(data);
+  if (!fence) return std::free(start);
+  // Alignment leaves a few bytes before the fence, where a stray store does not fault.
+  if (std::any_of(static_cast<char*>(data) + bytes, fence, [](char c) { return c != kPoison; }))
+    std::abort();
+  munmap(start, fence - static_cast<char*>(start) + getpagesize());
 }
 
 void* allocate(size_t bytes) {
+  if (fencing.load(std::memory_order_relaxed)) return allocate_fenced(bytes);
   // Large blocks are streamed through, where huge pages save most misses of the TLB.
   const bool huge = bytes >= kHugePage / 2;
   const size_t alignment = huge ? kHugePage : kAlignment;
@@ -53,6 +80,8 @@ BufferPool& BufferPool::for_tensors() {
   return *pool;
 }
 
+void BufferPool::fence_new_blocks() { fencing = true; }
+
 void* BufferPool::exchange(Slot& slot, void* data) {
   const size_t bytes = data ? header_of(data).bytes : 0;
   held_ += bytes;
@@ -75,7 +104,7 @@ void* BufferPool::take(size_t bytes) {
 
 void BufferPool::give_back(void* data) {
   const size_t bytes = header_of(data).bytes;
-  if (bytes < smallest_ || bytes > capacity_) {
+  if (bytes < smallest_ || bytes > capacity_ || header_of(data).fence) {
     release(data);
     return;
   }

@@ -21,6 +21,10 @@ class BufferPool {
   /// The pool that tensors come from. It outlives them all.
   static BufferPool& for_tensors();
 
+  /// For finding faults: from now on each new block of the process is filled with NaN, ends at a
+  /// page that cannot be touched, and is not kept. An access past its end ends the process.
+  static void fence_new_blocks();
+
   /// Throws `ExecutionError` when memory has run out.
   void* take(size_t bytes);
   void give_back(void* data);
