@@ -84,6 +84,8 @@ Layout Signature::symbolic_layout(const Tensor& tensor, const TensorType& declar
     const int64_t value = tensor.sizes()[dim];
     // At size 1, eager makes views where the general case copies, which a write would show.
     if (!overlaps_.empty() && value == 1) continue;
+    // Other strides stay constants, and the order among them must hold for every size.
+    if (!is_row_major && tensor.strides()[dim] < std::ranges::max(tensor.strides())) continue;
     if (size && size->atom() && size->atom()->kind == Atom::Kind::kSymbol) {
       layout.sizes[dim] = symbol(size->atom()->name, value);
     } else if (!size && dim == 0) {
