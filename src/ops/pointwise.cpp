@@ -23,12 +23,36 @@ DType common_dtype(const std::vector<Arg>& operands, Promotion promotion, DType 
   return promotion & kFloat && !is_floating(dtype) ? default_float : dtype;
 }
 
-Layout result_layout(const std::vector<Sym>& tensors) {
+/// Eager first copies each operand of another dtype than `dtype`, and goes by the copy's strides.
+Layout result_layout(const std::vector<Arg>& arguments, const std::vector<Role>& roles, DType dtype,
+                     Promotion promotion) {
   Shape sizes;
-  for (const Sym& tensor : tensors) sizes = broadcast_sizes(sizes, tensor.sizes());
-  if (sizes.empty()) return {};
+  std::vector<Sym> tensors;
+  for (size_t index = 0; index < roles.size(); ++index) {
+    if (!arguments[index].is<Sym>()) continue;
+    const Sym& tensor = arguments[index].tensor();
+    const bool is_copied = roles[index] == Role::kOperand && tensor.dtype() != dtype;
+    tensors.push_back(is_copied ? tensor.view(preserved_layout(tensor.layout())) : tensor);
+    sizes = broadcast_sizes(sizes, tensor.sizes());
+  }
+  if (sizes.empty() || promotion & kRowMajor) return Layout::row_major(sizes);
+  if (promotion & kReversed) std::ranges::reverse(tensors);
   return elementwise_layout(
       mapped(tensors, [&](const Sym& tensor) { return tensor.expand(sizes).layout(); }));
+}
+
+void check_argument(const Arg& argument, Role role, DType dtype, Promotion promotion) {
+  if (promotion & kAlpha && role == Role::kCoefficient) {
+    require(!argument.is<Real>() || is_floating(dtype), "alpha cannot be a float for {}",
+            name_of(dtype));
+    require(!argument.is<bool>() || dtype == DType::kBool, "alpha cannot be a bool for {}",
+            name_of(dtype));
+  }
+  if (promotion & kOneType && argument.is<Sym>()) {
+    const Sym& tensor = argument.tensor();
+    require(tensor.dtype() == dtype || (role == Role::kCoefficient && tensor.rank() == 0),
+            "the tensors must have one dtype");
+  }
 }
 
 Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector<Role>& roles,
@@ -44,11 +68,12 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
   const DType dtype = common_dtype(operands, promotion, tracer.default_float);
   invocation.promoted = dtype;
   const DType wide = computation_dtype(dtype);
-  const Layout layout = result_layout(tensors);
+  const Layout layout = result_layout(invocation.arguments, roles, dtype, promotion);
 
   for (size_t index = 0; index < roles.size(); ++index) {
     Arg& argument = invocation.arguments[index];
     if (roles[index] == Role::kOther || argument.is<None>()) continue;
+    check_argument(argument, roles[index], dtype, promotion);
     if (roles[index] == Role::kCondition) {
       const Sym condition = argument.as_tensor(tracer);
       require(is_unsigned(condition.dtype()), "the condition must be a bool tensor");

@@ -69,7 +69,7 @@ class Reader {
 
 /// Which dtypes an element-wise operator takes, and what it computes in. The default is PyTorch's
 /// promotion of its operands; 16-bit floats are computed in float32 and rounded once.
-enum Promotion : uint8_t {
+enum Promotion : uint16_t {
   kAnyType = 0,
   kFloat = 1,           ///< Integers and bools become the default float.
   kOnlyFloat = 2,       ///< Integers and bools are refused.
@@ -78,6 +78,10 @@ enum Promotion : uint8_t {
   kNoBoolOperand = 16,  ///< No operand may be bool.
   kWideScalar = 32,     ///< A lone second operand is not first rounded to a 16-bit float.
   kChecked = 64,        ///< A number that the promoted dtype cannot hold is refused.
+  kAlpha = 128,         ///< The coefficient may be a float only for floats, a bool only for bools.
+  kOneType = 256,    ///< All tensors must have one dtype, but for a coefficient of no dimensions.
+  kRowMajor = 512,   ///< The result is row-major, whatever the operands' strides.
+  kReversed = 1024,  ///< The last operand has the first say in the result's strides.
 };
 
 constexpr Promotion operator|(Promotion a, Promotion b) {
@@ -170,6 +174,9 @@ Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype);
 
 /// Copies `value`, broadcast and converted, into `target`, and returns that.
 Sym write(const Sym& target, const Sym& value);
+
+/// Refuses to write a tensor that has been expanded.
+void require_no_repeats(const Sym& target);
 
 /// Eager refuses to read, element by element, what it writes at another place.
 void require_no_partial_overlap(const Sym& target, const Sym& source);

@@ -45,7 +45,7 @@ Sym prelu(const Sym& x, const Sym& weight) {
   return where(wide > 0, wide, wide * weight.reshape(sizes).widened()).to(x.dtype());
 }
 
-Sym dropout(const Sym& x, double probability, bool train) {
+Arg dropout(const Arg& x, double probability, bool train) {
   require(probability >= 0 && probability <= 1, "the probability must be between 0 and 1");
   require<Unsupported>(!train || probability == 0,
                        "this dropout is not supported in training mode; call eval() on the module");
@@ -60,7 +60,7 @@ void add_activations(Table& table) {
   table.pointwise(unary("sigmoid special_expit"), kFloat, sigmoid);
   table.pointwise(unary("silu"), kOnlyFloat, [](const Sym& x) { return x * sigmoid(x); });
   table.pointwise(unary("mish"), kOnlyFloat, [](const Sym& x) { return x * tanh(log1p(exp(x))); });
-  table.pointwise(unary("log_sigmoid"), kOnlyFloat,
+  table.pointwise(unary("log_sigmoid"), kOnlyFloat | kRowMajor,
                   [](const Sym& x) { return smaller(0, x) - log1p(exp(-abs(x))); });
   table.pointwise(unary("hardsigmoid"), kOnlyFloat,
                   [](const Sym& x) { return clamp(x + 3, 0, 6) / 6; });
@@ -97,6 +97,8 @@ void add_activations(Table& table) {
                   [](const Sym& x, const Sym& limit) { return where(abs(x) <= limit, 0, x); });
   table.pointwise("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", kOnlyFloat,
                   [](const Sym& x, const Coefficient& limit) {
+                    require(!limit.literal() || limit.literal()->real() >= 0,
+                            "the limit cannot be negative");
                     return where(abs(x) <= limit, x * 0, x - copysign(limit, x));
                   });
 

@@ -124,11 +124,11 @@ void add_bitwise(Table& table) {
 
 void add_arithmetic(Table& table) {
   table.pointwise(
-      with_alpha("add"), kAnyType,
+      with_alpha("add"), kAlpha,
       [](const Sym& a, const Sym& b, const Coefficient& alpha) { return add_scaled(a, b, alpha); });
-  table.pointwise(with_alpha("sub subtract"), kNoBoolOperand, subtract);
+  table.pointwise(with_alpha("sub subtract"), kNoBoolOperand | kAlpha, subtract);
   table.pointwise(
-      with_alpha("rsub"), kNoBoolOperand,
+      with_alpha("rsub"), kNoBoolOperand | kAlpha | kReversed,
       [](const Sym& a, const Sym& b, const Coefficient& alpha) { return subtract(b, a, alpha); });
   table.pointwise(with_tensor_or_scalar("mul multiply"), kWideScalar, scaled);
   table.pointwise(with_tensor_or_scalar("div divide true_divide"), kFloat | kWideScalar,
@@ -146,11 +146,11 @@ void add_arithmetic(Table& table) {
                   kNotBool, remainder);
   table.pointwise(with_tensor_or_scalar("fmod"), kNotBool, binary_body<kRem>);
 
-  table.pointwise(
-      "aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor "
-      "aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor",
-      kNotBool, binary_body<kPow>);
-  table.pointwise("aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", kAnyType,
+  table.pointwise("aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor", kNotBool,
+                  binary_body<kPow>);
+  table.pointwise("aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor", kNotBool | kRowMajor,
+                  binary_body<kPow>);
+  table.pointwise("aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", kChecked,
                   power_of_number);
   table.pointwise(unary("square"), kAnyType, [](const Sym& x) {
     return x.dtype() == DType::kBool ? x.to(DType::kInt64) : x * x;
@@ -174,7 +174,7 @@ void add_arithmetic(Table& table) {
   table.pointwise(
       "aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor "
       "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
-      kOnlyFloat, lerp);
+      kOnlyFloat | kOneType, lerp);
   table.pointwise(
       "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
       kNotBool, [](const Sym& x, const Sym& a, const Sym& b, const Coefficient& value) {

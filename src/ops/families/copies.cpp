@@ -14,8 +14,8 @@ constexpr int64_t kChannelsLast = 2;
 constexpr int64_t kChannelsLast3d = 3;
 
 bool has_format(const Sym& x, int64_t format) {
-  return x.layout().is_empty() ||
-         x.layout().dense_order() == formatted(x.layout(), format).dense_order();
+  const Layout wanted = formatted(x.layout(), format);
+  return x.layout().is_empty() || x.layout().dense_order() == wanted.dense_order();
 }
 
 /// Where nothing changes, the result is the very object `self`.
@@ -32,9 +32,13 @@ Arg convert(const Arg& self, std::optional<DType> requested, bool /*non_blocking
 
 Sym copy_into(const Sym& target, const Sym& source) {
   require_no_partial_overlap(target, source);
-  Sym trimmed = source;
-  while (trimmed.rank() > target.rank() && trimmed.size(0) == 1) trimmed = trimmed.drop({0});
-  return write(target, trimmed);
+  return write(target, source);
+}
+
+/// Unlike other writes, this takes a tensor whose elements share their memory.
+Sym fill(const Sym& target, const Arg& value) {
+  require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
+  return write(target.without_repeats(), checked_cast(target.tracer(), value, target.dtype()));
 }
 
 }  // namespace
@@ -61,11 +65,16 @@ void require_no_partial_overlap(const Sym& target, const Sym& source) {
           "an operand shares part of its memory with the written tensor; clone it first");
 }
 
-Sym write(const Sym& target, const Sym& value) {
+void require_no_repeats(const Sym& target) {
   for (int64_t dim = 0; dim < target.rank(); ++dim) {
-    require(target.layout().strides[dim] != 0 || !decide_less(1, target.size(dim)),
+    require(target.layout().strides[dim] != 0 || !decide_less(1, target.size(dim)) ||
+                target.layout().is_empty(),
             "several elements of the written tensor share their memory; clone it first");
   }
+}
+
+Sym write(const Sym& target, const Sym& value) {
+  require_no_repeats(target);
   const Sym source = value.copy(target.dtype(), preserved_layout(target.layout()));
   target.tracer().emit({Primitive::Kind::kWrite}, {target, source}, target.dtype(), {});
   return target;
@@ -74,7 +83,8 @@ Sym write(const Sym& target, const Sym& value) {
 void add_copies(Table& table) {
   table.add("aten::clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
             [](const Arg& x, MemoryFormat format) { return convert(x, {}, false, true, format); });
-  table.add(unary("lift_fresh_copy"), [](const Arg& x) { return convert(x, {}, false, true, {}); });
+  table.add(unary("lift_fresh_copy"),
+            [](const Arg& x) { return convert(x, {}, false, true, kContiguous); });
   table.add("aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)",
             [](const Arg& x, int64_t format) {
               return has_format(x.tensor(), format) ? x : convert(x, {}, false, true, format);
@@ -124,7 +134,11 @@ void add_copies(Table& table) {
   table.add("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
             copy_into);
   table.add("aten::zero_(Tensor(a!) self) -> Tensor(a!)",
-            [](const Sym& x) { return write(x, x.like(0)); });
+            [](const Sym& x) { return fill(x, false); });
+  table.add(
+      "aten::fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!) "
+      "aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)",
+      fill);
 }
 
 }  // namespace fuseline::ops

@@ -62,6 +62,9 @@ Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, Op
   const auto whole = [&](const Arg& bound) {
     return dtype == DType::kInt64 && bound.is<Real>() ? Arg(bound.number().integer()) : bound;
   };
+  require((!start.is<Real>() && !end.is<Real>()) ||
+              (end.number().real() - start.number().real()) * step.number().real() >= 0,
+          "the step leads away from the end");
   const Sym index = tracer.iota(count_steps(whole(start), whole(end), whole(step))).to(wide);
   return (start.as_tensor(tracer).to(wide) + step.as_tensor(tracer).to(wide) * index).to(dtype);
 }
@@ -73,6 +76,7 @@ Sym linspace(const Sym& first, const Sym& last, int64_t steps, Options options) 
   const Sym index = tracer.iota(steps).to(DType::kFloat64);
   const Sym start = first.to(dtype).to(DType::kFloat64);
   const Sym end = last.to(dtype).to(DType::kFloat64);
+  if (steps == 1) return start.copy(dtype, Layout::row_major({1}));
   const Sym step = (end - start) / Scalar(std::max<int64_t>(steps - 1, 1));
   return where(index < Scalar(std::max<int64_t>(steps / 2, 1)), start + step * index,
                end - step * (Scalar(steps - 1) - index))
@@ -120,7 +124,6 @@ void add_factories(Table& table) {
       "aten::fill.Scalar(Tensor self, Scalar value) -> Tensor "
       "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor",
       [](const Sym& x, const Arg& value) { return full_like(x, value, {}, {}); });
-  table.add_in_place("aten::fill");
 
   table.add(factory("arange", "Scalar end"), [](Tracer& tracer, const Arg& end, Options options) {
     return arange(tracer, int64_t{0}, end, int64_t{1}, options);

@@ -52,11 +52,7 @@ class Selection {
  private:
   /// The indices may lie in the tensor that is written. The copy stays broadcast where they are.
   static Sym compact_copy(const Sym& index) {
-    Sym compact = index;
-    for (int64_t dim = 0; dim < index.rank(); ++dim) {
-      if (index.layout().strides[dim] == 0 && index.size(dim) != 0)
-        compact = compact.narrow(dim, 0, 1);
-    }
+    const Sym compact = index.without_repeats();
     return compact.copy(index.dtype(), Layout::row_major(compact.sizes())).expand(index.sizes());
   }
 
@@ -143,14 +139,14 @@ Sym gather(const Sym& x, int64_t dim, const Sym& index) {
 }
 
 Sym take_along_dim(const Sym& x, const Sym& index, std::optional<int64_t> dim) {
-  if (!dim) return take_along_dim(flattened(x), flattened(index), 0);
+  if (!dim) return gather(flattened(x), 0, flattened(index));
   require(x.rank() == index.rank() && x.rank() > 0, "the index must have the input's dimensions");
   const Sym first = x.narrow(*dim, 0, 1);
   const Layout start = first.expand(broadcast_sizes(first.sizes(), index.sizes())).layout();
   return Selection(x, start, {x.wrap(*dim)}, {as_index(index).expand(start.sizes)}, true).read();
 }
 
-Sym index_put(const Sym& x, const Arg& list, Sym values, bool accumulate) {
+Sym index_put(const Sym& x, const Arg& list, const Sym& values, bool accumulate) {
   // One value for the places of one mask needs no size that depends on the data.
   const std::vector<Arg>& indices = list.items();
   if (indices.size() == 1 && indices[0].is<Sym>() && indices[0].tensor().dtype() == DType::kBool &&
@@ -163,15 +159,13 @@ Sym index_put(const Sym& x, const Arg& list, Sym values, bool accumulate) {
     while (mask.rank() < x.rank()) mask = mask.unsqueeze(-1);
     return write(x, where(mask, values.reshape({}).to(x.dtype()), x));
   }
-  const Selection selection = by_list(x, list);
-  while (values.rank() > std::ssize(selection.sizes()) && values.size(0) == 1)
-    values = values.drop({0});
-  selection.write(values, accumulate);
+  by_list(x, list).write(values, accumulate);
   return x;
 }
 
 template <bool accumulate>
 Sym scatter(const Sym& x, int64_t dim, const Sym& index, const Arg& source) {
+  require_no_repeats(x);
   if (index.layout().is_empty()) return x;
   const Selection selection = elements(x, dim, index);
   Sym values = source.is<Sym>() ? with_a_dimension(source.tensor())
@@ -187,6 +181,7 @@ Sym scatter(const Sym& x, int64_t dim, const Sym& index, const Arg& source) {
 }
 
 Sym write_slices(const Sym& x, int64_t dim, const Sym& index, const Sym& source, bool accumulate) {
+  require_no_repeats(x);
   const Selection selection = slices(x, dim, index);
   require(decide_equal(with_a_dimension(source).sizes(), selection.sizes()),
           "the source must have the sizes {}", to_string(selection.sizes()));
@@ -204,6 +199,7 @@ Sym index_add(const Sym& x, int64_t dim, const Sym& index, const Sym& source, co
 }
 
 Sym index_fill(const Sym& x, int64_t dim, const Sym& index, const Arg& value) {
+  require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
   slices(x, dim, index, true).write(checked_cast(x.tracer(), value, x.dtype()), false);
   return x;
 }
@@ -232,10 +228,10 @@ void add_indexed_writes(Table& table) {
       "aten::index_fill_.int_Tensor(Tensor(a!) self, int dim, Tensor index, Tensor value) -> "
       "Tensor(a!)",
       index_fill);
-  for (const char* name :
-       {"aten::index_put_", "aten::scatter_", "aten::scatter_add_", "aten::index_fill_"})
+  for (const char* name : {"aten::index_put_", "aten::index_fill_"})
     table.add_on_a_copy(name, false);
-  for (const char* name : {"aten::index_copy_", "aten::index_add_"})
+  for (const char* name :
+       {"aten::scatter_", "aten::scatter_add_", "aten::index_copy_", "aten::index_add_"})
     table.add_on_a_copy(name, true);
 }
 

@@ -90,6 +90,8 @@ Sym margin(const Sym& x, int64_t dim, const IntExpr& width, bool before, const s
 Sym pad(const Sym& x, const Shape& widths, const std::string& mode, const Arg& fill) {
   require(widths.size() % 2 == 0 && std::ssize(widths) <= 2 * x.rank(),
           "it needs two widths for each padded dimension");
+  require(mode == "constant" || fill.is<None>() || fill.number().real() == 0,
+          "only constant padding takes a value");
   const Sym value = checked_cast(x.tracer(), fill.is<None>() ? Arg(0.0) : fill, x.dtype());
   Sym result = x;
   bool grows = false;
@@ -160,7 +162,13 @@ void add_joining(Table& table) {
   table.add(
       "aten::repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, "
       "SymInt? output_size=None) -> Tensor",
-      repeat_interleave);
+      [](const Sym& x, const IntExpr& count, std::optional<int64_t> dim,
+         const std::optional<IntExpr>& promised) {
+        const Sym result = repeat_interleave(x, count, dim);
+        require(!promised || decide_equal(*promised, result.size(dim.value_or(0))),
+                "the output size must be {}", result.size(dim.value_or(0)).str());
+        return result;
+      });
   table.add("aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", roll);
   table.add("aten::flip(Tensor self, int[] dims) -> Tensor", flip);
 

@@ -62,6 +62,12 @@ bool is_equal(const Arg& a, const Arg& b) {
   return a.number().real() == b.number().real();
 }
 
+/// The result of `min` or `max`, which is a float if the `other` is one.
+Arg chosen(const Arg& number, const Arg& other) {
+  if (number.is<Real>()) return number;
+  return other.is<Real>() ? Arg(number.number().real()) : Arg(number.integer());
+}
+
 Scalar value_of(const Arg& x) {
   if (!x.is<Sym>()) return x.number();
   require(decide_equal(x.tensor().layout().numel(), 1), "it needs a tensor of one element");
@@ -141,9 +147,9 @@ void add_numbers(Table& table) {
     return arithmetic<kMul, std::multiplies<>>(tracer, x, int64_t{-1});
   });
   table.add(of_numbers("prim::min", "Scalar"),
-            [](const Arg& a, const Arg& b) { return is_less(b, a) ? b : a; });
+            [](const Arg& a, const Arg& b) { return is_less(b, a) ? chosen(b, a) : chosen(a, b); });
   table.add(of_numbers("prim::max", "Scalar"),
-            [](const Arg& a, const Arg& b) { return is_less(a, b) ? b : a; });
+            [](const Arg& a, const Arg& b) { return is_less(a, b) ? chosen(b, a) : chosen(a, b); });
 
   table.add(equality("eq"), is_equal);
   table.add(equality("ne"), [](const Arg& a, const Arg& b) { return !is_equal(a, b); });

@@ -48,9 +48,12 @@ Sym normal(Tracer& tracer, const Shape& sizes, DType dtype) {
   return radius * apply(ScalarOp::kCos, {angle});
 }
 
-Sym integers(Tracer& tracer, const Shape& sizes, int64_t low, int64_t high) {
+Sym integers(Tracer& tracer, const Shape& sizes, int64_t low, int64_t high, DType dtype) {
   int64_t range = 0;
   require(low < high, "the lower bound must be less than the upper one");
+  require(is_floating(dtype) || (low >= Scalar::lowest(dtype).integer() &&
+                                 high - 1 <= Scalar::highest(dtype).integer()),
+          "the range does not fit {}", name_of(dtype));
   require<Unsupported>(!__builtin_sub_overflow(high, low, &range), "the range is wider than 2^63");
   return top_bits(random_bits(tracer, sizes), 63) % Scalar(range) + Scalar(low);
 }
@@ -83,13 +86,14 @@ void add_distribution(Table& table, const std::string& name) {
 }
 
 Sym randint(Tracer& tracer, int64_t low, int64_t high, const Shape& sizes, Options options) {
-  return integers(tracer, sizes, low, high)
-      .copy(options.dtype.value_or(DType::kInt64), Layout::row_major(sizes));
+  const DType dtype = options.dtype.value_or(tracer.default_float);
+  return integers(tracer, sizes, low, high, dtype).copy(dtype, Layout::row_major(sizes));
 }
 
 Sym randint_like(const Sym& x, int64_t low, int64_t high, Options options, MemoryFormat format) {
-  return integers(x.tracer(), x.sizes(), low, high)
-      .copy(options.dtype.value_or(x.dtype()), formatted(x.layout(), format));
+  const DType dtype = options.dtype.value_or(x.dtype());
+  return integers(x.tracer(), x.sizes(), low, high, dtype)
+      .copy(dtype, formatted(x.layout(), format));
 }
 
 /// The result and the mask of what was kept.
@@ -179,7 +183,9 @@ void add_random(Table& table) {
   table.add(
       "aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)",
       [](const Sym& x, double probability, std::optional<bool> train) {
-        return drop_out(x, train.value_or(true) ? probability : 0);
+        if (train.value_or(true)) return drop_out(x, probability);
+        const Layout layout = preserved_layout(x.layout());
+        return Arg::tuple({x.copy(x.dtype(), layout), x.like(1).copy(DType::kBool, layout)});
       },
       kRandom);
 }

@@ -105,7 +105,8 @@ Arg spread(const Sym& x, const OptionalDims& dims, const Arg& correction, bool k
   const Sym centre = over.mean(wide);
   const Sym deviation = wide - centre;
   const Sym lost = correction.is<None>() ? wide.like(1) : correction.as_tensor(x.tracer());
-  const Sym freedom = larger(0, over.count(wide) - lost.to(DType::kFloat64));
+  const Sym count = over.count(wide);
+  const Sym freedom = where(equal(count, 0), 0, larger(0, count - lost.to(DType::kFloat64)));
   const Sym variance = over(kAdd, deviation * deviation) / freedom;
   return Arg::tuple(
       {over.finish(root ? sqrt(variance) : variance, x.dtype()), over.finish(centre, x.dtype())});
@@ -142,7 +143,8 @@ Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
                 OptionalDType requested) {
   const DType dtype = requested.value_or(x.dtype());
   require_floating(x.dtype());
-  require_floating(dtype);
+  require(promote_types(x.dtype(), dtype) == dtype, "{} cannot be narrowed to {}",
+          name_of(x.dtype()), name_of(dtype));
   const Reduction over(x, dims, keep);
   const Sym size = abs(x.to(dtype).widened());
   const auto norm = [&] {

@@ -18,15 +18,22 @@ Sym running(const Sym& x, int64_t dim, std::optional<DType> requested) {
       .to(dtype);
 }
 
+template <ScalarOp op>
+Sym running_in_place(const Sym& x, int64_t dim, std::optional<DType> requested) {
+  require(requested.value_or(x.dtype()) == x.dtype(), "the dtype must be that of the tensor");
+  return write(x, running<op>(x, dim, x.dtype()));
+}
+
 Sym diff(const Sym& x, int64_t order, int64_t dim, const std::optional<Sym>& before,
          const std::optional<Sym>& after) {
   require(x.rank() > 0 && order >= 0, "it needs a dimension, and an order that is not negative");
-  if (order == 0) return x.copy(x.dtype(), preserved_layout(x.layout()));
   std::vector<Sym> parts{x};
   if (before) parts.insert(parts.begin(), *before);
   if (after) parts.push_back(*after);
 
   Sym result = parts.size() > 1 ? cat(parts, dim) : x;
+  dim = x.wrap(dim);
+  if (order == 0) return x.copy(x.dtype(), preserved_layout(x.layout()));
   if (result.size(dim) == 0) return result.copy(result.dtype(), Layout::row_major(result.sizes()));
   for (; order > 0 && result.size(dim) != 0; --order) {
     const IntExpr length = result.size(dim) - 1;
@@ -45,8 +52,10 @@ void add_scans(Table& table) {
             running<ScalarOp::kAdd>);
   table.add("aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
             running<ScalarOp::kMul>);
-  table.add_in_place("aten::cumsum");
-  table.add_in_place("aten::cumprod");
+  table.add("aten::cumsum_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)",
+            running_in_place<ScalarOp::kAdd>);
+  table.add("aten::cumprod_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)",
+            running_in_place<ScalarOp::kMul>);
   table.add(
       "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> "
       "Tensor",

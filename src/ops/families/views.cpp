@@ -41,11 +41,13 @@ Shape spliced(const Sym& x, int64_t first, int64_t last, const Shape& middle) {
   return sizes;
 }
 
-Sym flatten(const Sym& x, int64_t first, int64_t last) {
+Arg flatten(const Arg& self, int64_t first, int64_t last) {
+  const Sym& x = self.tensor();
   first = x.wrap(first);
   last = x.wrap(last);
   require(first <= last, "the start dimension comes after the end dimension");
   if (x.rank() == 0) return x.unsqueeze(0);
+  if (first == last) return self;
   const IntExpr count = product({x.sizes().begin() + first, x.sizes().begin() + last + 1});
   return x.reshape(spliced(x, first, last, {count}));
 }
@@ -290,15 +292,23 @@ void add_slicing(Table& table) {
 }  // namespace
 
 void add_views(Table& table) {
-  table.add(for_each_name("alias detach lift_fresh positive resolve_conj resolve_neg",
-                          "aten::{0}(Tensor(a) self) -> Tensor(a)"),
-            [](const Sym& x) { return x; });
+  // The first give a new object, and the others `self`, which `t_` and its kin would show.
+  constexpr std::string_view kIdentity = "aten::{0}(Tensor(a) self) -> Tensor(a)";
+  table.add(for_each_name("alias detach", kIdentity), [](const Sym& x) { return x; });
+  table.add(for_each_name("lift_fresh resolve_conj resolve_neg", kIdentity),
+            [](const Arg& x) { return x; });
+  table.add(for_each_name("positive", kIdentity), [](const Arg& x) {
+    require(x.tensor().dtype() != DType::kBool, "it is not defined for bool");
+    return x;
+  });
   table.add(
       "aten::broadcast_tensors(Tensor[] tensors) -> Tensor[]",
-      [](const std::vector<Sym>& tensors) {
+      [](const Arg& list) {
         Shape sizes;
-        for (const Sym& tensor : tensors) sizes = broadcast_sizes(sizes, tensor.sizes());
-        return mapped(tensors, [&](const Sym& tensor) { return tensor.expand(sizes); });
+        for (const Arg& x : list.items()) sizes = broadcast_sizes(sizes, x.tensor().sizes());
+        return Arg::list(mapped(list.items(), [&](const Arg& x) {
+          return x.tensor().sizes() == sizes ? x : Arg(x.tensor().expand(sizes));
+        }));
       },
       kMayAlias);
   add_reshaping(table);
