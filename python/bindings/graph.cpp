@@ -8,6 +8,7 @@
 #include "exchange.h"
 #include "formats/graph_file.h"
 #include "ir/parser.h"
+#include "ops/operator.h"
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -141,6 +142,11 @@ void bind_parts(nb::module_& module) {
           },
           "index"_a, "value"_a)
       .def("erase", [](const NodeHandle& self) { self->erase(); })
+      .def("_schema",
+           [](const NodeHandle& self) {
+             const Operator* op = find_operator(*self.part);
+             return op ? std::optional(op->schema.text) : std::nullopt;
+           })
       .def("_add_attribute",
            [](const NodeHandle& self, std::string name, nb::handle value) {
              self->attributes.push_back({std::move(name), owned(value)});

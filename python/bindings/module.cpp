@@ -8,7 +8,7 @@
 #include "fuseline/fuseline.h"
 #include "ops/operator.h"
 #include "ops/state.h"
-#include "support/ranges.h"
+#include "tensor/buffer_pool.h"
 
 namespace fuseline::python {
 namespace {
@@ -63,6 +63,19 @@ nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
   return exchange.export_outputs(outputs);
 }
 
+/// Each operator's schema, with the traits that the program generator asks about.
+nb::dict describe_operators() {
+  nb::dict table;
+  for (const Operator* op : all_operators()) {
+    nb::set traits;
+    if (op->has(kElementwise)) traits.add("elementwise");
+    if (op->has(kRandom)) traits.add("random");
+    if (op->has(kResizes)) traits.add("resizes");
+    table[op->schema.text.c_str()] = traits;
+  }
+  return table;
+}
+
 }  // namespace
 }  // namespace fuseline::python
 
@@ -84,7 +97,6 @@ NB_MODULE(_core, module) {
       "load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); },
       nb::arg("path"), "Reads NAME.ir, with its weights from NAME.safetensors.");
   module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
-  module.def("schemas", [] {
-    return mapped(all_operators(), [](const Operator* op) { return op->schema.text; });
-  });
+  module.def("schemas", describe_operators);
+  module.def("fence_buffers", BufferPool::fence_new_blocks);
 }

@@ -1,0 +1,126 @@
+"""Tells a wrong value from one that rounding can explain.
+
+No fixed tolerance can, since a program may amplify a last bit without bound: think of a difference
+of near numbers, a comparison or an `argmax`. So eager runs again, many times, with each operator
+computed in float64 and then disturbed by the error that the documentation allows it. How far an
+element moves in those runs is how far Fuseline's may lie from eager's. An element that no rounding
+reaches does not move, and must be equal, with the sign of its zero.
+"""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+
+from fuzz import eager
+from fuzz.memory import differs, map_tensors, storage_of, tensors_in
+from fuzz.operators import REFUSALS, Operator
+
+# These only move values, or round as IEEE 754 prescribes. All others are taken to be inexact.
+_EXACT = """
+    abs add cat ceil clone constant_pad_nd copy copysign div fill flip floor full gather index
+    index_select masked_fill mul nan_to_num neg ones pad repeat roll scatter stack sub to_copy tril
+    triu trunc type_as where zero zeros
+""".split()
+
+# One operator's relative error: 4 to 8 units in the last place, or one rounding of a 16-bit float.
+_ERROR = {
+    torch.float64: 4 * torch.finfo(torch.float64).eps,
+    torch.float32: 4 * torch.finfo(torch.float32).eps,
+    torch.float16: torch.finfo(torch.float16).eps,
+    torch.bfloat16: torch.finfo(torch.bfloat16).eps,
+}
+
+
+class Disturbance:
+    """Runs operators as `eager.apply` does, with other rounding errors.
+
+    Random errors never make two numbers equal, so every fourth `number` rounds to a coarser grid.
+    """
+
+    def __init__(self, number: int) -> None:
+        self._generator = torch.Generator().manual_seed(number)
+        self._coarsens = number % 4 == 3
+
+    def __call__(self, operator: Operator, arguments: list[Any]) -> list[Any]:
+        is_exact = _is_exact(operator, arguments)
+        wide = [] if is_exact else map_tensors(lambda x: self._widened(operator, x), arguments)
+        precise = results = eager.apply(operator, arguments)
+        if not is_exact and not operator.is_random:
+            with contextlib.suppress(*REFUSALS):
+                precise = eager.apply(operator, wide)
+
+        read = {storage_of(tensor) for tensor in tensors_in(arguments) if not operator.written}
+        for result, value in zip(tensors_in(results), tensors_in(precise), strict=True):
+            if not result.is_floating_point() or storage_of(result) in read:
+                continue
+            if not is_exact:
+                result.copy_(self._disturbed(operator, [*tensors_in(wide)], value, result.dtype))
+            if (is_nan := result.isnan()).any():  # Nothing prescribes the sign of a NaN.
+                result.copy_(torch.where(is_nan, result.copysign(self._noise(result)), result))
+        return results
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.rand(like.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
+
+    def _widened(self, operator: Operator, tensor: torch.Tensor) -> torch.Tensor:
+        """A sum in another order is the exact sum of terms that are a little off."""
+        if not tensor.is_floating_point():
+            return tensor.clone()
+        error = 0 if operator.is_elementwise else _ERROR[tensor.dtype]
+        return tensor.double() * (1 + error * self._noise(tensor))
+
+    def _disturbed(
+        self, operator: Operator, operands: list[torch.Tensor], value: torch.Tensor, to: torch.dtype
+    ) -> torch.Tensor:
+        value = value.double()
+        # Terms may cancel within an operator, as in `1 + erf(x)`, so the largest sets the error.
+        error = torch.ones_like(value)
+        for term in [value, *operands] if operator.is_elementwise else [value]:
+            error = error.maximum(term.double().abs().nan_to_num(0, 0))
+        error *= _ERROR[to]
+        if to == torch.float64 and not operator.is_elementwise:
+            # No wider run shows eager's own error here, which grows as a random walk does.
+            error *= math.sqrt(max([1, *(operand.numel() for operand in operands)]))
+        if any(operand.isinf().any() for operand in operands):
+            # Whether an infinity leads to a NaN or to its limit depends on the formula.
+            limit = torch.where(self._noise(value) < 0, 0, self._noise(value) * math.inf)
+            value = torch.where(value.isnan(), limit, value)
+        if self._coarsens:
+            grid = error.log2().ceil().exp2()
+            return (value / grid).round() * grid
+        return value + error * self._noise(value)
+
+
+def _is_exact(operator: Operator, arguments: list[Any]) -> bool:
+    given = operator.named(arguments)
+    # An `alpha` may or may not be fused, and a rounding mode takes several steps.
+    is_plain = given.get("alpha", 1) == 1 and not given.get("rounding_mode", given.get("reduce"))
+    return operator.is_view or operator.resizes or (is_plain and operator.stem in _EXACT)
+
+
+class Spread:
+    """How far each element of one of eager's results has moved under disturbances."""
+
+    def __init__(self, expected: torch.Tensor) -> None:
+        self._expected = expected
+        self._moved = torch.zeros(expected.shape, dtype=torch.bool)
+        self._distance = torch.zeros(expected.shape, dtype=torch.float64)
+
+    def add(self, disturbed: torch.Tensor) -> None:
+        self._moved |= differs(disturbed, self._expected)
+        self._distance = self._distance.maximum(self._distance_to(disturbed))
+
+    def unexplained(self, actual: torch.Tensor) -> torch.Tensor:
+        """Which elements of `actual` lie further from eager's than rounding can take them."""
+        # The runs are a sample, which may miss the extremes; hence the factor.
+        is_near = self._distance_to(actual) <= 2 * self._distance
+        # An integer that moves, or a float that moves by much of its size, has met a step or a pole.
+        size = self._expected.double().abs().nan_to_num(0, 0).clamp(min=1)
+        is_undecided = (self._distance > size / 2) | (not actual.is_floating_point())
+        return differs(actual, self._expected) & ~(self._moved & (is_near | is_undecided))
+
+    def _distance_to(self, other: torch.Tensor) -> torch.Tensor:
+        gap = (other.double() - self._expected.double()).abs().nan_to_num(math.inf, math.inf)
+        return torch.where(differs(other, self._expected), gap, 0)

@@ -1,0 +1,150 @@
+"""The calls on which eager is no reference. docs/operators.md lists them for users."""
+
+import re
+from typing import Any
+
+import torch
+
+from fuseline._importer import ATEN_CODES
+from fuzz.memory import copied, differs, map_tensors, storage_of, tensors_in
+from fuzz.operators import REFUSALS, Operator
+
+
+class Unspecified(Exception):
+    """Eager's result for this call is an accident of its implementation."""
+
+
+# Eager's refusals of calls that have a plain meaning. Fuseline may give that, or refuse too.
+_LIMITS = re.compile(
+    "|".join(
+        [
+            "INTERNAL ASSERT|please report this error",
+            # Dtypes and strides for which it lacks a kernel.
+            "not supported on CPU|unsigned type with negative limits",
+            "Expected dtype int64 for index|Expected a long tensor for index|should be Long",
+            "[mM]emory format ?Preserve|preserve memory format",
+            # Checks that Fuseline leaves out.
+            "p_in >= 0|Cannot input a tensor of|attn_mask should not be set",
+        ]
+    )
+)
+
+
+def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
+    """Calls `operator`, and raises `Unspecified` unless Fuseline must do the same."""
+    if _is_accident(operator.stem, operator.named(arguments)):
+        raise Unspecified(f"{operator.kind} has no meaning for these arguments")
+    apart = _results_apart(operator, arguments)
+    if operator.takes_numbers and any(isinstance(number, bool) for number in arguments):
+        raise Unspecified("TorchScript does no arithmetic on bools")
+    try:
+        results = operator(arguments)
+    except REFUSALS as error:
+        if isinstance(error, NotImplementedError) or _LIMITS.search(str(error)):
+            raise Unspecified(str(error)) from error
+        raise
+    if any(size < 0 for tensor in tensors_in(results) for size in tensor.shape):
+        raise Unspecified("a size is negative")
+    if any(differs(*pair).any() for pair in zip(apart, results, strict=False)):
+        raise Unspecified("the result depends on the order in which elements are written")
+    if operator.stem not in ("fill", "zero") and any(map(_overlaps, _targets(operator, arguments))):
+        raise Unspecified("several written elements share their memory")
+    if _converts_out_of_range(operator, arguments, results):
+        raise Unspecified("a float is converted to an integer dtype that cannot hold it")
+    if (twin := results_if_not_empty(operator, arguments)) and _ranks(twin) != _ranks(results):
+        raise Unspecified("a shortcut for empty tensors gives another rank")
+    if operator.is_random and not any(tensor.numel() for tensor in tensors_in(results)):
+        raise Unspecified("a draw of no numbers does not check its dtype")
+    return results
+
+
+def results_if_not_empty(operator: Operator, arguments: list[Any]) -> list[Any] | None:
+    """The results with each size of 0 made 2: none if there is no such size, and None if refused.
+
+    Many operators return early for an empty tensor, before they have checked their arguments.
+    """
+    if all(tensor.numel() for tensor in tensors_in(arguments)):
+        return []
+
+    def filled(x: torch.Tensor) -> torch.Tensor:
+        return x.clone() if x.numel() else x.new_zeros([size or 2 for size in x.shape])
+
+    try:
+        return operator(map_tensors(filled, arguments))
+    except REFUSALS:
+        return None
+
+
+def _ranks(results: list[Any]) -> list[int]:
+    return [result.dim() for result in results if isinstance(result, torch.Tensor)]
+
+
+def _targets(operator: Operator, arguments: list[Any]) -> list[torch.Tensor]:
+    """The tensors whose elements are written."""
+    written = [] if operator.resizes else [arguments[index] for index in operator.written]
+    return [target for target in written if isinstance(target, torch.Tensor)]
+
+
+def _overlaps(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    places = torch.zeros((), dtype=torch.int64)
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        places = places.unsqueeze(-1) + torch.arange(size) * stride
+    return len(places.unique()) < tensor.numel()
+
+
+def _results_apart(operator: Operator, arguments: list[Any]) -> list[Any]:
+    """If an operand shares the written memory, the results as they would be if it did not."""
+    written = {storage_of(target) for target in _targets(operator, arguments)}
+    if sum(storage_of(tensor) in written for tensor in tensors_in(arguments)) <= len(written):
+        return []
+    return operator([copied([argument])[0] for argument in arguments])
+
+
+def _converts_out_of_range(operator: Operator, arguments: list[Any], results: list[Any]) -> bool:
+    """C++ leaves that undefined, and PyTorch's vector and scalar code differ on it."""
+    result = next(tensors_in(results), None)
+    if result is None or result.is_floating_point() or result.dtype == torch.bool:
+        return False
+    tensors = list(tensors_in(arguments))
+    asks_for_dtype = "dtype" in operator.named(arguments)
+    if not asks_for_dtype and all(tensor.dtype != result.dtype for tensor in tensors):
+        return False
+    limits = torch.iinfo(result.dtype)
+    floats = [tensor.double() for tensor in tensors if tensor.is_floating_point()]
+    floats += [torch.tensor(number) for number in arguments if isinstance(number, float)]
+    return not all(((x > limits.min - 1.0) & (x < limits.max + 1.0)).all() for x in floats)
+
+
+def _is_accident(stem: str, given: dict[str, Any]) -> bool:
+    """Single operators that lack a check, or whose kernels disagree among themselves."""
+    match stem:
+        case "take_along_dim" if given["dim"] is None:
+            return not (given["self"].is_contiguous() and given["indices"].is_contiguous())
+        case "take_along_dim":
+            size, indices = given["self"].size(given["dim"]), given["indices"]
+            return bool(((indices < -size) | (indices >= size)).any())
+        case "addmm" | "addmv" | "baddbmm":
+            return given["alpha"] == 0 and not all(
+                tensor.isfinite().all() for tensor in tensors_in(list(given.values()))
+            )
+        case "lerp":
+            return not given["self"].is_floating_point()
+        case "cumsum" | "cumprod":
+            dtype = ATEN_CODES[given["self"].dtype] if given["dtype"] is None else given["dtype"]
+            return bool(given["self"].numel() <= 1 and ATEN_CODES[torch.bool] == dtype)
+        case "pow" if getattr(given["self"], "dtype", None) == torch.uint8:
+            return isinstance(given["exponent"], int) and given["exponent"] < 0
+        case "logsumexp":
+            return not given["dim"]
+        case "batch_norm" | "group_norm":
+            return any(tensor.dim() != 1 for tensor in list(tensors_in([*given.values()]))[1:])
+        case "native_layer_norm":
+            return 0 in given["normalized_shape"]
+        case "scaled_dot_product_attention":
+            tensors = [given["query"], given["key"], given["value"]]
+            if given["key"].shape[-2:-1] != given["value"].shape[-2:-1]:
+                return True
+            return not all(tensor.numel() and tensor.isfinite().all() for tensor in tensors)
+    return False
