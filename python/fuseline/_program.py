@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fuseline import passes
-from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, load
+from fuseline import _profile, passes
+from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, Profile, load
+from fuseline._profile import Report
 
 if TYPE_CHECKING:
     from fuseline._capture import Source
@@ -49,17 +50,17 @@ def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class Program(Dispatcher):
     """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
 
-    def __init__(self, source: object, threads: int | None, strict: bool) -> None:
+    def __init__(self, source: object, threads: int | None, strict: bool, exact: bool) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
         if isinstance(source, str | os.PathLike):
             source = load(source)
-        self._threads, self._strict = threads, strict
+        self._threads, self._strict, self._exact = threads, strict, exact
         self._fallbacks: set[str] = set()
         self._last_regions: Regions | None = None
         self._compiled: list[Compiled] = []
         if isinstance(source, Graph):
-            self._compiled.append(Compiled(source, threads))
+            self._compiled.append(Compiled(source, threads, exact=exact))
             self._names = [value.name for value in source.inputs]
         else:
             self._source = _as_source(source)
@@ -95,6 +96,14 @@ class Program(Dispatcher):
             arena_bytes=sum(stats.arena_bytes for stats in last),
         )
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel of this call. It changes neither the arguments nor any state."""
+        return _profile.profile(self._prepare(args, kwargs), args, kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """A web page with the profile of this call, its fused groups, and what each pass did."""
+        return _profile.explain(self._prepare(args, kwargs), args, kwargs)
+
     # The dispatcher calls the rest.
 
     def _order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -115,12 +124,14 @@ class Program(Dispatcher):
     ) -> tuple[Compiled | None, Callable[..., Any] | None]:
         capture = self._source.capture(args, kwargs, keep_identity=True)
         if self._strict or all(node.meta["native"] for node in capture.calls):
-            self._compiled.append(Compiled(capture.graph(), self._threads, shares_state=True))
+            self._compiled.append(
+                Compiled(capture.graph(), self._threads, shares_state=True, exact=self._exact)
+            )
             return self._compiled[-1], None if capture.result.is_plain() else capture.result
 
         from fuseline._regions import Regions
 
-        regions = Regions(capture, lambda graph: Program(graph, self._threads, strict=True))
+        regions = Regions(capture, lambda graph: Program(graph, self._threads, True, self._exact))
         self._compiled += [program._compiled[0] for program in regions.programs]
         if new := [name for name in regions.fallbacks if name not in self._fallbacks]:
             warnings.warn(f"Fuseline runs these in PyTorch: {', '.join(new)}", stacklevel=3)
@@ -130,7 +141,7 @@ class Program(Dispatcher):
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any], runs: bool) -> Any:
             owner._last, owner._last_regions = None, regions
-            return capture.call(regions, args, kwargs) if runs else None
+            return capture.call(regions, args, kwargs) if runs else regions
 
         return None, call
 
@@ -154,9 +165,9 @@ def compile(
     and else at the first call. A module's weights are copied now.
 
     `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
-    `exact` forbids rewrites that change rounding, of which Fuseline has none.
+    `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
     """
-    program = Program(source, threads, strict)
+    program = Program(source, threads, strict, exact)
     if example_inputs is not None:
         program._prepare(*_as_call(example_inputs))
     return program

@@ -81,6 +81,8 @@ Program::Program(const Graph& graph, const Options& options) : state_(std::make_
   state_->threads = options.threads ? *options.threads : runtime::default_thread_count();
   require(state_->threads >= 1, "the number of threads must be at least 1, not {}",
           state_->threads);
+  state_->machine.target.threads = state_->threads;
+  state_->machine.target.exact = options.exact;
   graph.lint();
   require_compilable(graph);
   state_->source = graph.clone();
@@ -122,6 +124,19 @@ Stats Program::stats() const {
   const Executable* last = state_->last;
   return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations,
           state_->compile_seconds};
+}
+
+Profile Program::profile(const std::vector<Datum>& arguments, double seconds) const {
+  return state_->with_plan(arguments, [&](const Executable& executable, const Binding& binding) {
+    return executable.profile(binding, state_->machine, seconds);
+  });
+}
+
+void Program::replay_passes(const std::vector<Datum>& arguments,
+                            const passes::Watcher& watcher) const {
+  const Graph& source = state_->source;
+  const Lowering replayed(source, conform_arguments(source, arguments), state_->machine.target,
+                          watcher);
 }
 
 Program compile(const Graph& graph, const std::vector<Datum>& example_inputs,

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "ops/operator.h"
+#include "passes/origin.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
 
@@ -69,22 +70,21 @@ Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& 
   Node* node = primitives.body().append(primitives.create(primitive.node_kind(), inputs, {type}));
   node->attributes = primitive.attributes();
 
-  // What can fail at run time keeps what the message will need.
+  // What can fail at run time also keeps the arguments, which the message will need.
   const bool has_indices =
       primitive.kind == Kind::kGather || (primitive.kind == Kind::kWrite && inputs.size() > 2);
-  if (has_indices || can_fail(primitive.op, dtype_of(*node->output()))) {
+  const bool may_fail = has_indices || can_fail(primitive.op, dtype_of(*node->output()));
+  if (current_) {
+    const std::string arguments = may_fail ? Arg::tuple(current_inputs_).str() : "";
     node->source = current_->source;
-    node->source.scope = current_->kind + Arg::tuple(current_inputs_).str();
+    node->source.scope = Origin{current_place_, current_->kind + arguments}.str();
   }
   return node;
 }
 
 Value* Decomposer::view(Value* base, const Layout& layout) {
   if (layout == layout_of(*base)) return base;
-  Node* node = primitives.create(kView, {base}, {Type::tensor(dtype_of(*base), layout)});
-  node->attributes.push_back({"offset", layout.offset});
-  if (layout.offset.is_constant()) node->attributes[0].value = Datum(layout.offset.constant_term());
-  return primitives.body().append(node)->output();
+  return primitives.body().append(create_view(primitives, base, layout))->output();
 }
 
 Value* Decomposer::value_of(const Sym& tensor) {
@@ -182,6 +182,7 @@ std::vector<Arg> Decomposer::run(const Graph& graph, const std::vector<Arg>& arg
   define(graph.inputs(), arguments);
   for (const Node* node : graph.nodes()) {
     current_ = node;
+    ++current_place_;
     current_inputs_ = mapped(node->inputs(), read);
     define(node->outputs(), invoke(*this, *node, current_inputs_));
   }

@@ -1,6 +1,10 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
 import os
+import re
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -71,6 +75,24 @@ def check_compiled(graph, *inputs):
     return program
 
 
+def run_python(code, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=environment,
+        check=True,
+        timeout=120,
+        capture_output=True,
+        text=True,
+    ).stdout
+
+
+def command(*words, status=0):
+    done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
 def cases(table):
     """Parametrises a test over the lines of `table`, as the argument `line`."""
     return pytest.mark.parametrize("line", [line.strip() for line in table.strip().splitlines()])
@@ -80,3 +102,12 @@ def function_of(line, names):
     """The expression `line` as a function of `names`."""
     scope = {"torch": torch, "F": torch.nn.functional, "NAN": NAN, "INF": INF}
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
+
+
+def kernels_of(function, *inputs, exact=False):
+    """The schedule of each kernel that a call launches."""
+    with tempfile.TemporaryDirectory() as folder:
+        fuseline.capture(function, inputs).save(f"{folder}/graph.ir")
+        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *["--exact"] * exact]
+        plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)
