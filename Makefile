@@ -31,6 +31,7 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
 	$(PYTHON) bench/graph_passes.py
+	$(PYTHON) bench/minifier.py
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)
