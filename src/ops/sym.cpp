@@ -139,14 +139,6 @@ Sym Sym::drop(const Dims& dims) const {
   return permute(kept);
 }
 
-Sym Sym::without_repeats() const {
-  Sym result = *this;
-  for (int64_t dim = 0; dim < rank(); ++dim) {
-    if (layout_.strides[dim] == 0 && !decide_equal(size(dim), 0)) result = result.narrow(dim, 0, 1);
-  }
-  return result;
-}
-
 Sym Sym::to(DType new_dtype) const {
   if (new_dtype == dtype()) return *this;
   if (literal()) return tracer().literal(literal()->to(new_dtype)).expand(sizes());

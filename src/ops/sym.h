@@ -61,9 +61,6 @@ class Sym {
   /// Without `dims`, of each of which the first element is kept.
   Sym drop(const Dims& dims) const;
 
-  /// With one element of each dimension that has been expanded.
-  Sym without_repeats() const;
-
   // Each of these returns the tensor itself, or a view, if no copy is needed.
   Sym to(DType dtype) const;
   Sym widened() const { return to(computation_dtype(dtype())); }

@@ -175,6 +175,9 @@ Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype);
 /// Copies `value`, broadcast and converted, into `target`, and returns that.
 Sym write(const Sym& target, const Sym& value);
 
+/// `x` with one element of each dimension that has been expanded.
+Sym without_repeats(Sym x);
+
 /// Refuses to write a tensor that has been expanded.
 void require_no_repeats(const Sym& target);
 

@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
+import fuseline
 from fuseline import _core
-from support import INF, NAN, cases, check, function_of, sample
+from support import INF, NAN, assert_same, cases, check, function_of, sample
 
 
 def check_line(line, dtype=torch.float32):
@@ -106,6 +107,37 @@ def test_on_floats(line, dtype):
 """)
 def test_special_values_factories_and_integers(line):
     check_line(line)
+
+
+@cases("""
+    torch.rsub(t, x), torch.rsub(x, t), 2**t, F.logsigmoid(t), torch.ops.aten.lift_fresh_copy(t)
+    t.scatter(1, j, x), t.scatter(1, j, 2), t.scatter_add(1, j, x)
+    m.t().contiguous().t().expand(4, 5, 6).int() * t, v.expand(4, 5, 6).half() < t
+    torch.linspace(INF, 2, 1) + s, e.var(correction=-1), torch.native_dropout(j, 0.5, False)
+    m.clone().expand(3, 5, 6).fill_(2), v.clone().expand(2, 6).zero_()
+    e.t().unsqueeze(0).expand(3, 6, 0).clone().expand(2, 3, 6, 0).neg_()
+""")
+def test_odd_strides_and_values(line):
+    check_line(line)
+
+
+@pytest.mark.parametrize("kind", ["positive", "resolve_conj", "lift_fresh", "detach", "alias"])
+def test_a_result_is_self_where_eager_returns_self(kind):
+    graph = fuseline.parse(
+        f"graph(%x): %y = aten::neg(%x) %z = aten::{kind}(%y) %t = aten::t_(%z) return (%y)"
+    )
+    x = sample(2, 3)
+    getattr(torch.ops.aten, kind)(want := -x).t_()
+    assert_same(fuseline.compile(graph)(x), want)
+
+
+@pytest.mark.parametrize(
+    "call, want",
+    [("prim::max", 6.0), ("prim::min", 1.5)],
+)
+def test_an_int_beside_a_float_becomes_one(call, want):
+    graph = fuseline.parse(f"graph(%a : int, %b : float): %c = {call}(%a, %b) return (%c)")
+    assert repr(fuseline.compile(graph)(6, 1.5)) == repr(want)
 
 
 def test_schemas_are_those_of_aten():

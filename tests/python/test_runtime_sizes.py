@@ -54,6 +54,22 @@ def test_each_kind_of_kernel(line, each_isa):
     assert program.stats.compilations == 1
 
 
+def test_a_derived_size_may_reach_zero():
+    graph = fuseline.capture(lambda x: x.diff(3, 0), sample(5, 2))
+    graph.inputs[0].type = "Float(n, 2)"
+    program = fuseline.compile(graph)
+    for rows in 5, 3, 2, 1:
+        x = sample(rows, 2)
+        assert_same(program(x), x.diff(3, 0))
+
+
+def test_open_sizes_beside_gaps_give_the_strides_of_eager():
+    x = sample(12, 4, 6)[::2]
+    graph = fuseline.capture(lambda x: -x.unflatten(2, (2, -1)), x)
+    graph.inputs[0].type = "Float(a, b, c)"
+    assert_same(fuseline.compile(graph)(x), -x.unflatten(2, (2, -1)))
+
+
 def test_sizes_can_be_computed_with():
     program = fuseline.compile(
         fuseline.parse("""

@@ -38,7 +38,7 @@ Sym copy_into(const Sym& target, const Sym& source) {
 /// Unlike other writes, this takes a tensor whose elements share their memory.
 Sym fill(const Sym& target, const Arg& value) {
   require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
-  return write(target.without_repeats(), checked_cast(target.tracer(), value, target.dtype()));
+  return write(without_repeats(target), checked_cast(target.tracer(), value, target.dtype()));
 }
 
 }  // namespace
@@ -63,6 +63,13 @@ void require_no_partial_overlap(const Sym& target, const Sym& source) {
   require(is_same || !decide_less(a.offset, b.offset + b.numel()) ||
               !decide_less(b.offset, a.offset + a.numel()),
           "an operand shares part of its memory with the written tensor; clone it first");
+}
+
+Sym without_repeats(Sym x) {
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (x.layout().strides[dim] == 0 && !decide_equal(x.size(dim), 0)) x = x.narrow(dim, 0, 1);
+  }
+  return x;
 }
 
 void require_no_repeats(const Sym& target) {

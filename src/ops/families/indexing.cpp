@@ -52,7 +52,7 @@ class Selection {
  private:
   /// The indices may lie in the tensor that is written. The copy stays broadcast where they are.
   static Sym compact_copy(const Sym& index) {
-    const Sym compact = index.without_repeats();
+    const Sym compact = without_repeats(index);
     return compact.copy(index.dtype(), Layout::row_major(compact.sizes())).expand(index.sizes());
   }
 

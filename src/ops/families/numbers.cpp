@@ -147,9 +147,9 @@ void add_numbers(Table& table) {
     return arithmetic<kMul, std::multiplies<>>(tracer, x, int64_t{-1});
   });
   table.add(of_numbers("prim::min", "Scalar"),
-            [](const Arg& a, const Arg& b) { return is_less(b, a) ? chosen(b, a) : chosen(a, b); });
+            [](const Arg& a, const Arg& b) { return is_less(a, b) ? chosen(a, b) : chosen(b, a); });
   table.add(of_numbers("prim::max", "Scalar"),
-            [](const Arg& a, const Arg& b) { return is_less(a, b) ? chosen(b, a) : chosen(a, b); });
+            [](const Arg& a, const Arg& b) { return is_less(b, a) ? chosen(a, b) : chosen(b, a); });
 
   table.add(equality("eq"), is_equal);
   table.add(equality("ne"), [](const Arg& a, const Arg& b) { return !is_equal(a, b); });

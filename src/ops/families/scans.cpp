@@ -34,8 +34,9 @@ Sym diff(const Sym& x, int64_t order, int64_t dim, const std::optional<Sym>& bef
   Sym result = parts.size() > 1 ? cat(parts, dim) : x;
   dim = x.wrap(dim);
   if (order == 0) return x.copy(x.dtype(), preserved_layout(x.layout()));
-  if (result.size(dim) == 0) return result.copy(result.dtype(), Layout::row_major(result.sizes()));
-  for (; order > 0 && result.size(dim) != 0; --order) {
+  if (decide_equal(result.size(dim), 0))
+    return result.copy(result.dtype(), Layout::row_major(result.sizes()));
+  for (; order > 0 && !decide_equal(result.size(dim), 0); --order) {
     const IntExpr length = result.size(dim) - 1;
     const Sym later = result.narrow(dim, 1, length).widened();
     const Sym earlier = result.narrow(dim, 0, length).widened();

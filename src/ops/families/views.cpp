@@ -12,7 +12,7 @@ Shape complete_sizes(Shape sizes, const IntExpr& count) {
   if (open != sizes.end()) *open = 1;
   check_sizes(sizes);
   if (open != sizes.end()) {
-    require(product(sizes) != 0, "the -1 in {} could be any size", to_string(given));
+    require(!decide_equal(product(sizes), 0), "the -1 in {} could be any size", to_string(given));
     *open = floor_div(count, product(sizes));
   }
   require(decide_equal(product(sizes), count), "the sizes {} do not suit {} elements",
@@ -159,9 +159,10 @@ std::vector<Sym> split_with_sizes(const Sym& x, const Shape& lengths, int64_t di
 std::vector<Sym> split_evenly(const Sym& x, const IntExpr& length, int64_t dim,
                               int64_t empty_parts) {
   const IntExpr size = x.size(dim);
-  require(decide_less(size == 0 ? -1 : 0, length), "the size of a part must be positive");
-  const int64_t count = size == 0 ? empty_parts : pin(ceil_div(size, length));
-  Shape lengths(checked_parts(count), size == 0 ? 0 : length);
+  const bool is_empty = decide_equal(size, 0);
+  require(decide_less(is_empty ? -1 : 0, length), "the size of a part must be positive");
+  const int64_t count = is_empty ? empty_parts : pin(ceil_div(size, length));
+  Shape lengths(checked_parts(count), is_empty ? 0 : length);
   lengths.back() = size - lengths[0] * (count - 1);
   return split_with_sizes(x, lengths, dim);
 }
