@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseline
+from fuzz.memory import fenced
 from support import INF, assert_same, cases, check, function_of, kernels_of, sample
-from test_kernels import fenced
 
 
 def weight(*sizes, dtype=torch.float32):

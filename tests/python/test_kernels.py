@@ -1,31 +1,16 @@
 """Generated code against the interpreter, at sizes around the vector widths and the tiles."""
 
-import ctypes
-import mmap
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fuseline
+from fuzz.memory import fenced
 from support import assert_same, cases, check, check_compiled, function_of, sample
 
 pytestmark = pytest.mark.usefixtures("each_isa")
 
 WIDTHS = [1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 100, 2049]
-
-
-def fenced(tensor, at_end):
-    """A copy that ends, or starts, at a page that cannot be touched."""
-    page, size = mmap.PAGESIZE, tensor.numel() * tensor.element_size()
-    inner = -(-size // page) * page
-    memory = mmap.mmap(-1, inner + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for fence in (start, start + page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), page, 0) == 0
-    offset = page + (inner - size if at_end else 0)
-    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-    return flat.view(tensor.shape).copy_(tensor)
 
 
 def shapeless(function, *inputs):
@@ -37,8 +22,8 @@ def shapeless(function, *inputs):
 
 
 def check_fenced(graph, *inputs):
-    program = check_compiled(graph, *(fenced(tensor, True) for tensor in inputs))
-    assert_same(program(*(fenced(tensor, False) for tensor in inputs)), program(*inputs))
+    program = check_compiled(graph, *fenced(inputs, True))
+    assert_same(program(*fenced(inputs, False)), program(*inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int8])

@@ -42,10 +42,10 @@ def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda 
     """Raises a `Fault` at the first difference. Tells `enter` of each stage, in case of a crash."""
     enter("text")
     reread = _check_text(case.graph)
-    # The seed picks the settings, independently of the operator that it picks.
-    settings = hash((case.seed, 1))
-    os.environ["FUSELINE_ISA"] = "avx2" if settings % 2 and _is_x86() else ""
-    program = fuseline.compile(reread, threads=3 if settings % 3 == 0 else 1)
+    settings = Random(f"settings {case.seed}")
+    os.environ["FUSELINE_ISA"] = settings.choice(["", "", "avx2", "avx2", "neon"])
+    program = fuseline.compile(reread, threads=settings.choice([1, 1, 3]))
+    at_end = settings.random() < 0.8
     engines: dict[str, Callable[..., Any]] = {
         "interpreter": lambda *inputs: fuseline.interpret(case.graph, *inputs),
         "compiled": program,
@@ -61,7 +61,7 @@ def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda 
         for name, engine in engines.items():
             enter(name)
             try:
-                outcome = reference.judge(engine, name == "compiled", at_end=settings % 5 > 0)
+                outcome = reference.judge(engine, name == "compiled", at_end)
             except Fault as fault:
                 raise Fault(f"{name}: {fault.kind}", fault.detail) from None
             if name == "compiled":
@@ -70,10 +70,6 @@ def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda 
             enter("text")
             _check_text(program.graph)
             coverage.schemas.update(filter(None, (node._schema() for node in case.graph.nodes)))
-
-
-def _is_x86() -> bool:
-    return os.uname().machine == "x86_64"
 
 
 def _check_text(graph: fuseline.Graph) -> fuseline.Graph:
@@ -95,7 +91,9 @@ class _Observed:
         self.inputs = list(tensors_in(inputs))
         self.outputs = tree_leaves(outputs)
         # Whole storages, so that a write between an input's elements shows.
-        self.values = {f"input {i}": whole_storage(x) for i, x in enumerate(self.inputs) if x.numel()}
+        self.values = {
+            f"input {i}": whole_storage(x) for i, x in enumerate(self.inputs) if x.numel()
+        }
         for index, item in enumerate(self.outputs):
             if isinstance(item, bool | int | float):
                 item = torch.tensor(item, dtype=torch.float64 if type(item) is float else None)
@@ -155,7 +153,7 @@ class _Reference:
         except (fuseline.InvalidProgram, fuseline.ExecutionError) as error:
             if self._refusal:
                 return "calls that both refuse"
-            raise Fault("refuses a valid call", str(error)) from None
+            raise Fault(f"refuses {str(error).partition('(')[0]}", str(error)) from None
         except Exception as error:
             raise Fault(type(error).__name__, str(error)) from None
         if self._refusal:
@@ -203,7 +201,7 @@ class _Reference:
         is_needed = all(value in self._case.graph.outputs for value in refusal.node.outputs)
         if is_compiled and not is_needed:
             return "calls whose error is in unused code"
-        raise Fault("accepts an invalid call", str(refusal))
+        raise Fault(f"accepts an invalid {refusal.node.kind}", str(refusal))
 
     def _judge_values(self, actual: _Observed) -> str:
         for name, spread in self._spreads.items():

@@ -1,4 +1,4 @@
-"""Builds a random graph, one operator at a time, while eager PyTorch runs it and so keeps it valid."""
+"""Builds a random graph, one operator at a time, while eager runs it and so keeps it valid."""
 
 from dataclasses import dataclass
 from random import Random
@@ -191,13 +191,13 @@ class _Builder:
         return self._graph.constant(first)
 
     def _new_tensor(self, term: Term, written: bool) -> Value:
-        if not written and all(len(set(size)) == 1 for size in term.shape):
-            if self._graph.inputs and self._scope.chance(0.25):
-                # In place, since lists of arguments already hold these tensors.
-                for tensor in term.data[1:]:
-                    tensor.set_(term.data[0])
-                self._constant_storages.add(storage_of(term.data[0]))
-                return self._graph.constant(term.data[0])
+        is_fixed = not written and all(len(set(size)) == 1 for size in term.shape)
+        if is_fixed and self._graph.inputs and self._scope.chance(0.25):
+            # In place, since lists of arguments already hold these tensors.
+            for tensor in term.data[1:]:
+                tensor.set_(term.data[0])
+            self._constant_storages.add(storage_of(term.data[0]))
+            return self._graph.constant(term.data[0])
 
         originals = copied(term.data)
         value = self._new_input(originals, self._declared_type(term))

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+Send = Callable[[Any], None]
+
 _CPU_SECONDS = 30
 _WALL_SECONDS = 600  # For a deadlock, which takes no processor time.
 
@@ -19,7 +21,7 @@ class Crash:
     cause: str
 
 
-def isolated(work: Callable[[Callable[[Any], None]], None]) -> Iterator[Any]:
+def isolated(work: Callable[[Send], None]) -> Iterator[Any]:
     """Yields what `work` passes to its argument, and then a `Crash` if it does not finish.
 
     A child that sends nothing for too long has hung.
@@ -42,7 +44,7 @@ def isolated(work: Callable[[Callable[[Any], None]], None]) -> Iterator[Any]:
         yield Crash("hang" if hung else signal.Signals(-status).name)
 
 
-def _serve(work: Callable[[Callable[[Any], None]], None], descriptor: int) -> None:
+def _serve(work: Callable[[Send], None], descriptor: int) -> None:
     status = 1
     try:
         with open(descriptor, "wb") as pipe:

@@ -1,9 +1,9 @@
-"""Copies of a call's arguments that keep their strides and their overlap, perhaps on guard pages."""
+"""Copies of a call's arguments that keep their strides and overlap, perhaps on guard pages."""
 
 import ctypes
 import mmap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -44,13 +44,13 @@ def differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return ((a != b) | (a.signbit() != b.signbit())) & ~(a.isnan() & b.isnan())
 
 
-def copied(arguments: Sequence[Any]) -> list[Any]:
+def copied(arguments: Any) -> Any:
     """A copy in which each storage holds no more than the span of its tensors."""
     return _relocate(arguments, torch.clone)
 
 
-def fenced(arguments: Sequence[Any], at_end: bool) -> list[Any]:
-    """A copy in which each storage ends, or starts, at a page that cannot be touched."""
+def fenced(arguments: Any, at_end: bool) -> Any:
+    """A copy of one or more tensors, each storage ending or starting at a page that faults."""
 
     def place(elements: torch.Tensor) -> torch.Tensor:
         page, size = mmap.PAGESIZE, elements.nbytes
@@ -67,7 +67,7 @@ def fenced(arguments: Sequence[Any], at_end: bool) -> list[Any]:
     return _relocate(arguments, place)
 
 
-def _relocate(arguments: Sequence[Any], place: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+def _relocate(arguments: Any, place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     sharers = defaultdict(list)
     for tensor in tensors_in(arguments):
         if tensor.numel() > 0:
@@ -85,7 +85,7 @@ def _relocate(arguments: Sequence[Any], place: Callable[[torch.Tensor], torch.Te
         flat, start = moved[storage_of(tensor)]
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - start)
 
-    return [map_tensors(move, argument) for argument in arguments]
+    return map_tensors(move, arguments)
 
 
 def _end_of(tensor: torch.Tensor) -> int:

@@ -18,11 +18,43 @@ from fuzz.memory import differs, map_tensors, storage_of, tensors_in
 from fuzz.operators import REFUSALS, Operator
 
 # These only move values, or round as IEEE 754 prescribes. All others are taken to be inexact.
-_EXACT = """
-    abs add cat ceil clone constant_pad_nd copy copysign div fill flip floor full gather index
-    index_select masked_fill mul nan_to_num neg ones pad repeat roll scatter stack sub to_copy tril
-    triu trunc type_as where zero zeros
-""".split()
+_EXACT = [
+    "abs",
+    "add",
+    "cat",
+    "ceil",
+    "clone",
+    "constant_pad_nd",
+    "copy",
+    "copysign",
+    "div",
+    "fill",
+    "flip",
+    "floor",
+    "full",
+    "gather",
+    "index",
+    "index_select",
+    "masked_fill",
+    "mul",
+    "nan_to_num",
+    "neg",
+    "ones",
+    "pad",
+    "repeat",
+    "roll",
+    "scatter",
+    "stack",
+    "sub",
+    "to_copy",
+    "tril",
+    "triu",
+    "trunc",
+    "type_as",
+    "where",
+    "zero",
+    "zeros",
+]
 
 # One operator's relative error: 4 to 8 units in the last place, or one rounding of a 16-bit float.
 _ERROR = {
@@ -116,7 +148,7 @@ class Spread:
         """Which elements of `actual` lie further from eager's than rounding can take them."""
         # The runs are a sample, which may miss the extremes; hence the factor.
         is_near = self._distance_to(actual) <= 2 * self._distance
-        # An integer that moves, or a float that moves by much of its size, has met a step or a pole.
+        # An integer that moves, or a float that moves by much of its size, is at a step or a pole.
         size = self._expected.double().abs().nan_to_num(0, 0).clamp(min=1)
         is_undecided = (self._distance > size / 2) | (not actual.is_floating_point())
         return differs(actual, self._expected) & ~(self._moved & (is_near | is_undecided))

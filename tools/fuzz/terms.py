@@ -81,7 +81,7 @@ class Scope:
 
 
 def draw_symbols(random: Random, calls: int) -> list[Size]:
-    """Sizes that differ between calls. They are above 1 in the first two, and often 0 or 1 later."""
+    """Sizes that differ between calls. They exceed 1 in the first two, and later often do not."""
     larger = [size for size in _SIZES if size > 1]
 
     def draw() -> Size:

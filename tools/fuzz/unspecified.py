@@ -25,6 +25,7 @@ _LIMITS = re.compile(
             "[mM]emory format ?Preserve|preserve memory format",
             # Checks that Fuseline leaves out.
             "p_in >= 0|Cannot input a tensor of|attn_mask should not be set",
+            "self indexing axis dim should be positive",
         ]
     )
 )
@@ -34,13 +35,16 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
     """Calls `operator`, and raises `Unspecified` unless Fuseline must do the same."""
     if _is_accident(operator.stem, operator.named(arguments)):
         raise Unspecified(f"{operator.kind} has no meaning for these arguments")
-    apart = _results_apart(operator, arguments)
+    apart: list[Any] = []
     if operator.takes_numbers and any(isinstance(number, bool) for number in arguments):
         raise Unspecified("TorchScript does no arithmetic on bools")
     try:
+        apart = _results_apart(operator, arguments)
         results = operator(arguments)
     except REFUSALS as error:
-        if isinstance(error, NotImplementedError) or _LIMITS.search(str(error)):
+        is_indexed = any(name in ("index", "indices") for name in operator.named(arguments))
+        is_limit = isinstance(error, NotImplementedError) or _LIMITS.search(str(error))
+        if is_limit or (apart and is_indexed and "memory location" in str(error)):
             raise Unspecified(str(error)) from error
         raise
     if any(size < 0 for tensor in tensors_in(results) for size in tensor.shape):
@@ -95,11 +99,14 @@ def _overlaps(tensor: torch.Tensor) -> bool:
 
 
 def _results_apart(operator: Operator, arguments: list[Any]) -> list[Any]:
-    """If an operand shares the written memory, the results as they would be if it did not."""
+    """Where the order of the writes may matter, the results as they would be if it did not."""
+    if operator.stem == "index_put" and not operator.named(arguments).get("accumulate"):
+        # Of several values for one element, eager keeps the last in the order of memory.
+        return operator(map_tensors(lambda x: x.clone().contiguous(), arguments))
     written = {storage_of(target) for target in _targets(operator, arguments)}
     if sum(storage_of(tensor) in written for tensor in tensors_in(arguments)) <= len(written):
         return []
-    return operator([copied([argument])[0] for argument in arguments])
+    return operator([copied(argument) for argument in arguments])
 
 
 def _converts_out_of_range(operator: Operator, arguments: list[Any], results: list[Any]) -> bool:
