@@ -25,6 +25,7 @@ _WORDS = {
     "padding": "same valid",
     "reduce": "sum prod mean amax amin add multiply",
 }
+_LIST_ITEMS = ([1], [1], [0, 1], [1, 2], [1, 2, 3], [0, 1, 2, 3], [2, 5, 7], [-2, -1, 0, 1, 5])
 _MEMORY_FORMATS = (0, 0, 1, 1, 2, 3)
 
 
@@ -45,6 +46,8 @@ class Guess:
         self._dtype: torch.dtype | None = None
         self._dim: int | None = None
         self._length: int | None = None  # Of the last list of ints.
+        spatial = re.search(r"(\d)d", operator.stem)  # As in `conv2d`.
+        self._spatial = int(spatial[1]) if spatial else None
 
         self.arguments = [
             self._constant(parameter.default_value)
@@ -137,6 +140,8 @@ class Guess:
             rank = max(len(self._first()) + self._chance(0.15), 1)
             self._dim = self._random.randrange(-rank, rank)
             return self._constant(self._dim)
+        if name == "groups" and len(self._first()) > 1 and self._chance(0.8):
+            return Term(list(self._pick([self._first()[1], *[self._scope.fixed(1)] * 2])))
         if known := self._known(int):
             return known
         extent = self._extent()
@@ -147,7 +152,7 @@ class Guess:
 
     def _integers(self, name: str, declared_length: int | None) -> Term:
         rank = len(self._first())
-        if _SIZES.fullmatch(name) and not declared_length:
+        if _SIZES.fullmatch(name) and not (declared_length or self._spatial):
             self._shapes.append(self._sizes())
             return self._list([Term(list(size)) for size in self._shapes[-1]])
 
@@ -157,10 +162,10 @@ class Guess:
             dims = self._random.sample(range(rank), count)
             numbers = [dim - rank * self._chance(0.3) for dim in dims]
         else:
-            usual = declared_length or self._length
+            usual = declared_length or self._spatial or self._length
             lengths += [max(rank - 2, 0), 2 * self._random.randint(1, 3)]
             count = usual if usual and self._chance(0.8) else self._pick(lengths)
-            choices = self._pick([[1], [0, 1], [1, 2], [1, 2, 3], [0, 1, 2, 3], [-2, -1, 0, 1, 5]])
+            choices = self._pick(_LIST_ITEMS)
             numbers = [self._pick(choices) for _ in range(count)]
         self._length = len(numbers)
         return self._constant(numbers)
@@ -204,7 +209,6 @@ class Guess:
         ]
         if not self._operator.is_elementwise:
             columns = self._pick([size, *first[-1:]])
-            window = [scope.fixed(self._pick([1, 2, 3])) for _ in shape[2:]]
             options += [
                 [*shape[:dim], size, *shape[dim + 1 :]],
                 [*shape[:dim], *last[:1], *shape[dim + 1 :]],
@@ -213,11 +217,16 @@ class Guess:
                 [size, shape[-1]],
                 [*shape, size],
                 [shape[dim]],
-                [size, *shape[1:2], *window],
-                [*shape[1:2], scope.fixed(1), *window],
-                [*shape[1:2], size, *window],
             ]
         return self._pick(options)
+
+    def _filter_shape(self) -> Shape:
+        """For a plain, a transposed or a depthwise convolution of the first tensor."""
+        scope, (_, channels, *image) = self._scope, self._first()
+        taps = self._pick([[1], [3], [1, 2, 3]])
+        outputs = scope.draw_size()
+        options = [[outputs, channels]] * 2 + [[channels, outputs], [channels, scope.fixed(1)]]
+        return [*self._pick(options), *(scope.fixed(self._pick(taps)) for _ in image)]
 
     def _tensor(self, name: str) -> Term:
         if name in ("index", "indices", "target") and self._shapes and self._chance(0.9):
@@ -229,10 +238,11 @@ class Guess:
 
         known = [term for term in self._scope.tensors() if dtype in (None, term.dtype)]
         if self._shapes:
-            shape = self._related_shape()
+            is_filter = name == "weight" and len(self._first()) > 2 and self._chance(0.5)
+            shape = self._filter_shape() if is_filter else self._related_shape()
             known = [term for term in known if term.shape == shape and self._chance(0.7)]
         else:
-            shape = self._scope.draw_shape()
+            shape = self._scope.draw_shape(self._spatial and self._spatial + 2)
             known = [] if self._fresh else known[-self._pick([1, 1, 2, 4, 12]) :]
         term = self._pick(known) if known else self._new(shape, dtype or draw_dtype(self._random))
         self._shapes.append(term.shape)

@@ -75,8 +75,8 @@ class Scope:
         sizes = _SMALL_SIZES if small else _LONG_SIZES if self.chance(0.06) else _SIZES
         return self.fixed(self.random.choice(sizes))
 
-    def draw_shape(self) -> Shape:
-        rank = self.random.choice([0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5])
+    def draw_shape(self, rank: int | None = None) -> Shape:
+        rank = rank or self.random.choice([0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5])
         return [self.draw_size(small=self.chance(rank / 7)) for _ in range(rank)]
 
 
