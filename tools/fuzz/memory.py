@@ -29,7 +29,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 def storage_of(tensor: torch.Tensor) -> int:
     """A number that is equal for tensors that share their storage."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def whole_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -44,8 +44,8 @@ class Operator:
         self._keywords = [parameter.name for parameter in self.parameters[self._positional :]]
 
         found: Any = torch._C._get_operation_overload(self.kind, self.schema.overload_name)
-        self._function, _, tags = found or (None, None, ())
-        self._function = _ON_ANY_TYPE.get(self.name, self._function)
+        function, _, tags = found or (None, None, ())
+        self._function: Any = _ON_ANY_TYPE.get(self.name, function)
         self.takes_numbers = all(str(parameter.type) == "number" for parameter in self.parameters)
         self.is_in_pytorch = found is not None
         self.is_elementwise = "elementwise" in traits or torch.Tag.pointwise in tags

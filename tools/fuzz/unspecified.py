@@ -136,8 +136,8 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return given["alpha"] == 0 and not all(
                 tensor.isfinite().all() for tensor in tensors_in(list(given.values()))
             )
-        case "lerp":
-            return not given["self"].is_floating_point()
+        case "lerp" | "dropout":
+            return not next(iter(given.values())).is_floating_point()
         case "cumsum" | "cumprod":
             dtype = ATEN_CODES[given["self"].dtype] if given["dtype"] is None else given["dtype"]
             return bool(given["self"].numel() <= 1 and ATEN_CODES[torch.bool] == dtype)
