@@ -114,6 +114,7 @@ def test_special_values_factories_and_integers(line):
     t.scatter(1, j, x), t.scatter(1, j, 2), t.scatter_add(1, j, x)
     m.t().contiguous().t().expand(4, 5, 6).int() * t, v.expand(4, 5, 6).half() < t
     torch.linspace(INF, 2, 1) + s, e.var(correction=-1), torch.native_dropout(j, 0.5, False)
+    F.conv1d(x, x.mT.contiguous().mT[..., :3]), F.conv_transpose1d(x, x.permute(1, 2, 0))
     m.clone().expand(3, 5, 6).fill_(2), v.clone().expand(2, 6).zero_()
     e.t().unsqueeze(0).expand(3, 6, 0).clone().expand(2, 3, 6, 0).neg_()
 """)

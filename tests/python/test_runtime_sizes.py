@@ -70,6 +70,13 @@ def test_open_sizes_beside_gaps_give_the_strides_of_eager():
     assert_same(fuseline.compile(graph)(x), -x.unflatten(2, (2, -1)))
 
 
+def test_a_view_that_is_the_whole_at_this_size_does_not_overlap_partly():
+    graph = fuseline.capture(lambda x: x.view(5).mul_(x), sample(5))
+    graph.inputs[0].type = "Float(*)"
+    x = sample(5)
+    assert_same(fuseline.compile(graph)(x.clone()), x * x)
+
+
 def test_sizes_can_be_computed_with():
     program = fuseline.compile(
         fuseline.parse("""

@@ -135,6 +135,9 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
   for (const Sym& operand : {x, weight}) {
     if (may_follow && layout.is_row_major()) layout = suggested_layout({operand}, result.sizes());
   }
+  // It takes a line for an image of one row, after making the input row-major.
+  if (x.rank() == 3 && !suggested_layout({weight.unsqueeze(2)}, {2, 2, 2, 2}).is_row_major())
+    layout = Layout::channels_last(result.sizes());
   return result.copy(x.dtype(), layout);
 }
 

@@ -59,7 +59,8 @@ void require_no_partial_overlap(const Sym& target, const Sym& source) {
   if (!target.shares_storage(source) || !a.dense_order() || !b.dense_order() || a.is_empty() ||
       b.is_empty())
     return;
-  const bool is_same = a.offset == b.offset && a.numel() == b.numel() && a.strides == b.strides;
+  const bool is_same = decide_equal(a.offset, b.offset) && decide_equal(a.numel(), b.numel()) &&
+                       decide_equal(a.strides, b.strides);
   require(is_same || !decide_less(a.offset, b.offset + b.numel()) ||
               !decide_less(b.offset, a.offset + a.numel()),
           "an operand shares part of its memory with the written tensor; clone it first");
