@@ -115,10 +115,12 @@ class Disturbance:
         if to == torch.float64 and not operator.is_elementwise:
             # No wider run shows eager's own error here, which grows as a random walk does.
             error *= math.sqrt(max([1, *(operand.numel() for operand in operands)]))
-        if any(operand.isinf().any() for operand in operands):
-            # Whether an infinity leads to a NaN or to its limit depends on the formula.
+        huge = math.sqrt(torch.finfo(torch.promote_types(to, torch.float32)).max)
+        if any((operand.double().abs() > huge).any() for operand in operands):
+            # Whether an overflow leads to a NaN or to a limit depends on the formula and the order.
+            is_open = value.isnan() if operator.is_elementwise else ~(value.abs() <= huge)
             limit = torch.where(self._noise(value) < 0, 0, self._noise(value) * math.inf)
-            value = torch.where(value.isnan(), limit, value)
+            value = torch.where(is_open, limit, value)
         if self._coarsens:
             grid = error.log2().ceil().exp2()
             return (value / grid).round() * grid

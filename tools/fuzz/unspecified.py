@@ -25,7 +25,8 @@ _LIMITS = re.compile(
             "[mM]emory format ?Preserve|preserve memory format",
             # Checks that Fuseline leaves out.
             "p_in >= 0|Cannot input a tensor of|attn_mask should not be set",
-            "self indexing axis dim should be positive",
+            "self indexing axis dim should be positive|Non-empty .D data tensor expected",
+            r"output_size.size\(\) must be",
         ]
     )
 )
@@ -126,6 +127,13 @@ def _converts_out_of_range(operator: Operator, arguments: list[Any], results: li
 
 def _is_accident(stem: str, given: dict[str, Any]) -> bool:
     """Single operators that lack a check, or whose kernels disagree among themselves."""
+    if "conv" in stem:
+        is_transposed = "transpose" in stem or given.get("transposed")
+        if is_transposed and not all(given[name].isfinite().all() for name in ("input", "weight")):
+            return True
+        return given["weight"].numel() == 0 or 0 in given["dilation"]
+    if stem.startswith("adaptive_"):
+        return 0 in given["output_size"] or given["self"].dim() <= len(given["output_size"])
     match stem:
         case "take_along_dim" if given["dim"] is None:
             return not (given["self"].is_contiguous() and given["indices"].is_contiguous())
@@ -143,6 +151,8 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return bool(given["self"].numel() <= 1 and ATEN_CODES[torch.bool] == dtype)
         case "pow" if getattr(given["self"], "dtype", None) == torch.uint8:
             return isinstance(given["exponent"], int) and given["exponent"] < 0
+        case "index_add" if given["self"].dim() > 0:  # It skips the check of its indices.
+            return bool(given["self"].numel() == 0)
         case "logsumexp":
             return not given["dim"]
         case "batch_norm" | "group_norm":
