@@ -32,6 +32,7 @@ bench: build
 	$(PYTHON) bench/race.py fused tiny_pointwise policy_mlp tiny_transformer minilm
 	$(PYTHON) bench/graph_passes.py
 	$(PYTHON) bench/minifier.py
+	$(PYTHON) bench/peak_memory.py minilm resnet18
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)

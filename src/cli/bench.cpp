@@ -2,18 +2,17 @@
 #include <chrono>
 
 #include "cli/commands.h"
-#include "formats/graph_file.h"
 
 namespace fuseline::cli {
 
 std::string compilation_text(const Stats& stats) {
-  return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena",
+  return fmt::format("compiled in {}: {} kernel{}, {} bytes of arena, {} bytes of weights",
                      duration_text(stats.compile_seconds), stats.kernels,
-                     stats.kernels == 1 ? "" : "s", stats.arena_bytes);
+                     stats.kernels == 1 ? "" : "s", stats.arena_bytes, stats.weight_bytes);
 }
 
 int bench(const BenchRequest& request) {
-  const Graph graph = load(request.file);
+  const Graph graph = load_mapped(request);
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
   // First, since calls may write to their arguments.

@@ -7,8 +7,8 @@
 namespace fuseline {
 
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
-                       const codegen::Machine& machine)
-    : lowering_(source, arguments, machine.target),
+                       const codegen::Machine& machine, const Variation& variation)
+    : lowering_(source, arguments, machine.target, variation),
       code_(lowering_.plan, signature().symbols(), machine),
       constants_(
           mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {
@@ -19,6 +19,15 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
   for (size_t index = 0; index < arguments.size(); ++index)
     find_changes(signature().patterns()[index], lowering_.inputs[index], place);
   for (loops::Kernel& kernel : lowering_.plan.kernels) kernel.body = decltype(kernel.body)();
+}
+
+int64_t Executable::weight_bytes() const {
+  std::map<const void*, int64_t> distinct;
+  for (const Tensor& constant : lowering_.plan.constants)
+    distinct[constant.data()] = constant.span() * size_of(constant.dtype());
+  int64_t total = 0;
+  for (const auto& [data, bytes] : distinct) total += bytes;
+  return total;
 }
 
 void Executable::find_changes(const Arg& before, const Arg& after, int& place) {

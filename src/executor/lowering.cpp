@@ -25,15 +25,16 @@ void specialize(Graph& graph, const std::vector<Arg>& patterns) {
 }  // namespace
 
 Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
-                   const loops::Target& target, const passes::Watcher& watcher)
-    : signature(source, arguments, decomposer), optimized(source.clone()) {
+                   const loops::Target& target, const Variation& variation,
+                   const passes::Watcher& watcher)
+    : signature(source, arguments, variation, decomposer), optimized(source.clone()) {
   specialize(optimized, signature.patterns());
   if (watcher) watcher(optimized, {"specialize", true, 0});
   passes::optimize_watched(optimized, watcher);
   require_compilable(optimized);
 
   inputs = mapped(signature.patterns(), [](const Arg& pattern) { return pattern.detached(); });
-const auto run = [&](const char* name, const std::function<bool(Graph&)>& pass) {
+  const auto run = [&](const char* name, const std::function<bool(Graph&)>& pass) {
     return passes::run_watched(name, pass, decomposer.primitives, watcher);
   };
   run("decompose", [&](Graph&) {

@@ -11,7 +11,7 @@ namespace fuseline {
 /// A graph's way down to a plan, for one call and all others of its signature.
 struct Lowering {
   Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target,
-           const passes::Watcher& watcher = {});
+           const Variation& variation = {}, const passes::Watcher& watcher = {});
 
   Decomposer decomposer;  ///< Holds the graph of primitives.
   Signature signature;

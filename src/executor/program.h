@@ -27,14 +27,15 @@ struct Stats {
   int64_t arena_bytes = 0;  ///< For the intermediate results of the last call.
   int64_t compilations = 0;
   double compile_seconds = 0;
+  int64_t weight_bytes = 0;  ///< Of the constants that the last call's kernels take, as packed.
 };
 
 /// Is told of each tensor among the arguments that a call is about to write or reshape, with
 /// the sizes and strides that it should have afterwards. It may throw, to prevent the call.
 using ChangeListener = std::function<void(const Tensor& argument, const Tensor& now)>;
 
-/// A graph that compiles itself for each new signature that it is called with. It may be called
-/// from several threads at once.
+/// A graph that compiles itself for each new signature that it is called with. Sizes and ints
+/// that have varied stay open in later plans. It may be called from several threads at once.
 class Program {
  public:
   /// Takes a copy of `graph`, which shares its weights. Throws `Unsupported` if it cannot compile.
@@ -49,6 +50,9 @@ class Program {
 
   /// Compiles for `arguments` if need be, without running.
   void prepare(const std::vector<Datum>& arguments) const;
+
+  /// Whether there is a plan for `arguments` as they are.
+  bool is_prepared(const std::vector<Datum>& arguments) const;
 
   /// The optimised graph of the last call; before any, the graph as given.
   Graph graph() const;

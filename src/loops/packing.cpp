@@ -5,9 +5,11 @@
 #include <mutex>
 #include <tuple>
 
+#include "loops/tile.h"
 #include "loops/winograd.h"
 #include "runtime/runtime.h"
 #include "support/ranges.h"
+#include "tensor/mapped_file.h"
 
 namespace fuseline::loops {
 namespace {
@@ -17,7 +19,8 @@ constexpr int64_t kStreams = 8;
 
 /// Channels that are transformed together, on the stack.
 constexpr int64_t kChunkChannels = 32;
-constexpr int64_t kMaxWinogradWidth = 64;
+constexpr int64_t kMaxWinogradWidth =
+    int64_t{Tile::kMaxVectors} * kAvx512.vector_bytes / sizeof(float);
 
 constexpr int64_t kLeastTaskElements = 1 << 15;
 
@@ -171,6 +174,7 @@ std::shared_ptr<Packed> make_packed(const Weights& weights, const Packing& packi
     case DType::kInt32: pack_as(int32_t()); break;
     default: size_of(first.dtype()) == 2 ? pack_as(uint16_t()) : pack_as(uint8_t());
   }
+  for (const Tensor& part : weights.parts) release_pages(part);
   return std::make_shared<Packed>(Packed{weights, panels});
 }
 

@@ -78,10 +78,11 @@ enum Promotion : uint16_t {
   kNoBoolOperand = 16,  ///< No operand may be bool.
   kWideScalar = 32,     ///< A lone second operand is not first rounded to a 16-bit float.
   kChecked = 64,        ///< A number that the promoted dtype cannot hold is refused.
-  kAlpha = 128,         ///< The coefficient may be a float only for floats, a bool only for bools.
-  kOneType = 256,    ///< All tensors must have one dtype, but for a coefficient of no dimensions.
-  kRowMajor = 512,   ///< The result is row-major, whatever the operands' strides.
-  kReversed = 1024,  ///< The last operand has the first say in the result's strides.
+  kExponent = 128,      ///< Among integers, the second operand may not be negative.
+  kAlpha = 256,         ///< A float coefficient needs floats, and a bool one bools.
+  kOneType = 512,       ///< The tensors must have one dtype, but for a 0-d coefficient.
+  kRowMajor = 1024,     ///< The result is row-major, whatever the operands' strides.
+  kReversed = 2048,     ///< The last operand has the first say in the result's strides.
 };
 
 constexpr Promotion operator|(Promotion a, Promotion b) {

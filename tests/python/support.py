@@ -1,5 +1,6 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
+import math
 import os
 import re
 import subprocess
@@ -28,6 +29,18 @@ TOLERANCES = {
     torch.float32: (1e-5, 1e-5),
     torch.float64: (1e-12, 1e-12),
 }
+
+
+def run_python(code, *arguments, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        env=environment,
+        check=True,
+        timeout=120,
+        capture_output=True,
+        text=True,
+    ).stdout
 
 
 def sample(*sizes, dtype=torch.float32):
@@ -75,18 +88,6 @@ def check_compiled(graph, *inputs):
     return program
 
 
-def run_python(code, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env=environment,
-        check=True,
-        timeout=120,
-        capture_output=True,
-        text=True,
-    ).stdout
-
-
 def command(*words, status=0):
     done = subprocess.run([COMMAND, *map(str, words)], capture_output=True, text=True, timeout=120)
     assert done.returncode == status, done.stderr
@@ -100,14 +101,19 @@ def cases(table):
 
 def function_of(line, names):
     """The expression `line` as a function of `names`."""
-    scope = {"torch": torch, "F": torch.nn.functional, "NAN": NAN, "INF": INF}
+    scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
+
+
+def plan_of(graph, *flags):
+    """The text of the graph's plan."""
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(f"{folder}/graph.ir")
+        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *flags]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def kernels_of(function, *inputs, exact=False):
     """The schedule of each kernel that a call launches."""
-    with tempfile.TemporaryDirectory() as folder:
-        fuseline.capture(function, inputs).save(f"{folder}/graph.ir")
-        command = [COMMAND, "opt", f"{folder}/graph.ir", "--stage", "plan", *["--exact"] * exact]
-        plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    plan = plan_of(fuseline.capture(function, inputs), *["--exact"] * exact)
     return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)

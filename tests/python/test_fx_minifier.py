@@ -195,7 +195,7 @@ def test_rounding_is_no_failure():
 def test_random_numbers_and_gradients():
     x = sample(9).requires_grad_()
     noisy = torch.fx.symbolic_trace(lambda x: torch.rand_like(x))
-    assert not differs_from_eager(lambda module, inputs: lambda x: 1 - module(x))(noisy, [x])
+    assert not differs_from_eager(lambda module, inputs: lambda x: 1 - module(x)[0])(noisy, [x])
     doubled = torch.fx.symbolic_trace(lambda x: x * 2)
     assert differs_from_eager(lambda module, inputs: lambda x: x + x.detach())(doubled, [x])
     assert not differs_from_eager("aot_eager")(doubled, [x])
@@ -229,3 +229,13 @@ def test_wrapper_minifies_an_error_on_symbolic_sizes(tmp_path, monkeypatch):
         backend = minifying_backend(refusing, tmp_path, shrink=False)
         torch.compile(chain, backend=backend, dynamic=True)(sample(4, 5))
     assert targets(raised.value.module) == ["softmax"]
+
+
+def test_test_may_call_torch_compile():
+    def fails(module, inputs):
+        compiled = torch.compile(module, backend=wrong_backend, fullgraph=True)
+        return not compiled(*inputs).equal(module(*inputs))
+
+    assert targets(reduced(lambda x: x.exp().sin().neg(), [sample(3)], fails)[0]) == [
+        aten.sin.default
+    ]

@@ -101,6 +101,8 @@ def test_test_that_cannot_travel():
 
 def test_ctrl_c_loses_nothing_and_leaves_no_worker(path, folder, tmp_path):
     source = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 def fails(graph, inputs, mark=sys.argv[3]):
     if str(graph).count("aten::") < 6:
         open(mark + "~", "w").write(str(os.getpid()))
@@ -186,7 +188,8 @@ def test_inputs_survive_files_and_scripts(tmp_path):
     tensors += [sample(3, dtype=dtype) for dtype in DTYPES] + [torch.tensor([torch.nan, -0.0])]
     others = [3, -2.5, True, None, "é\n", [1, 2], [], (4, None), [None, 5]]
     graph = fuseline.Graph()
-    for kind in "Tensor[] int float bool Tensor? str int[] int[] Any int?[]".split():
+    numbers = ["int", "float", "bool"]
+    for kind in ["Tensor[]", *numbers, "Tensor?", "str", "int[]", "int[]", "Any", "int?[]"]:
         graph.add_input("x", kind)
 
     ir, stored = Case(graph, (tensors, *others)).save(tmp_path)

@@ -149,8 +149,6 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
         case "cumsum" | "cumprod":
             dtype = ATEN_CODES[given["self"].dtype] if given["dtype"] is None else given["dtype"]
             return bool(given["self"].numel() <= 1 and ATEN_CODES[torch.bool] == dtype)
-        case "pow" if getattr(given["self"], "dtype", None) == torch.uint8:
-            return isinstance(given["exponent"], int) and given["exponent"] < 0
         case "index_add" if given["self"].dim() > 0:  # It skips the check of its indices.
             return bool(given["self"].numel() == 0)
         case "logsumexp":

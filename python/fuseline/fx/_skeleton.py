@@ -3,20 +3,51 @@
 Unlike `FxGraph`, it finds a node's origin by name, so any copy that the search makes can be read.
 """
 
-import copy
-from collections.abc import Callable, Iterator
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fuseline._core import Graph, Value
+
+# A node's name, or the numbers that have taken its place.
+Operand = Any
 
 # What a node's metadata says of its result.
 _DESCRIPTIONS = ("val", "example_value", "tensor_meta")
 
 
-def _whole_numbers(node: fx.Node) -> list[int]:
-    found: list[int] = []
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Thousands of new nodes would set off walks of the whole heap, which take longer than they."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _GeneratedOnUse:
+    def __get__(self, module: Any, owner: type) -> Any:
+        if module is None:
+            return self
+        module.real_recompile()
+        return module.forward
+
+
+class _LazyModule(_LazyGraphModule):
+    """Generates its code when `forward` is looked up. At the call, Dynamo would trace that work."""
+
+    forward = _lazy_forward = _GeneratedOnUse()
+
+
+def _whole_numbers(node: fx.Node) -> list[Any]:
+    found: list[Any] = []
     fx.node.map_aggregate(
         (node.args, node.kwargs), lambda leaf: found.append(leaf) if _is_whole(leaf) else None
     )
@@ -37,6 +68,7 @@ def _output_form(module: fx.GraphModule) -> Any:
 class Skeleton:
     """Each call takes the nodes among its arguments, and `with_sizes`, a list of their ints."""
 
+    @without_collection()
     def __init__(self, module: fx.GraphModule, with_sizes: bool) -> None:
         self.module = module
         self.graph = Graph()
@@ -58,16 +90,17 @@ class Skeleton:
         for node in self._outputs:
             self.graph.add_output(values[node])
 
-    def calls(self, graph: Graph) -> Iterator[tuple[fx.Node, list[Value]]]:
+    def calls(self, graph: Graph) -> Iterator[tuple[fx.Node, list[Operand]]]:
         """The origin and the operands of each call in a copy of the skeleton."""
         for node in graph.nodes:
             if node.kind == "fx::call":
-                yield self.origins[node.outputs[0].name], node.inputs
+                operands = [value.name or value._constant() for value in node.inputs]
+                yield self.origins[node.outputs[0].name], operands
 
     @staticmethod
-    def arguments(origin: fx.Node, operands: list[Value], read: Callable[[str], Any]) -> Any:
-        """The call's `args` and `kwargs`, where `read` gives what stands for a value's name."""
-        given = [read(value.name) if value.name else value._constant() for value in operands]
+    def arguments(origin: fx.Node, operands: list[Operand], values: Mapping[str, Any]) -> Any:
+        """The call's `args` and `kwargs`, where `values` has what stands for each name."""
+        given = [values[operand] if type(operand) is str else operand for operand in operands]
         sources = dict(zip(origin.all_input_nodes, given, strict=False))
         arguments = origin.args, origin.kwargs
         if len(given) > len(sources):
@@ -77,15 +110,21 @@ class Skeleton:
             )
         return fx.node.map_arg(arguments, sources.__getitem__)
 
-    def export(self, graph: Graph, is_resized: bool) -> fx.GraphModule:
-        """A module that shares the first one's parameters and submodules."""
+    @without_collection()
+    def export(self, graph: Graph, is_resized: bool, is_lazy: bool) -> fx.GraphModule:
+        """A module that shares the first one's parameters and submodules.
+
+        Generating its code is most of the work, so a lazy one waits until that is needed.
+        """
         made = fx.Graph()
         nodes: dict[str, fx.Node] = {}
         stale: set[str] = set()  # The nodes whose results may not be what they were.
 
         def add(origin: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> None:
-            node = made.create_node(op, target, args, kwargs, origin.name, origin.type)
-            node.meta = copy.copy(origin.meta)
+            # Given here, the arguments would be searched slowly for symbolic numbers.
+            node = made.create_node(op, target, name=origin.name, type_expr=origin.type)
+            node._update_args_kwargs(args, kwargs)
+            node.meta = origin.meta.copy()
             for key in _DESCRIPTIONS if is_resized or origin.name in stale else ():
                 node.meta.pop(key, None)
             nodes[origin.name] = node
@@ -95,17 +134,17 @@ class Skeleton:
             target = str(origin.target).lstrip("*") if origin.op == "placeholder" else origin.name
             add(origin, "placeholder", target, (), {})
         for origin, operands in self.calls(graph):
-            pairs = zip((value.name for value in operands), origin.all_input_nodes, strict=False)
-            if any(name in stale or name not in ("", source.name) for name, source in pairs):
-                stale.add(origin.name)
-            arguments = self.arguments(origin, operands, nodes.__getitem__)
+            for operand, source in zip(operands, origin.all_input_nodes, strict=False):
+                if type(operand) is str and (operand != source.name or operand in stale):
+                    stale.add(origin.name)
+            arguments = self.arguments(origin, operands, nodes)
             add(origin, origin.op, origin.target, *arguments)
 
         outputs = [
             nodes[value.name] if value.name else value._constant() for value in graph.outputs
         ]
         made.output(self._result(outputs, [value.name for value in graph.outputs]))
-        return fx.GraphModule(self.module, made)
+        return (_LazyModule if is_lazy else fx.GraphModule)(self.module, made)
 
     def _result(self, outputs: list[Any], names: list[str]) -> Any:
         """A test expects the form that the module's result had, so that stays where it can."""
