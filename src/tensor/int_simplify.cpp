@@ -10,6 +10,11 @@
 namespace fuseline {
 namespace {
 
+/// `std::gcd` cannot negate the lowest number, so half of that stands in for it.
+int64_t common_divisor(int64_t a, int64_t b) {
+  return std::gcd(a == INT64_MIN ? a / 2 : a, b == INT64_MIN ? b / 2 : b);
+}
+
 using Term = IntExpr::Term;
 
 int64_t divide_down(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
@@ -83,9 +88,9 @@ Split divide(const IntExpr& a, const IntExpr& b) {
 
   // (g * high + low) / (g * c) is high / c when 0 <= low < g.
   int64_t content = b.constant_term();
-  for (const Term& term : b.terms()) content = std::gcd(content, term.coefficient);
+  for (const Term& term : b.terms()) content = common_divisor(content, term.coefficient);
   for (const Term& term : rest.terms()) {
-    const int64_t common = std::gcd(term.coefficient, content);
+    const int64_t common = common_divisor(term.coefficient, content);
     if (common == 1) continue;
     const auto [high, low] = split_multiples(rest, common);
     if (!is_below(low, common)) continue;

@@ -93,6 +93,12 @@ TEST(Text, TheLowestNumberInASizeIsReadBack) {
   EXPECT_EQ(parse(text).str(), text);
 }
 
+TEST(Text, TheLowestNumberCanBeDivided) {
+  const std::string text =
+      parse("graph(): = a::b[c=size(div(-9223372036854775808*n, 3*m))]() return ()").str();
+  EXPECT_EQ(parse(text).str(), text);
+}
+
 TEST(Text, AConstantKeepsItsValuesUnderAnyDeclaredStrides) {
   for (const std::string stride : {"0", "3", "-1", "n", "99999999999"}) {
     const Graph graph = parse("graph(): %c : Float(2, strides=[" + stride +
