@@ -26,7 +26,7 @@ _LIMITS = re.compile(
             # Checks that Fuseline leaves out.
             "p_in >= 0|Cannot input a tensor of|attn_mask should not be set",
             "self indexing axis dim should be positive|Non-empty .D data tensor expected",
-            r"output_size.size\(\) must be",
+            r"output_size.size\(\) must be|with optional 0 dim batch size",
         ]
     )
 )
