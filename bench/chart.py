@@ -16,7 +16,9 @@ def read_groups(text: str) -> list[list[tuple[str, float]]]:
     """The name and the lead in each row, for each table that has a column of leads."""
     groups = []
     for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
-        header, _, *rows = ([cell.strip(" `") for cell in row.split("|")] for row in table.splitlines())
+        header, _, *rows = (
+            [cell.strip(" `") for cell in row.split("|")] for row in table.splitlines()
+        )
         titles = [title.lower() for title in header]
         if "lead" in titles:
             groups.append([(row[1], float(row[titles.index("lead")].rstrip("x"))) for row in rows])

@@ -17,6 +17,7 @@ class Setup:
     threads: int
     scratch: str
     compile_seconds: float = 0.0  # Fuseline's own share, which its engine fills in.
+    onnx_path: str = ""  # Once the module has been exported.
 
 
 def eager(setup: Setup) -> Call:
@@ -43,10 +44,12 @@ def inductor(setup: Setup) -> Call:
 
 
 def onnx_file(setup: Setup) -> str:
-    path = f"{setup.scratch}/model.onnx"
-    with contextlib.redirect_stdout(io.StringIO()):
-        torch.onnx.export(setup.module, setup.inputs, path, dynamo=True)
-    return path
+    if not setup.onnx_path:
+        path = f"{setup.scratch}/model.onnx"
+        with contextlib.redirect_stdout(io.StringIO()):
+            torch.onnx.export(setup.module, setup.inputs, path, dynamo=True)
+        setup.onnx_path = path
+    return setup.onnx_path
 
 
 def onnxruntime(setup: Setup) -> Call:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseline
-from support import INF, assert_same, cases, check, function_of, kernels_of, plan_of, sample
-from test_kernels import fenced
+from fuzz.memory import fenced
+from support import INF, NAN, assert_same, cases, check, function_of, kernels_of, plan_of, sample
 
 
 def weight(*sizes, dtype=torch.float32):
@@ -93,6 +93,13 @@ def test_forms(line):
     body = function_of(line, "xw")
     check(lambda x: body(x, w), sample(2, 10, 5, 7))
     check(body, sample(2, 10, 5, 7), w)
+
+
+@pytest.mark.parametrize("stride, dilation", [(2, 1), (3, 2), (4, 6), (5, 1)])
+def test_a_nan_reaches_only_the_transposed_outputs_that_it_meets(stride, dilation):
+    x, w = sample(1, 9, 6, 5), weight(9, 4, 3, 4)
+    x[0, 2, 3, 1] = NAN
+    check(lambda x: F.conv_transpose2d(x, w, stride=stride, dilation=dilation, padding=1), x)
 
 
 @cases("""

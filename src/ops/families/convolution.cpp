@@ -1,104 +1,15 @@
-#include "ops/table.h"
+#include "ops/families/convolution.h"
 
 namespace fuseline::ops {
 namespace {
 
 using OptionalSym = std::optional<Sym>;
 
-/// An operator's arguments. A transposed convolution cuts the padding off its result.
-struct Geometry : Primitive::Window {
-  int64_t groups;
-};
-
-Sym convolve(const Sym& x, const Sym& weight, const Primitive::Window& window) {
-  const Shape sizes = window.result_sizes(x.sizes(), weight.sizes());
-  for (int64_t dim = 2; dim < x.rank(); ++dim)
-    require(decide_less(0, sizes[dim]), "the kernel is larger than the padded input");
-  const DType dtype = computation_dtype(x.dtype());
-  const Layout layout = Layout::row_major(sizes);
-  if (layout.is_empty()) return x.like(0).copy(dtype, layout);
-  return x.tracer().emit({.kind = Primitive::Kind::kConvolution, .window = window},
-                         {x.widened(), weight}, dtype, layout);
-}
-
 Sym forward(const Sym& x, const Sym& weight, const Geometry& geometry) {
   require(pin(weight.size(0)) % geometry.groups == 0 &&
               decide_equal(x.size(1), weight.size(1) * geometry.groups),
           "the weight does not suit {} channels in {} groups", x.size(1).str(), geometry.groups);
   return convolve(x, weight, geometry);
-}
-
-/// `x` with `dim` as two dimensions, of which the second has the size `inner`.
-Sym split(const Sym& x, int64_t dim, const IntExpr& inner) {
-  Layout layout = x.unsqueeze(dim).layout();
-  layout.sizes[dim] = floor_div(x.size(dim), inner);
-  layout.sizes[dim + 1] = inner;
-  layout.strides[dim] = inner * x.layout().strides[dim];
-  return x.view(layout);
-}
-
-/// The taps along `dim`, with zeros between them in place of a dilation.
-Sym spread(const Sym& weight, int64_t dim, int64_t dilation) {
-  Shape sizes = weight.sizes();
-  sizes[dim] *= dilation;
-  return padded(weight.unsqueeze(dim + 1), dim + 1, 0, dilation - 1, weight.like(0))
-      .reshape(sizes)
-      .narrow(dim, 0, sizes[dim] - dilation + 1);
-}
-
-/// The outputs whose positions leave one remainder by the stride meet the same taps. So each such
-/// phase is a channel of an ordinary convolution, whose results are then interleaved.
-Sym transposed(const Sym& x, const Sym& weight, const Geometry& geometry) {
-  require(pin(weight.size(0)) % geometry.groups == 0 && decide_equal(x.size(1), weight.size(0)),
-          "the weight does not suit {} channels in {} groups", x.size(1).str(), geometry.groups);
-  const int64_t count = x.rank() - 2;
-  Primitive::Window window{Dims(count, 1), {}, {}, geometry.dilations};
-  Shape lengths;
-  Shape steps;
-  Sym taps = split(weight, 0, floor_div(weight.size(0), geometry.groups));
-  for (int64_t dim = 0; dim < count; ++dim) {
-    const int64_t stride = geometry.strides[dim];
-    const int64_t place = 3 + 2 * dim;
-    lengths.push_back((x.size(dim + 2) - 1) * stride +
-                      (weight.size(dim + 2) - 1) * geometry.dilations[dim] + 1 -
-                      geometry.before[dim] - geometry.after[dim]);
-    require(decide_less(0, lengths.back()), "the padding leaves no output");
-    steps.push_back(ceil_div(lengths.back() + geometry.before[dim], stride));
-
-    if (stride > 1) taps = spread(taps, place, std::exchange(window.dilations[dim], 1));
-    taps = padded(taps, place, 0, floor_mod(-taps.size(place), stride), taps.like(0));
-    taps = reversed(split(taps, place, stride), place);
-    window.before.push_back((pin(taps.size(place)) - 1) * window.dilations[dim]);
-    window.after.push_back(pin(steps.back() - x.size(dim + 2)));
-  }
-
-  // From [group, input, output, tap, phase, ...] to [group, output, phase..., input, tap...].
-  Dims order{0, 2};
-  Shape sizes{weight.size(1) * geometry.groups, taps.size(1)};
-  Shape phased{x.size(0), sizes[0]};
-  for (int64_t dim = 0; dim < count; ++dim) {
-    order.push_back(4 + 2 * dim);
-    sizes[0] *= geometry.strides[dim];
-    phased.emplace_back(geometry.strides[dim]);
-  }
-  order.push_back(1);
-  Dims interleaved{0, 1};
-  Shape full{phased[0], phased[1]};
-  for (int64_t dim = 0; dim < count; ++dim) {
-    order.push_back(3 + 2 * dim);
-    sizes.push_back(taps.size(order.back()));
-    append(interleaved, Dims{2 + count + dim, 2 + dim});
-    full.push_back(steps[dim] * geometry.strides[dim]);
-  }
-  append(phased, steps);
-
-  Sym result = convolve(x, taps.permute(order).contiguous().reshape(sizes), window)
-                   .reshape(phased)
-                   .permute(interleaved)
-                   .reshape(full);
-  for (int64_t dim = 0; dim < count; ++dim)
-    result = result.narrow(dim + 2, geometry.before[dim], lengths[dim]);
-  return result;
 }
 
 /// `x` with constant sizes from `first` up to `last`.
@@ -119,7 +30,7 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
   require(!weight.layout().is_empty(), "the weight must not be empty");
   require(decide_equal(x.size(0), 0) || !x.layout().is_empty(), "only the batch may be empty");
 
-  Sym result = (is_transposed ? transposed : forward)(
+  Sym result = (is_transposed ? convolve_transposed : forward)(
       with_pinned_sizes(x, 1, 2), with_pinned_sizes(weight, 0, weight.rank()), geometry);
   if (bias) {
     require(decide_equal(bias->sizes(), {result.size(1)}),
@@ -135,6 +46,9 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
   for (const Sym& operand : {x, weight}) {
     if (may_follow && layout.is_row_major()) layout = suggested_layout({operand}, result.sizes());
   }
+  // It takes a line for an image of one row, after making the input row-major.
+  if (x.rank() == 3 && !suggested_layout({weight.unsqueeze(2)}, {2, 2, 2, 2}).is_row_major())
+    layout = Layout::channels_last(result.sizes());
   return result.copy(x.dtype(), layout);
 }
 
@@ -215,6 +129,17 @@ void add_for_dimensions(Table& table) {
 }
 
 }  // namespace
+
+Sym convolve(const Sym& x, const Sym& weight, const Primitive::Window& window) {
+  const Shape sizes = window.result_sizes(x.sizes(), weight.sizes());
+  for (int64_t dim = 2; dim < x.rank(); ++dim)
+    require(decide_less(0, sizes[dim]), "the kernel is larger than the padded input");
+  const DType dtype = computation_dtype(x.dtype());
+  const Layout layout = Layout::row_major(sizes);
+  if (layout.is_empty()) return x.like(0).copy(dtype, layout);
+  return x.tracer().emit({.kind = Primitive::Kind::kConvolution, .window = window},
+                         {x.widened(), weight}, dtype, layout);
+}
 
 Dims per_dimension(const Dims& given, int64_t count, std::string_view what, int64_t least) {
   require(given.size() == 1 || std::ssize(given) == count, "the {} needs 1 or {} numbers", what,

@@ -63,6 +63,12 @@ bool is_equal(const Arg& a, const Arg& b) {
   return a.number().real() == b.number().real();
 }
 
+/// The result of `min` or `max`, which is a float if the `other` is one.
+Arg chosen(const Arg& number, const Arg& other) {
+  if (number.is<Real>()) return number;
+  return other.is<Real>() ? Arg(number.number().real()) : Arg(number.integer());
+}
+
 bool is_at_most(const Arg& a, const Arg& b) {
   if (are_integers(a, b) || exact_order(a, b)) return !is_less(b, a);
   return a.number().real() <= b.number().real();
@@ -72,7 +78,7 @@ template <bool greatest>
 Arg extreme(const Arg& a, const Arg& b) {
   if (a.is<IntExpr>() && b.is<IntExpr>() && !(a.is_constant() && b.is_constant()))
     return greatest ? max(a.integer(), b.integer()) : min(a.integer(), b.integer());
-  return (greatest ? is_less(a, b) : is_less(b, a)) ? b : a;
+  return (greatest ? is_less(b, a) : is_less(a, b)) ? chosen(a, b) : chosen(b, a);
 }
 
 Scalar value_of(const Arg& x) {

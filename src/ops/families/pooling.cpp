@@ -237,11 +237,16 @@ void add_for_dimensions(Table& table) {
              (count > 1 ? ", int? divisor_override=None" : "") + ") -> Tensor"),
       average_pool<count>);
 
-  const std::string adaptive = "_pool{0}d(Tensor self, SymInt[{0}] output_size) -> ";
-  table.add(schema("aten::adaptive_avg" + adaptive + "Tensor"), adaptive_average_pool<count>);
-  if (count > 1)
-    table.add(schema("aten::_adaptive_avg" + adaptive + "Tensor"), adaptive_average_pool<count>);
-  table.add(schema("aten::adaptive_max" + adaptive + "(Tensor, Tensor)"), adaptive_max_pool<count>);
+  const auto adaptive = [&](const std::string& name, const std::string& size,
+                            const std::string& results) {
+    return schema("aten::" + name + "_pool{0}d(Tensor self, " + size + "[{0}] output_size) -> " +
+                  results);
+  };
+  table.add(count == 1 ? adaptive("adaptive_avg", "int", "Tensor")
+                       : adaptive("adaptive_avg", "SymInt", "Tensor") +
+                             adaptive("_adaptive_avg", "SymInt", "Tensor"),
+            adaptive_average_pool<count>);
+  table.add(adaptive("adaptive_max", "int", "(Tensor, Tensor)"), adaptive_max_pool<count>);
 }
 
 }  // namespace

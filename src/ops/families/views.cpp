@@ -13,7 +13,7 @@ Shape complete_sizes(Shape sizes, const IntExpr& count) {
   if (open != sizes.end()) *open = 1;
   check_sizes(sizes);
   if (open != sizes.end()) {
-    require(product(sizes) != 0, "the -1 in {} could be any size", to_string(given));
+    require(!decide_equal(product(sizes), 0), "the -1 in {} could be any size", to_string(given));
     *open = floor_div(count, product(sizes));
   }
   require(decide_equal(product(sizes), count), "the sizes {} do not suit {} elements",
@@ -42,11 +42,13 @@ Shape spliced(const Sym& x, int64_t first, int64_t last, const Shape& middle) {
   return sizes;
 }
 
-Sym flatten(const Sym& x, int64_t first, int64_t last) {
+Arg flatten(const Arg& self, int64_t first, int64_t last) {
+  const Sym& x = self.tensor();
   first = x.wrap(first);
   last = x.wrap(last);
   require(first <= last, "the start dimension comes after the end dimension");
   if (x.rank() == 0) return x.unsqueeze(0);
+  if (first == last) return self;
   const IntExpr count = product({x.sizes().begin() + first, x.sizes().begin() + last + 1});
   return x.reshape(spliced(x, first, last, {count}));
 }
@@ -159,9 +161,10 @@ std::vector<Sym> split_with_sizes(const Sym& x, const Shape& lengths, int64_t di
 std::vector<Sym> split_evenly(const Sym& x, const IntExpr& length, int64_t dim,
                               int64_t empty_parts) {
   const IntExpr size = x.size(dim);
-  require(decide_less(size == 0 ? -1 : 0, length), "the size of a part must be positive");
-  const int64_t count = size == 0 ? empty_parts : pin(ceil_div(size, length));
-  Shape lengths(checked_parts(count), size == 0 ? 0 : length);
+  const bool is_empty = decide_equal(size, 0);
+  require(decide_less(is_empty ? -1 : 0, length), "the size of a part must be positive");
+  const int64_t count = is_empty ? empty_parts : pin(ceil_div(size, length));
+  Shape lengths(checked_parts(count), is_empty ? 0 : length);
   lengths.back() = size - lengths[0] * (count - 1);
   return split_with_sizes(x, lengths, dim);
 }
@@ -292,15 +295,23 @@ void add_slicing(Table& table) {
 }  // namespace
 
 void add_views(Table& table) {
-  table.add(for_each_name("alias detach lift_fresh positive resolve_conj resolve_neg",
-                          "aten::{0}(Tensor(a) self) -> Tensor(a)"),
-            [](const Sym& x) { return x; });
+  // The first give a new object, and the others `self`, which `t_` and its kin would show.
+  constexpr std::string_view kIdentity = "aten::{0}(Tensor(a) self) -> Tensor(a)";
+  table.add(for_each_name("alias detach", kIdentity), [](const Sym& x) { return x; });
+  table.add(for_each_name("lift_fresh resolve_conj resolve_neg", kIdentity),
+            [](const Arg& x) { return x; });
+  table.add(for_each_name("positive", kIdentity), [](const Arg& x) {
+    require(x.tensor().dtype() != DType::kBool, "it is not defined for bool");
+    return x;
+  });
   table.add(
       "aten::broadcast_tensors(Tensor[] tensors) -> Tensor[]",
-      [](const std::vector<Sym>& tensors) {
+      [](const Arg& list) {
         Shape sizes;
-        for (const Sym& tensor : tensors) sizes = broadcast_sizes(sizes, tensor.sizes());
-        return mapped(tensors, [&](const Sym& tensor) { return tensor.expand(sizes); });
+        for (const Arg& x : list.items()) sizes = broadcast_sizes(sizes, x.tensor().sizes());
+        return Arg::list(mapped(list.items(), [&](const Arg& x) {
+          return x.tensor().sizes() == sizes ? x : Arg(x.tensor().expand(sizes));
+        }));
       },
       kMayAlias);
   add_reshaping(table);

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ops/table.h"
+
+namespace fuseline::ops {
+
+/// An operator's arguments. A transposed convolution cuts the padding off its result.
+struct Geometry : Primitive::Window {
+  int64_t groups;
+};
+
+/// The primitive, with a row-major result in the dtype of the computation. The batch may be empty.
+Sym convolve(const Sym& x, const Sym& weight, const Primitive::Window& window);
+
+/// `weight` is `[channels, filters of a group, taps...]`. The result may be a view.
+Sym convolve_transposed(const Sym& x, const Sym& weight, const Geometry& geometry);
+
+}  // namespace fuseline::ops

@@ -1,0 +1,140 @@
+#include <numeric>
+
+#include "ops/families/convolution.h"
+
+namespace fuseline::ops {
+namespace {
+
+/// The outputs of a transposed convolution whose positions leave one remainder by the stride, their
+/// phase, meet the same taps. So each phase is a channel of an ordinary convolution.
+class Transposition {
+ public:
+  Transposition(const Sym& x, const Sym& weight, const Geometry& geometry)
+      : x_(x), weight_(weight), geometry_(geometry), count_(x.rank() - 2) {
+    require(pin(weight.size(0)) % geometry.groups == 0 && decide_equal(x.size(1), weight.size(0)),
+            "the weight does not suit {} channels in {} groups", x.size(1).str(), geometry.groups);
+    for (int64_t dim = 0; dim < count_; ++dim) {
+      const IntExpr end = (x.size(dim + 2) - 1) * geometry.strides[dim] +
+                          (weight.size(dim + 2) - 1) * geometry.dilations[dim] + 1 -
+                          geometry.after[dim];
+      lengths_.push_back(end - geometry.before[dim]);
+      require(decide_less(0, lengths_.back()), "the padding leaves no output");
+      steps_.push_back(ceil_div(end, geometry.strides[dim]));
+    }
+  }
+
+  Sym result() const {
+    Dims interleaved{0, 1};
+    Shape sizes{x_.size(0), filters()};
+    for (int64_t dim = 0; dim < count_; ++dim) {
+      append(interleaved, Dims{2 + count_ + dim, 2 + dim});
+      sizes.push_back(steps_[dim] * geometry_.strides[dim]);
+    }
+    Sym whole = join({}).permute(interleaved).reshape(sizes);
+    for (int64_t dim = 0; dim < count_; ++dim)
+      whole = whole.narrow(dim + 2, geometry_.before[dim], lengths_[dim]);
+    return whole;
+  }
+
+ private:
+  /// Neighbouring phases that have equally many taps, at the same inputs.
+  struct Run {
+    int64_t phases;
+    int64_t taps = 0;
+    int64_t first_tap = 0;  ///< Of the first phase.
+    int64_t lag = 0;        ///< How far the input of that tap lies behind the output's step.
+  };
+
+  IntExpr filters() const { return weight_.size(1) * geometry_.groups; }
+  int64_t common(int64_t dim) const {
+    return std::gcd(geometry_.strides[dim], geometry_.dilations[dim]);
+  }
+
+  std::vector<Run> runs_of(int64_t dim) const {
+    const int64_t stride = geometry_.strides[dim];
+    const int64_t taps = pin(weight_.size(dim + 2));
+    const int64_t period = stride / common(dim);
+    std::map<int64_t, Run> by_phase;
+    for (int64_t tap = 0; tap < std::min(taps, period); ++tap) {
+      const int64_t reach = tap * geometry_.dilations[dim];
+      by_phase[reach % stride] = {1, (taps - tap + period - 1) / period, tap, reach / stride};
+    }
+
+    std::vector<Run> runs;
+    int64_t next = 0;
+    for (const auto& [phase, run] : by_phase) {
+      if (phase > next) runs.push_back({phase - next});
+      if (!runs.empty() && runs.back().taps == run.taps && runs.back().lag == run.lag &&
+          runs.back().first_tap + runs.back().phases == run.first_tap) {
+        ++runs.back().phases;
+      } else {
+        runs.push_back(run);
+      }
+      next = phase + 1;
+    }
+    if (next < stride) runs.push_back({stride - next});
+    return runs;
+  }
+
+  /// `[batch, filters, phases..., steps...]`, for `chosen` and all phases of the later dimensions.
+  Sym join(const std::vector<Run>& chosen) const {
+    const auto dim = std::ssize(chosen);
+    if (dim == count_) return convolve_runs(chosen);
+    const auto parts = mapped(runs_of(dim), [&](const Run& run) {
+      std::vector<Run> more = chosen;
+      more.push_back(run);
+      return join(more);
+    });
+    return parts.size() == 1 ? parts[0] : concatenate(parts, 2 + dim);
+  }
+
+  Sym convolve_runs(const std::vector<Run>& runs) const {
+    Shape phased{x_.size(0), filters()};
+    for (const Run& run : runs) phased.emplace_back(run.phases);
+    const IntExpr channels = floor_div(weight_.size(0), geometry_.groups);
+    Shape sizes{product({phased.begin() + 1, phased.end()}), channels};
+    append(phased, steps_);
+    if (any_of(runs, [](const Run& run) { return run.taps == 0; }))
+      return x_.like(0).widened().copy(computation_dtype(x_.dtype()), Layout::row_major(phased));
+
+    // The weights as [group, filter, phases..., channel, taps...], with the taps in reverse.
+    const Shape& strides = weight_.layout().strides;
+    Layout taps{{geometry_.groups, weight_.size(1)},
+                {channels * strides[0], strides[1]},
+                weight_.layout().offset};
+    for (int64_t dim = 0; dim < count_; ++dim) {
+      taps.sizes.emplace_back(runs[dim].phases);
+      taps.strides.push_back(strides[dim + 2]);
+    }
+    taps.sizes.push_back(channels);
+    taps.strides.push_back(strides[0]);
+
+    Primitive::Window window{Dims(count_, 1)};
+    for (int64_t dim = 0; dim < count_; ++dim) {
+      const Run& run = runs[dim];
+      const int64_t period = geometry_.strides[dim] / common(dim);
+      taps.sizes.push_back(sizes.emplace_back(run.taps));
+      taps.strides.push_back(strides[dim + 2] * -period);
+      taps.offset += strides[dim + 2] * (run.first_tap + (run.taps - 1) * period);
+      window.dilations.push_back(geometry_.dilations[dim] / common(dim));
+      window.before.push_back(run.lag + (run.taps - 1) * window.dilations.back());
+      window.after.push_back(pin(steps_[dim] - x_.size(dim + 2)) - run.lag);
+    }
+    return convolve(x_, weight_.view(taps).contiguous().reshape(sizes), window).reshape(phased);
+  }
+
+  const Sym& x_;
+  const Sym& weight_;
+  const Geometry& geometry_;
+  int64_t count_;
+  Shape lengths_;
+  Shape steps_;  ///< The outputs of each phase, up to the last that is wanted.
+};
+
+}  // namespace
+
+Sym convolve_transposed(const Sym& x, const Sym& weight, const Geometry& geometry) {
+  return Transposition(x, weight, geometry).result();
+}
+
+}  // namespace fuseline::ops
