@@ -136,11 +136,6 @@ class Emitter {
   int64_t cost_ = 0;
 };
 
-/// Copies `rows` runs of `columns` elements, at most `tile`, from `from` to `to`, where they become
-/// columns. Whole tiles are written, so `to` must have room for them.
-void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
-                     const IntExpr& rows, const IntExpr& columns, int tile);
-
 /// The least power of two that is at least `count`, but no more than `most`.
 int lanes_for(const IntExpr& count, int most);
 
@@ -151,7 +146,9 @@ void schedule_matmul(Emitter& emitter);
 void schedule_depthwise(Emitter& emitter);
 void schedule_attention(Emitter& emitter);
 
-/// Does nothing, and returns false, if the nest is not a convolution for which this method pays.
-bool schedule_winograd(Emitter& emitter);
+void schedule_winograd(Emitter& emitter);
+
+/// Whether Winograd's method suits the nest's convolution, and is faster than the plain one.
+bool winograd_pays(const Nest& nest);
 
 }  // namespace fuseline::loops

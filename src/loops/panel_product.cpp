@@ -1,5 +1,6 @@
 #include "loops/panel_product.h"
 
+#include "loops/transposition.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
 

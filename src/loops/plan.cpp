@@ -18,17 +18,21 @@ namespace {
 /// hold it up.
 constexpr double kLeastSharedWork = 128'000.0 * 64;
 
-/// Returns the name of the schedule that it took.
-std::string_view schedule(Emitter& emitter) {
-  const Nest& nest = emitter.nest;
-  if (nest.attention) return schedule_attention(emitter), "attention";
-  if (nest.convolution && nest.convolution->is_depthwise)
-    return schedule_depthwise(emitter), "depthwise";
-  if (schedule_winograd(emitter)) return "winograd";
-  if (nest.contraction)
-    return schedule_matmul(emitter), nest.convolution ? "convolution" : "matmul";
-  if (nest.row_axes) return schedule_reduction(emitter), "reduction";
-  return schedule_elementwise(emitter), "element-wise";
+struct Schedule {
+  std::string name;
+  void (*emit)(Emitter&);
+};
+
+Schedule schedule_for(const Nest& nest, const Target& target) {
+  if (nest.attention) return {"attention", schedule_attention};
+  if (nest.convolution) {
+    if (nest.convolution->is_depthwise) return {"depthwise", schedule_depthwise};
+    if (!target.exact && winograd_pays(nest)) return {"winograd", schedule_winograd};
+    return {"convolution", schedule_matmul};
+  }
+  if (nest.contraction) return {"matmul", schedule_matmul};
+  if (nest.row_axes) return {"reduction", schedule_reduction};
+  return {"element-wise", schedule_elementwise};
 }
 
 Check describe_check(const Node* origin) {
@@ -78,7 +82,8 @@ Plan make_plan(const Graph& primitives, const Target& target) {
   double cycles = 0;
   for (const Nest& nest : fused.nests) {
     Emitter emitter(nest, fused.buffers, target);
-    const std::string name(schedule(emitter));
+    const auto [name, emit] = schedule_for(nest, target);
+    emit(emitter);
     emitter.start_next_kernel();
     for (KernelBuilder& built : emitter.earlier) {
       const bool is_last = &built == &emitter.earlier.back();

@@ -12,6 +12,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "loops/needed_keys.h"
 #include "loops/panel_product.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
@@ -69,7 +70,10 @@ class AttentionSchedule {
     emitter_.parallel(tilings, [&](Scope& scope, const std::vector<Span>& spans) {
       const Span& queries = spans.back();
       if (has_blocks_) clear(queries);
-      const IntExpr count = count_needed_keys(scope, queries);
+      const bool may_skip = query_.extent().range().high > block_queries_ &&
+                            key_.extent().range().high > kMaxBlockKeys / 2;
+      const IntExpr count =
+          may_skip ? count_needed_keys(emitter_, scope, queries, lanes_) : key_.extent();
       builder_.loop(has_blocks_ ? ceil_div(count, block_keys_) : 1, [&](const IntExpr& block) {
         const IntExpr start = block * block_keys_;
         attend(scope, queries, {key_, 0, start, min(block_keys_, count - start)});
@@ -127,108 +131,6 @@ class AttentionSchedule {
       update(sums_, row, sums_.stride, values_.tile().lanes,
              [&](const Register&) { return number(0); });
     });
-  }
-
-  bool follows_product(int index) const {
-    std::vector<bool> seen(nest_.exprs.size());
-    for (std::vector<int> pending{index}; !pending.empty();) {
-      const int next = pending.back();
-      pending.pop_back();
-      if (nest_.exprs[next].kind == Expr::Kind::kScore) return true;
-      if (!seen[next]) append(pending, nest_.exprs[next].operands);
-      seen[next] = true;
-    }
-    return false;
-  }
-
-  /// A test for scores that are -inf whatever the product is: `expr` is true, false or itself -inf.
-  struct Mask {
-    enum class Hides : uint8_t { kIfTrue, kIfFalse, kIfLowest };
-    int expr;
-    Hides hides;
-  };
-
-  void find_masks(int index, std::vector<Mask>& masks) const {
-    const Expr& expr = nest_.exprs[index];
-    if (expr.kind != Expr::Kind::kApply) return;
-    const std::vector<int>& operands = expr.operands;
-    if (expr.op == kCast && nest_.exprs[operands[0]].dtype == dtype_)
-      find_masks(operands[0], masks);
-    for (int side = 0; side < 2; ++side) {
-      if (expr.op == kAdd && !follows_product(operands[side])) {
-        masks.push_back({operands[side], Mask::Hides::kIfLowest});
-        return find_masks(operands[1 - side], masks);
-      }
-      if (expr.op != kWhere || follows_product(operands[0])) continue;
-      const Expr& other = nest_.exprs[operands[1 + side]];
-      if (other.kind == Expr::Kind::kLiteral && other.literal.real() == -INFINITY) {
-        masks.push_back({operands[0], side == 0 ? Mask::Hides::kIfTrue : Mask::Hides::kIfFalse});
-        return find_masks(operands[2 - side], masks);
-      }
-    }
-  }
-
-  Register is_visible(Scope& step, const std::vector<Mask>& masks) {
-    Register visible = builder_.active(step.lanes);
-    for (const auto& [expr, hides] : masks) {
-      const Register hiding = hides == Mask::Hides::kIfLowest
-                                  ? number(-INFINITY)
-                                  : builder_.literal(hides == Mask::Hides::kIfTrue);
-      visible = builder_.apply(
-          kAnd, {visible, builder_.apply(kNotEqual, {emitter_.value(step, expr), hiding})});
-    }
-    return visible;
-  }
-
-  /// Adds 0 times the keys or the values in `keys` to `poison`, which so notices what is not
-  /// finite.
-  void probe(const Scope& scope, const Span& keys, const Contraction& product, const IntExpr& along,
-             const Register& poison) {
-    emitter_.serial(scope, keys, [&](Scope& key) {
-      emitter_.vectorized(key, {along, 0, 0, along.extent()}, lanes_, lanes_, [&](Scope& step) {
-        const Register value = builder_.load(emitter_.memory_of(product.right.buffer),
-                                             step.resolve(product.right.address), step.lanes);
-        builder_.set(poison, builder_.apply(kFma, {builder_.cast(value, dtype_), number(0),
-                                                   builder_.get(poison)}));
-      });
-    });
-  }
-
-  /// Keys after the last that a query can see add nothing, unless they or their values hold a NaN
-  /// or an infinity.
-  IntExpr count_needed_keys(const Scope& scope, const Span& queries) {
-    const IntExpr& all = key_.extent();
-    std::vector<Mask> masks;
-    find_masks(attention_.scores, masks);
-    const Contraction& outer = nest_.contraction.value();
-    if (masks.empty() || !attention_.product || attention_.product->weights || outer.weights ||
-        query_.extent().range().high <= block_queries_ || all.range().high <= kMaxBlockKeys / 2)
-      return all;
-
-    const Register zero = builder_.literal(Scalar(0).to(DType::kInt32));
-    const Register last = builder_.variable(Scalar(0).to(DType::kInt32), lanes_);
-    emitter_.serial(scope, queries, [&](Scope& row) {
-      emitter_.vectorized(row, {key_, 0, 0, all}, lanes_, lanes_, [&](Scope& step) {
-        const IntExpr first = step.resolve(key_).substitute(step.lanes.variable, 0);
-        const Register vector = builder_.cast(builder_.index(floor_div(first, lanes_)), zero.dtype);
-        const Register seen = builder_.apply(kWhere, {is_visible(step, masks), vector, zero});
-        builder_.set(last, builder_.apply(kLarger, {seen, builder_.get(last)}));
-      });
-    });
-    const Register found =
-        builder_.cast(builder_.fold(kLarger, builder_.get(last), 1), DType::kInt64);
-    const IntExpr count = min((builder_.let(found, all) + 1) * lanes_, all);
-
-    const Register poison = builder_.variable(Scalar(0).to(dtype_), lanes_);
-    const Span hidden{key_, 0, count, all - count};
-    probe(scope, hidden, *attention_.product, attention_.product->depth, poison);
-    probe(scope, hidden, outer, column_, poison);
-    const Register is_clean =
-        builder_.apply(kEqual, {builder_.fold(kAdd, builder_.get(poison), 1), number(0)});
-    return builder_.let(builder_.apply(
-                            kWhere, {is_clean, builder_.index(count - 1), builder_.index(all - 1)}),
-                        all) +
-           1;
   }
 
   void attend(Scope scope, const Span& queries, const Span& keys) {

@@ -1,6 +1,7 @@
 // Nests without reductions or products.
 
 #include "loops/emitter.h"
+#include "loops/transposition.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
 
@@ -76,25 +77,6 @@ void schedule_tiled(Emitter& emitter, const IntExpr& rows, const IntExpr& column
                          [&](Scope& step) { emitter.store_results(step); });
     });
   });
-}
-
-/// Stores `parts` lane by lane in turn, as whole vectors from `start` on.
-void store_interleaved(KernelBuilder& builder, int memory, const IntExpr& start,
-                       const std::vector<Register>& parts, const Lanes& lanes) {
-  const auto count = static_cast<int>(parts.size());
-  for (int vector = 0; vector < count; ++vector) {
-    Register mixed = parts[0];
-    for (int part = 1; part < count; ++part) {
-      std::vector<int> picks;
-      for (int lane = 0; lane < lanes.count; ++lane) {
-        const int element = vector * lanes.count + lane;
-        const int kept = part == 1 ? element / count : lane;
-        picks.push_back(element % count == part ? lanes.count + element / count : kept);
-      }
-      mixed = builder.shuffle(mixed, parts[part], std::move(picks));
-    }
-    builder.store(memory, start + vector * lanes.count + lanes.variable, mixed, lanes);
-  }
 }
 
 /// Computes and stores a vector of `columns` for each value of the short axis `unrolled`.

@@ -294,11 +294,10 @@ class WinogradSchedule {
 
 }  // namespace
 
-bool schedule_winograd(Emitter& emitter) {
-  const int outputs =
-      emitter.nest.convolution && !emitter.target.exact ? choose_method(emitter.nest) : 0;
-  if (outputs > 0) WinogradSchedule(emitter, outputs).emit();
-  return outputs > 0;
+bool winograd_pays(const Nest& nest) { return choose_method(nest) > 0; }
+
+void schedule_winograd(Emitter& emitter) {
+  WinogradSchedule(emitter, choose_method(emitter.nest)).emit();
 }
 
 }  // namespace fuseline::loops

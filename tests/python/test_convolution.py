@@ -133,7 +133,7 @@ def test_a_residual_block_is_a_kernel_for_each_convolution():
     assert check(lambda x: (third(second(first(x))) + x).relu(), x).stats.kernels == 3
 
 
-def test_exact_keeps_the_plain_arithmetic(tmp_path):
+def test_exact_keeps_the_plain_arithmetic():
     model = frozen(nn.Conv2d(64, 64, 3, padding=1), norm(64))
     x = sample(1, 64, 16, 16)
     x[0, 0, 5, 5] = INF
@@ -173,23 +173,18 @@ def test_one_plan_serves_all_batches_and_image_sizes(each_isa):
     assert program.stats.compilations == 1
 
 
-@cases("""
-    F.conv2d(x, w[:, :2]), "does not suit 3 channels"
-    F.conv2d(x, w, dilation=3), "larger than the padded input"
-    F.conv2d(x, w.double()), "one dtype"
-""")
-def test_wrong_arguments(line):
-    call, message = line.rsplit(", ", 1)
-    graph = fuseline.capture(function_of(call.replace("w.double()", "w"), "xw"), _valid(call))
-    for value in graph.inputs:
-        value.type = "Tensor"
-    w = sample(4, 3, 3, 3, dtype=torch.float64 if "double" in call else torch.float32)
-    with pytest.raises(fuseline.InvalidProgram, match=eval(message)):
-        fuseline.compile(graph)(sample(1, 3, 5, 5), w)
-
-
-def _valid(call):
-    return sample(1, 2 if ":2" in call else 3, 9, 9), sample(4, 3, 3, 3)
+@pytest.mark.parametrize(
+    "sizes, dtype, message",
+    [
+        ((4, 2, 3, 3), torch.float32, "does not suit 3 channels"),
+        ((4, 3, 3, 6), torch.float32, "larger than the padded input"),
+        ((4, 3, 3, 3), torch.float64, "one dtype"),
+    ],
+)
+def test_wrong_weights(sizes, dtype, message):
+    graph = fuseline.parse("graph(%x, %w): %y : Tensor = aten::conv2d(%x, %w) return (%y)")
+    with pytest.raises(fuseline.InvalidProgram, match=message):
+        fuseline.compile(graph)(sample(1, 3, 5, 5), sample(*sizes, dtype=dtype))
 
 
 def test_a_small_model_stays_on_its_caller(each_isa):
