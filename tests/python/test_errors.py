@@ -212,3 +212,10 @@ def test_missing_and_damaged_files(tmp_path):
     path.write_text(text, encoding="utf-16")
     with pytest.raises(InvalidProgram, match="UTF-16"):
         fuseline.load(path)
+
+
+def test_an_index_into_nothing_fails_though_the_result_is_empty():
+    graph = fuseline.capture(lambda x, index: x[index], (torch.ones(2, 2), torch.tensor([0])))
+    graph.inputs[0].type = "Tensor"
+    with pytest.raises(fuseline.ExecutionError, match="a dimension of size 0"):
+        fuseline.compile(graph)(torch.ones(0, 0), torch.tensor([0]))

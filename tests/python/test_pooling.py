@@ -34,6 +34,20 @@ def test_other_dtypes(dtype):
     check(body, sample(2, 5, 8, 9, dtype=dtype))
 
 
+def test_one_output_is_a_mean():
+    check(
+        function_of("F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool1d(x[0, 0, ..., :0], 1)", "x"),
+        sample(2, 3, 2, 4, 5),
+    )
+
+
+def test_long_rows_interpolate_where_eager_does():
+    check(
+        function_of('F.interpolate(x, scale_factor=(1, 1.5), mode="bilinear")', "x"),
+        sample(1, 1, 2, 400),
+    )
+
+
 def test_nans_infinities_and_ties():
     x = sample(1, 2, 8, 8).round()
     x[0, 0, :3, :3] = -INF

@@ -50,6 +50,8 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
         raise
     if any(size < 0 for tensor in tensors_in(results) for size in tensor.shape):
         raise Unspecified("a size is negative")
+    if "conv" in operator.stem and results[0].numel() == 0 < arguments[0].numel():
+        raise Unspecified("only some of eager's kernels refuse padding that leaves no output")
     if any(differs(*pair).any() for pair in zip(apart, results, strict=False)):
         raise Unspecified("the result depends on the order in which elements are written")
     if operator.stem not in ("fill", "zero") and any(map(_overlaps, _targets(operator, arguments))):
@@ -139,6 +141,8 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
         case "take_along_dim":
             size, indices = given["self"].size(given["dim"]), given["indices"]
             return bool(((indices < -size) | (indices >= size)).any())
+        case "addmv" if given["mat"].numel() == 0:  # A shortcut returns `self` as it is.
+            return True
         case "addmm" | "addmv" | "baddbmm":
             return given["alpha"] == 0 and not all(
                 tensor.isfinite().all() for tensor in tensors_in(list(given.values()))
@@ -160,5 +164,7 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             tensors = [given["query"], given["key"], given["value"]]
             if given["key"].shape[-2:-1] != given["value"].shape[-2:-1]:
                 return True
+            if given["is_causal"] and given["scale"] is not None and not given["scale"] > 0:
+                return True  # The fused kernel scales the mask's infinities too.
             return not all(tensor.numel() and tensor.isfinite().all() for tensor in tensors)
     return False

@@ -14,7 +14,7 @@ constexpr double kSeluScale = 1.0507009873554805;
 Sym elu(const Sym& x, const Coefficient& alpha, const Coefficient& scale,
         const Coefficient& input_scale) {
   const Sym negative = scaled(expm1(scaled(x, input_scale)), scaled(alpha, scale));
-  return where(x > 0, scaled(x, scale), negative);
+  return where(x < 0, negative, scaled(x, scale));
 }
 
 Sym gelu(const Sym& x, const std::string& approximate) {

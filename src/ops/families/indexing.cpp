@@ -102,6 +102,13 @@ Selection by_list(const Sym& x, const Arg& list) {
                          "indexing by a mask gives a size that depends on the data");
   }
   require(!dims.empty(), "it needs at least one index");
+
+  // No index is read if the selection is empty along another dimension.
+  const auto is_empty = [](const Sym& index) { return index.layout().is_empty(); };
+  require<ExecutionError>(
+      !any_of(dims, [&](int64_t dim) { return decide_equal(x.size(dim), 0); }) ||
+          any_of(indices, is_empty),
+      "every index is out of range for a dimension of size 0");
   return advanced(x, dims, indices, true);
 }
 

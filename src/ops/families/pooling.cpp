@@ -11,13 +11,13 @@ namespace {
 using enum ScalarOp;
 
 /// The last `count` dimensions of `x`, which has channels and perhaps a batch before them.
-Dims spatial_dims(const Sym& x, int64_t count) {
+Dims spatial_dims(const Sym& x, int64_t count, bool needs_channels = true) {
   require(x.rank() == count + 1 || x.rank() == count + 2, "the input needs {} or {} dimensions",
           count + 1, count + 2);
   require(x.dtype() != DType::kBool, "it is not defined for bool");
   Dims dims(count);
   std::iota(dims.begin(), dims.end(), x.rank() - count);
-  for (const int64_t dim : dims)
+  for (int64_t dim = dims[0] - needs_channels; dim < x.rank(); ++dim)
     require(!decide_equal(x.size(dim), 0), "dimension {} must not be empty", dim);
   return dims;
 }
@@ -204,10 +204,24 @@ Parts parts_of(const Sym& x, const Dims& dims, const Shape& outputs) {
 template <int count>
 Sym adaptive_average_pool(const Sym& x, const Shape& outputs) {
   require(is_floating(x.dtype()), "it needs a floating-point tensor, not {}", name_of(x.dtype()));
-  const auto [windows, is_new, sizes] = parts_of(x.widened(), spatial_dims(x, count), outputs);
+  const auto [windows, is_new, sizes] =
+      parts_of(x.widened(), spatial_dims(x, count, false), outputs);
   const Sym sum =
       reduce_taps(kAdd, is_new.literal() ? windows : where(is_new, windows, 0), x.rank());
   return laid_out_like(x, count, sum / sizes.to(sum.dtype()), x.dtype());
+}
+
+/// For one output eager takes a mean, which also accepts empty images and, in 2-d, any rank.
+template <int count>
+Sym adaptive_average_or_mean(const Sym& x, const Shape& outputs) {
+  const bool has_rank = count == 2 ? x.rank() >= 2 : x.rank() == count + 1 || x.rank() == count + 2;
+  if (outputs != Shape(count, 1) || !has_rank || !is_floating(x.dtype()))
+    return adaptive_average_pool<count>(x, outputs);
+  Dims dims(count);
+  std::iota(dims.begin(), dims.end(), x.rank() - count);
+  const Sym sum = reduce(kAdd, x.widened(), dims);
+  const Sym size = x.tracer().size(product({x.sizes().end() - count, x.sizes().end()}));
+  return (sum / size.to(sum.dtype())).to(x.dtype());
 }
 
 template <int count>
@@ -242,10 +256,10 @@ void add_for_dimensions(Table& table) {
     return schema("aten::" + name + "_pool{0}d(Tensor self, " + size + "[{0}] output_size) -> " +
                   results);
   };
-  table.add(count == 1 ? adaptive("adaptive_avg", "int", "Tensor")
-                       : adaptive("adaptive_avg", "SymInt", "Tensor") +
-                             adaptive("_adaptive_avg", "SymInt", "Tensor"),
-            adaptive_average_pool<count>);
+  table.add(adaptive("adaptive_avg", count == 1 ? "int" : "SymInt", "Tensor"),
+            adaptive_average_or_mean<count>);
+  if (count > 1)
+    table.add(adaptive("_adaptive_avg", "SymInt", "Tensor"), adaptive_average_pool<count>);
   table.add(adaptive("adaptive_max", "int", "(Tensor, Tensor)"), adaptive_max_pool<count>);
 }
 

@@ -23,6 +23,13 @@ class Reduction {
   Sym count(const Sym& like) const { return like.tracer().size(count_).to(like.dtype()); }
   Sym mean(const Sym& x) const { return (*this)(kAdd, x) / count(x); }
 
+  /// The first of the reduced elements, or 0 if there are none.
+  Sym first(Sym x) const {
+    if (decide_equal(count_, 0)) return x.like(0);
+    for (const int64_t dim : dims_) x = x.rank() > 0 ? x.narrow(dim, 0, 1) : x;
+    return x;
+  }
+
   Sym extreme(ScalarOp op, const Sym& x) const {
     require(!decide_equal(count_, 0), "there is no extreme of no elements");
     return (*this)(op, x.widened());
@@ -103,7 +110,9 @@ Arg spread(const Sym& x, const OptionalDims& dims, const Arg& correction, bool k
   const Reduction over(x, dims, keep);
   const Sym wide = x.to(DType::kFloat64);
   const Sym centre = over.mean(wide);
-  const Sym deviation = wide - centre;
+  // A sum of float64s is rounded, so equal ones would seem to differ from their mean.
+  const Sym shifted = x.dtype() == DType::kFloat64 ? wide - over.first(wide) : wide;
+  const Sym deviation = shifted - over.mean(shifted);
   const Sym lost = correction.is<None>() ? wide.like(1) : correction.as_tensor(x.tracer());
   const Sym count = over.count(wide);
   const Sym freedom = where(equal(count, 0), 0, larger(0, count - lost.to(DType::kFloat64)));

@@ -45,7 +45,8 @@ Sym linear(const Sym& x, int64_t dim, const Stretch& stretch, bool aligns_corner
   Tracer& tracer = x.tracer();
   const Sym index = tracer.iota(stretch.size).to(x.dtype());
   const Sym step = step_of(x, dim, stretch, aligns_corners, x.dtype());
-  const Sym place = aligns_corners ? index * step : larger((index + 0.5) * step - 0.5, 0);
+  const Sym place =
+      aligns_corners ? index * step : larger(fma(index + 0.5, step, step.like(-0.5)), 0);
   const Sym last = tracer.size(x.size(dim) - 1);
   const Sym below = smaller(place.to(DType::kInt64), last);
   Sym share = clamp(place - below.to(x.dtype()), 0, 1);
