@@ -113,6 +113,7 @@ def test_special_values_factories_and_integers(line):
     torch.rsub(t, x), torch.rsub(x, t), 2**t, F.logsigmoid(t), torch.ops.aten.lift_fresh_copy(t)
     t.scatter(1, j, x), t.scatter(1, j, 2), t.scatter_add(1, j, x)
     m.t().contiguous().t().expand(4, 5, 6).int() * t, v.expand(4, 5, 6).half() < t
+    F.rms_norm(x[None].repeat(2, 1, 1, 1).contiguous(memory_format=torch.channels_last), (6,))
     F.celu(x * 0, -INF), (x.double() * 0 + 0.1).std(1) == 0, (x.double() * 0 - 9e78).var() == 0
     torch.linspace(INF, 2, 1) + s, e.var(correction=-1), torch.native_dropout(j, 0.5, False)
     F.conv1d(x, x.mT.contiguous().mT[..., :3]), F.conv_transpose1d(x, x.permute(1, 2, 0))

@@ -48,6 +48,11 @@ def test_long_rows_interpolate_where_eager_does():
     )
 
 
+def test_lines_with_the_channels_innermost():
+    line = "F.avg_pool1d(x, 2), F.max_pool1d(x, 2), F.max_pool1d(x, 2, return_indices=True)"
+    check(function_of(line + ", F.adaptive_avg_pool1d(x, 3)", "x"), sample(2, 8, 5).mT)
+
+
 def test_nans_infinities_and_ties():
     x = sample(1, 2, 8, 8).round()
     x[0, 0, :3, :3] = -INF

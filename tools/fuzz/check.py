@@ -114,8 +114,8 @@ class _Observed:
     def sharing(self) -> list[tuple[int, int]]:
         """For each output, the first tensor of its storage and its distance from that."""
         outputs = [x for x in tensors_in(self.outputs) if x.numel() > 0]
-        tensors = [*(x for x in self.inputs if x.numel() > 0), *outputs]
-        storages = [storage_of(tensor) for tensor in tensors]
+        tensors = [*self.inputs, *outputs]
+        storages = [storage_of(tensor) if tensor.numel() > 0 else None for tensor in tensors]
         firsts = [storages.index(storage_of(output)) for output in outputs]
         pairs = zip(outputs, firsts, strict=True)
         return [(first, x.data_ptr() - tensors[first].data_ptr()) for x, first in pairs]

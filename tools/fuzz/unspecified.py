@@ -1,5 +1,6 @@
 """The calls on which eager is no reference. docs/operators.md lists them for users."""
 
+import math
 import re
 from typing import Any
 
@@ -132,10 +133,16 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
     if "conv" in stem:
         if not given["weight"].isfinite().all():
             return True  # Whether padding is multiplied depends on the kernel that eager picks.
+        if given["bias"] is not None and given["bias"].dtype != given["input"].dtype:
+            return True
         return given["weight"].numel() == 0 or 0 in given["dilation"]
     if stem.startswith("adaptive_"):
         return 0 in given["output_size"] or given["self"].dim() <= len(given["output_size"])
+    if stem.startswith("max_pool") and any(given["padding"]):  # A window may lie wholly in that.
+        return bool(min(given["self"].shape[1:], default=0) < max(given["dilation"], default=0))
     match stem:
+        case "prod":  # Whether a part overflows depends on the order.
+            return bool(given["self"].float().abs().clamp(min=1).prod().isinf())
         case "take_along_dim" if given["dim"] is None:
             return not (given["self"].is_contiguous() and given["indices"].is_contiguous())
         case "take_along_dim":
@@ -144,6 +151,8 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
         case "addmv" if given["mat"].numel() == 0:  # A shortcut returns `self` as it is.
             return True
         case "addmm" | "addmv" | "baddbmm":
+            if not math.isfinite(given["alpha"]):  # It may scale the factors or the product.
+                return True
             return given["alpha"] == 0 and not all(
                 tensor.isfinite().all() for tensor in tensors_in(list(given.values()))
             )

@@ -109,7 +109,8 @@ Sym rms_norm(const Sym& x, const Shape& sizes, const OptionalSym& weight, const 
   const Sym scale = inverse_root(mean_over(wide * wide, trailing_dims(x, sizes)),
                                  eps ? *eps : wide.like(epsilon));
   const OptionalSym gain = weight ? OptionalSym(weight->to(wide.dtype())) : std::nullopt;
-  return affine(wide * scale, parameter(gain, x, sizes), {}).to(x.dtype()).contiguous();
+  return affine(wide * scale, parameter(gain, x, sizes), {})
+      .copy(x.dtype(), suggested_layout({x}, x.sizes()));
 }
 
 Sym group_norm(const Sym& x, int64_t groups, const OptionalSym& weight, const OptionalSym& bias,

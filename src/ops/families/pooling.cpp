@@ -24,8 +24,12 @@ Dims spatial_dims(const Sym& x, int64_t count, bool needs_channels = true) {
 
 /// `result`, whose leading sizes are those of the pooled `x`, with the strides that eager gives it.
 Sym laid_out_like(const Sym& x, int64_t count, const Sym& result, DType dtype) {
-  return result.copy(dtype, x.rank() == count + 2 ? suggested_layout({x}, result.sizes())
-                                                  : Layout::row_major(result.sizes()));
+  // It takes a line for an image of one row.
+  const Sym image = count == 1 ? x.unsqueeze(-2) : x;
+  const bool is_channels_last =
+      x.rank() == count + 2 && !suggested_layout({image}, Shape(image.rank(), 2)).is_row_major();
+  return result.copy(dtype, is_channels_last ? Layout::channels_last(result.sizes())
+                                             : Layout::row_major(result.sizes()));
 }
 
 /// `op` over the dimensions of `windows` from `rank` on.
@@ -241,11 +245,14 @@ void add_for_dimensions(Table& table) {
   const std::string dilated = window + "int[{0}] dilation=1, bool ceil_mode=False) -> ";
   table.add(schema("aten::max_pool{0}d_with_indices" + dilated + "(Tensor, Tensor)"),
             max_pool<count>);
-  table.add(schema("aten::max_pool{0}d" + dilated + "Tensor"),
-            [](const Sym& x, const Dims& kernel, const Dims& stride, const Dims& padding,
-               const Dims& dilation, bool rounds_up) {
-              return max_pool<count>(x, kernel, stride, padding, dilation, rounds_up).items()[0];
-            });
+  table.add(
+      schema("aten::max_pool{0}d" + dilated + "Tensor"),
+      [](const Sym& x, const Dims& kernel, const Dims& stride, const Dims& padding,
+         const Dims& dilation, bool rounds_up) {
+        const Sym result =
+            max_pool<count>(x, kernel, stride, padding, dilation, rounds_up).items()[0].tensor();
+        return count == 1 ? result.contiguous() : result;
+      });
   table.add(
       schema("aten::avg_pool{0}d" + window + "bool ceil_mode=False, bool count_include_pad=True" +
              (count > 1 ? ", int? divisor_override=None" : "") + ") -> Tensor"),
