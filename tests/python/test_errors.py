@@ -219,3 +219,17 @@ def test_an_index_into_nothing_fails_though_the_result_is_empty():
     graph.inputs[0].type = "Tensor"
     with pytest.raises(fuseline.ExecutionError, match="a dimension of size 0"):
         fuseline.compile(graph)(torch.ones(0, 0), torch.tensor([0]))
+
+
+@pytest.mark.parametrize(
+    "body, sizes, message",
+    [
+        (lambda x: x.repeat_interleave(2, 0), (), "no dimensions"),
+        (lambda x: torch.linalg.vector_norm(x, -1), (0,), "needs elements"),
+    ],
+)
+def test_operators_that_need_elements_or_dimensions(body, sizes, message):
+    graph = fuseline.capture(body, (torch.ones(3),))
+    graph.inputs[0].type = "Tensor"
+    with pytest.raises(fuseline.InvalidProgram, match=message):
+        fuseline.compile(graph)(torch.ones(sizes))

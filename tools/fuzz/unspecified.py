@@ -130,11 +130,12 @@ def _converts_out_of_range(operator: Operator, arguments: list[Any], results: li
 
 def _is_accident(stem: str, given: dict[str, Any]) -> bool:
     """Single operators that lack a check, or whose kernels disagree among themselves."""
+    bias = given["bias"] if "conv" in stem or stem == "linear" else None
+    if bias is not None and bias.dtype != given["input"].dtype:
+        return True
     if "conv" in stem:
         if not given["weight"].isfinite().all():
             return True  # Whether padding is multiplied depends on the kernel that eager picks.
-        if given["bias"] is not None and given["bias"].dtype != given["input"].dtype:
-            return True
         return given["weight"].numel() == 0 or 0 in given["dilation"]
     if stem.startswith("adaptive_"):
         return 0 in given["output_size"] or given["self"].dim() <= len(given["output_size"])

@@ -143,7 +143,8 @@ Sym cat(std::vector<Sym> parts, int64_t dim) {
 }
 
 Sym repeat_interleave(const Sym& x, const IntExpr& count, std::optional<int64_t> dim) {
-  const Sym source = dim && x.rank() > 0 ? x : flattened(x);
+  require(!dim || x.rank() > 0, "the tensor has no dimensions");
+  const Sym source = dim ? x : flattened(x);
   Shape repeats(source.rank(), 1);
   repeats[source.wrap(dim.value_or(0))] = count;
   return repeated(source, repeats, false);

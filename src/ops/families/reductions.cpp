@@ -23,15 +23,17 @@ class Reduction {
   Sym count(const Sym& like) const { return like.tracer().size(count_).to(like.dtype()); }
   Sym mean(const Sym& x) const { return (*this)(kAdd, x) / count(x); }
 
+  bool is_empty() const { return decide_equal(count_, 0); }
+
   /// The first of the reduced elements, or 0 if there are none.
   Sym first(Sym x) const {
-    if (decide_equal(count_, 0)) return x.like(0);
+    if (is_empty()) return x.like(0);
     for (const int64_t dim : dims_) x = x.rank() > 0 ? x.narrow(dim, 0, 1) : x;
     return x;
   }
 
   Sym extreme(ScalarOp op, const Sym& x) const {
-    require(!decide_equal(count_, 0), "there is no extreme of no elements");
+    require(!is_empty(), "there is no extreme of no elements");
     return (*this)(op, x.widened());
   }
 
@@ -155,6 +157,7 @@ Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
   require(promote_types(x.dtype(), dtype) == dtype, "{} cannot be narrowed to {}",
           name_of(x.dtype()), name_of(dtype));
   const Reduction over(x, dims, keep);
+  require(order >= 0 || !over.is_empty(), "a norm of negative order needs elements");
   const Sym size = abs(x.to(dtype).widened());
   const auto norm = [&] {
     if (std::isinf(order)) return over.extreme(order > 0 ? kMaximum : kMinimum, size);
