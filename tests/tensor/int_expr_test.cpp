@@ -34,7 +34,8 @@ TEST(IntExpr, OpenSizesLeaveNoDivisions) {
   const IntExpr height = IntExpr::symbol("h") - 2;
   const IntExpr width = floor_div(IntExpr::symbol("w") + 1, 2) - 4;
   const Layout image = Layout::row_major({IntExpr::symbol("n"), height, width, 24});
-  const Shape place = mapped(image.sizes, [](const IntExpr& size) { return IntExpr::variable("i", size); });
+  const Shape place =
+      mapped(image.sizes, [](const IntExpr& size) { return IntExpr::variable("i", size); });
   EXPECT_EQ(image.coordinates(image.address(place)), place);
 
   // Rows that run through several dimensions are put together again.
@@ -57,8 +58,11 @@ TEST(IntExpr, SimplifyingKeepsTheValue) {
         {IntExpr::variable("i", 4), between(0, 3)},
         {IntExpr::variable("j", 12), between(0, 11)},
         {IntExpr::variable("k", n.first), between(0, n.second - 1)},
-        {IntExpr::variable("l", shorter.first), between(0, shorter.second - 1)}, n, m};
-    const auto values = mapped(leaves, [](const Known& leaf) { return std::pair<IntExpr, IntExpr>(leaf); });
+        {IntExpr::variable("l", shorter.first), between(0, shorter.second - 1)},
+        n,
+        m};
+    const auto values =
+        mapped(leaves, [](const Known& leaf) { return std::pair<IntExpr, IntExpr>(leaf); });
     const auto positive = [&] {
       const int64_t number = between(1, 12);
       Known size{number, number};
