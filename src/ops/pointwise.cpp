@@ -131,7 +131,9 @@ bool always_fits(const IntExpr& value, DType dtype) {
 Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype) {
   if (value.is<IntExpr>() && !value.is_constant() && !always_fits(value.integer(), dtype))
     return checked_cast(tracer, value.number(), dtype);
-  const Sym tensor = value.as_tensor(tracer);
+  // A float input must have a known value before it may become an integer.
+  const Sym tensor = value.is<Real>() && is_integer(dtype) ? tracer.literal(value.number())
+                                                           : value.as_tensor(tracer);
   if (const std::optional<Scalar>& number = tensor.literal(); number && !value.is<Sym>()) {
     require(fits(*number, dtype), "{} cannot be converted to {} without overflow", number->str(),
             name_of(dtype));

@@ -233,3 +233,12 @@ def test_operators_that_need_elements_or_dimensions(body, sizes, message):
     graph.inputs[0].type = "Tensor"
     with pytest.raises(fuseline.InvalidProgram, match=message):
         fuseline.compile(graph)(torch.ones(sizes))
+
+
+def test_a_float_input_must_fit_the_integers_that_it_fills():
+    program = fuseline.compile(
+        fuseline.parse("graph(%x : Long(2), %a : float): %y = aten::fill(%x, %a) return (%y)")
+    )
+    assert program(torch.arange(2), 3.0).tolist() == [3, 3]
+    with pytest.raises(fuseline.InvalidProgram, match="without overflow"):
+        program(torch.arange(2), float("inf"))

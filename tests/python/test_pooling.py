@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from support import INF, NAN, cases, check, function_of, sample
+import fuseline
+from support import INF, NAN, assert_same, cases, check, function_of, sample
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
@@ -58,3 +60,14 @@ def test_nans_infinities_and_ties():
     x[0, 0, :3, :3] = -INF
     x[0, 1, 2, 2:4] = NAN
     check(function_of("F.max_pool2d(x, 3, 2, 1, return_indices=True)", "x"), x)
+
+
+def test_an_open_size_that_stays_is_copied():
+    def body(x):
+        return F.interpolate(x, 4, mode="linear")
+
+    graph = fuseline.capture(body, (sample(1, 2, 3),))
+    graph.inputs[0].type = "Float(1, 2, n)"
+    x = sample(1, 2, 4)
+    x[..., 2] = NAN
+    assert_same(fuseline.compile(graph)(x), body(x))

@@ -53,6 +53,8 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
         raise Unspecified("a size is negative")
     if "conv" in operator.stem and results[0].numel() == 0 < arguments[0].numel():
         raise Unspecified("only some of eager's kernels refuse padding that leaves no output")
+    if operator.stem.startswith("upsample_nearest") and _ignores_factors(arguments, results[0]):
+        raise Unspecified("only some of eager's kernels follow a factor that the sizes belie")
     if any(differs(*pair).any() for pair in zip(apart, results, strict=False)):
         raise Unspecified("the result depends on the order in which elements are written")
     if operator.stem not in ("fill", "zero") and any(map(_overlaps, _targets(operator, arguments))):
@@ -81,6 +83,14 @@ def results_if_not_empty(operator: Operator, arguments: list[Any]) -> list[Any] 
         return operator(map_tensors(filled, arguments))
     except REFUSALS:
         return None
+
+
+def _ignores_factors(arguments: list[Any], result: torch.Tensor) -> bool:
+    factors = arguments[2] if isinstance(arguments[2], list) else arguments[2:]
+    sizes = zip(arguments[0].shape[2:], result.shape[2:], factors, strict=False)
+    return any(
+        factor and new in (old, 2 * old) and new != old * factor for old, new, factor in sizes
+    )
 
 
 def _ranks(results: list[Any]) -> list[int]:
@@ -136,6 +146,9 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
     if "conv" in stem:
         if not given["weight"].isfinite().all():
             return True  # Whether padding is multiplied depends on the kernel that eager picks.
+        is_plain = given["input"].is_contiguous() and given["weight"].is_contiguous()
+        if given["weight"].dim() == 5 and not is_plain:
+            return True  # So do the strides of a volume.
         return given["weight"].numel() == 0 or 0 in given["dilation"]
     if stem.startswith("adaptive_"):
         return 0 in given["output_size"] or given["self"].dim() <= len(given["output_size"])

@@ -41,7 +41,7 @@ Sym nearest(const Sym& x, int64_t dim, const Stretch& stretch, bool is_exact) {
 }
 
 Sym linear(const Sym& x, int64_t dim, const Stretch& stretch, bool aligns_corners) {
-  if (stretch.size == x.size(dim)) return x;
+  if (decide_equal(stretch.size, x.size(dim))) return x;
   Tracer& tracer = x.tracer();
   const Sym index = tracer.iota(stretch.size).to(x.dtype());
   const Sym step = step_of(x, dim, stretch, aligns_corners, x.dtype());
