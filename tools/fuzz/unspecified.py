@@ -27,7 +27,7 @@ _LIMITS = re.compile(
             # Checks that Fuseline leaves out.
             "p_in >= 0|Cannot input a tensor of|attn_mask should not be set",
             "self indexing axis dim should be positive|Non-empty .D data tensor expected",
-            r"output_size.size\(\) must be|with optional 0 dim batch size",
+            r"output_size.size\(\) must be|output_size must be|with optional 0 dim batch size",
         ]
     )
 )
@@ -51,7 +51,7 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
         raise
     if any(size < 0 for tensor in tensors_in(results) for size in tensor.shape):
         raise Unspecified("a size is negative")
-    if "conv" in operator.stem and results[0].numel() == 0 < arguments[0].numel():
+    if "conv" in operator.stem and 0 in results[0].shape[1:]:
         raise Unspecified("only some of eager's kernels refuse padding that leaves no output")
     if operator.stem.startswith("upsample_nearest") and _ignores_factors(arguments, results[0]):
         raise Unspecified("only some of eager's kernels follow a factor that the sizes belie")
@@ -155,6 +155,8 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
     if stem.startswith("max_pool") and any(given["padding"]):  # A window may lie wholly in that.
         return bool(min(given["self"].shape[1:], default=0) < max(given["dilation"], default=0))
     match stem:
+        case "stride" | "sym_stride":  # That of a dimension of size 1 means nothing.
+            return 1 in given["self"].shape or given["self"].numel() == 0
         case "prod":  # Whether a part overflows depends on the order.
             return bool(given["self"].float().abs().clamp(min=1).prod().isinf())
         case "take_along_dim" if given["dim"] is None:
