@@ -1,7 +1,9 @@
 """Captures Python code with `torch.export`, as a function of tensors and symbolic ints."""
 
+import contextlib
+import gc
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,7 +103,7 @@ class Capture:
 class Source:
     """A module or function, with the copy of its weights that all its captures share."""
 
-    def __init__(self, source: object, dynamic_shapes: object = None) -> None:
+    def __init__(self, source: object, dynamic_shapes: object, threads: int | None) -> None:
         if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             raise Unsupported(
                 "TorchScript objects are not supported; compile the Python source, or the text "
@@ -116,7 +118,7 @@ class Source:
         self._function: Callable[..., Any] = source
         self._forward = source.forward if isinstance(source, torch.nn.Module) else source
         self._parameters = parameter_names(self._forward)
-        self._dynamic_shapes = dynamic_shapes
+        self._dynamic_shapes, self._threads = dynamic_shapes, threads
         self._declaration = None
         if dynamic_shapes is None:
             self._declaration = Declaration.of_graph(exported or source, self.call)
@@ -150,7 +152,7 @@ class Source:
         if key not in self._copies:
             self._copies[key] = (
                 tensor.detach() if plain else tensor,
-                Weight(tensor) if plain else tensor.detach().clone(),
+                Weight(tensor, self._threads) if plain else tensor.detach().clone(),
             )
         return self._copies[key][1]
 
@@ -257,10 +259,22 @@ class Source:
         return capture
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Export makes enough objects for a full collection, which can add half to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _export(
     module: _Flat, inputs: tuple[Any, ...], specification: tuple[Any, ...] | None
 ) -> torch.export.ExportedProgram:
-    with torch.no_grad():
+    with torch.no_grad(), _without_collections():
         try:
             return torch.export.export(module, inputs, dynamic_shapes=specification, strict=False)
         except Unsupported:

@@ -32,12 +32,12 @@ class Stats(NamedTuple):
     arena_bytes: int
 
 
-def _as_source(source: object, dynamic_shapes: object) -> Source:
+def _as_source(source: object, dynamic_shapes: object, threads: int | None = 1) -> Source:
     if "torch" not in sys.modules and not callable(source):
         raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
     from fuseline._capture import Source
 
-    return Source(source, dynamic_shapes)
+    return Source(source, dynamic_shapes, threads)
 
 
 def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -69,7 +69,7 @@ class Program(Dispatcher):
         self._retired = Stats(0, 0, 0.0, 0)  # Of the captures that are no longer kept.
         self._only: Compiled | None = None
         if not isinstance(source, Graph):
-            self._source = _as_source(source, dynamic_shapes)
+            self._source = _as_source(source, dynamic_shapes, threads)
         elif dynamic_shapes is not None:
             raise InvalidProgram(
                 "a graph takes no dynamic_shapes; its inputs' types name its sizes"
