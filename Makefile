@@ -34,7 +34,7 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
 	$(PYTHON) bench/graph_passes.py
-	$(PYTHON) bench/minifier.py
+	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
 	$(PYTHON) bench/peak_memory.py minilm resnet18
 

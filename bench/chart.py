@@ -34,7 +34,7 @@ def draw(groups: list[list[tuple[str, float]]]) -> str:
             shapes += [
                 f'<text x="{LABELS - 8}" y="{y + 11}" text-anchor="end">{html.escape(name)}</text>',
                 f'<rect x="{LABELS}" y="{y}" width="{length:.0f}" height="13" fill="{colour}"/>',
-                f'<text x="{LABELS + length + 6:.0f}" y="{y + 11}">{lead:.2f}x</text>',
+                f'<text x="{LABELS + max(length, UNIT) + 6:.0f}" y="{y + 11}">{lead:.2f}x</text>',
             ]
             y += ROW
         y += ROW // 2
