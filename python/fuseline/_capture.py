@@ -1,9 +1,7 @@
 """Captures Python code with `torch.export`, as a function of tensors and symbolic ints."""
 
-import contextlib
-import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from fuseline._assignments import Assignments, memory_of
 from fuseline._assumptions import Assumptions
 from fuseline._call import IMMUTABLE, Call, Template, as_tensor, parameter_names, posing_as_int
+from fuseline._collector import without_collection
 from fuseline._core import Graph, InvalidProgram, Unsupported, Weight
 from fuseline._dynamic_shapes import Declaration, Sizes, export_specification, relate
 from fuseline._flatten import flatten, written_inputs
@@ -259,22 +258,10 @@ class Source:
         return capture
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Export makes enough objects for a full collection, which can add half to its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _export(
     module: _Flat, inputs: tuple[Any, ...], specification: tuple[Any, ...] | None
 ) -> torch.export.ExportedProgram:
-    with torch.no_grad(), _without_collections():
+    with torch.no_grad(), without_collection():
         try:
             return torch.export.export(module, inputs, dynamic_shapes=specification, strict=False)
         except Unsupported:

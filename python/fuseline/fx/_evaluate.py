@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuseline._collector import without_collection
 from fuseline._core import Case, foreign_inputs
 from fuseline._failures import describe_error
 from fuseline.fx._accuracy import copied
-from fuseline.fx._skeleton import Skeleton, without_collection
+from fuseline.fx._skeleton import Skeleton
 
 
 @dataclasses.dataclass

@@ -3,14 +3,13 @@
 Unlike `FxGraph`, it finds a node's origin by name, so any copy that the search makes can be read.
 """
 
-import contextlib
-import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from fuseline._collector import without_collection
 from fuseline._core import Graph, Value
 
 # A node's name, or the numbers that have taken its place.
@@ -18,18 +17,6 @@ Operand = Any
 
 # What a node's metadata says of its result.
 _DESCRIPTIONS = ("val", "example_value", "tensor_meta")
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Thousands of new nodes would set off walks of the whole heap, which take longer than they."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _GeneratedOnUse:
