@@ -1,7 +1,59 @@
 #include "ops/table.h"
 
+#include <array>
+
 namespace fuseline::ops {
+
+// Each is a file of `families/`. They are declared here, so that a new one rebuilds little.
+void add_activations(Table& table);
+void add_arithmetic(Table& table);
+void add_attention(Table& table);
+void add_comparisons(Table& table);
+void add_containers(Table& table);
+void add_convolution(Table& table);
+void add_copies(Table& table);
+void add_factories(Table& table);
+void add_indexing(Table& table);
+void add_joining(Table& table);
+void add_math(Table& table);
+void add_matmuls(Table& table);
+void add_normalization(Table& table);
+void add_numbers(Table& table);
+void add_pooling(Table& table);
+void add_primitives(Table& table);
+void add_random(Table& table);
+void add_reductions(Table& table);
+void add_resampling(Table& table);
+void add_scans(Table& table);
+void add_views(Table& table);
+
 namespace {
+
+// clang-format off
+constexpr std::array kFamilies = {
+    add_activations,
+    add_arithmetic,
+    add_attention,
+    add_comparisons,
+    add_convolution,
+    add_copies,
+    add_factories,
+    add_indexing,
+    add_joining,
+    add_math,
+    add_matmuls,
+    add_normalization,
+    add_pooling,
+    add_primitives,
+    add_random,
+    add_reductions,
+    add_resampling,
+    add_scans,
+    add_views,
+    add_numbers,
+    add_containers,
+};
+// clang-format on
 
 /// `aten::add` becomes `aten::add_`, and `aten::__and__` becomes `aten::__iand__`.
 std::string in_place_name(std::string name) {
@@ -20,12 +72,7 @@ int category(DType dtype) { return is_floating(dtype) ? 2 : (is_integer(dtype) ?
 }  // namespace
 
 Table::Table() {
-  for (const auto add_family :
-       {add_activations, add_arithmetic,    add_attention, add_comparisons, add_convolution,
-        add_copies,      add_factories,     add_indexing,  add_joining,     add_math,
-        add_matmuls,     add_normalization, add_pooling,   add_primitives,  add_random,
-        add_reductions,  add_resampling,    add_scans,     add_views,       add_numbers,
-        add_containers}) {
+  for (const auto add_family : kFamilies) {
     add_family(*this);
   }
 }

@@ -213,27 +213,4 @@ Dims per_dimension(const Dims& given, int64_t count, std::string_view what, int6
 /// `torch.matmul`, with a result in the dtype of the computation.
 Sym matmul(const Sym& a, const Sym& b);
 
-// The families, a file each.
-void add_activations(Table& table);
-void add_arithmetic(Table& table);
-void add_attention(Table& table);
-void add_comparisons(Table& table);
-void add_containers(Table& table);
-void add_convolution(Table& table);
-void add_copies(Table& table);
-void add_factories(Table& table);
-void add_indexing(Table& table);
-void add_joining(Table& table);
-void add_math(Table& table);
-void add_matmuls(Table& table);
-void add_normalization(Table& table);
-void add_numbers(Table& table);
-void add_pooling(Table& table);
-void add_primitives(Table& table);
-void add_random(Table& table);
-void add_reductions(Table& table);
-void add_resampling(Table& table);
-void add_scans(Table& table);
-void add_views(Table& table);
-
 }  // namespace fuseline::ops
