@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "ir/printer.h"
-#include "ops/table.h"
+#include "ops/compose.h"
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -111,7 +111,7 @@ DType default_float_of(const Node& node) {
   return dtype;
 }
 
-std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs) {
+const Operator& select_or_fail(const Node& node, const std::vector<Arg>& inputs) {
   const Operator* op =
       select(node, mapped(inputs, [](const Arg& arg) { return arg.erased_type(); }));
   if (!op) {
@@ -120,14 +120,23 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
          join(candidates(node), [](const Operator* form) { return form->schema.text; }, "\n  "));
   }
 
-  const Schema& schema = op->schema;
+  return *op;
+}
+
+Arg run_body(Tracer& tracer, const Operator& op, const Node& node, const std::vector<Arg>& inputs) {
   Invocation invocation{tracer, node, inputs};
-  for (size_t index = inputs.size(); index < schema.arguments.size(); ++index) {
+  for (size_t index = inputs.size(); index < op.schema.arguments.size(); ++index) {
     invocation.arguments.push_back(
-        Arg::from(schema.arguments[index].default_value.value(), tracer));
+        Arg::from(op.schema.arguments[index].default_value.value(), tracer));
   }
+  return op.body(invocation);
+}
+
+std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs) {
+  const Operator& op = select_or_fail(node, inputs);
+  const Schema& schema = op.schema;
   tracer.default_float = default_float_of(node);
-  const Arg result = op->body(invocation);
+  const Arg result = run_body(tracer, op, node, inputs);
 
   std::vector<Arg> results;
   if (schema.variadic_results || schema.results.size() > 1) {
@@ -144,7 +153,19 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
 
 std::vector<const Operator*> all_operators() { return table().all(); }
 
-const Operator* find_operator(const Node& node) { return select(node, node.inputs()); }
+const Operator* find_operator(const Node& node) {
+  const Operator* op = select(node, node.inputs());
+  if (!op || !op->with_marks) return op;
+  const Datum* condition = op->writes_if ? node.inputs()[*op->writes_if]->constant() : nullptr;
+  const bool is_off = condition && (condition->identical(false) || condition->identical(0));
+  return is_off ? op : op->with_marks.get();
+}
+
+Arg ops::call_aten(Tracer& tracer, std::string_view name, const std::vector<Arg>& arguments) {
+  Node node;
+  node.kind = fmt::format("aten::{}", name);
+  return run_body(tracer, select_or_fail(node, arguments), node, arguments);
+}
 
 void require_known_operators(const Graph& graph) {
   std::set<std::string> missing;

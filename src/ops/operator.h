@@ -3,6 +3,8 @@
 // The operator table, as its users see it. `table.h` is for those who add to it.
 
 #include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -41,6 +43,11 @@ struct Operator {
   /// Several results come as a tuple.
   std::function<Arg(Invocation&)> body;
 
+  /// For an operator that writes without an alias mark, as a batch norm that trains: itself with
+  /// those marks, and the bool parameter, if any, that turns the writes off.
+  std::shared_ptr<const Operator> with_marks;
+  std::optional<size_t> writes_if;
+
   bool has(Traits trait) const { return (traits & trait) != 0; }
 };
 
@@ -48,6 +55,7 @@ struct Operator {
 std::vector<const Operator*> all_operators();
 
 /// The overload that the types of `node`'s inputs select, or null if the table has none.
+/// Its schema marks all that the node may write.
 const Operator* find_operator(const Node& node);
 
 /// Throws `Unsupported`, naming all at once, if `graph` uses operators that the table lacks.

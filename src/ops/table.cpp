@@ -134,6 +134,19 @@ void Table::add_on_a_copy(std::string_view name, bool row_major) {
   }
 }
 
+void Table::mark_writes(std::string_view name, const std::vector<std::string>& written,
+                        std::string_view condition) {
+  for (Operator& op : operators_.at(std::string(name))) {
+    Operator marked = op;
+    for (size_t index = 0; index < marked.schema.arguments.size(); ++index) {
+      Parameter& parameter = marked.schema.arguments[index];
+      if (contains(written, parameter.name)) parameter.aliased = parameter.written = true;
+      if (parameter.name == condition) op.writes_if = index;
+    }
+    op.with_marks = std::make_shared<Operator>(std::move(marked));
+  }
+}
+
 const std::vector<Operator>& Table::overloads(std::string_view name) const {
   static const std::vector<Operator> none;
   const auto found = operators_.find(name);

@@ -116,6 +116,11 @@ class Table {
   /// The reverse: declares `name` without its underscore, as writing to a copy of `self`.
   void add_on_a_copy(std::string_view name, bool row_major);
 
+  /// Says that `name` writes the parameters `written`, though ATen's schema does not mark them. It
+  /// does so only if its bool parameter `condition` holds, where it has one.
+  void mark_writes(std::string_view name, const std::vector<std::string>& written,
+                   std::string_view condition = {});
+
   const std::vector<Operator>& overloads(std::string_view name) const;
   std::vector<const Operator*> all() const;
 
