@@ -9,6 +9,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -28,8 +29,9 @@ endif()
 
 # Contraction would change the rounding of the interpreter and of the math functions' constants.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp src/runtime/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(fuseline STATIC ${core_sources})
 add_library(Fuseline::fuseline ALIAS fuseline)

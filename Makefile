@@ -4,7 +4,7 @@ BUILD := build/dev
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 EXAMPLE := examples/attention_block.ir --size tokens=256
-CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
 
 SECONDS := 1200
 SEED := 0

@@ -19,7 +19,7 @@ add_executable(parser_fuzzer EXCLUDE_FROM_ALL ir/parser_fuzzer.cpp)
 target_link_libraries(parser_fuzzer PRIVATE fuseline)
 target_link_options(parser_fuzzer PRIVATE -fsanitize=fuzzer)
 
-file(GLOB runtime_sources CONFIGURE_DEPENDS ../src/runtime/*.cpp runtime/*_test.cpp)
+file(GLOB runtime_sources CONFIGURE_DEPENDS ../src/runtime/*.c runtime/*_test.cpp)
 add_executable(runtime_tests EXCLUDE_FROM_ALL ${runtime_sources})
 target_include_directories(runtime_tests PRIVATE ../src)
 target_link_libraries(runtime_tests PRIVATE GTest::gtest_main Threads::Threads)

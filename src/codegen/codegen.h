@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "loops/plan.h"
 #include "runtime/runtime.h"
@@ -12,6 +13,7 @@ namespace fuseline::codegen {
 
 /// The processor that code is generated for.
 struct Machine {
+  std::string triple;
   std::string cpu;
   std::string features;
   loops::Target target;
@@ -21,6 +23,9 @@ struct Machine {
   /// and AVX-512 is used only if it is the one named. Throws `Unsupported` on an x86 processor
   /// without AVX2, FMA and F16C.
   static Machine host();
+
+  /// Any processor that has the instruction set `avx2`, `avx512` or `neon`, under Linux.
+  static Machine any_with(std::string_view instructions);
 };
 
 enum class Format : uint8_t { kObject, kAssembly, kLlvm };

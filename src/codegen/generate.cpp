@@ -1,5 +1,6 @@
 #include "codegen/generate.h"
 
+#include <llvm/IR/DiagnosticInfo.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -9,6 +10,7 @@
 
 #include "codegen/emit.h"
 #include "codegen/kernel_cache.h"
+#include "codegen/objects.h"
 #include "codegen/translation.h"
 
 namespace fuseline::codegen {
@@ -72,16 +74,56 @@ std::string object_of(TranslationUnit& unit, const Machine& machine, const Kerne
   return object;
 }
 
+void emit_whole(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
+  for (size_t index = 0; index < plan.kernels.size(); ++index)
+    emit_callable(builder, plan.kernels[index], symbols, kernel_name(index));
+  emit_entry(builder, plan, symbols);
+}
+
+/// LLVM tells the size of a function's frame as a warning that it is too large.
+struct FrameListener : llvm::DiagnosticHandler {
+  explicit FrameListener(std::vector<int64_t>& frames) : frames(frames) {}
+
+  bool handleDiagnostics(const llvm::DiagnosticInfo& info) override {
+    const auto* frame = llvm::dyn_cast<llvm::DiagnosticInfoStackSize>(&info);
+    if (frame) frames.push_back(static_cast<int64_t>(frame->getStackSize()));
+    return frame != nullptr;
+  }
+
+  std::vector<int64_t>& frames;
+};
+
 }  // namespace
 
 std::string generate(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
                      Format format) {
   const ForkGuard guard;
   TranslationUnit unit(machine);
-  for (size_t index = 0; index < plan.kernels.size(); ++index)
-    emit_callable(unit.builder(), plan.kernels[index], symbols, kernel_name(index));
-  emit_entry(unit.builder(), plan, symbols);
+  emit_whole(unit.builder(), plan, symbols);
   return unit.translate(format);
+}
+
+PlanObject generate_object(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
+                           const std::string& entry_name) {
+  const ForkGuard guard;
+  TranslationUnit unit(machine);
+  emit_whole(unit.builder(), plan, symbols);
+  llvm::Module& module = unit.builder().module;
+  llvm::Function* entry = module.getFunction(kEntryName);
+  entry->setName(entry_name);
+  entry->setVisibility(llvm::GlobalValue::HiddenVisibility);
+
+  std::vector<int64_t> frames;
+  for (llvm::Function& function : module) {
+    if (!function.isDeclaration()) function.addFnAttr("warn-stack-size", "0");
+  }
+  module.getContext().setDiagnosticHandler(std::make_unique<FrameListener>(frames));
+  std::string bytes = unit.translate(Format::kObject);
+
+  // The entry point calls a task, which calls a kernel.
+  std::ranges::sort(frames, std::greater());
+  frames.resize(3);
+  return {std::move(bytes), std::reduce(frames.begin(), frames.end())};
 }
 
 std::vector<std::string> generate_separately(const loops::Plan& plan, const Shape& symbols,

@@ -11,12 +11,13 @@ namespace fuseline::codegen {
 namespace {
 
 Machine detect() {
-  Machine machine{llvm::sys::getHostCPUName().str(), "", loops::kNeon, false};
+  Machine machine{llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), "",
+                  loops::kNeon, false};
   llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
   for (const auto& feature : features) {
     machine.features += (feature.second ? "+" : "-") + feature.first().str() + ",";
   }
-  if (!llvm::Triple(llvm::sys::getProcessTriple()).isX86()) return machine;
+  if (!llvm::Triple(machine.triple).isX86()) return machine;
 
   require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
                        "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
@@ -49,6 +50,15 @@ Machine Machine::host() {
     machine.features += "-avx512f";
   }
   return machine;
+}
+
+Machine Machine::any_with(std::string_view instructions) {
+  const loops::Target target = target_named(instructions);
+  if (instructions == "neon")
+    return {"aarch64-unknown-linux-gnu", "generic", "+neon", target, false};
+  const bool has_avx512 = instructions == "avx512";
+  return {"x86_64-unknown-linux-gnu", has_avx512 ? "x86-64-v4" : "x86-64-v3", "", target,
+          has_avx512};
 }
 
 }  // namespace fuseline::codegen

@@ -9,19 +9,32 @@
 #include <llvm/PassInfo.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
-#include <llvm/TargetParser/Host.h>
 #include <llvm/Transforms/Scalar.h>
 #include <llvm/Transforms/Utils.h>
+
+#include <map>
+#include <mutex>
 
 #include "support/error.h"
 
 namespace fuseline::codegen {
 namespace {
 
+void register_targets() {
+  LLVMInitializeX86TargetInfo();
+  LLVMInitializeX86Target();
+  LLVMInitializeX86TargetMC();
+  LLVMInitializeX86AsmPrinter();
+  LLVMInitializeAArch64TargetInfo();
+  LLVMInitializeAArch64Target();
+  LLVMInitializeAArch64TargetMC();
+  LLVMInitializeAArch64AsmPrinter();
+}
+
 std::unique_ptr<llvm::TargetMachine> make_target_machine(const Machine& machine) {
-  [[maybe_unused]] static const bool initialized =
-      !llvm::InitializeNativeTarget() && !llvm::InitializeNativeTargetAsmPrinter();
-  const std::string triple = llvm::sys::getProcessTriple();
+  static std::once_flag registered;
+  std::call_once(registered, register_targets);
+  const std::string& triple = machine.triple;
   std::string problem;
   const llvm::Target* target = llvm::TargetRegistry::lookupTarget(triple, problem);
   if (!target) fail<Unsupported>("LLVM cannot generate code for this machine: {}", problem);
@@ -66,7 +79,8 @@ class Pipeline {
   }
 
   bool serves(const Machine& machine) const {
-    return target_machine_->getTargetCPU() == machine.cpu &&
+    return target_machine_->getTargetTriple().str() == machine.triple &&
+           target_machine_->getTargetCPU() == machine.cpu &&
            target_machine_->getTargetFeatureString() == machine.features;
   }
 
@@ -86,6 +100,16 @@ class Pipeline {
   Passes passes_;
 };
 
+const std::string& data_layout(const Machine& machine) {
+  static std::mutex mutex;
+  static std::map<std::string, std::string> layouts;
+  const std::lock_guard lock(mutex);
+  std::string& layout = layouts[machine.triple];
+  if (layout.empty())
+    layout = make_target_machine(machine)->createDataLayout().getStringRepresentation();
+  return layout;
+}
+
 void verify(const llvm::Module& module) {
   std::string problem;
   llvm::raw_string_ostream stream(problem);
@@ -101,9 +125,7 @@ TranslationUnit::TranslationUnit(const Machine& machine)
       builder_(module_, machine.target, machine.has_avx512) {
   context_.setDiscardValueNames(true);
   // The builder takes alignments from the layout.
-  static const std::string layout =
-      make_target_machine(machine)->createDataLayout().getStringRepresentation();
-  module_.setDataLayout(layout);
+  module_.setDataLayout(data_layout(machine));
 }
 
 std::string TranslationUnit::bitcode() const {

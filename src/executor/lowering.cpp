@@ -26,8 +26,9 @@ void specialize(Graph& graph, const std::vector<Arg>& patterns) {
 
 Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
                    const loops::Target& target, const Variation& variation,
-                   const passes::Watcher& watcher)
+                   const passes::Watcher& watcher, const std::function<void(Lowering&)>& start)
     : signature(source, arguments, variation, decomposer), optimized(source.clone()) {
+  if (start) start(*this);
   specialize(optimized, signature.patterns());
   if (watcher) watcher(optimized, {"specialize", true, 0});
   passes::optimize_watched(optimized, watcher);

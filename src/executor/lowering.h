@@ -10,8 +10,10 @@ namespace fuseline {
 
 /// A graph's way down to a plan, for one call and all others of its signature.
 struct Lowering {
+  /// `start` is called once there is a signature, before anything else is done.
   Lowering(const Graph& source, const std::vector<Datum>& arguments, const loops::Target& target,
-           const Variation& variation = {}, const passes::Watcher& watcher = {});
+           const Variation& variation = {}, const passes::Watcher& watcher = {},
+           const std::function<void(Lowering&)>& start = {});
 
   Decomposer decomposer;  ///< Holds the graph of primitives.
   Signature signature;

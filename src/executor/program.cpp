@@ -152,6 +152,8 @@ Graph Program::graph() const {
   return graph;
 }
 
+const Graph& Program::source() const { return state_->source; }
+
 Stats Program::stats() const {
   const PlanCache::Lease last = state_->plans.last();
   return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations,

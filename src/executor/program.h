@@ -56,6 +56,10 @@ class Program {
 
   /// The optimised graph of the last call; before any, the graph as given.
   Graph graph() const;
+
+  /// The graph as given, with the program's present state.
+  const Graph& source() const;
+
   Stats stats() const;
 
   /// Times each kernel of this call, for about `seconds` in all. The arguments, the program's state

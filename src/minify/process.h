@@ -8,25 +8,16 @@
 
 #include "minify/case_files.h"
 #include "minify/minify.h"
+#include "support/process.h"
 
 namespace fuseline::minify {
 
-/// A program and its arguments.
-using Command = std::vector<std::string>;
-
-struct Ending {
-  int status = 0;  ///< The exit status, or minus the signal that ended it.
-  bool timed_out = false;
-  std::string output;  ///< The standard output and error.
-};
+using Command = Process::Command;
+using Ending = Process::Ending;
+using Limits = Process::Limits;
 
 /// The failure that an ending is, other than a plain exit: a `hang` or a `crash`.
 std::string describe(const Ending& ending);
-
-struct Limits {
-  double seconds = 60;
-  std::function<void()> poll;  ///< Is called while waiting. If it throws, the processes are killed.
-};
 
 /// Saves each case in a temporary folder, runs the command for those files, and judges its ending.
 Test process_test(std::function<Command(const CaseFiles&)> command,

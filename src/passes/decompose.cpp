@@ -148,6 +148,14 @@ void Decomposer::perform(const Primitive& primitive, const std::vector<Sym>& ope
 }
 
 Arg Decomposer::publish(const Arg& result) {
+  if (copies_results &&
+      (result.is<Sym>() || result.is<Real>() || result.is<IntExpr>() || result.is<bool>())) {
+    const Sym tensor = result.as_tensor(*this);
+    const Sym copy = tensor.copy(tensor.dtype(), Layout::row_major(tensor.sizes()));
+    places_.emplace(copy.storage().value, places_.size());
+    primitives.add_output(copy.storage().value);
+    return copy;
+  }
   if (result.is<Real>()) return result.number();
   if (result.is_sequence()) {
     auto items = mapped(result.items(), [&](const Arg& item) { return publish(item); });

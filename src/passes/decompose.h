@@ -44,6 +44,9 @@ class Decomposer : public Tracer {
 
   Graph primitives;
 
+  /// Makes each tensor and number among the results a row-major output of its own.
+  bool copies_results = false;
+
  protected:
   void perform(const Primitive& primitive, const std::vector<Sym>& operands,
                Storage& result) override;

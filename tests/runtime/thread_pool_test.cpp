@@ -39,6 +39,22 @@ TEST(ThreadPool, ServesSeveralCallersAtOnce) {
   }
 }
 
+TEST(ThreadPool, OneOfItsOwnEndsWhetherItsWorkersSpinOrSleep) {
+  for (int round = 0; round < 50; ++round) {
+    FuselinePool* pool = fuseline_open_pool(2 + round % 3, 1 << 20);
+    ASSERT_NE(pool, nullptr);
+    std::vector<int> runs(round);
+    void* arguments[] = {runs.data()};
+    const Task task = [](void* const* given, int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) ++static_cast<int*>(given[0])[item];
+    };
+    fuseline_share_work(pool, task, arguments, round, 2);
+    EXPECT_EQ(runs, std::vector<int>(round, 1));
+    std::this_thread::sleep_for(std::chrono::milliseconds(round % 2));
+    fuseline_close_pool(pool);
+  }
+}
+
 TEST(ThreadPool, LeavesSmallWorkOnTheCaller) {
   const std::thread::id caller = std::this_thread::get_id();
   for_each(1999, 1000, 8, [&](int64_t) { EXPECT_EQ(std::this_thread::get_id(), caller); });

@@ -1,0 +1,72 @@
+#pragma once
+
+// What generated code sees of its host. This folder's C files need only libc and pthreads: they are
+// part of Fuseline, and their text is compiled into each model that it builds.
+
+#include <stddef.h>
+#include <stdint.h>
+
+// A built model makes the functions static, so that each has its own.
+#ifndef FUSELINE_LINKAGE
+#define FUSELINE_LINKAGE
+#endif
+
+#ifdef __cplusplus
+#define FUSELINE_INITIALLY(value) = (value)
+extern "C" {
+#else
+#define FUSELINE_INITIALLY(value)
+#endif
+
+enum { kFuselineMaxThreads = 256 };
+
+/// Runs the items `[begin, end)` of a kernel. The first argument is the call's context.
+typedef void (*FuselineTask)(void* const* arguments, int64_t begin, int64_t end);
+
+typedef void (*FuselineLaunch)(FuselineTask task, void* const* arguments, int64_t count,
+                               int64_t grain, int32_t threads);
+
+/// Runs `task` over `[0, count)` on at most `threads` threads, the caller among them, in pieces of
+/// at least `grain` items. The workers are the process's, and start when they are first needed.
+/// Work of one piece, and work that finds them busy with another call, stays on the caller. Workers
+/// take the caller's floating-point mode.
+FUSELINE_LINKAGE void fuseline_parallel_for(FuselineTask task, void* const* arguments,
+                                            int64_t count, int64_t grain, int32_t threads);
+
+/// Workers that belong to one caller at a time, and end when it says so.
+typedef struct FuselinePool FuselinePool;
+
+/// Starts `threads - 1` workers, each with at least `stack_bytes` of stack. Null if it cannot.
+FUSELINE_LINKAGE FuselinePool* fuseline_open_pool(int threads, size_t stack_bytes);
+FUSELINE_LINKAGE void fuseline_close_pool(FuselinePool* pool);
+
+/// As `fuseline_parallel_for`, on the threads of `pool`; without one, on the caller.
+FUSELINE_LINKAGE void fuseline_share_work(FuselinePool* pool, FuselineTask task,
+                                          void* const* arguments, int64_t count, int64_t grain);
+
+/// The processors that this process may use, by its affinity mask and its cgroup's quota.
+FUSELINE_LINKAGE int fuseline_count_processors(void);
+
+/// The state of one call. Generated code reads and writes these fields by their offsets.
+typedef struct FuselineContext {
+  void* arena FUSELINE_INITIALLY(nullptr);
+  void* const* constants FUSELINE_INITIALLY(nullptr);
+  FuselineLaunch launch FUSELINE_INITIALLY(&fuseline_parallel_for);
+  int32_t threads FUSELINE_INITIALLY(1);
+
+  /// Set to 1 by the first check that fails, which alone then fills in the fields after it.
+  int32_t failed FUSELINE_INITIALLY(0);
+  int64_t failed_check FUSELINE_INITIALLY(0);
+  int64_t failed_value FUSELINE_INITIALLY(0);
+  int64_t failed_bound FUSELINE_INITIALLY(0);
+} FuselineContext;
+
+/// A plan's entry point. `arguments` points to the data of the inputs and then the outputs, and
+/// `sizes` to the values of the size symbols. The result is 0, or 1 plus the index of the step
+/// in which a check failed.
+typedef int32_t (*FuselineEntry)(FuselineContext* context, void* const* arguments,
+                                 const int64_t* sizes);
+
+#ifdef __cplusplus
+}
+#endif
