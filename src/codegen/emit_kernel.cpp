@@ -127,6 +127,8 @@ class KernelEmitter {
       }
       case Kind::kIndex: return index_in_lanes(instruction.index, instruction.lanes);
       case Kind::kApply: {
+        if (instruction.op == ScalarOp::kBitCast)
+          return builder_.CreateBitCast(value(operands[0]), type_of(result));
         const auto inputs = mapped(operands, [&](const Register& operand) {
           return Vec{&builder_, value(operand, result.lanes)};
         });
@@ -176,6 +178,7 @@ class KernelEmitter {
         return indices_.bind(instruction.index, operands.empty() ? indices_.emit(instruction.start)
                                                                  : value(operands[0]));
       case Kind::kWhen: return emit_branch(instruction);
+      case Kind::kSort: return emit_sort(instruction);
       case Kind::kCheck: return emit_check(instruction);
       case Kind::kPrefetch:
         // Into L2, as data.
@@ -222,6 +225,16 @@ class KernelEmitter {
       }
     });
     loop_ = outer;
+  }
+
+  void emit_sort(const Instruction& instruction) {
+    const auto arguments =
+        mapped(instruction.operands, [&](const Register& operand) { return value(operand); });
+    const auto types = mapped(arguments, [](llvm::Value* argument) { return argument->getType(); });
+    llvm::Value* field =
+        context_field(builder_, function_.getArg(kContext), offsetof(runtime::Context, sort));
+    builder_.CreateCall(llvm::FunctionType::get(builder_.getVoidTy(), types, false),
+                        builder_.CreateLoad(builder_.getPtrTy(), field), arguments);
   }
 
   /// The task ends at a failed check, and the first to fail records why.

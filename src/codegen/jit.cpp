@@ -28,6 +28,7 @@ uint64_t library_function(const std::string& name) {
       {"tan", address_of<double(double)>(std::tan)},           {"tanf", address_of(tanf)},
       {"erfc", address_of<double(double)>(std::erfc)},         {"erfcf", address_of(erfcf)},
       {"fmod", address_of<double(double, double)>(std::fmod)}, {"fmodf", address_of(fmodf)},
+      {"lgamma", address_of<double(double)>(std::lgamma)},     {"lgammaf", address_of(lgammaf)},
   };
   const auto found = functions.find(name);
   return found == functions.end() ? 0 : found->second;

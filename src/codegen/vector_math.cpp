@@ -280,6 +280,11 @@ Vec atan2(const Vec& y, const Vec& x) {
   return copysign(angle, y);
 }
 
+Vec logaddexp(const Vec& a, const Vec& b) {
+  const Vec sum = select(a < b, b, a) + log1p(exp(-abs(a - b)));
+  return select((a == b) & (abs(a) == INFINITY), a, sum);
+}
+
 }  // namespace
 
 Vec apply_math(ScalarOp op, const std::vector<Vec>& operands) {
@@ -299,6 +304,8 @@ Vec apply_math(ScalarOp op, const std::vector<Vec>& operands) {
     case kSin:
     case kCos:
     case kTan: return trigonometric(op, x);
+    case kLgamma: return call_library("lgamma", operands);
+    case kLogAddExp: return logaddexp(x, operands[1]);
     case kAtan2: return atan2(x, operands[1]);
     case kPow: return pow(x, operands[1]);
     default: fail<InternalError>("{} is not a math function", info(op).name);

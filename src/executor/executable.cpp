@@ -47,8 +47,9 @@ void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
 void Executable::report_failure(int step, const runtime::Context& context) const {
   const loops::Check& check = lowering_.plan.steps[step].checks[context.failed_check];
   fail<ExecutionError>("{}: {}{}", Origin::parse(check.operation).operation,
-                       check.is_index ? index_error(context.failed_value, context.failed_bound)
-                                      : std::string(kZeroDivisionError),
+                       check.complaint.empty()
+                           ? index_error(context.failed_value, context.failed_bound)
+                           : check.complaint,
                        check.whereabouts);
 }
 

@@ -1,7 +1,11 @@
 #include "interp/evaluator.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "interp/scalar_ops.h"
 #include "ops/seed.h"
+#include "runtime/interface.h"
 #include "support/error.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
@@ -43,7 +47,7 @@ void cat(int64_t dim, const Tensors& parts, const Tensor& result) {
 }
 
 /// The offsets in `window` of the elements that `indices` select along its last dimensions.
-Dims select(bool wraps, const Tensor& window, const Tensors& indices) {
+Dims select(const Primitive& primitive, const Tensor& window, const Tensors& indices) {
   const ptrdiff_t rank = std::ssize(window.sizes()) - std::ssize(indices);
   const std::vector<Dims> places = offsets_of(indices);
   Dims offsets = part(window, 0, rank).offsets();
@@ -51,16 +55,19 @@ Dims select(bool wraps, const Tensor& window, const Tensors& indices) {
     for (size_t which = 0; which < indices.size(); ++which) {
       const int64_t size = window.sizes()[rank + which];
       const int64_t index = indices[which].at(places[which][element]).integer();
-      if (index >= size || index < (wraps ? -size : 0))
-        fail<ExecutionError>("{}", index_error(index, size));
+      if (index >= size || index < (primitive.wraps ? -size : 0)) {
+        fail<ExecutionError>(
+            "{}", primitive.complaint.empty() ? index_error(index, size) : primitive.complaint);
+      }
       offsets[element] += (index < 0 ? index + size : index) * window.strides()[rank + which];
     }
   }
   return offsets;
 }
 
-void gather(bool wraps, const Tensor& source, const Tensors& indices, const Tensor& result) {
-  const Dims from = select(wraps, source, indices);
+void gather(const Primitive& primitive, const Tensor& source, const Tensors& indices,
+            const Tensor& result) {
+  const Dims from = select(primitive, source, indices);
   const Dims to = result.offsets();
   for (size_t element = 0; element < to.size(); ++element)
     result.set(to[element], source.at(from[element]));
@@ -69,7 +76,7 @@ void gather(bool wraps, const Tensor& source, const Tensors& indices, const Tens
 void write(const Primitive& primitive, const Tensor& target, const Tensor& source,
            const Tensors& indices) {
   const Dims from = source.offsets();
-  const Dims to = select(primitive.wraps, target, indices);
+  const Dims to = select(primitive, target, indices);
   for (size_t element = 0; element < to.size(); ++element) {
     const Scalar value = source.at(from[element]);
     target.set(to[element],
@@ -91,6 +98,37 @@ void scan(ScalarOp op, int64_t dim, const Tensor& x, const Tensor& result) {
       total = evaluate(op, x.dtype(), x.at(from[row] + step * x.strides()[dim]), total);
       result.set(to[row] + step * result.strides()[dim], total);
     }
+  }
+}
+
+/// The positions of the `count` least of `keys`.
+Dims rank_keys(SortMethod method, const Dims& keys, int64_t count) {
+  Dims order(keys.size());
+  if (method == SortMethod::kStable) {
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](int64_t place) { return std::pair(keys[place], place); });
+  } else {
+    // Only the runtime's steps define which of several equal keys a selection finds.
+    Dims scratch(4 * keys.size());
+    fuseline_sort(keys.data(), sizeof(int64_t), 1, std::ssize(keys), order.data(), 1, count,
+                  scratch.data(), static_cast<int64_t>(method));
+  }
+  return order;
+}
+
+void sort(SortMethod method, int64_t dim, const Tensor& keys, const Tensor& result) {
+  if (result.numel() == 0) return;
+  Dims sizes = keys.sizes();
+  Dims row(std::exchange(sizes[dim], 1));
+  const int64_t count = result.sizes()[dim];
+  const Dims from = keys.view(sizes, keys.strides()).offsets();
+  const Dims to = result.view(sizes, result.strides()).offsets();
+  for (size_t index = 0; index < to.size(); ++index) {
+    for (int64_t step = 0; step < std::ssize(row); ++step)
+      row[step] = keys.at(from[index] + step * keys.strides()[dim]).integer();
+    const Dims order = rank_keys(method, row, count);
+    for (int64_t step = 0; step < count; ++step)
+      result.set(to[index] + step * result.strides()[dim], order[step]);
   }
 }
 
@@ -242,8 +280,7 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
       for (int64_t index = 0; index < output.sizes()[0]; ++index) output.set(index, index);
       return;
     case kCat: return cat(primitive.dims[0], inputs, output);
-    case kGather:
-      return gather(primitive.wraps, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
+    case kGather: return gather(primitive, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
     case kReduce: return reduce(primitive.op, primitive.dims, inputs[0], output);
     case kMatmul:
       return is_floating(result.dtype) ? matmul<double>(inputs[0], inputs[1], output)
@@ -253,6 +290,7 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
                                                                                  inputs[0],
                                                                                  inputs[1], output);
     case kScan: return scan(primitive.op, primitive.dims[0], inputs[0], output);
+    case kSort: return sort(primitive.method, primitive.dims[0], inputs[0], output);
     case kWrite: return write(primitive, inputs[0], inputs[1], {inputs.begin() + 2, inputs.end()});
   }
 }

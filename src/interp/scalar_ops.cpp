@@ -19,6 +19,12 @@ Scalar compare(ScalarOp op, T a, T b) {
   }
 }
 
+/// Unlike `std::lgamma`, it writes no global variable.
+double log_gamma(double x) {
+  int sign = 0;
+  return lgamma_r(x, &sign);
+}
+
 double on_reals(ScalarOp op, double a, double b, double c) {
   switch (op) {
     case kFma: return std::fma(a, b, c);
@@ -52,6 +58,9 @@ double on_reals(ScalarOp op, double a, double b, double c) {
     case kSin: return std::sin(a);
     case kCos: return std::cos(a);
     case kTan: return std::tan(a);
+    case kLgamma: return log_gamma(a);
+    case kLogAddExp:
+      return a == b && std::isinf(a) ? a : std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
     case kAtan2: return std::atan2(a, b);
     case kPow: return std::pow(a, b);
     default: fail<InternalError>("{} is not defined for floats", info(op).name);
@@ -101,6 +110,10 @@ uint64_t on_integers(ScalarOp op, int width, int64_t a, int64_t b, int64_t c) {
 
 Scalar evaluate(ScalarOp op, DType dtype, const Scalar& a, const Scalar& b, const Scalar& c) {
   if (op == kCast) return a.to(dtype);
+  if (op == kBitCast) {
+    const uint64_t bits = a.bits();
+    return Scalar::load(dtype, &bits);
+  }
   if (op == kWhere) return a.integer() != 0 ? b : c;
   if (is_comparison(op)) {
     return is_floating(a.dtype()) ? compare(op, a.real(), b.real())

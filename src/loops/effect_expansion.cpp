@@ -1,4 +1,4 @@
-// Writes and scans, whose order matters. See `fuser.h`.
+// Writes, scans and sorts, whose order matters. See `fuser.h`.
 //
 // A write happens in place, in a nest at its own position, and its result is the next version of
 // the same buffer. So nothing that reads the old version may be moved past it.
@@ -31,7 +31,7 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
     draft.nest.row_axes = rows;
     store.offset = {indexed_offset(node, primitive, demand, layout, 2)};
   }
-  if (primitive.op == ScalarOp::kAdd) {
+  if (primitive.op != ScalarOp::kCast) {
     const DType dtype = dtype_of(*target);
     const DType wide = computation_dtype(dtype);
     const auto cast = [&](int value, DType to) {
@@ -42,13 +42,38 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
                                     .operands = store.offset,
                                     .index = store.address,
                                     .buffer = store.buffer});
-    const int sum = add(demand, {.kind = Expr::Kind::kApply,
-                                 .dtype = wide,
-                                 .op = dtype == DType::kBool ? ScalarOp::kOr : ScalarOp::kAdd,
-                                 .operands = {cast(before, wide), cast(store.value, wide)}});
-    store.value = cast(sum, dtype);
+    ScalarOp op = primitive.op;
+    if (dtype == DType::kBool && op == ScalarOp::kAdd) op = ScalarOp::kOr;
+    if (dtype == DType::kBool && op == ScalarOp::kMul) op = ScalarOp::kAnd;
+    const int combined = add(demand, {.kind = Expr::Kind::kApply,
+                                      .dtype = wide,
+                                      .op = op,
+                                      .operands = {cast(before, wide), cast(store.value, wide)}});
+    store.value = cast(combined, dtype);
   }
   draft.nest.stores.push_back(store);
+}
+
+/// A sort goes from memory to memory, in a nest of its own over the rows.
+void Fuser::place_sort(const Node& node, const Primitive& primitive) {
+  const int buffer = buffer_of(node.output());
+  for (const Demand& demand : facts(node.output()).demands) load(demand, buffer);
+
+  const int64_t dim = primitive.dims[0];
+  const Layout keys = layout_of(*node.inputs()[0]);
+  const Layout positions = layout_of(*node.output());
+  Shape rows = positions.sizes;
+  rows[dim] = 1;
+  const int index = start_nest(Layout::row_major(rows));
+  Draft& draft = drafts_[index];
+  draft.nest.nodes.push_back(&node);
+  draft.nest.row_axes = draft.nest.axes;
+  draft.nest.sorting = {
+      primitive.method,
+      {require_memory(index, node.inputs()[0]), keys.address(draft.coordinates), keys.strides[dim]},
+      {buffer, positions.address(draft.coordinates), positions.strides[dim]},
+      keys.sizes[dim],
+      positions.sizes[dim]};
 }
 
 /// In the write's own nest, an element may still be read just before it is replaced.

@@ -231,6 +231,7 @@ Register Emitter::compute(Scope& scope, const Expr& expr) {
     case Kind::kApply: {
       const std::vector<Register> values = operands();
       if (expr.op == ScalarOp::kCast) return builder.cast(values[0], expr.dtype);
+      if (expr.op == ScalarOp::kBitCast) return builder.bit_cast(values[0], expr.dtype);
       if (can_fail(expr.op, expr.dtype)) {
         const Register is_zero =
             builder.apply(ScalarOp::kEqual, {values[1], builder.literal(Scalar(0).to(expr.dtype))});

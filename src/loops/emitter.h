@@ -145,6 +145,7 @@ void schedule_reduction(Emitter& emitter);
 void schedule_matmul(Emitter& emitter);
 void schedule_depthwise(Emitter& emitter);
 void schedule_attention(Emitter& emitter);
+void schedule_sort(Emitter& emitter);
 
 void schedule_winograd(Emitter& emitter);
 

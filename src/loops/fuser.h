@@ -89,6 +89,7 @@ class Fuser {
                      const Layout& layout, size_t first);
 
   void place_write(const Node& node, const Primitive& primitive);
+  void place_sort(const Node& node, const Primitive& primitive);
   bool would_read_too_late(const Node& node, const Primitive& primitive, const Demand& demand);
   bool can_scan(const Node& node, const Demand& demand) const;
   Expr expand_scan(const Node& node, const Primitive& primitive, const Demand& demand);

@@ -104,7 +104,8 @@ void Fuser::survey(const Node& node) {
   own.follows_reduction = primitive.kind == Kind::kReduce;
   own.follows_product = is_product(primitive);
   own.cost = is_leaf(primitive) ? 0 : info(primitive.op).cost;
-  if (own.follows_reduction || own.follows_product || primitive.kind == Kind::kScan)
+  if (own.follows_reduction || own.follows_product || primitive.kind == Kind::kScan ||
+      primitive.kind == Kind::kSort)
     own.cost = kUnboundedCost;
   for (const Value* input : node.inputs()) {
     const Facts& operand = facts(input);
@@ -125,6 +126,7 @@ void Fuser::decide(const Node& node) {
   if (layout_of(*node.output()).is_empty() || (own.buffer < 0 && own.demands.empty())) return;
 
   const Primitive primitive = Primitive::of(node);
+  if (primitive.kind == Kind::kSort) return place_sort(node, primitive);
   if (own.buffer >= 0 || !is_worth_inlining(node, primitive)) return store(node, primitive);
   for (const Demand& demand : own.demands) expand(node, primitive, demand);
 }

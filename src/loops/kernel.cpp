@@ -45,6 +45,7 @@ std::string statement(const Instruction& instruction) {
     case Kind::kVariable: return "variable " + operands;
     case Kind::kGet: return "get " + operands;
     case Kind::kSet: return "set " + operands;
+    case Kind::kSort: return "sort " + operands;
     case Kind::kCheck:
       return fmt::format("check {} {} within {}", instruction.memory, operands, index);
     case Kind::kLoop: return fmt::format("for {} < {} {{", index, instruction.index.extent().str());
@@ -128,6 +129,11 @@ Register KernelBuilder::cast(const Register& value, DType dtype) {
               value.lanes);
 }
 
+Register KernelBuilder::bit_cast(const Register& value, DType dtype) {
+  return emit({.kind = Kind::kApply, .operands = {value}, .op = ScalarOp::kBitCast}, dtype,
+              value.lanes);
+}
+
 Register KernelBuilder::shuffle(const Register& a, const Register& b, std::vector<int> picks) {
   const auto lanes = static_cast<int>(picks.size());
   return emit({.kind = Kind::kShuffle, .operands = {a, b}, .picks = std::move(picks)}, a.dtype,
@@ -202,6 +208,10 @@ Register KernelBuilder::get(const Register& variable) {
 
 void KernelBuilder::set(const Register& variable, const Register& value) {
   kernel.body.push_back({.kind = Kind::kSet, .operands = {variable, value}});
+}
+
+void KernelBuilder::sort(std::vector<Register> arguments) {
+  kernel.body.push_back({.kind = Kind::kSort, .operands = std::move(arguments)});
 }
 
 void KernelBuilder::check(const Register& is_bad, const Lanes& lanes, const Register& value,

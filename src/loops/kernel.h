@@ -58,6 +58,7 @@ struct Instruction {
     kVariable,  ///< A mutable register, which starts as the operand.
     kGet,
     kSet,
+    kSort,   ///< Calls `fuseline_sort` with the operands.
     kCheck,  ///< Fails the call with the second operand and `index` where the first is true.
     kLoop,   ///< Runs over the variable `index`, up to the matching `kEnd`.
     kWhen,   ///< Runs up to the matching `kEnd` if `index` is positive.
@@ -110,6 +111,7 @@ class KernelBuilder {
   Register index(const IntExpr& value, const Lanes& lanes = {});
   Register apply(ScalarOp op, const std::vector<Register>& operands);
   Register cast(const Register& value, DType dtype);
+  Register bit_cast(const Register& value, DType dtype);
   Register shuffle(const Register& a, const Register& b, std::vector<int> picks);
 
   /// True in the lanes that are active.
@@ -135,6 +137,9 @@ class KernelBuilder {
   Register variable(const Scalar& initial, int lanes);
   Register get(const Register& variable);
   void set(const Register& variable, const Register& value);
+
+  /// Calls `fuseline_sort`; its pointers are those of anchored strips.
+  void sort(std::vector<Register> arguments);
 
   /// Fails the call, blaming `origin`, if `is_bad` holds in an active lane.
   void check(const Register& is_bad, const Lanes& lanes, const Register& value,

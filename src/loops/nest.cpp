@@ -135,6 +135,7 @@ std::vector<IntExpr*> Nest::indices() {
       result.push_back(&expr.index);
   }
   for (Store& store : stores) result.push_back(&store.address);
+  if (sorting) result.insert(result.end(), {&sorting->keys.address, &sorting->positions.address});
   return result;
 }
 

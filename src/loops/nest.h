@@ -114,6 +114,21 @@ struct Attention {
   std::optional<Contraction> product;  ///< Within the scores. Its column is the outer depth.
 };
 
+/// At each point of its nest's axes, the positions of the `count` least of `length` keys.
+struct Sorting {
+  struct Row {
+    int buffer;
+    IntExpr address;
+    IntExpr stride;
+  };
+
+  SortMethod method;
+  Row keys;
+  Row positions;
+  IntExpr length;
+  IntExpr count;
+};
+
 struct Nest {
   /// Loop variables, outermost in memory first. A reduction may bind one of them again, so that an
   /// expression that both it and a store need is one expression.
@@ -126,6 +141,7 @@ struct Nest {
   std::optional<Contraction> contraction;
   std::optional<Convolution> convolution;
   std::optional<Attention> attention;
+  std::optional<Sorting> sorting;  ///< Such a nest does nothing else.
 
   std::vector<Expr> exprs;
   std::vector<Store> stores;

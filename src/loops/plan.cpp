@@ -24,6 +24,7 @@ struct Schedule {
 };
 
 Schedule schedule_for(const Nest& nest, const Target& target) {
+  if (nest.sorting) return {"sort", schedule_sort};
   if (nest.attention) return {"attention", schedule_attention};
   if (nest.convolution) {
     if (nest.convolution->is_depthwise) return {"depthwise", schedule_depthwise};
@@ -36,8 +37,10 @@ Schedule schedule_for(const Nest& nest, const Target& target) {
 }
 
 Check describe_check(const Node* origin) {
-  return {Primitive::of(*origin).kind != Primitive::Kind::kMap, origin->source.scope,
-          whereabouts(origin->source)};
+  const Primitive primitive = Primitive::of(*origin);
+  return {primitive.kind == Primitive::Kind::kMap ? std::string(kZeroDivisionError)
+                                                  : primitive.complaint,
+          origin->source.scope, whereabouts(origin->source)};
 }
 
 /// Finds a place for each buffer that a step uses.

@@ -19,7 +19,7 @@ struct Location {
 
 /// What to say when one of a kernel's checks fails.
 struct Check {
-  bool is_index;  ///< Else it is a division.
+  std::string complaint;  ///< If it is empty, an index is out of range.
   std::string operation;
   std::string whereabouts;
 };

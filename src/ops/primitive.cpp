@@ -9,24 +9,26 @@ namespace {
 using Kind = Primitive::Kind;
 
 constexpr ScalarOpInfo kScalarOps[] = {
-    {"cast", 1, 1},        {"where", 3, 1},      {"fma", 3, 1},    {"add", 2, 1},
-    {"sub", 2, 1},         {"mul", 2, 1},        {"div", 2, 8},    {"rem", 2, 100},
-    {"maximum", 2, 2},     {"minimum", 2, 2},    {"larger", 2, 1}, {"smaller", 2, 1},
-    {"and", 2, 1},         {"or", 2, 1},         {"xor", 2, 1},    {"shift_left", 2, 2},
-    {"shift_right", 2, 2}, {"copysign", 2, 1},   {"equal", 2, 1},  {"not_equal", 2, 1},
-    {"less", 2, 1},        {"less_equal", 2, 1}, {"neg", 1, 1},    {"abs", 1, 1},
-    {"floor", 1, 1},       {"ceil", 1, 1},       {"trunc", 1, 1},  {"round", 1, 1},
-    {"sqrt", 1, 8},        {"exp", 1, 14},       {"expm1", 1, 18}, {"log", 1, 20},
-    {"log2", 1, 70},       {"log10", 1, 70},     {"log1p", 1, 35}, {"sigmoid", 1, 22},
-    {"tanh", 1, 25},       {"erf", 1, 30},       {"erfc", 1, 200}, {"sin", 1, 25},
-    {"cos", 1, 25},        {"tan", 1, 35},       {"atan2", 2, 35}, {"pow", 2, 120},
+    {"cast", 1, 1},       {"bit_cast", 1, 1},    {"where", 3, 1},      {"fma", 3, 1},
+    {"add", 2, 1},        {"sub", 2, 1},         {"mul", 2, 1},        {"div", 2, 8},
+    {"rem", 2, 100},      {"maximum", 2, 2},     {"minimum", 2, 2},    {"larger", 2, 1},
+    {"smaller", 2, 1},    {"and", 2, 1},         {"or", 2, 1},         {"xor", 2, 1},
+    {"shift_left", 2, 2}, {"shift_right", 2, 2}, {"copysign", 2, 1},   {"equal", 2, 1},
+    {"not_equal", 2, 1},  {"less", 2, 1},        {"less_equal", 2, 1}, {"neg", 1, 1},
+    {"abs", 1, 1},        {"floor", 1, 1},       {"ceil", 1, 1},       {"trunc", 1, 1},
+    {"round", 1, 1},      {"sqrt", 1, 8},        {"exp", 1, 14},       {"expm1", 1, 18},
+    {"log", 1, 20},       {"log2", 1, 70},       {"log10", 1, 70},     {"log1p", 1, 35},
+    {"sigmoid", 1, 22},   {"tanh", 1, 25},       {"erf", 1, 30},       {"erfc", 1, 200},
+    {"sin", 1, 25},       {"cos", 1, 25},        {"tan", 1, 35},       {"lgamma", 1, 400},
+    {"logaddexp", 2, 55}, {"atan2", 2, 35},      {"pow", 2, 120},
 };
 static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 
 /// In the order of `Primitive::Kind`. A map is named for its operation.
-constexpr std::string_view kKindNames[] = {"",     "literal",     "size",   "iota",
-                                           "cat",  "gather",      "reduce", "matmul",
-                                           "scan", "convolution", "write"};
+constexpr std::string_view kKindNames[] = {"",     "literal", "size",        "iota",
+                                           "cat",  "gather",  "reduce",      "matmul",
+                                           "scan", "sort",    "convolution", "write"};
+constexpr std::string_view kSortMethods[] = {"stable", "top", "unordered_top", "select"};
 constexpr std::string_view kPrefix = "fl::";
 
 ScalarOp scalar_op_named(std::string_view name) {
@@ -56,6 +58,7 @@ const ScalarOpInfo& info(ScalarOp op) { return kScalarOps[static_cast<int>(op)];
 bool is_defined(ScalarOp op, DType dtype) {
   using enum ScalarOp;
   if (op == kCast || op == kWhere) return true;
+  if (op == kBitCast) return dtype != DType::kBool;
   if (is_half(dtype)) return false;
   if (is_comparison(op) || (op >= kMaximum && op <= kSmaller)) return true;
   if (op >= kAnd && op <= kXor) return !is_floating(dtype);
@@ -68,6 +71,7 @@ Scalar identity_of(ScalarOp op, DType dtype) {
   switch (op) {
     case ScalarOp::kAdd: return Scalar(0).to(dtype);
     case ScalarOp::kMul: return Scalar(1).to(dtype);
+    case ScalarOp::kLogAddExp:
     case ScalarOp::kMaximum:
     case ScalarOp::kLarger: return Scalar::lowest(dtype);
     case ScalarOp::kMinimum:
@@ -87,7 +91,13 @@ std::vector<Attribute> Primitive::attributes() const {
       return {{"value", is_floating(literal.dtype()) ? Datum(literal.real()) : literal.integer()}};
     case Kind::kSize: return {{"value", size}};
     case Kind::kCat: return {{"dim", Datum(dims[0])}};
-    case Kind::kGather: return {{"wraps", Datum(int64_t{wraps})}};
+    case Kind::kGather:
+      if (!complaint.empty())
+        return {{"wraps", Datum(int64_t{wraps})}, {"complaint", Datum(complaint)}};
+      return {{"wraps", Datum(int64_t{wraps})}};
+    case Kind::kSort:
+      return {{"dim", Datum(dims[0])},
+              {"method", Datum(std::string(kSortMethods[static_cast<int>(method)]))}};
     case Kind::kWrite:
       return {{"op", Datum(std::string(info(op).name))}, {"wraps", Datum(int64_t{wraps})}};
     case Kind::kScan:
@@ -117,6 +127,14 @@ Primitive Primitive::of(const Node& node) {
     primitive.dims = {node.attribute("dim").as<int64_t>()};
   } else if (primitive.kind == Kind::kGather) {
     primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
+    if (node.find_attribute("complaint"))
+      primitive.complaint = node.attribute("complaint").as<std::string>();
+  } else if (primitive.kind == Kind::kSort) {
+    const std::string& method = node.attribute("method").as<std::string>();
+    const auto* found = std::find(std::begin(kSortMethods), std::end(kSortMethods), method);
+    require(found != std::end(kSortMethods), "there is no sorting method '{}'", method);
+    primitive.dims = {node.attribute("dim").as<int64_t>()};
+    primitive.method = static_cast<SortMethod>(found - std::begin(kSortMethods));
   } else if (primitive.kind == Kind::kWrite) {
     primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
     primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;

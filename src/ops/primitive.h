@@ -10,10 +10,11 @@
 namespace fuseline {
 
 /// The operations on single elements. Operands share one dtype, which is also the result's, except
-/// for the condition of `kWhere`, the comparisons and `kCast`. Only those that move bits (`kCast`,
-/// `kWhere`) see the 16-bit floats.
+/// for the condition of `kWhere`, the comparisons and the casts. Only those that move bits (the
+/// casts and `kWhere`) see the 16-bit floats.
 enum class ScalarOp : uint8_t {
   kCast,
+  kBitCast,  ///< To another dtype of the same size, and not from or to bool.
   kWhere,
   kFma,
   kAdd,
@@ -55,6 +56,8 @@ enum class ScalarOp : uint8_t {
   kSin,
   kCos,
   kTan,
+  kLgamma,
+  kLogAddExp,
   kAtan2,
   kPow,
 };
@@ -81,6 +84,9 @@ bool is_defined(ScalarOp op, DType dtype);
 /// What a reduction with `op` starts from.
 Scalar identity_of(ScalarOp op, DType dtype);
 
+/// As `FuselineSortMethod`.
+enum class SortMethod : uint8_t { kStable, kTop, kUnorderedTop, kSelect };
+
 /// One of the few operations that all operators decompose into, without its operands. The
 /// interpreter and the back end know only these. Each makes a new tensor without gaps.
 struct Primitive {
@@ -95,14 +101,19 @@ struct Primitive {
     kMatmul,   ///< Over equal batch dimensions. The right operand may be a 16-bit float.
     kScan,     ///< `op` over each element and those before it along `dims[0]`.
 
+    /// The positions along `dims[0]` of the least of some int32 or int64 keys, by `method`. The
+    /// result's size there says how many.
+    kSort,
+
     /// Of an input `[batch, channels, positions...]`, which is zero outside its bounds, with a
     /// weight
     /// `[outputs, channels of a group, taps...]`, which may be a 16-bit float. None is empty.
     kConvolution,
 
-    /// The one primitive with an effect: it copies the second operand into the first, or adds it if
-    /// `op` is `kAdd`. Further operands index the first as for a gather. No other operand shares
-    /// memory with the first. As a node, it returns the next version of all that memory.
+    /// The one primitive with an effect: it copies the second operand into the first. Further
+    /// operands index the first as for a gather, and then `op` may be a reduction that combines the
+    /// two. No other operand shares memory with the first. As a node, it returns the next version
+    /// of all that memory.
     kWrite,
   };
 
@@ -125,6 +136,8 @@ struct Primitive {
   IntExpr size;
   bool wraps = false;  ///< A gather counts a negative index from the end.
   Window window;
+  SortMethod method = SortMethod::kStable;
+  std::string complaint;  ///< What a gather says of a bad index, if not that it is one.
 
   /// As a graph's node has it: `fl::exp`, `fl::reduce[op="add", dims=[1]]`.
   std::string node_kind() const;

@@ -233,6 +233,20 @@ Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& afte
                          Layout::dense(layout.sizes, order));
 }
 
+Sym bit_cast(const Sym& x, DType dtype) {
+  return x.tracer().emit({Kind::kMap, ScalarOp::kBitCast}, {x}, dtype,
+                         preserved_layout(x.layout()));
+}
+
+Sym checked(const Sym& x, const Sym& is_bad, std::string complaint) {
+  // A gather from one element has only one good index.
+  const Sym yes = x.tracer().literal(true).expand(is_bad.sizes()).unsqueeze(-1);
+  const Sym passed = x.tracer().emit({.kind = Kind::kGather, .complaint = std::move(complaint)},
+                                     {yes, is_bad.to(DType::kInt64)}, DType::kBool,
+                                     preserved_layout(is_bad.layout()));
+  return apply(ScalarOp::kWhere, {passed, x, x.like(0)});
+}
+
 Sym positions(const Sym& x, int64_t dim) {
   Layout layout{x.sizes(), Shape(x.rank()), 0};
   if (x.rank() > 0) layout.strides[x.wrap(dim)] = 1;

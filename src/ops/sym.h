@@ -136,6 +136,13 @@ Sym concatenate(const std::vector<Sym>& parts, int64_t dim);
 /// `x` with `before` and `after` more elements along `dim`, which are `fill`.
 Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& after, const Sym& fill);
 
+/// The bits of `x` as another dtype of the same size.
+Sym bit_cast(const Sym& x, DType dtype);
+
+/// `x` in the sizes of both, unless the bool `is_bad` holds anywhere: then the call fails with
+/// `complaint`, provided that the result is used.
+Sym checked(const Sym& x, const Sym& is_bad, std::string complaint);
+
 /// The position of each element along `dim`, as a tensor of `x`'s sizes.
 Sym positions(const Sym& x, int64_t dim);
 

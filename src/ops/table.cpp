@@ -25,6 +25,9 @@ void add_random(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
 void add_scans(Table& table);
+void add_scatters(Table& table);
+void add_searching(Table& table);
+void add_sorting(Table& table);
 void add_views(Table& table);
 
 namespace {
@@ -49,6 +52,9 @@ constexpr std::array kFamilies = {
     add_reductions,
     add_resampling,
     add_scans,
+    add_scatters,
+    add_searching,
+    add_sorting,
     add_views,
     add_numbers,
     add_containers,

@@ -1,6 +1,8 @@
 // The contracts of the primitives. Graphs of primitives can be parsed from text, so the interpreter
 // and the back end rely on these checks rather than on the operators' good conduct.
 
+#include <array>
+
 #include "ops/sym.h"
 #include "support/error.h"
 #include "support/ranges.h"
@@ -26,6 +28,8 @@ bool is_valid_map(ScalarOp op, const Operands& operands, DType dtype, const Shap
       return false;
     if (operand.rank() > 0 && operand.sizes() != sizes) return false;
   }
+  if (op == ScalarOp::kBitCast)
+    return is_defined(op, common) && is_defined(op, dtype) && size_of(common) == size_of(dtype);
   return is_defined(op, common) &&
          (op == ScalarOp::kCast || dtype == (is_comparison(op) ? DType::kBool : common));
 }
@@ -59,8 +63,17 @@ bool is_valid_write(ScalarOp op, Operands operands) {
       !source.shares_storage(operands[0]) &&
       std::none_of(operands.begin() + 1, operands.end(),
                    [&](const Sym& index) { return index.shares_storage(operands[0]); });
+  using enum ScalarOp;
   return is_separate && is_valid_gather(operands, source.dtype(), source.sizes()) &&
-         (op == ScalarOp::kCast || (op == ScalarOp::kAdd && operands.size() > 1));
+         (op == kCast ||
+          (contains(std::array{kAdd, kMul, kMaximum, kMinimum}, op) && operands.size() > 1));
+}
+
+bool is_valid_sort(int64_t dim, const Sym& keys, DType dtype, const Shape& sizes) {
+  if (dim < 0 || dim >= std::ssize(sizes) || with_size(keys.sizes(), dim, sizes[dim]) != sizes)
+    return false;
+  return dtype == DType::kInt64 && !decide_less(keys.sizes()[dim], sizes[dim]) &&
+         (keys.dtype() == DType::kInt64 || keys.dtype() == DType::kInt32);
 }
 
 bool is_valid_reduce(const Primitive& primitive, const Sym& x, DType dtype, const Shape& sizes) {
@@ -123,6 +136,8 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
       return count == 1 && operands[0].dtype() == dtype && operands[0].sizes() == sizes &&
              is_defined(primitive.op, dtype) && primitive.dims.size() == 1 &&
              primitive.dims[0] >= 0 && primitive.dims[0] < std::ssize(sizes);
+    case Kind::kSort:
+      return count == 1 && is_valid_sort(primitive.dims[0], operands[0], dtype, sizes);
     case Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;

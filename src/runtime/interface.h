@@ -47,6 +47,25 @@ FUSELINE_LINKAGE void fuseline_share_work(FuselinePool* pool, FuselineTask task,
 /// The processors that this process may use, by its affinity mask and its cgroup's quota.
 FUSELINE_LINKAGE int fuseline_count_processors(void);
 
+/// Which positions a sort gives: those of the least keys...
+typedef enum FuselineSortMethod {
+  kFuselineStable,        ///< in order, and of equal keys from the front;
+  kFuselineTop,           ///< in order;
+  kFuselineUnorderedTop,  ///< in any order;
+  kFuselineSelect,        ///< with the greatest of them last.
+} FuselineSortMethod;
+
+/// A top of at most one in this many keys is found in one pass, with a heap.
+enum { kFuselineHeapRatio = 64 };
+
+/// Writes the positions of the `count` least of `length` integers of 4 or 8 `key_bytes` each, where
+/// `0 < count <= length`. Strides count elements. `scratch` has room for `4 * length` numbers, or
+/// for `2 * count` if a top is found with a heap.
+typedef void FuselineSort(const void* keys, int64_t key_bytes, int64_t key_stride, int64_t length,
+                          int64_t* positions, int64_t position_stride, int64_t count,
+                          int64_t* scratch, int64_t method);
+FUSELINE_LINKAGE FuselineSort fuseline_sort;
+
 /// The state of one call. Generated code reads and writes these fields by their offsets.
 typedef struct FuselineContext {
   void* arena FUSELINE_INITIALLY(nullptr);
@@ -59,6 +78,8 @@ typedef struct FuselineContext {
   int64_t failed_check FUSELINE_INITIALLY(0);
   int64_t failed_value FUSELINE_INITIALLY(0);
   int64_t failed_bound FUSELINE_INITIALLY(0);
+
+  FuselineSort* sort FUSELINE_INITIALLY(&fuseline_sort);
 } FuselineContext;
 
 /// A plan's entry point. `arguments` points to the data of the inputs and then the outputs, and

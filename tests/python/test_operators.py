@@ -1,32 +1,12 @@
 """Operators that are not element-wise against eager PyTorch, a line each."""
 
-import re
-
 import pytest
 import torch
 
 import fuseline
 from fuseline import _core
-from support import INF, NAN, assert_same, cases, check, function_of, sample
-
-
-def check_line(line, dtype=torch.float32):
-    """The names in a line stand for these tensors."""
-    tensors = {
-        "x": sample(4, 5, 6, dtype=dtype),
-        "t": sample(6, 4, 5, dtype=dtype).permute(1, 2, 0),  # Like x, with other strides.
-        "c": sample(2, 5, 6, 4, dtype=dtype).permute(0, 3, 1, 2),  # Channels last.
-        "m": sample(5, 6, dtype=dtype),
-        "v": sample(6, dtype=dtype),
-        "s": sample(dtype=dtype),
-        "e": sample(0, 6, dtype=dtype),
-        "q": sample(2, 4, 7, 8, dtype=dtype),
-        "i": torch.tensor([3, 0, 2, 3]),
-        "j": torch.randint(0, 4, (4, 5, 3)),
-        "n": torch.tensor([[1.0, NAN, 3.0, NAN], [-INF] * 4, [INF, 2.0, 2.0, -INF]]),
-    }
-    names = sorted(set(re.findall(r"(?<![.\w\"])[a-z]\b", line)) & set(tensors))
-    check(function_of(line, names), *(tensors[name] for name in names))
+from lines import check_line
+from support import assert_same, cases, sample
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])

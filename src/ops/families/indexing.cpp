@@ -1,94 +1,9 @@
 // Reading and writing elements by tensors of indices.
 
-#include "ops/table.h"
+#include "ops/families/selection.h"
 
 namespace fuseline::ops {
 namespace {
-
-/// Elements of a tensor: those at `start`, moved along each of `dims` by the matching index.
-class Selection {
- public:
-  /// `indices` have the sizes of `start`. If `wraps`, a negative one counts from the end.
-  Selection(const Sym& x, Layout start, const Dims& dims, std::vector<Sym> indices, bool wraps)
-      : start_(start), window_(x), indices_(std::move(indices)), wraps_(wraps) {
-    for (const int64_t dim : dims) {
-      start.sizes.push_back(x.sizes()[dim]);
-      start.strides.push_back(x.layout().strides[dim]);
-    }
-    window_ = x.view(std::move(start));
-  }
-
-  const Shape& sizes() const { return start_.sizes; }
-
-  /// What eager's advanced indexing gives: it treats the selection as an element-wise operand.
-  Layout natural_layout() const {
-    std::vector<Layout> layouts{start_};
-    for (const Sym& index : indices_) layouts.push_back(index.layout());
-    return elementwise_layout(layouts);
-  }
-
-  Sym read() const { return read(Layout::row_major(sizes())); }
-
-  Sym read(const Layout& layout) const {
-    std::vector<Sym> operands{window_};
-    append(operands, indices_);
-    return window_.tracer().emit({.kind = Primitive::Kind::kGather, .wraps = wraps_}, operands,
-                                 window_.dtype(), layout);
-  }
-
-  /// Of several values for one element the last stays, unless they `accumulate`.
-  void write(const Sym& values, bool accumulate) const {
-    require(values.dtype() == window_.dtype(), "the values must be of dtype {}",
-            name_of(window_.dtype()));
-    const Layout layout = Layout::row_major(sizes());
-    std::vector<Sym> operands{window_, values.copy(values.dtype(), layout)};
-    for (const Sym& index : indices_) operands.push_back(compact_copy(index));
-    window_.tracer().emit({.kind = Primitive::Kind::kWrite,
-                           .op = accumulate ? ScalarOp::kAdd : ScalarOp::kCast,
-                           .wraps = wraps_},
-                          operands, window_.dtype(), {});
-  }
-
- private:
-  /// The indices may lie in the tensor that is written. The copy stays broadcast where they are.
-  static Sym compact_copy(const Sym& index) {
-    const Sym compact = without_repeats(index);
-    return compact.copy(index.dtype(), Layout::row_major(compact.sizes())).expand(index.sizes());
-  }
-
-  Layout start_;
-  Sym window_;
-  std::vector<Sym> indices_;
-  bool wraps_;
-};
-
-Sym as_index(const Sym& index) {
-  require(index.dtype() == DType::kInt64 || index.dtype() == DType::kInt32,
-          "indices must be int64 or int32, not {}", name_of(index.dtype()));
-  return index.to(DType::kInt64);
-}
-
-Sym with_a_dimension(const Sym& x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }
-Sym flattened(const Sym& x) { return x.reshape({x.layout().numel()}); }
-
-/// NumPy's advanced indexing: `dims` give way to the broadcast sizes of `indices`, in their place
-/// if they are neighbours and else at the front.
-Selection advanced(const Sym& x, const Dims& dims, std::vector<Sym> indices, bool wraps) {
-  Shape picked;
-  for (const Sym& index : indices) picked = broadcast_sizes(picked, index.sizes());
-  const int64_t place = dims.back() - dims.front() + 1 == std::ssize(dims) ? dims.front() : 0;
-
-  Layout start = x.drop(dims).layout();
-  const int64_t trailing = start.rank() - place;
-  start.sizes.insert(start.sizes.begin() + place, picked.begin(), picked.end());
-  start.strides.insert(start.strides.begin() + place, picked.size(), 0);
-  for (Sym& index : indices) {
-    index = as_index(index);
-    for (int64_t added = 0; added < trailing; ++added) index = index.unsqueeze(-1);
-    index = index.expand(start.sizes);
-  }
-  return {x, start, dims, indices, wraps};
-}
 
 Selection by_list(const Sym& x, const Arg& list) {
   require(std::ssize(list.items()) <= x.rank(), "there are too many indices");
@@ -110,27 +25,6 @@ Selection by_list(const Sym& x, const Arg& list) {
           any_of(indices, is_empty),
       "every index is out of range for a dimension of size 0");
   return advanced(x, dims, indices, true);
-}
-
-/// Whole slices along `dim`, as for `index_select`.
-Selection slices(const Sym& x, int64_t dim, const Sym& index, bool wraps = false) {
-  require(index.rank() <= 1, "the index must have at most one dimension");
-  return advanced(with_a_dimension(x), {x.wrap(dim)}, {with_a_dimension(index)}, wraps);
-}
-
-/// An element along `dim` for each of `index`, as for `gather`.
-Selection elements(const Sym& x, int64_t dim, const Sym& index) {
-  dim = x.wrap(dim);
-  const Sym source = with_a_dimension(x);
-  const Sym places = with_a_dimension(as_index(index));
-  require(source.rank() == places.rank(), "the index must have as many dimensions as the input");
-  for (int64_t other = 0; other < source.rank(); ++other) {
-    require(other == dim || !decide_less(source.size(other), places.size(other)),
-            "the index is larger than the input in dimension {}", other);
-  }
-  Layout start{places.sizes(), source.layout().strides, source.layout().offset};
-  start.strides[dim] = 0;
-  return {source, start, {dim}, {places}, false};
 }
 
 Sym index_select(const Sym& x, int64_t dim, const Sym& index) {
@@ -166,80 +60,8 @@ Sym index_put(const Sym& x, const Arg& list, const Sym& values, bool accumulate)
     while (mask.rank() < x.rank()) mask = mask.unsqueeze(-1);
     return write(x, where(mask, values.reshape({}).to(x.dtype()), x));
   }
-  by_list(x, list).write(values, accumulate);
+  by_list(x, list).write(values, accumulate ? ScalarOp::kAdd : ScalarOp::kCast);
   return x;
-}
-
-template <bool accumulate>
-Sym scatter(const Sym& x, int64_t dim, const Sym& index, const Arg& source) {
-  require_no_repeats(x);
-  if (index.layout().is_empty()) return x;
-  const Selection selection = elements(x, dim, index);
-  Sym values = source.is<Sym>() ? with_a_dimension(source.tensor())
-                                : checked_cast(x.tracer(), source, x.dtype());
-  for (int64_t other = 0; other < values.rank(); ++other) {
-    require(values.rank() == std::ssize(selection.sizes()) &&
-                !decide_less(values.size(other), index.size(other)),
-            "the source must be at least as large as the index");
-    values = values.narrow(other, 0, index.size(other));
-  }
-  selection.write(values, accumulate);
-  return x;
-}
-
-Sym write_slices(const Sym& x, int64_t dim, const Sym& index, const Sym& source, bool accumulate) {
-  require_no_repeats(x);
-  const Selection selection = slices(x, dim, index);
-  require(decide_equal(with_a_dimension(source).sizes(), selection.sizes()),
-          "the source must have the sizes {}", to_string(selection.sizes()));
-  selection.write(source, accumulate);
-  return x;
-}
-
-Sym index_copy(const Sym& x, int64_t dim, const Sym& index, const Sym& source) {
-  return write_slices(x, dim, index, source, false);
-}
-
-Sym index_add(const Sym& x, int64_t dim, const Sym& index, const Sym& source, const Sym& alpha) {
-  const Sym wide = source.widened();
-  return write_slices(x, dim, index, scaled(wide, alpha.to(wide.dtype())).to(source.dtype()), true);
-}
-
-Sym index_fill(const Sym& x, int64_t dim, const Sym& index, const Arg& value) {
-  require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
-  slices(x, dim, index, true).write(checked_cast(x.tracer(), value, x.dtype()), false);
-  return x;
-}
-
-void add_indexed_writes(Table& table) {
-  table.add(
-      "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) "
-      "-> Tensor(a!)",
-      index_put);
-  table.add(
-      "aten::scatter_.src(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!) "
-      "aten::scatter_.value(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)",
-      scatter<false>);
-  table.add("aten::scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)",
-            scatter<true>);
-  table.add(
-      "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)",
-      index_copy);
-  table.add(
-      "aten::index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) "
-      "-> Tensor(a!)",
-      index_add);
-  table.add(
-      "aten::index_fill_.int_Scalar(Tensor(a!) self, int dim, Tensor index, Scalar value) -> "
-      "Tensor(a!) "
-      "aten::index_fill_.int_Tensor(Tensor(a!) self, int dim, Tensor index, Tensor value) -> "
-      "Tensor(a!)",
-      index_fill);
-  for (const char* name : {"aten::index_put_", "aten::index_fill_"})
-    table.add_on_a_copy(name, false);
-  for (const char* name :
-       {"aten::scatter_", "aten::scatter_add_", "aten::index_copy_", "aten::index_add_"})
-    table.add_on_a_copy(name, true);
 }
 
 }  // namespace
@@ -269,7 +91,11 @@ void add_indexing(Table& table) {
         require(weight.rank() == 2, "the weight must have two dimensions");
         return advanced(weight, {0}, {indices}, false).read();
       });
-  add_indexed_writes(table);
+  table.add(
+      "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) "
+      "-> Tensor(a!)",
+      index_put);
+  table.add_on_a_copy("aten::index_put_", false);
 }
 
 }  // namespace fuseline::ops

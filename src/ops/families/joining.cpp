@@ -1,6 +1,6 @@
 // Operators that put tensors, or copies of one, side by side.
 
-#include "ops/table.h"
+#include "ops/families/selection.h"
 
 namespace fuseline::ops {
 namespace {
@@ -39,8 +39,6 @@ Sym tile(const Sym& x, Shape repeats) {
   while (std::ssize(repeats) < x.rank()) repeats.insert(repeats.begin(), 1);
   return repeat(x, repeats);
 }
-
-Sym flattened(const Sym& x) { return x.reshape({x.layout().numel()}); }
 
 /// `shift` modulo `size`. The usual shift, of less than one turn, needs no division.
 IntExpr within_turn(const IntExpr& shift, const IntExpr& size) {

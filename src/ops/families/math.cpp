@@ -57,11 +57,6 @@ Sym hypot(const Sym& a, const Sym& b) {
   return where(equal(abs(a), INFINITY) | equal(abs(b), INFINITY), INFINITY, length);
 }
 
-Sym logaddexp(const Sym& a, const Sym& b) {
-  const Sym sum = maximum(a, b) + log1p(exp(-abs(a - b)));
-  return where(equal(a, b) & equal(abs(a), INFINITY), a, sum);
-}
-
 Sym logit(const Sym& x, std::optional<double> eps) {
   const Sym p = eps && *eps >= 0 ? where(x < *eps, *eps, smaller(1 - x.like(*eps), x)) : x;
   return log(p / (1 - p));
@@ -102,7 +97,8 @@ void add_math(Table& table) {
   table.pointwise(unary("atanh arctanh"), kFloat, atanh);
 
   table.pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", kOnlyFloat, hypot);
-  table.pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", kOnlyFloat, logaddexp);
+  table.pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", kOnlyFloat,
+                  binary_body<kLogAddExp>);
   table.pointwise("aten::logit(Tensor self, float? eps=None) -> Tensor", kFloat, logit);
   table.pointwise(
       "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor "

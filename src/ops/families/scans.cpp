@@ -1,21 +1,37 @@
-// Running sums and products, and their inverse.
+// Running sums, products and extremes, and differences.
 
 #include "ops/table.h"
 
 namespace fuseline::ops {
 namespace {
 
+/// `op` on each element and those before it along `dim`.
+Sym scan(ScalarOp op, const Sym& x, int64_t dim) {
+  const Layout layout = Layout::row_major(x.sizes());
+  if (x.size(dim) == 1) return x.copy(x.dtype(), layout);
+  return x.tracer().emit({Primitive::Kind::kScan, op, {x.wrap(dim)}}, {x}, x.dtype(), layout);
+}
+
 /// Like eager, it accumulates floats in float64.
 template <ScalarOp op>
 Sym running(const Sym& x, int64_t dim, std::optional<DType> requested) {
   const DType dtype = requested.value_or(is_floating(x.dtype()) ? x.dtype() : DType::kInt64);
   require(dtype != DType::kBool, "it is not defined for bool");
-  const Layout layout = Layout::row_major(x.sizes());
-  if (x.size(dim) == 1) return x.copy(dtype, layout);
-  const Sym wide = x.to(dtype).to(is_floating(dtype) ? DType::kFloat64 : dtype);
-  return x.tracer()
-      .emit({Primitive::Kind::kScan, op, {x.wrap(dim)}}, {wide}, wide.dtype(), layout)
-      .to(dtype);
+  return scan(op, x.to(dtype).to(is_floating(dtype) ? DType::kFloat64 : dtype), dim).to(dtype);
+}
+
+/// The extreme so far, and its last position. A NaN stays.
+template <ScalarOp op>
+Arg running_extreme(const Sym& x, int64_t dim) {
+  const Sym wide = x.widened();
+  const Sym extreme = scan(op, wide, dim);
+  const Sym places = where(equal(wide, extreme) | isnan(wide), positions(x, dim), 0);
+  return Arg::tuple({extreme.to(x.dtype()), scan(ScalarOp::kLarger, places, dim)});
+}
+
+Sym logcumsumexp(const Sym& x, int64_t dim) {
+  require(is_floating(x.dtype()), "it needs a floating-point dtype, not {}", name_of(x.dtype()));
+  return scan(ScalarOp::kLogAddExp, x.to(DType::kFloat64), dim).to(x.dtype());
 }
 
 template <ScalarOp op>
@@ -57,6 +73,13 @@ void add_scans(Table& table) {
             running_in_place<ScalarOp::kAdd>);
   table.add("aten::cumprod_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)",
             running_in_place<ScalarOp::kMul>);
+  table.add("aten::cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)",
+            running_extreme<ScalarOp::kMaximum>);
+  table.add("aten::cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)",
+            running_extreme<ScalarOp::kMinimum>);
+  table.add(
+      for_each_name("logcumsumexp _logcumsumexp", "aten::{0}(Tensor self, int dim) -> Tensor"),
+      logcumsumexp);
   table.add(
       "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> "
       "Tensor",
