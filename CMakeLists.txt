@@ -20,11 +20,13 @@ find_package(fmt QUIET)
 find_package(CLI11 QUIET)
 find_package(nlohmann_json QUIET)
 find_package(Threads REQUIRED)
+find_library(ZIP_LIBRARY zip)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)
-if(NOT (LLVM_FOUND AND fmt_FOUND AND CLI11_FOUND AND nlohmann_json_FOUND AND DLPACK_INCLUDE_DIR))
+if(NOT (LLVM_FOUND AND fmt_FOUND AND CLI11_FOUND AND nlohmann_json_FOUND AND DLPACK_INCLUDE_DIR
+        AND ZIP_LIBRARY))
   message(FATAL_ERROR
-    "Fuseline needs LLVM 19, fmt, CLI11, nlohmann-json and DLPack. On Debian, run `make packages` or\n"
-    "  apt-get install llvm-19-dev libfmt-dev libcli11-dev nlohmann-json3-dev libdlpack-dev")
+    "Fuseline needs LLVM 19, fmt, CLI11, nlohmann-json, libzip and DLPack. On Debian, run `make packages` or\n"
+    "  apt-get install llvm-19-dev libfmt-dev libcli11-dev nlohmann-json3-dev libzip-dev libdlpack-dev")
 endif()
 
 # Contraction would change the rounding of the interpreter and of the math functions' constants.
@@ -38,7 +40,7 @@ add_library(Fuseline::fuseline ALIAS fuseline)
 target_compile_features(fuseline PUBLIC cxx_std_20)
 target_include_directories(fuseline PUBLIC include src)
 target_include_directories(fuseline SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
-target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE LLVM nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE LLVM nlohmann_json::nlohmann_json ${ZIP_LIBRARY} Threads::Threads)
 
 # The kernel cache tells builds apart by the version, and by the linker's hash of the whole file.
 set_source_files_properties(src/codegen/kernel_cache.cpp PROPERTIES

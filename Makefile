@@ -9,8 +9,8 @@ CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.c' -
 SECONDS := 1200
 SEED := 0
 
-BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzstd-dev llvm-19-dev \
-	ninja-build nlohmann-json3-dev zlib1g-dev
+BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
+	llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
 TEST_PACKAGES := clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
 SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 

@@ -97,7 +97,11 @@ NB_MODULE(_core, module) {
       "Reads a graph from TorchScript's IR text.");
   module.def(
       "load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); },
-      nb::arg("path"), "Reads NAME.ir, with its weights from NAME.safetensors.");
+      nb::arg("path"), "Reads a .pt2 archive, or NAME.ir with its weights from NAME.safetensors.");
+  module.def("load_model", [](const std::filesystem::path& path) {
+    Model model = load_model(path);
+    return nb::make_tuple(GraphHandle::of(std::move(model.graph)), model.calling);
+  });
   module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
   module.def("schemas", describe_operators);
   module.def("fence_buffers", BufferPool::fence_new_blocks);

@@ -75,6 +75,10 @@ class Dispatcher {
   nb::object call(nb::handle self, nb::tuple args, nb::handle kwargs, bool runs) {
     Exchange exchange;
     const bool has_keywords = kwargs && PyDict_Size(kwargs.ptr()) > 0;
+    if (only_ && calling.is_valid()) {
+      args = nb::cast<nb::tuple>(calling.attr("flatten")(args, has_keywords ? kwargs : nb::none()));
+      return finish(self, only_, calling, exchange.import_all(args), exchange, runs);
+    }
     if (only_) {
       if (has_keywords) args = nb::cast<nb::tuple>(self.attr("_order")(args, kwargs));
       return finish(self, only_, nb::none(), exchange.import_all(args), exchange, runs);
@@ -102,6 +106,7 @@ class Dispatcher {
   }
 
   std::shared_ptr<Program> last;
+  nb::object calling;  ///< A `fuseline._calling.Calling`, if the only program's calls are nested.
 
  private:
   std::shared_ptr<Capture> find(const Key& key, const auto& admits) const {
@@ -227,6 +232,7 @@ void bind_program(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
       .def_rw("_last", &Dispatcher::last, nb::arg().none())
+      .def_rw("_calling", &Dispatcher::calling)
       .def_prop_ro("_entries", &Dispatcher::entries)
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fuseline import _profile, passes
-from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, Profile, load
+from fuseline._calling import Calling
+from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, Profile, load_model
 from fuseline._profile import Report
 
 if TYPE_CHECKING:
@@ -61,8 +62,10 @@ class Program(Dispatcher):
     ) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
+        calling = None
         if isinstance(source, str | os.PathLike):
-            source = load(source)
+            source, description = load_model(source)
+            calling = Calling(description) if description else None
         self._threads, self._strict, self._exact = threads, strict, exact
         self._fallbacks: set[str] = set()
         self._last_regions: Regions | None = None
@@ -78,6 +81,8 @@ class Program(Dispatcher):
             self._only = Compiled(source, threads, exact=exact)
             self._names = [value.name for value in source.inputs]
         super().__init__(self._only)
+        if calling and not calling.is_plain(self._names):
+            self._calling = calling
 
     @property
     def graph(self) -> Graph:
@@ -185,7 +190,7 @@ def compile(
     strict: bool = False,
     exact: bool = False,
 ) -> Program:
-    """Compiles a module, function, `ExportedProgram`, `GraphModule`, `Graph` or `.ir` file.
+    """Compiles a module, function, `ExportedProgram`, `GraphModule`, `Graph`, `.pt2` or `.ir`.
 
     With `example_inputs` (a tuple of arguments, or a dict of keyword arguments) it compiles now,
     and else at the first call. A module's weights are copied now.

@@ -26,7 +26,7 @@ std::pair<std::string, std::string> split_assignment(std::string_view text) {
 
 Datum parse_value(const std::string& name, const std::string& text, const Type& type) {
   if (type.is(Kind::kString)) return text;
-  if (type.holds_tensor() && text != "None") return read_npy(text);
+  if (type.holds_tensor() && text != "None") return read_npy(InputFile(text));
   Scanner scanner(text, "--input " + name);
   const std::optional<Datum> value = parse_literal(scanner, type);
   if (!value || !scanner.at_end())

@@ -10,7 +10,8 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
                       Request& request) {
   CLI::App* command = app.add_subcommand(name, purpose);
   command
-      ->add_option("FILE", request.file, "A graph as IR text, with any weights in NAME.safetensors")
+      ->add_option("FILE", request.file,
+                   "A .pt2 archive, or IR text with any weights in NAME.safetensors")
       ->required();
   command->add_option("--input", request.inputs, "One input, as NAME=FILE.npy or NAME=VALUE")
       ->allow_extra_args(false);

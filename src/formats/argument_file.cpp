@@ -141,7 +141,7 @@ PendingFile write_arguments(const std::string& path, const Graph& graph,
 }
 
 StoredArguments read_arguments(const std::string& path, const Graph& graph) {
-  NamedTensors stored = read_safetensors(path);
+  NamedTensors stored = read_safetensors(InputFile(path));
   restore_places(stored);
   StoredArguments result;
   for (const Value* input : graph.inputs()) {

@@ -3,7 +3,10 @@
 #include <charconv>
 #include <filesystem>
 
+#include "formats/other_files.h"
+#include "formats/pt2.h"
 #include "formats/safetensors.h"
+#include "formats/zip_archive.h"
 #include "ir/parser.h"
 #include "support/error.h"
 #include "tensor/mapped_file.h"
@@ -71,28 +74,36 @@ NamedTensors name_weights(const Graph& graph) {
   return weights;
 }
 
-}  // namespace
+Graph read_ir(const InputFile& file, Loading loading) {
+  const std::string& path = file.path();
+  file.naming_errors([&] {
+    refuse_other_file(file.bytes());
+    require(!path.ends_with(".pt2"), "it is damaged, or not an archive from torch.export.save");
+  });
+  check_version(file.bytes(), path);
+  Graph graph = parse(file.bytes(), path);
 
-Graph load(const std::string& path, Loading loading) {
-  const std::string text = read_file(path);
-  require<Unsupported>(
-      !text.starts_with("PK\3\4"),
-      "{} is an archive, not IR text; load it in PyTorch, and compile or capture the result", path);
-  check_version(text, path);
-  Graph graph = parse(text, path);
-
-  const auto read_weights = loading == Loading::kMap ? map_safetensors : read_safetensors;
   std::optional<NamedTensors> weights;
   for (Node* node : graph.body().all_nodes()) {
     if (node->kind != kConstant || !node->find_attribute("weight")) continue;
-    if (!weights) weights = read_weights(weights_path(path));
+    if (!weights) weights = read_safetensors(InputFile(weights_path(path), loading));
     bind_weight(*node, *weights, weights_path(path));
   }
   return graph;
 }
 
+}  // namespace
+
+Model load_model(const std::string& path, Loading loading) {
+  const InputFile file(path, loading);
+  return ZipArchive::is_one(file.bytes()) ? read_pt2(file) : Model{read_ir(file, loading)};
+}
+
+Graph load(const std::string& path, Loading loading) { return load_model(path, loading).graph; }
+
 void save(const Graph& graph, const std::string& path) {
-  require(weights_path(path) != path, "a graph is saved as NAME.ir, not as {}", path);
+  require(weights_path(path) != path && !path.ends_with(".pt2"),
+          "a graph is saved as NAME.ir, not as {}", path);
   graph.lint();
   const Graph copy = graph.clone();
   const NamedTensors weights = name_weights(copy);

@@ -8,13 +8,13 @@
 
 #include "ir/parser.h"
 #include "support/error.h"
-#include "support/files.h"
 #include "support/ranges.h"
 
 namespace fuseline {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr uint32_t kMostHeaderBytes = 64 << 10;
 
 std::map<std::string, Datum> parse_header(std::string_view text) {
   Scanner scanner(text, "its header");
@@ -27,10 +27,13 @@ std::map<std::string, Datum> parse_header(std::string_view text) {
     if (!key || !value) scanner.fail_expecting("a field");
     fields[key->as<std::string>()] = *value;
   });
+  for (const char* name : {"descr", "fortran_order", "shape"})
+    require(fields.contains(name), "its header lacks '{}'", name);
   return fields;
 }
 
-Tensor read_contents(std::string_view bytes) {
+Tensor read_contents(const InputFile& file) {
+  std::string_view bytes = file.bytes();
   require(bytes.size() >= 12 && bytes.starts_with(kMagic), "it is not a .npy file");
   const int version = static_cast<unsigned char>(bytes[kMagic.size()]);
   require<Unsupported>(version >= 1 && version <= 3,
@@ -40,6 +43,7 @@ Tensor read_contents(std::string_view bytes) {
   std::memcpy(&length, &bytes[kMagic.size() + 2], length_bytes);
   bytes.remove_prefix(kMagic.size() + 2 + length_bytes);
   require(length <= bytes.size(), "it is cut short");
+  require(length <= kMostHeaderBytes, "its header has more than {} bytes", kMostHeaderBytes);
 
   std::map<std::string, Datum> header = parse_header(bytes.substr(0, length));
   bytes.remove_prefix(length);
@@ -47,7 +51,8 @@ Tensor read_contents(std::string_view bytes) {
   const auto& code = header["descr"].as<std::string>();
   const std::optional<DType> dtype =
       find_dtype(&DTypeInfo::numpy_code, code.substr(code.empty() ? 0 : 1));
-  if (!dtype) fail<Unsupported>("its dtype '{}' is not supported", code);
+  if (!dtype || !contains(std::string_view("<>|="), code[0]))
+    fail<Unsupported>("its dtype '{}' is not supported", code);
 
   const Dims sizes = mapped(header["shape"].as<Tuple>().items,
                             [](const Datum& size) { return size.as<int64_t>(); });
@@ -60,9 +65,11 @@ Tensor read_contents(std::string_view bytes) {
     strides = row_major_strides({sizes.rbegin(), sizes.rend()});
     std::reverse(strides.begin(), strides.end());
   }
-  Tensor tensor = Tensor::empty(*dtype, sizes, strides);
-  auto* data = static_cast<char*>(std::memcpy(tensor.data(), bytes.data(), needed));
-  for (size_t offset = 0; code[0] == '>' && offset < needed; offset += width) {
+  Tensor tensor = file.tensor_at(bytes.data(), *dtype, sizes).view(sizes, strides);
+  if (code[0] != '>') return tensor;
+  tensor = tensor.clone();  // It may lie in the file.
+  auto* data = static_cast<char*>(tensor.data());
+  for (size_t offset = 0; offset < needed; offset += width) {
     std::reverse(data + offset, data + offset + width);
   }
   return tensor;
@@ -70,6 +77,8 @@ Tensor read_contents(std::string_view bytes) {
 
 }  // namespace
 
-Tensor read_npy(const std::string& path) { return parse_file(path, read_contents); }
+Tensor read_npy(const InputFile& file) {
+  return file.naming_errors([&] { return read_contents(file); });
+}
 
 }  // namespace fuseline

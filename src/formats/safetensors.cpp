@@ -2,90 +2,85 @@
 
 #include "formats/safetensors.h"
 
+#include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
+#include "formats/json.h"
 #include "support/error.h"
-#include "tensor/mapped_file.h"
+#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
 
-using nlohmann::json;
-
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
-constexpr int kMaxHeaderDepth = 8;
 
-/// Smaller tensors are copied out of a mapped file, which aligns them to a cache line.
-constexpr size_t kLeastMappedBytes = 64 << 10;
+struct Entry {
+  std::string name;
+  DType dtype;
+  Dims sizes;
+  std::pair<int64_t, int64_t> offsets;
+};
 
-/// `file`, unless it is null, is what `data` lies in.
-Tensor read_tensor(const std::string& name, const json& entry, std::string_view data,
-                   const MappedFile* file) {
-  const auto dtype_name = entry.at("dtype").get<std::string>();
+Entry read_entry(const std::string& name, const Json& fields, int64_t data_bytes) {
+  const std::string& dtype_name = text_of(fields.at("dtype"));
   const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors_name, dtype_name);
   if (!dtype) fail<Unsupported>("the tensor '{}' has the unsupported dtype {}", name, dtype_name);
 
-  const auto sizes = entry.at("shape").get<Dims>();
-  const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
-  require(begin <= end && end <= data.size(), "the tensor '{}' lies outside the file", name);
-  require(end - begin == static_cast<uint64_t>(count_elements(sizes) * size_of(*dtype)),
+  const Dims sizes = mapped(items_of(fields.at("shape")), integer_of);
+  const int64_t begin = integer_of(fields.at("data_offsets").at(0));
+  const int64_t end = integer_of(fields.at("data_offsets").at(1));
+  require(0 <= begin && begin <= end && end <= data_bytes, "the tensor '{}' lies outside the file",
+          name);
+  require(end - begin == count_elements(sizes) * size_of(*dtype),
           "the bytes of the tensor '{}' do not suit its shape", name);
-
-  const char* start = data.data() + begin;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(start) % size_of(*dtype) == 0;
-  if (file && is_aligned && end - begin >= kLeastMappedBytes)
-    return file->tensor_at(start, *dtype, sizes);
-  Tensor tensor = Tensor::empty(*dtype, sizes);
-  std::memcpy(tensor.data(), start, end - begin);
-  if (file) release_pages(file->tensor_at(start, *dtype, sizes));
-  return tensor;
+  return {name, *dtype, sizes, {begin, end}};
 }
 
-NamedTensors read_contents(std::string_view bytes, const MappedFile* file) {
+/// The format has no checksum, but its tensors fill the data exactly, which shows most damage.
+std::vector<Entry> read_header(std::string_view text, int64_t data_bytes) {
+  std::vector<Entry> entries;
+  try {
+    const Json header = parse_json(text);
+    require(header.is_object(), "its header is not a JSON object");
+    for (const auto& [name, fields] : header.get_ref<const Json::object_t&>()) {
+      if (name != "__metadata__") entries.push_back(read_entry(name, fields, data_bytes));
+    }
+  } catch (const Json::exception& error) {
+    fail("its header is damaged: {}", cause_of(error));
+  }
+
+  std::ranges::sort(entries, {}, &Entry::offsets);
+  int64_t filled = 0;
+  for (const Entry& entry : entries) {
+    require(entry.offsets.first >= filled, "its tensors overlap at '{}'", entry.name);
+    require(entry.offsets.first == filled, "there is a gap before the tensor '{}'", entry.name);
+    filled = entry.offsets.second;
+  }
+  require(filled == data_bytes, "it has {} bytes after its last tensor", data_bytes - filled);
+  return entries;
+}
+
+NamedTensors read_contents(const InputFile& file) {
+  std::string_view bytes = file.bytes();
   uint64_t length = 0;
   require(bytes.size() >= sizeof length, "it is too short for a safetensors file");
   std::memcpy(&length, bytes.data(), sizeof length);
   bytes.remove_prefix(sizeof length);
-  require(length <= std::min<uint64_t>(bytes.size(), kMaxHeaderBytes),
-          "it is cut short, or not a safetensors file");
+  require(length <= bytes.size(), "it is cut short, or not a safetensors file");
+  require(length <= kMaxHeaderBytes, "its header has more than {} bytes", kMaxHeaderBytes);
 
   const std::string_view data = bytes.substr(length);
   NamedTensors tensors;
-  try {
-    const json header =
-        json::parse(bytes.substr(0, length), [](int depth, json::parse_event_t, json&) {
-          require(depth <= kMaxHeaderDepth, "its header is nested too deep");
-          return true;
-        });
-    require(header.is_object(), "its header is not a JSON object");
-    uint64_t total = 0;
-    for (const auto& [name, entry] : header.items()) {
-      if (name == "__metadata__") continue;
-      const Tensor& tensor = tensors[name] = read_tensor(name, entry, data, file);
-      total += tensor.numel() * size_of(tensor.dtype());
-      require(total <= data.size(), "its tensors overlap");
-    }
-  } catch (const json::exception& error) {
-    fail("its header is damaged: {}", error.what());
-  }
+  for (const Entry& entry : read_header(bytes.substr(0, length), std::ssize(data)))
+    tensors[entry.name] =
+        file.tensor_at(data.data() + entry.offsets.first, entry.dtype, entry.sizes);
   return tensors;
 }
 
 }  // namespace
 
-NamedTensors read_safetensors(const std::string& path) {
-  return parse_file(path, [](std::string_view bytes) { return read_contents(bytes, nullptr); });
-}
-
-NamedTensors map_safetensors(const std::string& path) {
-  const MappedFile file(path);
-  try {
-    return read_contents(file.bytes(), &file);
-  } catch (Error& error) {
-    error.add_context(path + ": ");
-    throw;
-  }
+NamedTensors read_safetensors(const InputFile& file) {
+  return file.naming_errors([&] { return read_contents(file); });
 }
 
 PendingFile write_safetensors(const std::string& path, const NamedTensors& tensors) {
@@ -97,7 +92,7 @@ PendingFile write_safetensors(const std::string& path, const NamedTensors& tenso
            std::pair(-size_of(b.second.dtype()), b.first);
   });
 
-  json header = json::object();
+  Json header = Json::object();
   std::vector<std::string_view> pieces(2);
   size_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
@@ -109,7 +104,7 @@ PendingFile write_safetensors(const std::string& path, const NamedTensors& tenso
     offset += bytes;
   }
 
-  std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
+  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.append(-text.size() % 8, ' ');
   const uint64_t length = text.size();
   pieces[0] = {reinterpret_cast<const char*>(&length), sizeof length};

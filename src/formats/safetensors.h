@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 
+#include "formats/input_file.h"
 #include "support/files.h"
 #include "tensor/tensor.h"
 
@@ -10,11 +11,8 @@ namespace fuseline {
 
 using NamedTensors = std::map<std::string, Tensor>;
 
-/// Throws `InvalidProgram`, naming the file and the fault, if it is missing or damaged.
-NamedTensors read_safetensors(const std::string& path);
-
-/// The same, but large tensors are read-only windows on a `MappedFile`.
-NamedTensors map_safetensors(const std::string& path);
+/// Throws `InvalidProgram`, naming the file and the fault, if it is damaged.
+NamedTensors read_safetensors(const InputFile& file);
 
 /// The file appears when the result is committed.
 PendingFile write_safetensors(const std::string& path, const NamedTensors& tensors);

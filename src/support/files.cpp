@@ -21,7 +21,7 @@ using File = std::unique_ptr<std::FILE, Closer>;
 
 }  // namespace
 
-std::string read_file(const std::string& path) {
+std::string read_file(const std::string& path, size_t most) {
   const File file(std::fopen(path.c_str(), "rb"));
   if (!file) fail("cannot read {}: {}", path, std::strerror(errno));
 
@@ -32,6 +32,7 @@ std::string read_file(const std::string& path) {
   }
   char piece[1 << 16];
   while (const size_t count = std::fread(piece, 1, sizeof piece, file.get())) {
+    require(count <= most - bytes.size(), "cannot read {}: it has more than {} bytes", path, most);
     bytes.append(piece, count);
   }
   if (std::ferror(file.get())) fail("cannot read {}: {}", path, std::strerror(errno));

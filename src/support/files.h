@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,20 +9,9 @@
 
 namespace fuseline {
 
-/// The bytes of a file. Throws `InvalidProgram`, naming the path, if it cannot be read.
-std::string read_file(const std::string& path);
-
-/// What `parse` makes of a file's bytes. An error gets the path in front.
-template <class Parse>
-auto parse_file(const std::string& path, Parse parse) {
-  const std::string bytes = read_file(path);
-  try {
-    return parse(bytes);
-  } catch (Error& error) {
-    error.add_context(path + ": ");
-    throw;
-  }
-}
+/// The bytes of a file. Throws `InvalidProgram`, naming the path, if it cannot be read or has more
+/// than `most`.
+std::string read_file(const std::string& path, size_t most = SIZE_MAX);
 
 /// A file that is written beside its destination and takes its place only on `commit`, so that a
 /// failure leaves what was there before.

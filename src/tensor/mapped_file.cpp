@@ -43,6 +43,12 @@ Tensor MappedFile::tensor_at(const char* data, DType dtype, const Dims& sizes) c
   return {dtype, sizes, row_major_strides(sizes), start, {start, KeepsMapping{pages_}}};
 }
 
+std::shared_ptr<void> owner_of_window(const Tensor& tensor, void* start) {
+  if (const auto* mapping = std::get_deleter<KeepsMapping>(tensor.owner()))
+    return {start, *mapping};
+  return {start, [memory = tensor.owner()](void*) mutable { memory.reset(); }};
+}
+
 void release_pages(const Tensor& tensor) {
   if (!std::get_deleter<KeepsMapping>(tensor.owner()) || tensor.numel() == 0) return;
   const size_t before = reinterpret_cast<uintptr_t>(tensor.data()) % sysconf(_SC_PAGESIZE);

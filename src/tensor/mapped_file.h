@@ -27,6 +27,10 @@ class MappedFile {
   size_t size_ = 0;
 };
 
+/// An owner that keeps the memory of `tensor` alive, for a window at `start` that is taken to
+/// share no memory with the others.
+std::shared_ptr<void> owner_of_window(const Tensor& tensor, void* start);
+
 /// Drops the resident pages of a tensor that lies in a `MappedFile`, and does nothing to any other.
 /// The tensor stays valid; what is used again is read again.
 void release_pages(const Tensor& tensor);

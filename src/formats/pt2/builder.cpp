@@ -1,0 +1,149 @@
+#include "formats/pt2/builder.h"
+
+#include "support/error.h"
+#include "support/ranges.h"
+
+namespace fuseline::pt2 {
+namespace {
+
+using Kind = Type::Kind;
+using Values = std::vector<Value*>;
+
+/// Of nodes and their operands, together.
+constexpr size_t kMostParts = 2'000'000;
+
+/// As an arity: two or more operands, taken in pairs. As a result: that of the operands.
+constexpr size_t kMany = 0;
+constexpr Kind kAsOperands = Kind::kUntyped;
+
+struct Function {
+  std::string_view names;
+  size_t arity;
+  std::string_view kind;
+  Kind result;
+};
+
+constexpr Function kFunctions[] = {
+    {" add Add sym_sum ", kMany, "aten::add", kAsOperands},
+    {" mul Mul ", kMany, "aten::mul", kAsOperands},
+    {" sub ", 2, "aten::sub", kAsOperands},
+    {" neg ", 1, "aten::neg", kAsOperands},
+    {" floordiv FloorDiv CleanDiv ", 2, "aten::floordiv", kAsOperands},
+    {" mod Mod PythonMod ", 2, "aten::remainder", kAsOperands},
+    {" truediv IntTrueDiv FloatTrueDiv Rational ", 2, "aten::div", Kind::kFloat},
+    {" FloatPow ", 2, "aten::pow", Kind::kFloat},
+    {" max sym_max Max ", kMany, "prim::max", kAsOperands},
+    {" min sym_min Min ", kMany, "prim::min", kAsOperands},
+    {" sqrt sym_sqrt _sym_sqrt OpaqueUnaryFn_sqrt ", 1, "aten::sqrt", Kind::kFloat},
+    {" floor FloorToInt ", 1, "aten::floor", Kind::kInt},
+    {" ceil ceiling CeilToInt ", 1, "aten::ceil", Kind::kInt},
+    {" trunc int sym_int TruncToInt Integer ", 1, "aten::Int", Kind::kInt},
+    {" float sym_float ToFloat ", 1, "aten::Float", Kind::kFloat},
+    {" eq Equality ", 2, "aten::eq", Kind::kBool},
+    {" ne Unequality ", 2, "aten::ne", Kind::kBool},
+    {" lt StrictLessThan ", 2, "aten::lt", Kind::kBool},
+    {" le LessThan ", 2, "aten::le", Kind::kBool},
+    {" gt StrictGreaterThan ", 2, "aten::gt", Kind::kBool},
+    {" ge GreaterThan ", 2, "aten::ge", Kind::kBool},
+    {" and_ And ", kMany, "aten::__and__", kAsOperands},
+    {" or_ Or ", kMany, "aten::__or__", kAsOperands},
+    {" not_ sym_not Not ", 1, "aten::__not__", Kind::kBool},
+};
+
+Kind common_kind(const Values& operands) {
+  const auto is = [](Kind kind) { return [=](const Value* x) { return x->type.is(kind); }; };
+  if (any_of(operands, is(Kind::kFloat))) return Kind::kFloat;
+  return all_of(operands, is(Kind::kBool)) ? Kind::kBool : Kind::kInt;
+}
+
+/// A small power of an int is a product, which stays an expression of the sizes.
+Value* power(Builder& builder, Value* base, Value* exponent) {
+  constexpr int64_t kMostFactors = 8;
+  const Datum* known = exponent->constant();
+  const int64_t count = known && known->is<int64_t>() ? known->as<int64_t>() : kMostFactors + 1;
+  const bool is_real = common_kind({base, exponent}) == Kind::kFloat || count < 0;
+  if (is_real || count > kMostFactors) {
+    Value* real = builder.number("FloatPow", {base, exponent});
+    return is_real ? real : builder.number("int", {real});
+  }
+  Values factors(count, base);
+  factors.push_back(builder.constant(1));
+  return builder.number("mul", factors);
+}
+
+/// The functions that are made of several nodes.
+Value* compound(Builder& builder, std::string_view name, const Values& x) {
+  const auto is = [&](size_t arity, std::initializer_list<std::string_view> names) {
+    return x.size() == arity && contains(names, name);
+  };
+  const auto two_to = [&](Value* bits) { return power(builder, builder.constant(2), bits); };
+  if (is(1, {"pos", "Identity"})) return x[0];
+  if (is(1, {"abs", "Abs"})) return builder.number("max", {x[0], builder.number("neg", x)});
+  if (is(1, {"round", "RoundToInt"}))
+    return builder.number("int", builder.insert("aten::round", x, {Kind::kFloat})->outputs());
+  if (is(2, {"pow", "Pow", "PowByNatural"})) return power(builder, x[0], x[1]);
+  if (is(2, {"lshift"})) return builder.number("mul", {x[0], two_to(x[1])});
+  if (is(2, {"rshift"})) return builder.number("floordiv", {x[0], two_to(x[1])});
+  if (!is(3, {"sym_ite"})) return nullptr;
+  Value* options = builder.insert("prim::TupleConstruct", {x[2], x[1]}, {Type()})->output();
+  Value* choice = builder.number("int", {x[0]});
+  return builder.insert("prim::TupleIndex", {options, choice}, {common_kind({x[1], x[2]})})
+      ->output();
+}
+
+}  // namespace
+
+void Builder::count(size_t operands) {
+  spent_ += 1 + operands;
+  require(spent_ <= kMostParts, "its graph has more than {} nodes and operands", kMostParts);
+}
+
+Node* Builder::insert(std::string_view kind, const Values& inputs, const std::vector<Type>& types) {
+  count(inputs.size() + types.size());
+  Node* node = graph.create(kind, inputs, types);
+  node->source = source;
+  return (open_.empty() ? &graph.body() : open_.back())->append(node);
+}
+
+Value* Builder::constant(const Datum& value) {
+  Value*& known = constants_[value];
+  if (known) return known;
+  count(1);
+  Node* position = open_.empty() ? graph.body().tail() : open_.front()->owner();
+  return known = graph.create_constant(value)->insert_before(position)->output();
+}
+
+Value* Builder::list(const Values& items) {
+  Type element = Kind::kInt;
+  bool has_none = false;
+  for (const Value* item : items) {
+    has_none |= item->type.is(Kind::kNone);
+    if (!item->type.is(Kind::kNone)) element = item->type.erased();
+  }
+  return insert(kListConstruct, items, {Type::list(has_none ? Type::optional(element) : element)})
+      ->output();
+}
+
+Value* Builder::number(std::string_view name, const Values& operands) {
+  const std::string word = fmt::format(" {} ", name);
+  for (const Function& function : kFunctions) {
+    if (function.names.find(word) == std::string_view::npos) continue;
+    const auto call = [&](const Values& given) {
+      const Kind kind = function.result == kAsOperands ? common_kind(given) : function.result;
+      return insert(function.kind, given, {kind})->output();
+    };
+    if (function.arity != kMany)
+      return operands.size() == function.arity ? call(operands) : nullptr;
+    Value* result = nullptr;
+    for (Value* operand : operands) result = result ? call({result, operand}) : operand;
+    return result;
+  }
+  return compound(*this, name, operands);
+}
+
+void Builder::assume(Value* condition, std::string_view text) {
+  insert("aten::_assert_scalar",
+         {condition, constant(fmt::format("the graph was exported for {}", text))}, {});
+}
+
+}  // namespace fuseline::pt2

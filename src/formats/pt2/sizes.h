@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/json.h"
+#include "formats/pt2/builder.h"
+
+namespace fuseline::pt2 {
+
+/// A leaf of the arguments.
+struct UserInput {
+  std::string path;  ///< As in `batch.ids`.
+  Value* value;      ///< An input of the graph, or the constant that export baked in.
+
+  /// The serialised size of each dimension of a tensor, or the one value of a symbolic int.
+  Json::array_t measures;
+};
+
+/// States what export assumed of `inputs`: as names in their types where a size is a sum of
+/// symbols, as ranges of those names, and as assertions for the rest.
+void declare_sizes(const Json& program, const std::vector<UserInput>& inputs, Builder& builder);
+
+}  // namespace fuseline::pt2
