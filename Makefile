@@ -8,6 +8,7 @@ CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.c' -
 
 SECONDS := 1200
 SEED := 0
+FORMATS := pt2 safetensors npy
 
 BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
 	llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
@@ -17,8 +18,8 @@ SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench fuzz fuzz-parser sanitize race lint format core build packages test-packages \
-	sanitizer-packages
+.PHONY: demo test bench fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
+	test-packages sanitizer-packages
 .NOTPARALLEL:
 
 demo: core
@@ -48,6 +49,12 @@ fuzz-parser: sanitizer-packages
 	cp tests/ir/parser_fuzzer.seed tests/*/*.ir build/sanitize/corpus
 	build/sanitize/tests/parser_fuzzer build/sanitize/corpus -dict=tests/ir/parser_fuzzer.dict \
 		-max_total_time=$(SECONDS) -seed=$(SEED) -max_len=1000 -timeout=30 -artifact_prefix=build/sanitize/
+
+fuzz-formats: build sanitizer-packages
+	cmake --build $(BUILD) --target $(FORMATS:=_fuzzer) --parallel $(shell nproc)
+	PYTHONPATH=tests/python $(PYTHON) tests/formats/make_seeds.py build/corpus
+	printf '%s\n' $(FORMATS) | xargs -P 0 -I @ $(BUILD)/tests/@_fuzzer build/corpus/@ -seed=$(SEED) \
+		-max_total_time=$(SECONDS) -timeout=30 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/@-
 
 sanitize: sanitizer-packages
 	cmake --preset sanitize --log-level=WARNING

@@ -23,3 +23,17 @@ file(GLOB runtime_sources CONFIGURE_DEPENDS ../src/runtime/*.c runtime/*_test.cp
 add_executable(runtime_tests EXCLUDE_FROM_ALL ${runtime_sources})
 target_include_directories(runtime_tests PRIVATE ../src)
 target_link_libraries(runtime_tests PRIVATE GTest::gtest_main Threads::Threads)
+
+# The readers' fuzzers sanitize the code that sees a file's bytes, and take the rest as it is built.
+file(GLOB_RECURSE reader_sources CONFIGURE_DEPENDS ../src/formats/*.cpp)
+add_library(fuzzed_readers OBJECT EXCLUDE_FROM_ALL ${reader_sources}
+  ../src/ir/literal_parser.cpp ../src/ir/scanner.cpp ../src/tensor/tensor.cpp)
+set_target_properties(fuzzed_readers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+set(fuzzing -fsanitize=address,undefined,fuzzer -fno-sanitize=vptr -fno-sanitize-recover=all)
+target_compile_options(fuzzed_readers PUBLIC ${fuzzing} -O1 -gline-tables-only)
+target_link_options(fuzzed_readers PUBLIC ${fuzzing})
+target_link_libraries(fuzzed_readers PUBLIC fuseline)
+foreach(format IN ITEMS pt2 safetensors npy)
+  add_executable(${format}_fuzzer EXCLUDE_FROM_ALL formats/${format}_fuzzer.cpp)
+  target_link_libraries(${format}_fuzzer PRIVATE fuzzed_readers)
+endforeach()

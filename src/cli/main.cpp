@@ -1,5 +1,7 @@
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <cstdio>
+#include <new>
 
 #include "cli/commands.h"
 
@@ -129,13 +131,16 @@ int dispatch(int argc, char** argv) {
 }  // namespace fuseline::cli
 
 int main(int argc, char** argv) {
+  // Passing a limit on the size of files is then an error like a full disk, and is cleaned up.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     const int status = fuseline::cli::dispatch(argc, argv);
     fuseline::require(std::fflush(stdout) == 0, "cannot write to the standard output");
     return status;
   } catch (const std::exception& error) {
     std::fflush(stdout);
-    std::fprintf(stderr, "fuseline: error: %s\n", error.what());
+    const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    std::fprintf(stderr, "fuseline: error: %s\n", lacks_memory ? "out of memory" : error.what());
     return dynamic_cast<const fuseline::cli::UsageError*>(&error) ? 2 : 1;
   }
 }

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <memory>
 
 #include "support/error.h"
@@ -41,15 +42,22 @@ std::string read_file(const std::string& path, size_t most) {
 
 PendingFile::PendingFile(std::string path, const std::vector<std::string_view>& pieces)
     : path_(std::move(path)) {
+  namespace fs = std::filesystem;
+  // A rename would put a plain file in the place of a link, a pipe or a device.
+  std::error_code ignored;
+  const fs::file_status status = fs::status(path_, ignored);
+  const bool is_stream = fs::exists(status) && !fs::is_regular_file(status);
+  if (fs::is_regular_file(status) && fs::is_symlink(path_, ignored)) path_ = fs::canonical(path_);
   static std::atomic<int> serial;
-  temporary_ = fmt::format("{}.{}-{}.partial", path_, getpid(), serial++);
+  if (!is_stream) temporary_ = fmt::format("{}.{}-{}.partial", path_, getpid(), serial++);
 
-  const File file(std::fopen(temporary_.c_str(), "wb"));
+  const File file(std::fopen((is_stream ? path_ : temporary_).c_str(), "wb"));
   bool written = file != nullptr;
   for (const std::string_view piece : pieces) {
     written = written && std::fwrite(piece.data(), 1, piece.size(), file.get()) == piece.size();
   }
-  if (written && std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0) return;
+  if (written && std::fflush(file.get()) == 0 && (is_stream || fsync(fileno(file.get())) == 0))
+    return;
 
   const int cause = errno;
   std::remove(temporary_.c_str());
@@ -59,7 +67,7 @@ PendingFile::PendingFile(std::string path, const std::vector<std::string_view>& 
 PendingFile::~PendingFile() { std::remove(temporary_.c_str()); }
 
 void PendingFile::commit() {
-  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) {
+  if (!temporary_.empty() && std::rename(temporary_.c_str(), path_.c_str()) != 0) {
     fail<ExecutionError>("cannot write {}: {}", path_, std::strerror(errno));
   }
 }

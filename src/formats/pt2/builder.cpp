@@ -9,7 +9,7 @@ namespace {
 using Kind = Type::Kind;
 using Values = std::vector<Value*>;
 
-/// Of nodes and their operands, together.
+/// Of nodes, their operands and results, and the dimensions of those results, together.
 constexpr size_t kMostParts = 2'000'000;
 
 /// As an arity: two or more operands, taken in pairs. As a result: that of the operands.
@@ -93,13 +93,14 @@ Value* compound(Builder& builder, std::string_view name, const Values& x) {
 
 }  // namespace
 
-void Builder::count(size_t operands) {
-  spent_ += 1 + operands;
-  require(spent_ <= kMostParts, "its graph has more than {} nodes and operands", kMostParts);
+void Builder::count(size_t parts) {
+  spent_ += parts;
+  require(spent_ <= kMostParts, "its graph has more than {} nodes, values and dimensions", kMostParts);
 }
 
 Node* Builder::insert(std::string_view kind, const Values& inputs, const std::vector<Type>& types) {
-  count(inputs.size() + types.size());
+  count(1 + inputs.size());
+  for (const Type& type : types) count(1 + (type.details().sizes ? type.details().sizes->size() : 0));
   Node* node = graph.create(kind, inputs, types);
   node->source = source;
   return (open_.empty() ? &graph.body() : open_.back())->append(node);
@@ -108,7 +109,7 @@ Node* Builder::insert(std::string_view kind, const Values& inputs, const std::ve
 Value* Builder::constant(const Datum& value) {
   Value*& known = constants_[value];
   if (known) return known;
-  count(1);
+  count(2);
   Node* position = open_.empty() ? graph.body().tail() : open_.front()->owner();
   return known = graph.create_constant(value)->insert_before(position)->output();
 }

@@ -46,7 +46,7 @@ class Builder {
     bool operator()(const Datum& a, const Datum& b) const { return a.identical(b); }
   };
 
-  void count(size_t operands);
+  void count(size_t parts);
 
   std::vector<Block*> open_;
   std::unordered_map<Datum, Value*, Sameness, Sameness> constants_;

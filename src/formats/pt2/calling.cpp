@@ -34,7 +34,7 @@ class TreeReader {
     const std::string& type = text_of(spec.at("type"));
     Json::array_t items =
         mapped(items_of(spec.at("children_spec")), [&](const Json& item) { return convert(item); });
-    Json keys = keys_of(type, spec.at("context"));
+    Json keys = keys_of(type, spec.at("context"), items.size());
     const bool has_keys = keys.is_array() && keys.size() == items.size() &&
                           all_of(keys, [](const Json& key) { return key.is_primitive(); });
 
@@ -46,13 +46,14 @@ class TreeReader {
     return tree;
   }
 
-  Json keys_of(const std::string& type, const Json& context) {
+  Json keys_of(const std::string& type, const Json& context, size_t count) const {
     if (type == "collections.defaultdict") return context.at("dict_context");
     if (!context.is_string()) return nullptr;
     if (type == "collections.namedtuple") {
       const Json& fields =
           module_.at("treespec_namedtuple_fields").at(text_of(context)).at("field_names");
-      require(fields.size() <= leaves_.size() + kMostPathBytes, "a named tuple is damaged");
+      const auto is_short = [](const Json& name) { return text_of(name).size() <= kMostPathBytes; };
+      require(fields.size() == count && all_of(fields, is_short), "a named tuple is damaged");
       return fields;
     }
     // A registered class may write any text here.

@@ -12,7 +12,6 @@
 #include "formats/pt2/sizes.h"
 #include "ir/scanner.h"
 #include "ops/operator.h"
-#include "ops/state.h"
 #include "passes/alias_analysis.h"
 #include "support/error.h"
 #include "support/ranges.h"
@@ -96,7 +95,7 @@ class ProgramImporter {
     if (!placeholder) return {path, builder_.constant(constant_of(argument).value())};
 
     std::string name = path;
-    std::ranges::replace_if(name, [](char c) { return !is_name_character(c) && c >= 0; }, '_');
+    std::ranges::replace_if(name, [](char c) { return !is_name_character(c) && !(c & 0x80); }, '_');
     while (!input_names_.insert(name).second) name += fmt::format(".{}", input_names_.size());
     if (argument.tag == "as_sym_int") {
       return {path,
@@ -208,10 +207,12 @@ class ProgramImporter {
 
   /// A program has a copy of its own of each weight that it writes.
   void check_state() const {
-    if (!writes(builder_.graph)) return;
+    const std::set<const void*> overlapping = weights_.overlapping();
+    if (overlapping.empty()) return;
     const AliasAnalysis aliases(builder_.graph);
     for (const auto& [name, value] : stored_) {
-      require<Unsupported>(!aliases.may_be_written(value) || !weights_.overlaps_another(name),
+      const void* start = value->constant()->as<Tensor>().data();
+ require<Unsupported>(!overlapping.contains(start) || !aliases.may_be_written(value),
                            "{} is written, and shares its memory with another weight", name);
     }
   }

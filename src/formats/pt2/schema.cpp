@@ -1,6 +1,7 @@
 #include "formats/pt2/schema.h"
 
 #include <algorithm>
+#include <climits>
 #include <limits>
 
 #include "ir/scanner.h"
@@ -86,8 +87,9 @@ PartialShape partial_shape(const Json& sizes) {
   });
 }
 
+/// Many nodes may get a copy, so it is cut to the longest that a path can be.
 std::string printable(std::string_view text) {
-  std::string result(text);
+  std::string result(text.substr(0, PATH_MAX));
   std::ranges::replace_if(result, [](unsigned char c) { return c < ' '; }, ' ');
   return result;
 }

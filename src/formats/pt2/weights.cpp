@@ -25,20 +25,25 @@ Tensor Weights::find(const std::string& name) {
   const auto found = entries_.find(name);
   require(found != entries_.end(), "the archive lacks the weight '{}'", name);
   try {
-    return found->second.tensor = read(found->second);
+    return read(found->second);
   } catch (Error& error) {
     error.add_context(fmt::format("the weight '{}': ", name));
     throw;
   }
 }
 
-bool Weights::overlaps_another(const std::string& name) const {
-  const Entry& entry = entries_.at(name);
-  const Tensor& own = entry.tensor;
-  int meeting = 0;
-  for (const auto& [place, other] : storages_.at(entry.path).windows)
-    meeting += other.data() < end_of(own) && own.data() < end_of(other);
-  return meeting > 1;
+std::set<const void*> Weights::overlapping() const {
+  std::set<const void*> starts;
+  for (const auto& [path, storage] : storages_) {
+    const Tensor* furthest = nullptr;
+    for (const auto& [place, window] : storage.windows) {
+      if (window.numel() == 0) continue;
+      if (furthest && window.data() < end_of(*furthest))
+        starts.insert({window.data(), furthest->data()});
+      if (!furthest || end_of(window) > end_of(*furthest)) furthest = &window;
+    }
+  }
+  return starts;
 }
 
 Tensor Weights::read(const Entry& entry) {

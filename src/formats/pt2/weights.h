@@ -1,8 +1,9 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
-#include <vector>
+#include <tuple>
 
 #include "formats/json.h"
 #include "formats/zip_archive.h"
@@ -21,10 +22,10 @@ class Weights {
   /// Tied weights come as the same tensor.
   Tensor find(const std::string& name);
 
-  /// Whether it may share elements with a different window that `find` has returned.
-  bool overlaps_another(const std::string& name) const;
+  /// Where those tensors start, of the ones found so far, that may share elements with another.
+  std::set<const void*> overlapping() const;
 
- private:
+private:
   struct Storage {
     Tensor bytes;
     std::map<std::tuple<int64_t, DType, Dims, Dims>, Tensor> windows;  ///< By first byte.
@@ -32,7 +33,6 @@ class Weights {
   struct Entry {
     std::string path;
     Json payload;
-    Tensor tensor;
   };
 
   Tensor read(const Entry& entry);
