@@ -30,6 +30,14 @@ void add_searching(Table& table);
 void add_sorting(Table& table);
 void add_views(Table& table);
 
+void add_activation_gradients(Table& table);
+void add_attention_gradients(Table& table);
+void add_convolution_gradients(Table& table);
+void add_indexing_gradients(Table& table);
+void add_loss_gradients(Table& table);
+void add_norm_gradients(Table& table);
+void add_pooling_gradients(Table& table);
+
 namespace {
 
 // clang-format off
@@ -58,6 +66,13 @@ constexpr std::array kFamilies = {
     add_views,
     add_numbers,
     add_containers,
+    add_activation_gradients,
+    add_attention_gradients,
+    add_convolution_gradients,
+    add_indexing_gradients,
+    add_loss_gradients,
+    add_norm_gradients,
+    add_pooling_gradients,
 };
 // clang-format on
 

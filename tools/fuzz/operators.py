@@ -1,6 +1,7 @@
 """Fuseline's operator table, with PyTorch's function for each entry."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from fuseline import _core
 
 # What PyTorch raises when it does not take an operator's arguments.
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError, MemoryError)
+
+# Only autograd calls these, so their kernels check little, and may crash on random arguments.
+_TRUSTING = re.compile("_backward|_for_cpu")
 
 # Python cannot call TorchScript's operators whose schemas have type variables.
 _ON_ANY_TYPE = {
@@ -88,6 +92,7 @@ def candidates() -> list[Operator]:
         for text, operator in table().items()
         if operator.is_in_pytorch and operator.parameters and operator.schema.returns
         if "..." not in text and "Any" not in text
+        if not _TRUSTING.search(operator.schema.name)
         if all(str(operator.parameters[index].type) != "List[t]" for index in operator.written)
     ]
 

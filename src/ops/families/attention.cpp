@@ -1,19 +1,9 @@
-#include <cmath>
+#include "ops/families/attention.h"
 
-#include "ops/table.h"
+#include <cmath>
 
 namespace fuseline::ops {
 namespace {
-
-/// Keys or values, with each head repeated for the query heads that share it.
-Sym for_each_query_head(const Sym& x, const Sym& query) {
-  require(x.rank() >= 3 && query.rank() >= 3, "grouped heads need a dimension of heads");
-  const int64_t heads = pin(x.size(-3));
-  const int64_t query_heads = pin(query.size(-3));
-  if (heads == query_heads) return x;
-  require(heads > 0 && query_heads % heads == 0, "{} heads do not divide {}", heads, query_heads);
-  return repeat_interleave(x, query_heads / heads, -3);
-}
 
 Sym masked(const Sym& scores, const Sym& mask, DType dtype) {
   mask.expand(scores.sizes());  // Refuses a mask that is larger than the scores.
@@ -47,18 +37,34 @@ Sym attention(const Sym& query, Sym key, Sym value, const std::optional<Sym>& ma
     value = for_each_query_head(value, query);
   }
 
-  Sym scores = matmul(query, key.transpose(-2, -1));
-  scores = scores *
-           (scale ? scale->to(scores.dtype()) : scores.like(1 / std::sqrt(pin(query.size(-1)))));
-  if (causal) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -INFINITY);
-  if (mask) scores = masked(scores, *mask, dtype);
-
+  const Sym scores = attention_scores(query, key, mask, causal, scale);
   const Sym result = matmul(softmax(scores, scores.rank() - 1, true).contiguous(), value.widened());
   return eager_fuses(query, key, value, mask) ? result.copy(dtype, preserved_layout(query.layout()))
                                               : result.to(dtype);
 }
 
 }  // namespace
+
+Sym for_each_query_head(const Sym& x, const Sym& query) {
+  require(x.rank() >= 3 && query.rank() >= 3, "grouped heads need a dimension of heads");
+  const int64_t heads = pin(x.size(-3));
+  const int64_t query_heads = pin(query.size(-3));
+  if (heads == query_heads) return x;
+  require(heads > 0 && query_heads % heads == 0, "{} heads do not divide {}", heads, query_heads);
+  return repeat_interleave(x, query_heads / heads, -3);
+}
+
+Sym attention_scale(const Sym& query, const std::optional<Sym>& given) {
+  const DType dtype = computation_dtype(query.dtype());
+  return (given ? *given : query.tracer().literal(1 / std::sqrt(pin(query.size(-1))))).to(dtype);
+}
+
+Sym attention_scores(const Sym& query, const Sym& key, const std::optional<Sym>& mask, bool causal,
+                     const std::optional<Sym>& scale) {
+  Sym scores = matmul(query, key.transpose(-2, -1)) * attention_scale(query, scale);
+  if (causal) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -INFINITY);
+  return mask ? masked(scores, *mask, query.dtype()) : scores;
+}
 
 void add_attention(Table& table) {
   table.add(

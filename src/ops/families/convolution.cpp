@@ -12,13 +12,6 @@ Sym forward(const Sym& x, const Sym& weight, const Geometry& geometry) {
   return convolve(x, weight, geometry);
 }
 
-/// `x` with constant sizes from `first` up to `last`.
-Sym with_pinned_sizes(const Sym& x, int64_t first, int64_t last) {
-  Layout layout = x.layout();
-  for (int64_t dim = first; dim < last; ++dim) layout.sizes[dim] = pin(layout.sizes[dim]);
-  return x.view(layout);
-}
-
 Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geometry& geometry,
             bool is_transposed) {
   require(weight.rank() >= 3 && x.rank() == weight.rank(),
@@ -50,14 +43,6 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
   if (x.rank() == 3 && !suggested_layout({weight.unsqueeze(2)}, {2, 2, 2, 2}).is_row_major())
     layout = Layout::channels_last(result.sizes());
   return result.copy(x.dtype(), layout);
-}
-
-Geometry geometry_of(int64_t count, const Dims& stride, const Dims& padding, const Dims& dilation,
-                     int64_t groups) {
-  const Dims widths = per_dimension(padding, count, "padding", 0);
-  return {{per_dimension(stride, count, "stride", 1), widths, widths,
-           per_dimension(dilation, count, "dilation", 1)},
-          groups};
 }
 
 Sym convolution(const Sym& x, const Sym& weight, const OptionalSym& bias, const Dims& stride,
@@ -129,6 +114,20 @@ void add_for_dimensions(Table& table) {
 }
 
 }  // namespace
+
+Sym with_pinned_sizes(const Sym& x, int64_t first, int64_t last) {
+  Layout layout = x.layout();
+  for (int64_t dim = first; dim < last; ++dim) layout.sizes[dim] = pin(layout.sizes[dim]);
+  return x.view(layout);
+}
+
+Geometry geometry_of(int64_t count, const Dims& stride, const Dims& padding, const Dims& dilation,
+                     int64_t groups) {
+  const Dims widths = per_dimension(padding, count, "padding", 0);
+  return {{per_dimension(stride, count, "stride", 1), widths, widths,
+           per_dimension(dilation, count, "dilation", 1)},
+          groups};
+}
 
 Sym convolve(const Sym& x, const Sym& weight, const Primitive::Window& window) {
   const Shape sizes = window.result_sizes(x.sizes(), weight.sizes());

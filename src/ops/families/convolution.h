@@ -9,6 +9,12 @@ struct Geometry : Primitive::Window {
   int64_t groups;
 };
 
+Geometry geometry_of(int64_t count, const Dims& stride, const Dims& padding, const Dims& dilation,
+                     int64_t groups);
+
+/// `x` with constant sizes from `first` up to `last`.
+Sym with_pinned_sizes(const Sym& x, int64_t first, int64_t last);
+
 /// The primitive, with a row-major result in the dtype of the computation. The batch may be empty.
 Sym convolve(const Sym& x, const Sym& weight, const Primitive::Window& window);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/families/axes.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -118,12 +119,6 @@ Arg max_pool(const Sym& x, const Dims& kernel, const Dims& stride, const Dims& p
   const Sym wide = x.widened();
   return greatest(x, count, windows_of(wide, slides, Scalar::lowest(wide.dtype())),
                   windows_of(flat_positions(x, count), slides, INT64_MAX));
-}
-
-/// The vector `along` as a tensor whose dimension `dim` of `rank` it fills.
-Sym lying_along(Sym along, int64_t dim, int64_t rank) {
-  for (int64_t later = dim + 1; later < rank; ++later) along = along.unsqueeze(-1);
-  return along;
 }
 
 template <int count>
