@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "call_key.h"
 #include "exchange.h"
+#include "openmp.h"
 #include "ops/seed.h"
 #include "support/error.h"
 #include "support/log.h"
@@ -73,6 +74,7 @@ class Dispatcher {
       : last(program), only_(std::move(program)) {}
 
   nb::object call(nb::handle self, nb::tuple args, nb::handle kwargs, bool runs) {
+    const OnPyTorchThreads threads(shares_threads);
     Exchange exchange;
     const bool has_keywords = kwargs && PyDict_Size(kwargs.ptr()) > 0;
     if (only_ && calling.is_valid()) {
@@ -95,7 +97,10 @@ class Dispatcher {
         find(flat.key, [&](const Capture& other) { return other.has_plan(flat); });
     if (!capture) capture = find_or_add(self, flat.key, args, keywords());
     capture->used_at = ++clock_;
-    if (!capture->program) return capture->rebuild(args, keywords(), runs);
+    if (!capture->program) {
+      if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
+      return capture->rebuild(args, keywords(), runs);
+    }
     if (last != capture->program) last = capture->program;
     capture->insert_integers(flat);
     return finish(self, capture->program, capture->rebuild, flat.tensors, exchange, runs);
@@ -107,6 +112,7 @@ class Dispatcher {
 
   std::shared_ptr<Program> last;
   nb::object calling;  ///< A `fuseline._calling.Calling`, if the only program's calls are nested.
+  bool shares_threads = false;  ///< With PyTorch.
 
  private:
   std::shared_ptr<Capture> find(const Key& key, const auto& admits) const {
@@ -221,6 +227,8 @@ void bind_program(nb::module_& module) {
           nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false,
           nb::arg("exact") = false)
       .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
+      .def_prop_ro("source",
+                   [](const Program& self) { return GraphHandle::of(self.source().clone()); })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();
         return nb::make_tuple(stats.kernels, stats.compilations, stats.compile_seconds,
@@ -233,6 +241,7 @@ void bind_program(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
       .def_rw("_last", &Dispatcher::last, nb::arg().none())
       .def_rw("_calling", &Dispatcher::calling)
+      .def_rw("_shares_threads", &Dispatcher::shares_threads)
       .def_prop_ro("_entries", &Dispatcher::entries)
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {

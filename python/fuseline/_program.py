@@ -177,7 +177,10 @@ class Program(Dispatcher):
 
     def _warn_of_gradients(self) -> None:
         if sys.modules["torch"].is_grad_enabled():
-            message = "an input requires a gradient, but a Fuseline program does not record one"
+            message = (
+                "an input requires a gradient, but fuseline.compile records none; to train, use "
+                'torch.compile(model, backend="fuseline")'
+            )
             warnings.warn(message, stacklevel=2)
 
 

@@ -33,6 +33,13 @@ typedef void (*FuselineLaunch)(FuselineTask task, void* const* arguments, int64_
 FUSELINE_LINKAGE void fuseline_parallel_for(FuselineTask task, void* const* arguments,
                                             int64_t count, int64_t grain, int32_t threads);
 
+/// The host's own threads. It calls `member` on up to `threads` of them, each with its number and
+/// the caller as 0, and waits for them. It returns 0 if it declines, having called nothing.
+typedef int (*FuselineTeam)(void (*member)(int), int threads);
+
+/// Makes `fuseline_parallel_for` ask `team` before it turns to the process's workers.
+FUSELINE_LINKAGE void fuseline_offer_team(FuselineTeam team);
+
 /// Workers that belong to one caller at a time, and end when it says so.
 typedef struct FuselinePool FuselinePool;
 

@@ -182,7 +182,7 @@ static void start_workers(FuselinePool* pool, int threads, size_t stack_bytes) {
   pthread_attr_destroy(&attributes);
 }
 
-static void run_job(FuselinePool* pool, FuselineTask task, void* const* arguments, int64_t count,
+static void post_job(FuselinePool* pool, FuselineTask task, void* const* arguments, int64_t count,
                     int64_t grain, int threads) {
   pool->threads = threads;
   pool->task = task;
@@ -194,7 +194,11 @@ static void run_job(FuselinePool* pool, FuselineTask task, void* const* argument
     atomic_store_explicit(&share->next, count * thread / threads, memory_order_relaxed);
     share->end = count * (thread + 1) / threads;
   }
+}
 
+static void run_job(FuselinePool* pool, FuselineTask task, void* const* arguments, int64_t count,
+                    int64_t grain, int threads) {
+  post_job(pool, task, arguments, count, grain, threads);
   atomic_store_explicit(&pool->door, kOpen, memory_order_release);
   for (int thread = 1; thread < threads; ++thread) invite(&pool->workers[thread]);
   work(pool, 0);
@@ -236,6 +240,17 @@ void fuseline_share_work(FuselinePool* pool, FuselineTask task, void* const* arg
 }
 
 static FuselinePool shared_pool;
+static _Atomic FuselineTeam offered_team;
+
+void fuseline_offer_team(FuselineTeam team) { offered_team = team; }
+
+static void work_as_member(int self) {
+  if (self >= shared_pool.threads) return;
+  const uint64_t own_mode = floating_point_mode();
+  set_floating_point_mode(shared_pool.mode);
+  work(&shared_pool, self);
+  set_floating_point_mode(own_mode);
+}
 
 static void forget_workers(void) {
   for (int thread = 0; thread < kFuselineMaxThreads; ++thread)
@@ -253,8 +268,15 @@ void fuseline_parallel_for(FuselineTask task, void* const* arguments, int64_t co
     task(arguments, 0, count);
     return;
   }
-  if (pool->process == 0) pthread_atfork(NULL, NULL, forget_workers);
-  if (pool->started + 1 < wanted) start_workers(pool, wanted, kSharedStackBytes);
-  run_job(pool, task, arguments, count, grain, (int)smaller(wanted, pool->started + 1));
+  static bool watches_forks;
+  if (!watches_forks) watches_forks = pthread_atfork(NULL, NULL, forget_workers) == 0;
+
+  // A team is always asked for all its threads, since OpenMP ends those that a job leaves out.
+  const FuselineTeam team = offered_team;
+  if (team) post_job(pool, task, arguments, count, grain, wanted);
+  if (!team || !team(work_as_member, threads)) {
+    if (pool->started + 1 < wanted) start_workers(pool, wanted, kSharedStackBytes);
+    run_job(pool, task, arguments, count, grain, (int)smaller(wanted, pool->started + 1));
+  }
   atomic_store_explicit(&pool->busy, false, memory_order_release);
 }

@@ -21,3 +21,21 @@ def own_kernel_cache(tmp_path_factory):
 def each_isa(request, monkeypatch):
     """Runs a test with the schedules of each instruction set, whatever this processor has."""
     monkeypatch.setenv("FUSELINE_ISA", request.param)
+
+
+@pytest.fixture
+def dynamo(monkeypatch):
+    """`torch.compile` with this backend and no earlier graphs. `.programs` are those it makes."""
+    from fuseline._traced import Traced
+
+    def compile(source, **arguments):
+        return torch.compile(source, backend="fuseline", **arguments)
+
+    def keeping(self, graph, make=Traced._program):
+        compile.programs.append(make(self, graph))
+        return compile.programs[-1]
+
+    compile.programs = []
+    monkeypatch.setattr(Traced, "_program", keeping)
+    torch.compiler.reset()
+    return compile

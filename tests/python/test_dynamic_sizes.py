@@ -183,27 +183,6 @@ def test_one_plan_serves_an_exported_program():
         program(sample(3, 5, 6))
 
 
-@pytest.mark.parametrize("dynamic, compilations", [(True, 1), (None, 2)])
-def test_one_plan_serves_a_graph_from_dynamo(dynamic, compilations):
-    from fuseline._backend import backend
-
-    def body(x, y):
-        return (x.view(x.shape[0] * 2, -1) / x.shape[1]).softmax(1), x @ y
-
-    programs = []
-    torch.compiler.reset()
-    compiled = torch.compile(
-        body,
-        backend=lambda *graph: programs.append(backend(*graph)) or programs[-1],
-        dynamic=dynamic,
-    )
-    for rows, depth in (3, 8), (5, 10), (17, 6), (2, 40):
-        x, y = sample(rows, depth), sample(depth, 7)
-        assert_same(compiled(x, y), body(x, y))
-    assert sum(program.stats.compilations for program in programs) == compilations
-    assert not any(program.fallbacks for program in programs)
-
-
 @pytest.mark.filterwarnings("ignore:Fuseline runs these")
 def test_regions_follow_the_sizes():
     def body(x, count):

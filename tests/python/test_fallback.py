@@ -1,10 +1,9 @@
-"""Operators that Fuseline lacks, and the backend for `torch.compile`."""
+"""Operators that Fuseline lacks."""
 
 import warnings
 
 import numpy as np
 import pytest
-import torch
 from torch import nn
 
 import fuseline
@@ -63,32 +62,3 @@ def test_an_unknown_operator_brings_its_schema():
     graph = fuseline.capture(lambda x: x.sort().values + x.sort().values, sample(5))
     assert fuseline.passes.cse(graph)
     assert [node.kind for node in fuseline.parse(str(graph)).nodes].count("aten::sort") == 1
-
-
-@pytest.fixture
-def dynamo():
-    torch.compiler.reset()
-    return lambda source, **options: torch.compile(source, backend="fuseline", **options)
-
-
-def test_the_backend_follows_weights_sizes_and_floats(dynamo):
-    module = nn.Sequential(nn.Linear(5, 8), nn.GELU())
-
-    def body(x, scale):
-        y = module(x) * scale
-        return y.view(x.shape[0] * 2, -1) if y.sum() > -1e9 else y
-
-    compiled = dynamo(body)
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "Fuseline")
-        for rows, scale in [(3, 0.5), (4, 1.5), (7, 2.5), (3, 0.5)]:
-            x = sample(rows, 5)
-            module[0].weight.mul_(1.5)
-            assert_same(compiled(x, scale), body(x, scale))
-
-
-def test_the_backend_leaves_training_to_pytorch(dynamo):
-    module = nn.Linear(5, 2)
-    with pytest.warns(UserWarning, match="needs gradients"):
-        dynamo(module)(sample(3, 5)).sum().backward()
-    assert_same(module.bias.grad, torch.full((2,), 3.0))

@@ -258,7 +258,7 @@ def test_a_lazily_negated_tensor_keeps_its_sign():
 
 def test_a_dropped_gradient_is_reported():
     program, x = fuseline.compile(lambda x: x + 1), sample(3).requires_grad_()
-    with pytest.warns(UserWarning, match="gradient"):
+    with pytest.warns(UserWarning, match="gradient.*torch.compile"):
         program(x)
 
 

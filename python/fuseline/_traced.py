@@ -1,0 +1,218 @@
+"""Compiles a graph of ATen calls from `torch.compile`, where Dynamo guards all that it assumes."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fuseline._call import Call, Template
+from fuseline._capture import Capture
+from fuseline._core import Graph, Unsupported, Weight
+from fuseline._dynamic_shapes import add_range
+from fuseline._flatten import flatten, written_inputs
+from fuseline._importer import Importer, is_plain, type_text
+from fuseline._numbers import depends_on_data
+from fuseline._program import Program
+from fuseline._regions import Regions
+
+_aten = torch.ops.aten
+
+# From a list of the arguments, which it may change, to one of the results.
+Boxed = Callable[[list[Any]], list[Any]]
+
+
+def _expression(number: Any) -> Any:
+    return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+
+
+def _sizes(node: fx.Node) -> list[Any]:
+    value = node.meta.get("val")
+    return [*map(_expression, value.shape)] if isinstance(value, torch.Tensor) else []
+
+
+def _with_sizes_of(places: list[int], arguments: list[Any]) -> torch.Tensor:
+    return torch.empty_strided([arguments[place] for place in places], [0] * len(places))
+
+
+class Traced:
+    """The graph as the importer takes it. Its inputs are the arguments, and then a few more that
+    are derived from them."""
+
+    def __init__(self, module: fx.GraphModule, *, strict: bool, exact: bool) -> None:
+        self._module, self._strict, self._exact = module, strict, exact
+        self._threads = torch.get_num_threads()
+        self._inputs = list(module.graph.find_nodes(op="placeholder"))
+        self._derived: list[Callable[[list[Any]], Any]] = []
+        self._literals: dict[int, torch.Tensor] = {}
+
+        self._lift_literals()
+        self._lift_floats()
+        self._read_sizes_from_tensors()
+        self._flat: fx.Graph | None = None
+        try:
+            self._flat = flatten(module)
+        except Unsupported as obstacle:
+            if strict:
+                raise
+            warnings.warn(f"Fuseline leaves a graph to PyTorch, because {obstacle}", stacklevel=1)
+            module.recompile()
+            return
+        self._inputs = list(self._flat.find_nodes(op="placeholder"))
+        self._results: list[Any] = list(self._flat.output_node().args[0])  # type: ignore[arg-type]
+
+    def written(self) -> set[int]:
+        """The places of the arguments that a call may write."""
+        nodes = written_inputs(self._flat) if self._flat else set(self._inputs)
+        return {place for place, node in enumerate(self._inputs) if node in nodes}
+
+    def compile(self, frozen: dict[int, torch.Tensor] | None = None) -> Boxed:
+        """`frozen` has the arguments that are to be constants, by their places."""
+        derived = self._derived
+        if self._flat is None:
+            forward = self._module.forward
+            return lambda given: [*forward(*given, *(derive(given) for derive in derived))]
+
+        # A result that is an argument or a literal need not pass through the program.
+        results = self._results
+        nodes = [result for result in results if isinstance(result, fx.Node)]
+        computed = [node for node in dict.fromkeys(nodes) if node.op != "placeholder"]
+        self._flat.output_node().args = (tuple(computed),)
+        place_of = {node: place for place, node in enumerate([*self._inputs, *computed])}
+        picks = [
+            place_of[result] if isinstance(result, fx.Node) else len(place_of) + index
+            for index, result in enumerate(results)
+        ]
+
+        constants = {**self._literals, **(frozen or {})}
+        used = [place for place, node in enumerate(self._inputs) if node.users]
+        passed = [place for place in used if place not in constants]
+        run = self._build(self._flat, passed, {p: constants[p] for p in used if p in constants})
+
+        def call(values: list[Any]) -> list[Any]:
+            values += [derive(values) for derive in derived]
+            values += run([values[place] for place in passed])
+            values += results
+            return [values[place] for place in picks]
+
+        return call
+
+    def _add_input(self, example: Any, derive: Callable[[list[Any]], Any]) -> fx.Node:
+        graph = self._module.graph
+        with graph.inserting_after(self._inputs[-1]) if self._inputs else graph.inserting_before():
+            node = graph.placeholder(f"derived_{len(self._derived)}")
+        node.meta["val"] = example
+        self._inputs.append(node)
+        self._derived.append(derive)
+        return node
+
+    def _replace(self, node: fx.Node, other: fx.Node) -> None:
+        node.replace_all_uses_with(other)
+        self._module.graph.erase_node(node)
+
+    def _lift_literals(self) -> None:
+        for node in self._module.graph.find_nodes(op="get_attr"):
+            value = operator.attrgetter(node.target)(self._module)
+            if isinstance(value, torch.Tensor):
+                if is_plain(value):
+                    self._literals[len(self._inputs)] = value
+                give = functools.partial(lambda value, _: value, value)
+                self._replace(node, self._add_input(node.meta["val"], give))
+
+    def _lift_floats(self) -> None:
+        """Dynamo passes a Python float that has varied as a tensor, which the graph reads back."""
+        for place, holder in enumerate(list(self._inputs)):
+            for node in list(holder.users):
+                is_item = node.target in (_aten.item.default, _aten._local_scalar_dense.default)
+                if is_item and not depends_on_data([node.meta["val"]]):
+                    read = functools.partial(lambda place, given: given[place].item(), place)
+                    self._replace(node, self._add_input(node.meta["val"], read))
+
+    def _read_sizes_from_tensors(self) -> None:
+        """A plan would not know that an int is one of the tensors' sizes, or a factor of one. Only
+        a size can have a name, so an empty tensor brings along those that no other has."""
+        sizes = {
+            size: (node, dim) for node in self._inputs for dim, size in enumerate(_sizes(node))
+        }
+        symbols = set().union(*(size.free_symbols for size in sizes))
+        integers = {
+            place: node.meta["val"]
+            for place, node in enumerate(self._inputs)
+            if isinstance(node.meta.get("val"), torch.SymInt)
+            and _expression(node.meta["val"]) in symbols
+        }
+        if lacking := [place for place in integers if _expression(integers[place]) not in sizes]:
+            with next(iter(sizes.values()))[0].meta["val"].fake_mode:
+                example = _with_sizes_of(lacking, [node.meta.get("val") for node in self._inputs])
+            carrier = self._add_input(example, functools.partial(_with_sizes_of, lacking))
+            sizes.update({size: (carrier, dim) for dim, size in enumerate(_sizes(carrier))})
+
+        for place, value in integers.items():
+            with self._module.graph.inserting_after(self._inputs[-1]):
+                size = self._module.graph.call_function(
+                    _aten.sym_size.int, sizes[_expression(value)]
+                )
+            size.meta["val"] = value
+            self._inputs[place].replace_all_uses_with(size)
+
+    def _build(
+        self, graph: fx.Graph, passed: list[int], constants: dict[int, torch.Tensor]
+    ) -> Callable[[list[Any]], Sequence[Any]]:
+        for node in self._inputs:
+            node.meta["is_argument"] = False
+        for place in passed:
+            self._inputs[place].meta["is_argument"] = True
+        weights: dict[fx.Node, tuple[str, Any]] = {
+            self._inputs[place]: (self._inputs[place].name, Weight(tensor, self._threads))
+            for place, tensor in constants.items()
+        }
+        call = Call([], (None,) * len(passed), {})
+        capture = Capture(graph, call, [*range(len(passed))], weights, Template.of(())[0])
+        if not (capture.is_native or self._strict):
+            if capture.fallbacks:
+                names = ", ".join(sorted(capture.fallbacks))
+                warnings.warn(f"Fuseline runs these in PyTorch: {names}", stacklevel=1)
+            return Regions(capture, self._program)
+
+        program = self._program(_imported(capture))
+        count = len(capture.output.args[0])  # type: ignore[arg-type]
+        if count == 1:
+            return lambda inputs: (program(*inputs),)
+        return lambda inputs: program(*inputs) or ()
+
+    def _program(self, graph: Graph) -> Program:
+        program = Program(graph, self._threads, True, self._exact)
+        program._shares_threads = True
+        return program
+
+
+def _imported(capture: Capture) -> Graph:
+    """Each symbolic size and int is open from the first call."""
+    sizes = dict.fromkeys(size for node in capture.inputs for size in _sizes(node))
+    names = {size: f"size{index}" for index, size in enumerate(sizes)}
+
+    def text(size: Any) -> str:
+        if size.is_Integer:
+            return str(size)
+        if size.is_Add or size.is_Mul:
+            parts = [text(part) for part in size.args]
+            if all(parts):
+                return f"({(' + ' if size.is_Add else '*').join(parts)})"
+        if size.is_Pow and size.exp.is_Integer and size.exp > 0 and text(size.base):
+            return "*".join([text(size.base)] * int(size.exp))
+        return names.get(size, "")
+
+    importer = Importer()
+    for node in capture.inputs:
+        example = node.meta["val"]
+        importer.add_input(node, node.name, type_text(example, [*map(text, _sizes(node))]))
+        if isinstance(example, torch.SymInt):
+            add_range(importer.graph, importer.values[node], None, None)
+    for node, (name, weight) in capture.weights.items():
+        assert isinstance(weight, Weight)
+        importer.add_weight(node, name, weight)
+    return importer.finish(capture.calls, capture.output.args[0])  # type: ignore[arg-type]

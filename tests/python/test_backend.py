@@ -1,0 +1,175 @@
+"""`torch.compile(backend="fuseline")`. Training has a file of its own."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+
+from support import assert_same, run_python, sample
+
+pytestmark = pytest.mark.filterwarnings("error:Fuseline")
+
+
+def layers():
+    return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 3)).eval()
+
+
+@torch.no_grad()
+def test_weights_sizes_and_floats_may_change_across_a_graph_break(dynamo):
+    module = nn.Sequential(nn.Linear(5, 8), nn.GELU())
+
+    def body(x, scale):
+        y = module(x) * scale + torch.tensor([1.0, 2.0]).repeat(4)
+        return y.view(x.shape[0] * 2, -1) if y.sum() > -1e9 else y
+
+    compiled = dynamo(body, options={"strict": True})
+    for rows, scale in [(3, 0.5), (4, 1.5), (7, 2.5), (3, 0.5)]:
+        x = sample(rows, 5)
+        module[0].weight.mul_(1.5)
+        assert_same(compiled(x, scale), body(x, scale))
+
+
+@pytest.mark.parametrize("dynamic, compilations", [(True, 1), (None, 2)])
+def test_one_plan_serves_all_sizes(dynamo, dynamic, compilations):
+    def body(x, y, n):
+        return (x.view(x.shape[0] * 2, -1) / x.shape[1]).softmax(1), x @ y + n, x.shape[0] * n
+
+    compiled = dynamo(body, dynamic=dynamic)
+    for rows, depth in (3, 8), (5, 10), (17, 6), (2, 40):
+        x, y = sample(rows, depth), sample(depth, 7)
+        assert_same(compiled(x, y, rows + 1)[:2], body(x, y, rows + 1)[:2])
+        assert compiled(x, y, rows + 1)[2] == rows * (rows + 1)
+    assert sum(program.stats.compilations for program in dynamo.programs) == compilations
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_freezing_makes_constants_of_each_modules_weights(dynamo, mode):
+    first, second, x = layers(), layers(), sample(4, 5)
+    frozen = [dynamo(module, options={"freeze": True}) for module in (first, second)]
+    with mode():
+        wanted = [first(x), second(x)]
+        assert_same([module(x) for module in frozen], wanted)
+        first[0].weight.mul_(2)
+        assert_same([module(x) for module in frozen], wanted)
+    assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1]
+
+
+@torch.no_grad()
+def test_frozen_weights_do_not_outlive_their_module(dynamo):
+    x = sample(4, 5)
+    for _ in range(4):
+        module = layers()
+        assert_same(dynamo(module, options={"freeze": True})(x), module(x))
+        del module
+        gc.collect()
+
+
+@torch.no_grad()
+def test_a_buffer_that_a_later_graph_writes_is_not_frozen(dynamo):
+    class Counter(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) + self.total
+            torch._dynamo.graph_break()
+            self.total.add_(y.mean())
+            return y
+
+    module = Counter(5, 3)
+    module.register_buffer("total", torch.ones(3))
+    compiled = dynamo(copy.deepcopy(module), options={"freeze": True})
+    for x in sample(3, 2, 5):
+        assert_same(compiled(x), module(x))
+
+
+def test_weights_that_get_gradients_are_not_frozen(dynamo):
+    module = nn.Linear(5, 2)
+    with pytest.warns(UserWarning, match="freezes no weights"):
+        dynamo(module, options={"freeze": True})(sample(3, 5)).sum().backward()
+    assert_same(module.bias.grad, torch.full((2,), 3.0))
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"options": {"freez": True}}, "no option 'freez'; it has exact, freeze, strict"),
+        ({"options": {"freeze": "no"}}, "must be True or False"),
+        ({"mode": "fastest"}, "no mode 'fastest'"),
+    ],
+)
+def test_wrong_options_are_refused(dynamo, arguments, message):
+    with pytest.raises(BackendCompilerFailed, match=message):
+        dynamo(lambda x: x + 1, **arguments)(sample(3))
+
+
+def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
+    def body(x):
+        return torch.fft.rfft(x.sin()).abs() * 2
+
+    x = sample(4, 8)
+    with pytest.warns(UserWarning, match="runs these in PyTorch: .*fft"):
+        assert_same(dynamo(body)(x), body(x))
+    with pytest.raises(BackendCompilerFailed, match="fft"):
+        dynamo(body, options={"strict": True})(x)
+
+
+def test_modes_within_a_graph(dynamo):
+    module = nn.Linear(5, 4)
+
+    def body(x):
+        with torch.enable_grad():
+            tracked = module(x)
+        with torch.autocast("cpu"):
+            return tracked, module(x), torch.vmap(F.relu)(x)
+
+    x = sample(3, 5)
+    with torch.no_grad():
+        got, wanted = dynamo(body)(x), body(x)
+    assert_same(got, wanted)
+    assert [result.requires_grad for result in got] == [True, False, False]
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_another_device_gets_the_passes_and_one_warning(dynamo, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+    def body(x):
+        y = x.sin() * x.sin()
+        torch._dynamo.graph_break()
+        return y.sum()
+
+    x = sample(4, 3).to(device).requires_grad_()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = dynamo(body)(x)
+    assert [device in str(w.message) for w in caught if "Fuseline" in str(w.message)] == [True]
+    assert not dynamo.programs
+
+    # The two sines have become one.
+    (first, _), (second, _) = result.grad_fn.next_functions[0][0].next_functions
+    assert first is second
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (result, body(x))))
+
+
+def test_kernels_run_on_pytorchs_threads():
+    script = """
+import os, pathlib, torch
+def threads():
+    names = [path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    return len(names), names.count("fuseline")
+torch.set_num_threads(1)
+compiled, x = torch.compile(lambda x: x.sin().sum(1), backend="fuseline"), torch.ones(512, 4096)
+compiled(x)
+torch.set_num_threads(3)
+before = threads()[0]
+want = compiled(x)
+print(threads()[0] - before, threads()[1], flush=True)
+if os.fork() == 0:
+    os._exit(int(compiled(x).tolist() != want.tolist()))
+print(os.wait()[1])
+"""
+    assert run_python(script).split() == ["2", "0", "0"]
