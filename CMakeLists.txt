@@ -47,6 +47,19 @@ set_source_files_properties(src/codegen/kernel_cache.cpp PROPERTIES
   COMPILE_DEFINITIONS FUSELINE_VERSION="${PROJECT_VERSION}")
 target_link_options(fuseline INTERFACE LINKER:--build-id=sha1)
 
+# `fuseline build` writes these files out again, so their text is part of the library.
+file(GLOB embedded_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
+  src/runtime/*.c src/runtime/interface.h src/aot/templates/*)
+set(embedded_text "")
+foreach(file IN LISTS embedded_files)
+  file(READ src/${file} text)
+  string(APPEND embedded_text "{\"${file}\", R\"embedded(${text})embedded\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/${file})
+endforeach()
+file(CONFIGURE OUTPUT embedded/embedded_files.inc CONTENT "@embedded_text@" @ONLY)
+set_source_files_properties(src/aot/c_text.cpp PROPERTIES
+  INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/embedded)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(fuseline_cli ${cli_sources})
 set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH_USE_LINK_PATH ON)

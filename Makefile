@@ -4,7 +4,7 @@ BUILD := build/dev
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 EXAMPLE := examples/attention_block.ir --size tokens=256
-CPP_FILES = $(shell find include src python tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
+CPP_FILES = $(shell find examples include src python tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
 
 SECONDS := 1200
 SEED := 0
@@ -12,13 +12,16 @@ FORMATS := pt2 safetensors npy
 
 BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
 	llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
-TEST_PACKAGES := clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
+# Built models are tested for AArch64 too, and on processors that lack their instructions.
+CROSS_PACKAGES := qemu-user \
+	$(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+TEST_PACKAGES := $(CROSS_PACKAGES) gcc clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
 SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
+.PHONY: demo test bench cross fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages
 .NOTPARALLEL:
 
@@ -55,6 +58,10 @@ fuzz-formats: build sanitizer-packages
 	PYTHONPATH=tests/python $(PYTHON) tests/formats/make_seeds.py build/corpus
 	printf '%s\n' $(FORMATS) | xargs -P 0 -I @ $(BUILD)/tests/@_fuzzer build/corpus/@ -seed=$(SEED) \
 		-max_total_time=$(SECONDS) -timeout=30 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/@-
+
+cross: build
+	FUSELINE_BUILT_FOR=aarch64-linux-gnu $(PYTHON) -m pytest -q -n auto \
+		$(shell grep -lw 'check\|check_line' tests/python/test_*.py)
 
 sanitize: sanitizer-packages
 	cmake --preset sanitize --log-level=WARNING

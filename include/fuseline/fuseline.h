@@ -8,6 +8,7 @@
 ///
 /// `docs/cpp.md` lists the names that are public. The others in these headers may change.
 
+#include "aot/build.h"
 #include "executor/program.h"
 #include "formats/graph_file.h"
 #include "inspect/dot.h"

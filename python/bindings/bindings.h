@@ -17,6 +17,7 @@ struct GraphHandle {
   static GraphHandle of(Graph graph) { return {std::make_shared<Graph>(std::move(graph))}; }
 };
 
+void bind_build(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_minify(nb::module_& module);
 void bind_passes(nb::module_& module);

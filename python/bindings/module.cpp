@@ -91,6 +91,7 @@ NB_MODULE(_core, module) {
   bind_passes(module);
   bind_program(module);
   bind_profile(module);
+  bind_build(module);
 
   module.def(
       "parse", [](std::string_view text) { return GraphHandle::of(parse(text)); }, nb::arg("text"),

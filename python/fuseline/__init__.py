@@ -3,6 +3,7 @@
 import importlib
 
 from fuseline import passes
+from fuseline._build import Built
 from fuseline._core import (
     Block,
     Error,
@@ -38,6 +39,7 @@ from fuseline._program import Program, Stats, capture, compile
 
 __all__ = [
     "Block",
+    "Built",
     "Error",
     "ExecutionError",
     "FileCheck",

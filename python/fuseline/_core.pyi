@@ -100,6 +100,21 @@ class Compiled:
     @property
     def stats(self) -> tuple[int, int, float, int]: ...
 
+def source_of(program: Compiled, /) -> Graph: ...
+def build(
+    graph: Graph,
+    folder: str | os.PathLike[str],
+    name: str,
+    min: dict[str, int],
+    max: dict[str, int],
+    examples: dict[str, Any],
+    target: str,
+    cpu: str,
+    threads: int | None,
+    exact: bool,
+    /,
+) -> tuple[int, int, int, int, list[bytes]]: ...
+
 class Dispatcher:
     def __init__(self, only: Compiled | None) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

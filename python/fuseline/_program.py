@@ -10,9 +10,18 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fuseline import _profile, passes
+from fuseline import _build, _profile, passes
+from fuseline._build import Bounds, Built
 from fuseline._calling import Calling
-from fuseline._core import Compiled, Dispatcher, Graph, InvalidProgram, Profile, load_model
+from fuseline._core import (
+    Compiled,
+    Dispatcher,
+    Graph,
+    InvalidProgram,
+    Profile,
+    load_model,
+    source_of,
+)
 from fuseline._profile import Report
 
 if TYPE_CHECKING:
@@ -71,6 +80,7 @@ class Program(Dispatcher):
         self._last_regions: Regions | None = None
         self._retired = Stats(0, 0, 0.0, 0)  # Of the captures that are no longer kept.
         self._only: Compiled | None = None
+        self._example: Any = ()  # For `build`: the first call, or for a graph its inputs.
         if not isinstance(source, Graph):
             self._source = _as_source(source, dynamic_shapes, threads)
         elif dynamic_shapes is not None:
@@ -123,6 +133,36 @@ class Program(Dispatcher):
         """A web page with the profile of this call, its fused groups, and what each pass did."""
         return _profile.explain(self._prepare(args, kwargs), args, kwargs)
 
+    def build(
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "model",
+        *,
+        example_inputs: object = None,
+        min: Bounds = None,
+        max: Bounds = None,
+        target: str | None = None,
+        cpu: str | None = None,
+    ) -> Built:
+        """Writes a C library with the weights inside, its header and an example to `folder`.
+
+        It serves calls like `example_inputs`, by default those that the program was first compiled
+        for, at all the sizes that are declared to vary. `min` and `max` bound those, by name. Its
+        state starts as the program's is now.
+        """
+        example = self._example if example_inputs is None else _as_call(example_inputs)
+        if self._only is not None:
+            given = _build.filled(example) if example_inputs is None else self._prepare(*example)[1]
+            graph, examples = source_of(self._only), dict(zip(self._names, given, strict=False))
+        elif not example:
+            raise InvalidProgram("building needs example_inputs, or an earlier call")
+        else:
+            with _exporting:
+                graph, examples = _build.captured(self._source, example)
+        return _build.build(
+            graph, examples, folder, name, min, max, target, cpu, self._threads, self._exact
+        )
+
     # The dispatcher calls the rest.
 
     def _order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -145,6 +185,9 @@ class Program(Dispatcher):
         from fuseline._entries import make_entry
 
         call = self._source.call(args, kwargs)
+        self._example = self._example or call.with_values(
+            {place: _build.outline(call.leaves[place]) for place in call.tensors}
+        )
         entry, capture = make_entry(self._source, call, relatives, self._entries, self._strict)
         if self._strict or capture.is_native:
             entry.compiled = Compiled(
@@ -206,7 +249,9 @@ def compile(
     """
     program = Program(source, threads, strict, exact, dynamic_shapes)
     if example_inputs is not None:
-        program._prepare(*_as_call(example_inputs))
+        prepared = program._prepare(*_as_call(example_inputs))
+        if program._only is not None:
+            program._example = _build.outline(prepared[1])
     return program
 
 

@@ -16,14 +16,6 @@ using Kind = Type::Kind;
 /// For a size that neither the graph nor the command line gives.
 constexpr int64_t kDefaultSize = 8;
 
-/// Splits `NAME=VALUE`; without an equals sign, the name is empty.
-std::pair<std::string, std::string> split_assignment(std::string_view text) {
-  if (text.starts_with('%')) text.remove_prefix(1);
-  const size_t equals = text.find('=');
-  if (equals == std::string_view::npos) return {"", std::string(text)};
-  return {std::string(text.substr(0, equals)), std::string(text.substr(equals + 1))};
-}
-
 Datum parse_value(const std::string& name, const std::string& text, const Type& type) {
   if (type.is(Kind::kString)) return text;
   if (type.holds_tensor() && text != "None") return read_npy(InputFile(text));
@@ -135,7 +127,14 @@ const Value& find_input(const Graph& graph, const std::string& name) {
 
 }  // namespace
 
-std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) {
+std::pair<std::string, std::string> split_assignment(std::string_view text) {
+  if (text.starts_with('%')) text.remove_prefix(1);
+  const size_t equals = text.find('=');
+  if (equals == std::string_view::npos) return {"", std::string(text)};
+  return {std::string(text.substr(0, equals)), std::string(text.substr(equals + 1))};
+}
+
+std::map<const Value*, Datum> given_arguments(const Graph& graph, const Request& request) {
   std::map<const Value*, Datum> given;
   if (!request.inputs_file.empty()) {
     StoredArguments stored = read_arguments(request.inputs_file, graph);
@@ -149,7 +148,11 @@ std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) 
     const Value& input = find_input(graph, name);
     given[&input] = parse_value(name, text, input.type);
   }
+  return given;
+}
 
+std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) {
+  std::map<const Value*, Datum> given = given_arguments(graph, request);
   Generator generator(graph, request);
   generator.learn_sizes(graph, mapped(graph.inputs(), [&](const Value* input) {
                           return given.contains(input) ? given[input] : Datum();

@@ -2,8 +2,11 @@
 
 // `main.cpp` reads the command line into these; each command returns the exit status.
 
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "executor/program.h"
@@ -28,6 +31,12 @@ struct Request {
   uint64_t seed = 0;
   Options options;
 };
+
+/// Splits `NAME=VALUE`; without an equals sign, the name is empty.
+std::pair<std::string, std::string> split_assignment(std::string_view text);
+
+/// The arguments that `request` gives, by their inputs.
+std::map<const Value*, Datum> given_arguments(const Graph& graph, const Request& request);
 
 /// The arguments that `request` gives, and seeded random ones for the rest.
 std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
@@ -55,6 +64,16 @@ struct ExplainRequest : Request {
   std::string output;
 };
 int explain(const ExplainRequest& request);
+
+struct BuildRequest : Request {
+  std::string output;
+  std::string name = "model";
+  std::vector<std::string> min;  ///< Each is `NAME=N`, or `N` for all open sizes.
+  std::vector<std::string> max;
+  std::string target;
+  std::string cpu;
+};
+int build(const BuildRequest& request);
 
 struct OptRequest : Request {
   std::vector<std::string> passes;  ///< If none: `optimize`, which the later stages run themselves.

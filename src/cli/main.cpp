@@ -85,6 +85,23 @@ CLI::App* add_minify_command(CLI::App& app, MinifyRequest& request) {
   return command;
 }
 
+CLI::App* add_build_command(CLI::App& app, BuildRequest& request) {
+  CLI::App* command =
+      add_command(app, "build",
+                  "Write a C library that holds a model, with its header and an example", request);
+  command->remove_option(command->get_option("--seed"));
+  command->get_option("--size")->description("Fix a size: NAME=SIZE, or SIZE for every open size");
+  command->get_option("--threads")->description("How many threads the work is cut up for");
+  command->add_option("-o,--output", request.output, "The folder to write to")->required();
+  command->add_option("--name", request.name, "Starts the names of the files and the functions");
+  command->add_option("--max", request.max, "An upper bound: NAME=N, or N for every open size")
+      ->allow_extra_args(false);
+  command->add_option("--min", request.min, "A lower bound, likewise")->allow_extra_args(false);
+  command->add_option("--target", request.target, "x86_64-linux-gnu or aarch64-linux-gnu");
+  command->add_option("--cpu", request.cpu, "avx2 (the default on x86), avx512, neon or native");
+  return command;
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Fuseline compiles PyTorch programs to native code.", "fuseline");
   app.set_version_flag("--version", "fuseline " FUSELINE_VERSION);
@@ -110,6 +127,9 @@ int dispatch(int argc, char** argv) {
   explain_command->add_option("--seconds", explain_request.seconds, "How long to measure")
       ->check(CLI::Range(1e-3, 1e6));
 
+  BuildRequest build_request;
+  const CLI::App* build_command = add_build_command(app, build_request);
+
   OptRequest opt_request;
   add_opt_command(app, opt_request);
 
@@ -122,6 +142,7 @@ int dispatch(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (*run_command) return run(run_request);
+  if (*build_command) return build(build_request);
   if (*explain_command) return explain(explain_request);
   if (*minify_command) return minify(minify_request);
   return *bench_command ? bench(bench_request) : opt(opt_request);

@@ -13,9 +13,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fuseline
+from built import Library
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = os.environ.get("FUSELINE_COMMAND", ROOT / "build/dev/fuseline")
+
+# If it names a target, `check` also builds each case as a library, and runs that.
+BUILT_FOR = os.environ.get("FUSELINE_BUILT_FOR")
 
 NAN, INF = float("nan"), float("inf")
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -60,12 +64,17 @@ def sharing(outputs, inputs):
     return [out.numel() > 0 and start(out) == start(other) for out, other in pairs]
 
 
+def assert_same_values(got, want):
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        rtol, atol = TOLERANCES.get(theirs.dtype, (0, 0))
+        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+
+
 def assert_same(got, want, inputs=()):
     """Values, dtypes, strides and the sharing of memory."""
     got, want = tree_leaves(got), tree_leaves(want)
+    assert_same_values(got, want)
     for ours, theirs in zip(got, want, strict=True):
-        rtol, atol = TOLERANCES.get(theirs.dtype, (0, 0))
-        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
         if theirs.numel() > 0:
             assert ours.squeeze().stride() == theirs.squeeze().stride()
     assert sharing(got, inputs) == sharing(want, inputs)
@@ -78,6 +87,10 @@ def check(function, *inputs):
     program = fuseline.compile(graph)
     assert_same(program(*inputs), want, inputs)
     assert_same(fuseline.interpret(graph, *inputs), want, inputs)
+    if BUILT_FOR:
+        with tempfile.TemporaryDirectory() as folder:
+            program.build(folder, target=BUILT_FOR)
+            assert_same_values(Library(folder, target=BUILT_FOR, threads=2)(*inputs), want)
     return program
 
 

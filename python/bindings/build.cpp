@@ -1,0 +1,38 @@
+#include "aot/build.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "exchange.h"
+#include "executor/program.h"
+
+namespace fuseline::python {
+
+void bind_build(nb::module_& module) {
+  using Bounds = std::map<std::string, int64_t>;
+  module.def("source_of",
+             [](const Program& program) { return GraphHandle::of(program.source().clone()); });
+  module.def("build", [](const GraphHandle& handle, const std::filesystem::path& folder,
+                         const std::string& name, const Bounds& min, const Bounds& max,
+                         const nb::dict& examples, const std::string& target,
+                         const std::string& cpu, std::optional<int> threads, bool exact) {
+    Exchange exchange;
+    BuildOptions options{name, min, max, {}, target, cpu, threads, exact};
+    for (const auto& [input, value] : examples)
+      options.examples[nb::cast<std::string>(input)] = exchange.import(value);
+    BuildReport report;
+    {
+      const nb::gil_scoped_release release;
+      report = build(*handle.graph, folder, options);
+    }
+    nb::list notes;
+    for (const std::string& note : report.notes) notes.append(nb::bytes(note.data(), note.size()));
+    return nb::make_tuple(report.plans, report.weight_bytes, report.context_bytes,
+                          report.stack_bytes, notes);
+  });
+}
+
+}  // namespace fuseline::python

@@ -1,0 +1,89 @@
+"""`Program.build`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from fuseline import _core
+
+if TYPE_CHECKING:
+    from fuseline._capture import Source
+
+Bounds: TypeAlias = "Mapping[str, int] | int | None"
+
+
+class Built(NamedTuple):
+    """What a built model holds and needs."""
+
+    plans: int
+    weight_bytes: int
+    context_bytes: int
+    stack_bytes: int
+    notes: list[str]  # On sizes within the bounds for which a run returns an error.
+
+
+def _by_name(bounds: Bounds, argument: str) -> dict[str, int]:
+    named = dict(bounds) if isinstance(bounds, Mapping) else {} if bounds is None else {"": bounds}
+    for name, value in named.items():
+        if not (isinstance(name, str) and isinstance(value, int) and abs(value) < 2**63):
+            raise _core.InvalidProgram(f"{argument} must be an int, or ints by name, not {bounds}")
+    return named
+
+
+def build(
+    graph: _core.Graph,
+    examples: dict[str, Any],
+    folder: str | os.PathLike[str],
+    name: str,
+    least: Bounds,
+    most: Bounds,
+    target: str | None,
+    cpu: str | None,
+    threads: int | None,
+    exact: bool,
+) -> Built:
+    bounds = _by_name(least, "min"), _by_name(most, "max")
+    plans, weights, context, stack, notes = _core.build(
+        graph, folder, name, *bounds, examples, target or "", cpu or "", threads, exact
+    )
+    return Built(plans, weights, context, stack, [note.decode(errors="replace") for note in notes])
+
+
+@dataclasses.dataclass
+class _Outline:
+    dtype: Any
+    shape: tuple[int, ...]
+
+
+def outline(value: Any) -> Any:
+    """`value`, with only the dtypes and sizes of its tensors, so that it keeps no memory alive."""
+    if type(value) in (tuple, list):
+        return type(value)(map(outline, value))
+    return _Outline(value.dtype, value.shape) if hasattr(value, "__dlpack__") else value
+
+
+def filled(value: Any) -> Any:
+    """The reverse, with zeros."""
+    if type(value) in (tuple, list):
+        return type(value)(map(filled, value))
+    if not isinstance(value, _Outline):
+        return value
+    library = sys.modules["numpy" if hasattr(value.dtype, "kind") else "torch"]
+    return library.zeros(value.shape, dtype=value.dtype)
+
+
+def captured(source: Source, example: Any) -> tuple[_core.Graph, dict[str, Any]]:
+    """A graph that serves all calls like `example`, and a value for each input by its name."""
+    from torch.utils._pytree import tree_map
+
+    from fuseline._entries import final_capture
+
+    call = source.call(*tree_map(lambda leaf: filled(outline(leaf)), example))
+    capture = final_capture(source, call)
+    graph = capture.graph()
+    names = [value.name for value in graph.inputs]
+    return graph, dict(zip(names, capture.inputs_of(call.leaves), strict=True))

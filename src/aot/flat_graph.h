@@ -1,0 +1,63 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "aot/build.h"
+#include "aot/size_space.h"
+
+namespace fuseline::aot {
+
+/// A number that a run is given: an open size, an int or a bool.
+struct OpenSize {
+  std::string name;
+  std::string identifier;  ///< In C.
+  IntExpr::Range range;
+  int64_t typical;
+};
+
+/// A buffer that a run is given. A number that is not an open size has no dimensions.
+struct Port {
+  std::string name;
+  std::string identifier;  ///< In C.
+  DType dtype;
+  Shape sizes;  ///< An output's are those that it has at the typical sizes.
+  bool is_float_input = false;
+  bool is_written = false;
+  int64_t most_elements = 0;
+};
+
+/// A graph as C can call it. It takes row-major tensors, floats and bounded ints, and last the
+/// state, which the original holds as constants. The original inputs stay, but are None.
+class FlatGraph {
+ public:
+  FlatGraph(const Graph& source, const BuildOptions& options);
+
+  /// Arguments for these values of the open sizes. Tensors are left uninitialised.
+  std::vector<Datum> arguments_at(const Dims& point) const;
+
+  /// The open size number `index`, as a symbol.
+  IntExpr coordinate(size_t index) const;
+
+  /// As in `batch = 3, length = 1`.
+  std::string describe(const Dims& point) const;
+
+  /// What the graph is given for one of its inputs.
+  struct Argument {
+    enum class Kind : uint8_t { kNone, kPort, kInt, kBool, kState };
+
+    Kind kind = Kind::kNone;
+    size_t index = 0;  ///< Among `inputs`, `sizes` or `state`.
+  };
+
+  Graph graph;
+  std::vector<Argument> arguments;
+  std::vector<OpenSize> sizes;
+  std::vector<Port> inputs;
+  std::vector<Tensor> state;
+
+ private:
+  class Builder;
+};
+
+}  // namespace fuseline::aot

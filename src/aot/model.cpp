@@ -1,0 +1,272 @@
+// A plan holds only where its guards do. So the sizes are covered a region at a time: compile at a
+// point that no region holds yet, and look next where each of the new guards fails.
+
+#include "aot/model.h"
+
+#include <deque>
+#include <memory>
+
+#include "aot/c_text.h"
+#include "executor/lowering.h"
+#include "ir/arguments.h"
+#include "passes/origin.h"
+#include "support/ranges.h"
+
+namespace fuseline::aot {
+namespace {
+
+using Relation = Guard::Relation;
+using Role = FlatGraph::Argument::Kind;
+
+constexpr size_t kMostRegions = 128;
+
+/// What a signature says, in terms of the open sizes.
+class Region {
+ public:
+  Region(const FlatGraph& flat, const Dims& point, const Shape& symbols = {},
+         const std::vector<Arg>& patterns = {}) {
+    Shape values(point.begin(), point.end());
+    for (size_t index = 0; index < values.size(); ++index) {
+      const auto found = std::ranges::find(symbols, IntExpr::symbol(flat.sizes[index].name));
+      if (found != symbols.end()) values[index] = *found;
+    }
+    for (size_t place = 0; place < patterns.size(); ++place) {
+      const auto [kind, index] = flat.arguments[place];
+      if (kind == Role::kInt) values[index] = patterns[place].integer();
+    }
+
+    // Each value is a number, a symbol or a symbol's opposite. Ints may share a symbol.
+    for (size_t index = 0; index < values.size(); ++index) {
+      for (const IntExpr& symbol : values[index].symbols()) {
+        const IntExpr::Range range = symbol.range();
+        const IntExpr own =
+            Coordinate{index, values[index] != symbol}.symbol(flat.sizes[index].identifier, range);
+        if (!coordinates_.try_emplace(symbol.str(), own).second) continue;
+        add({own - range.low, Relation::kNotNegative});
+        if (range.high != INT64_MAX) add({range.high - own, Relation::kNotNegative});
+      }
+      add({flat.coordinate(index) - translate(values[index]), Relation::kZero});
+    }
+    if (!symbols.empty()) guards_ = symbols.front().atom()->guards.lock();
+  }
+
+  IntExpr translate(const IntExpr& expr) const {
+    return expr.substitute([&](const Atom& atom) {
+      const auto found = coordinates_.find(atom.name);
+      require<Unsupported>(found != coordinates_.end(),
+                           "the size {} does not follow from those of the inputs", atom.name);
+      return found->second;
+    });
+  }
+
+  Shape translate(const Shape& shape) const {
+    return mapped(shape, [&](const IntExpr& size) { return translate(size); });
+  }
+
+  /// With all that has been assumed so far.
+  Conditions conditions() {
+    for (size_t index = 0; guards_ && index < guards_->size(); ++index)
+      add({translate((*guards_)[index].expr), (*guards_)[index].relation});
+    return conditions_;
+  }
+
+ private:
+  void add(const Guard& condition) {
+    if (!condition.expr.is_constant() && !contains(conditions_, condition))
+      conditions_.push_back(condition);
+  }
+
+  std::map<std::string, IntExpr> coordinates_;
+  std::shared_ptr<std::vector<Guard>> guards_;
+  Conditions conditions_;
+};
+
+void collect_outputs(const Arg& result, const std::string& path, const Region& region,
+                     Identifiers& identifiers, std::vector<Port>& outputs) {
+  if (result.is<Sym>()) {
+    outputs.push_back({"output" + path, identifiers.make("out", path), result.tensor().dtype(),
+                       region.translate(result.tensor().sizes())});
+  } else if (result.is_sequence()) {
+    for (size_t index = 0; index < result.items().size(); ++index) {
+      collect_outputs(result.items()[index],
+                      fmt::format("{}{}{}", path, path.empty() ? "" : ".", index), region,
+                      identifiers, outputs);
+    }
+  } else {
+    require<Unsupported>(result.is<None>(), "C cannot be given the result {}", result.str());
+  }
+}
+
+std::vector<Failure> failures_of(const loops::Plan& plan) {
+  std::vector<Failure> failures;
+  for (int step = 0; step < std::ssize(plan.steps); ++step) {
+    int number = 0;
+    for (const loops::Check& check : plan.steps[step].checks) {
+      failures.push_back(
+          {step + 1, number++, check.complaint.empty(),
+           fmt::format("{}: {}", Origin::parse(check.operation).operation, check.complaint),
+           check.whereabouts});
+    }
+  }
+  return failures;
+}
+
+class Coverer {
+ public:
+  Coverer(Model& model, const codegen::Machine& machine, const std::string& name)
+      : model_(model),
+        flat_(model.flat),
+        machine_(machine),
+        name_(name),
+        box_(mapped(flat_.sizes, [](const OpenSize& size) { return size.range; })) {}
+
+  void cover() {
+    for (Port& input : flat_.inputs) widen(input, input.sizes, {});
+    const Dims typical = mapped(flat_.sizes, [](const OpenSize& size) { return size.typical; });
+    for (std::deque<Conditions> gaps(1); !gaps.empty(); gaps.pop_front()) {
+      Conditions gap = gaps.front();
+      const Finding finding = find_point(box_, gap, typical);
+      model_.is_complete &= finding.is_certain;
+      if (!finding.point) continue;
+      for (const Guard& condition : region_of(*finding.point)) {
+        if (contains(gap, condition)) continue;
+        gaps.emplace_back(gap).push_back(opposite(condition));
+        gap.push_back(condition);
+      }
+    }
+    if (model_.variants.empty()) std::rethrow_exception(first_refusal_);
+  }
+
+ private:
+  /// A compilation that has ended, with or without code.
+  struct Attempt {
+    std::optional<Region> region;
+    std::unique_ptr<Lowering> lowering;
+    Variant variant;
+  };
+
+  Conditions region_of(const Dims& point) {
+    for (const Conditions& region : regions_) {
+      if (hold_at(region, point)) return region;
+    }
+    require<Unsupported>(
+        regions_.size() < kMostRegions,
+        "the model needs more than {} plans for its sizes, the next for {}; narrow "
+        "their bounds, or fix some of them",
+        kMostRegions, flat_.describe(point));
+    regions_.push_back(compile(point));
+    require<InternalError>(hold_at(regions_.back(), point), "a plan does not hold for its own {}",
+                           flat_.describe(point));
+    return regions_.back();
+  }
+
+  Conditions compile(const Dims& point) {
+    Attempt general;
+    bool is_invalid = false;
+    try {
+      attempt(general, point, {});
+    } catch (const InternalError&) {
+      throw;
+    } catch (const Error& error) {
+      is_invalid = dynamic_cast<const InvalidProgram*>(&error) != nullptr;
+      general.lowering.reset();
+    }
+    if (general.lowering) return accept(general, point);
+
+    // As in a `Program`, what does not work with open sizes may with fixed ones.
+    Attempt fixed;
+    try {
+      attempt(fixed, point, Variation::fixed());
+    } catch (const InternalError&) {
+      throw;
+    } catch (Error& error) {
+      if (!point.empty()) error.add_context(fmt::format("with {}: ", flat_.describe(point)));
+      if (dynamic_cast<const Unsupported*>(&error) && !contains(point, 0)) throw;
+      if (!first_refusal_) first_refusal_ = std::current_exception();
+      Region region = is_invalid && general.region ? *general.region : Region(flat_, point);
+      return model_.refusals.emplace_back(Refusal{region.conditions(), error.what()}).conditions;
+    }
+    return accept(fixed, point);
+  }
+
+  void attempt(Attempt& made, const Dims& point, const Variation& variation) const {
+    made.lowering = std::make_unique<Lowering>(
+        flat_.graph, conform_arguments(flat_.graph, flat_.arguments_at(point)), machine_.target,
+        variation, nullptr, [&](Lowering& started) {
+          started.decomposer.copies_results = true;
+          made.region.emplace(flat_, point, started.signature.symbols(),
+                              started.signature.patterns());
+        });
+    const Lowering& lowering = *made.lowering;
+    require<Unsupported>(lowering.decomposer.pinned_floats() == 0,
+                         "the code depends on the value of a float input; build that in, with "
+                         "--input NAME=VALUE or example_inputs");
+    Variant& variant = made.variant;
+    variant.symbols = made.region->translate(lowering.signature.symbols());
+    variant.entry_name = fmt::format("{}_private_plan{}", name_, model_.variants.size());
+    variant.object = codegen::generate_object(lowering.plan, lowering.signature.symbols(), machine_,
+                                              variant.entry_name);
+    variant.conditions = made.region->conditions();
+    variant.needs_seed = lowering.decomposer.needs_seed();
+    variant.constants = lowering.plan.constants;
+    variant.failures = failures_of(lowering.plan);
+  }
+
+  Conditions accept(Attempt& made, const Dims& point) {
+    const Lowering& lowering = *made.lowering;
+    Variant& variant = made.variant;
+    std::vector<Port> outputs;
+    Identifiers identifiers;
+    collect_outputs(Arg::tuple(lowering.results), "", *made.region, identifiers, outputs);
+    if (model_.variants.empty()) {
+      model_.outputs = outputs;
+      model_.first_point = point;
+    }
+    const auto kind_of = [](const Port& port) { return std::pair(port.name, port.dtype); };
+    require<Unsupported>(mapped(outputs, kind_of) == mapped(model_.outputs, kind_of),
+                         "the number or the dtypes of the results depend on the sizes");
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      widen(model_.outputs[index], outputs[index].sizes, variant.conditions);
+      variant.output_sizes.push_back(outputs[index].sizes);
+    }
+
+    for (size_t place = 0; place < flat_.arguments.size(); ++place) {
+      const Arg& pattern = lowering.signature.patterns()[place];
+      const auto [kind, index] = flat_.arguments[place];
+      if (kind == Role::kPort && pattern.is<Sym>())
+        flat_.inputs[index].is_written |= lowering.decomposer.is_written(pattern.tensor());
+    }
+    model_.arena_bytes = std::max(
+        model_.arena_bytes, at_most(made.region->translate(lowering.plan.arena_bytes),
+                                    variant.conditions, "the memory for intermediate results"));
+    return model_.variants.emplace_back(std::move(variant)).conditions;
+  }
+
+  int64_t at_most(const IntExpr& count, const Conditions& conditions, const std::string& of) const {
+    const int64_t most = upper_bound(count, box_, conditions);
+    require(most <= kMaxElements, "{} may pass 2^48; lower the bounds of the sizes", of);
+    return most;
+  }
+
+  void widen(Port& port, const Shape& sizes, const Conditions& conditions) const {
+    port.most_elements = std::max(port.most_elements,
+                                  at_most(product(sizes), conditions, "the size of " + port.name));
+  }
+
+  Model& model_;
+  FlatGraph& flat_;
+  const codegen::Machine& machine_;
+  const std::string& name_;
+  const Box box_;
+  std::vector<Conditions> regions_;
+  std::exception_ptr first_refusal_;
+};
+
+}  // namespace
+
+Model::Model(FlatGraph graph, const codegen::Machine& machine, const std::string& name)
+    : flat(std::move(graph)) {
+  Coverer(*this, machine, name).cover();
+}
+
+}  // namespace fuseline::aot

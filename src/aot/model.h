@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "aot/flat_graph.h"
+#include "codegen/objects.h"
+
+namespace fuseline::aot {
+
+/// What to say when a check fails. That of an index has its numbers in between.
+struct Failure {
+  int status;
+  int check;
+  bool is_index;
+  std::string before;
+  std::string after;
+};
+
+/// Machine code for the sizes at which its conditions hold.
+struct Variant {
+  Conditions conditions;
+  std::string entry_name;
+  codegen::PlanObject object;
+  Shape symbols;  ///< What the entry point takes as its sizes.
+  bool needs_seed = false;
+  std::vector<Tensor> constants;
+  std::vector<Shape> output_sizes;
+  std::vector<Failure> failures;
+};
+
+/// Sizes that the program itself rejects.
+struct Refusal {
+  Conditions conditions;
+  std::string message;
+};
+
+/// A graph, compiled for all sizes within its bounds.
+struct Model {
+  Model(FlatGraph graph, const codegen::Machine& machine, const std::string& name);
+
+  FlatGraph flat;
+  std::vector<Port> outputs;
+  std::vector<Variant> variants;
+  std::vector<Refusal> refusals;
+  int64_t arena_bytes = 0;
+  Dims first_point;  ///< The sizes that the first variant was made for.
+
+  /// False if there may be sizes that neither a variant nor a refusal covers.
+  bool is_complete = true;
+};
+
+}  // namespace fuseline::aot

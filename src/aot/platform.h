@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codegen/codegen.h"
+
+namespace fuseline::aot {
+
+/// What a model is built for, and the C compiler that builds for it.
+class Platform {
+ public:
+  /// Either may be empty, as in `BuildOptions`.
+  Platform(const std::string& target, const std::string& cpu);
+
+  /// Runs the C compiler. Throws `ExecutionError`, with what it said, if it fails.
+  void run_compiler(const std::vector<std::string>& arguments) const;
+
+  std::string_view target;
+  std::string_view instructions;  ///< As `Machine::any_with` takes them.
+  std::string_view requirement;   ///< What they ask of a processor, in words.
+
+ private:
+  std::vector<std::string> compiler_;
+};
+
+}  // namespace fuseline::aot
