@@ -46,13 +46,17 @@ def _aliases_unmarked(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
 
 
-def _writes_unmarked(op: OpOverload, arguments: dict[str, Any]) -> bool:
-    """Batch norm and its kin update their running statistics when they train."""
+def written_parameters(op: OpOverload, arguments: dict[str, Any]) -> set[str]:
+    """Beyond a schema's marks, batch norm and its kin update their statistics when they train."""
     info: Any = torch._C._SchemaInfo(op._schema)
     for name, value in arguments.items():
         if isinstance(value, bool):
             info.add_argument_value(name, value)
-    return bool(info.is_mutable()) and not op._schema.is_mutable
+    return {parameter.name for parameter in op._schema.arguments if info.is_mutable(parameter.name)}
+
+
+def _writes_unmarked(op: OpOverload, arguments: dict[str, Any]) -> bool:
+    return not op._schema.is_mutable and bool(written_parameters(op, arguments))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuseline._core import Unsupported
+from fuseline._effects import written_parameters
 from fuseline._importer import in_schema_order, is_native, known_overloads, source_mark
 from fuseline._numbers import depends_on_data, has_symbols, present_value
 
@@ -144,9 +145,13 @@ def written_inputs(graph: fx.Graph) -> set[fx.Node]:
             roots[node] = set().union(*(roots[given] for given in node.all_input_nodes))
             continue
         roots[node] = set()
-        arguments = in_schema_order(node.target, node.args, node.kwargs)
-        for parameter, argument in zip(node.target._schema.arguments, arguments, strict=True):
-            for given in pytree.tree_leaves(argument) if parameter.alias_info else []:
-                roots[node] |= roots.get(given, set())
-                written |= roots.get(given, set()) if parameter.is_write else set()
+        parameters = node.target._schema.arguments
+        values = in_schema_order(node.target, node.args, node.kwargs)
+        arguments = {each.name: value for each, value in zip(parameters, values, strict=True)}
+        targets = written_parameters(node.target, arguments)
+        for parameter in parameters:
+            for given in pytree.tree_leaves(arguments[parameter.name]):
+                sources = roots.get(given, set()) if isinstance(given, fx.Node) else set()
+                roots[node] |= sources if parameter.alias_info else set()
+                written |= sources if parameter.name in targets else set()
     return written

@@ -46,4 +46,50 @@ Sym aten(std::string_view name, const Sym& first, const Rest&... rest) {
   return call_aten(first.tracer(), name, {first, as_argument(rest)...}).tensor();
 }
 
+/// A tensor whose arithmetic is ATen's operators, for a formula that eager runs step by step.
+struct Eager : Sym {
+  template <class... Rest>
+  Eager then(std::string_view name, const Rest&... rest) const {
+    return {aten(name, *this, rest...)};
+  }
+};
+
+template <class T>
+concept IsEager = std::is_same_v<T, Eager>;
+
+/// `a NAME b`, or if `a` is a number, `b REFLECTED a`.
+template <class A, class B>
+Eager eager_binary(std::string_view name, std::string_view reflected, const A& a, const B& b) {
+  if constexpr (std::is_base_of_v<Sym, A>) {
+    return {aten(name, a, b)};
+  } else {
+    return {aten(reflected, b, a)};
+  }
+}
+
+template <class A, class B>
+  requires IsEager<A> || IsEager<B>
+Eager operator+(const A& a, const B& b) {
+  return eager_binary("add", "add", a, b);
+}
+
+template <class A, class B>
+  requires IsEager<A> || IsEager<B>
+Eager operator-(const A& a, const B& b) {
+  return eager_binary("sub", "rsub", a, b);
+}
+
+template <class A, class B>
+  requires IsEager<A> || IsEager<B>
+Eager operator*(const A& a, const B& b) {
+  return eager_binary("mul", "mul", a, b);
+}
+
+template <class B>
+Eager operator/(const Eager& a, const B& b) {
+  return a.then("div", b);
+}
+
+inline Eager operator-(const Eager& x) { return x.then("neg"); }
+
 }  // namespace fuseline::ops

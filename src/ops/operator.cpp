@@ -94,6 +94,15 @@ const Operator* select(const Node& node, const std::vector<Given>& given) {
   return nullptr;
 }
 
+bool turns_effects_off(const Node& node, const Operator& op) {
+  if (!op.effects_if) return false;
+  const size_t index = *op.effects_if;
+  const Datum* value = index < node.inputs().size()
+                           ? node.inputs()[index]->constant()
+                           : &op.schema.arguments[index].default_value.value();
+  return value && (value->identical(false) || value->identical(0) || value->identical(0.0));
+}
+
 Arg constant_value(Tracer& tracer, const Node& node) {
   if (const Datum* value = node.output()->constant()) return Arg::from(*value, tracer);
   if (const Attribute* weight = node.find_attribute("weight")) {
@@ -155,10 +164,7 @@ std::vector<const Operator*> all_operators() { return table().all(); }
 
 const Operator* find_operator(const Node& node) {
   const Operator* op = select(node, node.inputs());
-  if (!op || !op->with_marks) return op;
-  const Datum* condition = op->writes_if ? node.inputs()[*op->writes_if]->constant() : nullptr;
-  const bool is_off = condition && (condition->identical(false) || condition->identical(0));
-  return is_off ? op : op->with_marks.get();
+  return op && op->with_effects && !turns_effects_off(node, *op) ? op->with_effects.get() : op;
 }
 
 Arg ops::call_aten(Tracer& tracer, std::string_view name, const std::vector<Arg>& arguments) {

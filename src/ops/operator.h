@@ -43,10 +43,11 @@ struct Operator {
   /// Several results come as a tuple.
   std::function<Arg(Invocation&)> body;
 
-  /// For an operator that writes without an alias mark, as a batch norm that trains: itself with
-  /// those marks, and the bool parameter, if any, that turns the writes off.
-  std::shared_ptr<const Operator> with_marks;
-  std::optional<size_t> writes_if;
+  /// Some operators have effects that their schemas and traits leave out, as a batch norm writes
+  /// only if it trains. This is the operator with those, and the parameter, if any, that turns them
+  /// off by being false or 0.
+  std::shared_ptr<const Operator> with_effects;
+  std::optional<size_t> effects_if;
 
   bool has(Traits trait) const { return (traits & trait) != 0; }
 };
@@ -55,7 +56,7 @@ struct Operator {
 std::vector<const Operator*> all_operators();
 
 /// The overload that the types of `node`'s inputs select, or null if the table has none.
-/// Its schema marks all that the node may write.
+/// Its schema and traits show all the effects that the node may have.
 const Operator* find_operator(const Node& node);
 
 /// Throws `Unsupported`, naming all at once, if `graph` uses operators that the table lacks.

@@ -8,26 +8,39 @@ namespace fuseline::ops {
 void add_activations(Table& table);
 void add_arithmetic(Table& table);
 void add_attention(Table& table);
+void add_batch_norm(Table& table);
+void add_class_losses(Table& table);
 void add_comparisons(Table& table);
 void add_containers(Table& table);
 void add_convolution(Table& table);
 void add_copies(Table& table);
+void add_ctc_loss(Table& table);
+void add_distances(Table& table);
+void add_dropout(Table& table);
+void add_embedding_bag(Table& table);
 void add_factories(Table& table);
+void add_grid_sampling(Table& table);
 void add_indexing(Table& table);
 void add_joining(Table& table);
+void add_losses(Table& table);
 void add_math(Table& table);
 void add_matmuls(Table& table);
 void add_normalization(Table& table);
 void add_numbers(Table& table);
+void add_padding(Table& table);
+void add_patches(Table& table);
 void add_pooling(Table& table);
 void add_primitives(Table& table);
 void add_random(Table& table);
+void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
 void add_scans(Table& table);
 void add_scatters(Table& table);
 void add_searching(Table& table);
 void add_sorting(Table& table);
+void add_transformer(Table& table);
+void add_uneven_pooling(Table& table);
 void add_views(Table& table);
 
 void add_activation_gradients(Table& table);
@@ -45,24 +58,37 @@ constexpr std::array kFamilies = {
     add_activations,
     add_arithmetic,
     add_attention,
+    add_batch_norm,
+    add_class_losses,
     add_comparisons,
     add_convolution,
     add_copies,
+    add_ctc_loss,
+    add_distances,
+    add_dropout,
+    add_embedding_bag,
     add_factories,
+    add_grid_sampling,
     add_indexing,
     add_joining,
+    add_losses,
     add_math,
     add_matmuls,
     add_normalization,
+    add_padding,
+    add_patches,
     add_pooling,
     add_primitives,
     add_random,
+    add_recurrent,
     add_reductions,
     add_resampling,
     add_scans,
     add_scatters,
     add_searching,
     add_sorting,
+    add_transformer,
+    add_uneven_pooling,
     add_views,
     add_numbers,
     add_containers,
@@ -157,14 +183,23 @@ void Table::add_on_a_copy(std::string_view name, bool row_major) {
 
 void Table::mark_writes(std::string_view name, const std::vector<std::string>& written,
                         std::string_view condition) {
+  mark(name, written, kNoTraits, condition);
+}
+
+void Table::mark_draws(std::string_view name, std::string_view condition) {
+  mark(name, {}, kRandom, condition);
+}
+
+void Table::mark(std::string_view name, const std::vector<std::string>& written, Traits traits,
+                 std::string_view condition) {
   for (Operator& op : operators_.at(std::string(name))) {
-    Operator marked = op;
+    Operator marked{op.schema, op.traits | traits, op.body};
     for (size_t index = 0; index < marked.schema.arguments.size(); ++index) {
       Parameter& parameter = marked.schema.arguments[index];
       if (contains(written, parameter.name)) parameter.aliased = parameter.written = true;
-      if (parameter.name == condition) op.writes_if = index;
+      if (parameter.name == condition) op.effects_if = index;
     }
-    op.with_marks = std::make_shared<Operator>(std::move(marked));
+    op.with_effects = std::make_shared<Operator>(std::move(marked));
   }
 }
 

@@ -121,6 +121,9 @@ class Table {
   void mark_writes(std::string_view name, const std::vector<std::string>& written,
                    std::string_view condition = {});
 
+  /// Says that `name` draws random numbers, unless its parameter `condition` is false or 0.
+  void mark_draws(std::string_view name, std::string_view condition);
+
   const std::vector<Operator>& overloads(std::string_view name) const;
   std::vector<const Operator*> all() const;
 
@@ -157,6 +160,8 @@ class Table {
   void insert_pointwise(std::string_view schemas, Promotion promotion,
                         const std::vector<Role>& roles, const Body& body);
   void insert_in_place(const Operator& functional);
+  void mark(std::string_view name, const std::vector<std::string>& written, Traits traits,
+            std::string_view condition);
 
   std::map<std::string, std::vector<Operator>, std::less<>> operators_;
 };

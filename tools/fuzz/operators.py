@@ -36,10 +36,9 @@ class Operator:
         self.kind: str = self.schema.name
         self.stem = self.kind.partition("::")[2].strip("_")  # The same for the in-place form.
         self.parameters: list[Any] = self.schema.arguments
+        effects: Any = torch._C._SchemaInfo(self.schema)  # It knows that a batch norm may write.
         self.written = [
-            index
-            for index, parameter in enumerate(self.parameters)
-            if parameter.alias_info and parameter.alias_info.is_write
+            i for i, each in enumerate(self.parameters) if effects.is_mutable(each.name)
         ]
         self.is_view = not self.written and any(result.alias_info for result in self.schema.returns)
         self.is_random = "random" in traits

@@ -40,6 +40,7 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
     apart: list[Any] = []
     if operator.takes_numbers and any(isinstance(number, bool) for number in arguments):
         raise Unspecified("TorchScript does no arithmetic on bools")
+    generator = torch.get_rng_state()
     try:
         apart = _results_apart(operator, arguments)
         results = operator(arguments)
@@ -49,6 +50,8 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
         if is_limit or (apart and is_indexed and "memory location" in str(error)):
             raise Unspecified(str(error)) from error
         raise
+    if not operator.is_random and not torch.equal(generator, torch.get_rng_state()):
+        raise Unspecified("it draws random numbers, as some operators do only while they train")
     if any(size < 0 for tensor in tensors_in(results) for size in tensor.shape):
         raise Unspecified("a size is negative")
     if "conv" in operator.stem and 0 in results[0].shape[1:]:

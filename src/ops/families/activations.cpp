@@ -1,6 +1,6 @@
 #include <numbers>
 
-#include "ops/table.h"
+#include "ops/compose.h"
 
 namespace fuseline::ops {
 namespace {
@@ -43,13 +43,6 @@ Sym prelu(const Sym& x, const Sym& weight) {
   require(decide_equal(product(sizes), weight.layout().numel()), "it needs a weight per channel");
   const Sym wide = x.widened();
   return where(wide > 0, wide, wide * weight.reshape(sizes).widened()).to(x.dtype());
-}
-
-Arg dropout(const Arg& x, double probability, bool train) {
-  require(probability >= 0 && probability <= 1, "the probability must be between 0 and 1");
-  require<Unsupported>(!train || probability == 0,
-                       "this dropout is not supported in training mode; call eval() on the module");
-  return x;
 }
 
 }  // namespace
@@ -104,9 +97,14 @@ void add_activations(Table& table) {
 
   table.add("aten::glu(Tensor self, int dim=-1) -> Tensor", glu);
   table.add("aten::prelu(Tensor self, Tensor weight) -> Tensor", prelu);
-  table.add(for_each_name("feature_dropout alpha_dropout feature_alpha_dropout",
-                          "aten::{0}(Tensor input, float p, bool train) -> Tensor"),
-            dropout, kMayAlias);
+  table.pointwise("aten::_prelu_kernel(Tensor self, Tensor weight) -> Tensor",
+                  kOnlyFloat | kOneType,
+                  [](const Sym& x, const Sym& slope) { return where(x > 0, x, x * slope); });
+  table.add("aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)",
+            [](const Sym& x) {
+              const Sym result = aten("log_sigmoid", x);
+              return Arg::tuple({result, exp(-abs(x.widened())).copy(x.dtype(), result.layout())});
+            });
 }
 
 }  // namespace fuseline::ops

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/compose.h"
+
 namespace fuseline::ops {
 namespace {
 
@@ -14,19 +16,21 @@ Sym masked(const Sym& scores, const Sym& mask, DType dtype) {
 }
 
 /// Eager's fused kernel lays the result out like the query; its general path, row-major.
-bool eager_fuses(const Sym& query, const Sym& key, const Sym& value,
-                 const std::optional<Sym>& mask) {
+bool eager_fuses(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,
+                 bool grouped) {
   const auto suits = [&](const Sym& x) {
     return x.rank() == 4 && x.layout().strides[3] == 1 && x.size(0) == query.size(0) &&
-           x.size(1) == query.size(1) && x.size(3) == query.size(3);
+           (grouped || x.size(1) == query.size(1)) && x.size(3) == query.size(3);
   };
   return suits(query) && suits(key) && suits(value) &&
          (!mask || mask->rank() == 2 || mask->rank() == 4);
 }
 
-Sym attention(const Sym& query, Sym key, Sym value, const std::optional<Sym>& mask, double dropout,
-              bool causal, const std::optional<Sym>& scale, bool grouped) {
-  require<Unsupported>(dropout == 0, "dropout draws random numbers; call eval() on the module");
+/// The result and the weights, in the dtype of the computation. Dropout keeps those of `kept`, if
+/// that is given.
+std::pair<Sym, Sym> attend(const Sym& query, Sym key, Sym value, const std::optional<Sym>& mask,
+                           double dropout, bool causal, const std::optional<Sym>& kept,
+                           const std::optional<Sym>& scale, bool grouped) {
   const DType dtype = query.dtype();
   require(is_floating(dtype) && key.dtype() == dtype && value.dtype() == dtype,
           "the query, key and value must have one floating-point dtype");
@@ -38,9 +42,32 @@ Sym attention(const Sym& query, Sym key, Sym value, const std::optional<Sym>& ma
   }
 
   const Sym scores = attention_scores(query, key, mask, causal, scale);
-  const Sym result = matmul(softmax(scores, scores.rank() - 1, true).contiguous(), value.widened());
-  return eager_fuses(query, key, value, mask) ? result.copy(dtype, preserved_layout(query.layout()))
-                                              : result.to(dtype);
+  Sym weights = softmax(scores, scores.rank() - 1, true).contiguous();
+  if (dropout > 0) {
+    weights =
+        kept ? where(kept->to(DType::kBool), weights, 0) : aten("dropout", weights, dropout, true);
+    if (kept) value = value.widened() * (1 / (1 - dropout));
+  }
+  return {matmul(weights, value.widened()), weights};
+}
+
+Sym attention(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,
+              double dropout, bool causal, const std::optional<Sym>& scale, bool grouped) {
+  const Sym result = attend(query, key, value, mask, dropout, causal, {}, scale, grouped).first;
+  return dropout == 0 && eager_fuses(query, key, value, mask, grouped)
+             ? result.copy(query.dtype(), preserved_layout(query.layout()))
+             : result.to(query.dtype());
+}
+
+Arg with_weights(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,
+                 double dropout, bool causal, const std::optional<Sym>& kept,
+                 const std::optional<Sym>& scale, bool grouped) {
+  // This form adds a mask of any dtype.
+  const std::optional<Sym> addend =
+      mask && mask->dtype() == DType::kBool ? mask->to(query.dtype()) : mask;
+  const auto [result, weights] =
+      attend(query, key, value, addend, dropout, causal, kept, scale, grouped);
+  return Arg::tuple({result.to(query.dtype()), weights.to(query.dtype())});
 }
 
 }  // namespace
@@ -72,6 +99,13 @@ void add_attention(Table& table) {
       "Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, "
       "bool enable_gqa=False) -> Tensor",
       attention);
+  table.add(
+      "aten::_scaled_dot_product_attention_math(Tensor query, Tensor key, Tensor value, "
+      "Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, "
+      "Tensor? dropout_mask=None, *, float? scale=None, bool enable_gqa=False) -> (Tensor, Tensor)",
+      with_weights);
+  table.mark_draws("aten::scaled_dot_product_attention", "dropout_p");
+  table.mark_draws("aten::_scaled_dot_product_attention_math", "dropout_p");
 }
 
 }  // namespace fuseline::ops

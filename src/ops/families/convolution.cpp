@@ -67,10 +67,12 @@ Sym with_batch(const Sym& x, int64_t count, Body body) {
   return x.rank() == count + 2 ? body(x) : body(x.unsqueeze(0)).drop({0});
 }
 
-template <int count>
+/// A `given_count` of 0 takes the number of dimensions from the weight.
+template <int given_count>
 Sym with_named_padding(const Sym& x, const Sym& weight, const OptionalSym& bias, const Dims& stride,
                        const std::string& padding, const Dims& dilation, int64_t groups) {
   require(padding == "same" || padding == "valid", "the padding must be 'same' or 'valid'");
+  const int64_t count = given_count > 0 ? given_count : std::max<int64_t>(weight.rank() - 2, 1);
   Geometry geometry = geometry_of(count, stride, {0}, dilation, groups);
   for (int64_t dim = 0; padding == "same" && dim < count; ++dim) {
     require(geometry.strides[dim] == 1, "the padding 'same' needs a stride of 1");
@@ -80,6 +82,15 @@ Sym with_named_padding(const Sym& x, const Sym& weight, const OptionalSym& bias,
   }
   return with_batch(
       x, count, [&](const Sym& input) { return batched(input, weight, bias, geometry, false); });
+}
+
+/// Of an input `[time, batch, channels]`, with a weight `[taps, channels, filters]`.
+Sym with_time_first(const Sym& x, const Sym& weight, const Sym& bias, int64_t padding) {
+  require(x.rank() == 3 && weight.rank() == 3, "the input and the weight need three dimensions");
+  return convolution(x.permute({1, 2, 0}), weight.permute({2, 1, 0}), bias, {1}, {padding}, {1},
+                     false, {}, 1)
+      .permute({2, 0, 1})
+      .contiguous();
 }
 
 template <int count>
@@ -162,6 +173,17 @@ void add_convolution(Table& table) {
                         "bool cudnn_enabled, bool allow_tf32) -> Tensor",
                         kArguments),
             convolution);
+  table.add(
+      "aten::_convolution.deprecated(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, "
+      "SymInt[] padding, SymInt[] dilation, bool transposed, int[] output_padding, SymInt groups, "
+      "bool benchmark, bool deterministic, bool cudnn_enabled) -> Tensor",
+      convolution);
+  table.add(
+      "aten::_convolution_mode(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, "
+      "str padding, SymInt[] dilation, SymInt groups) -> Tensor",
+      with_named_padding<0>);
+  table.add("aten::conv_tbc(Tensor self, Tensor weight, Tensor bias, int pad=0) -> Tensor",
+            with_time_first);
 }
 
 }  // namespace fuseline::ops

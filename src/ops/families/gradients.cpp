@@ -17,8 +17,6 @@ Arg masked_gradients(const Dims& mask, const std::vector<std::function<Sym()>>& 
   return Arg::tuple(std::move(results));
 }
 
-Sym summed(const Sym& x, const Dims& dims) { return reduce(ScalarOp::kAdd, x, dims).drop(dims); }
-
 Sym scattered(const Sym& values, int64_t dim, const Sym& index, const IntExpr& size) {
   Shape sizes = values.sizes();
   sizes[dim] = size;

@@ -13,9 +13,6 @@ Sym incoming(const Sym& grad, const Shape& sizes);
 /// The tuple of `gradients`, with None for each that an `output_mask` does not ask for.
 Arg masked_gradients(const Dims& mask, const std::vector<std::function<Sym()>>& gradients);
 
-/// The sum over `dims`, which are dropped.
-Sym summed(const Sym& x, const Dims& dims);
-
 /// The reverse of a gather: zeros, with `size` elements along `dim`, to which each of `values` is
 /// added at its place in `index`. That is broadcast to them.
 Sym scattered(const Sym& values, int64_t dim, const Sym& index, const IntExpr& size);

@@ -1,22 +1,18 @@
 // The gradients of losses with respect to their first argument.
 
-#include "ops/compose.h"
 #include "ops/families/gradients.h"
+#include "ops/families/losses.h"
 
 namespace fuseline::ops {
 namespace {
 
 using OptionalSym = std::optional<Sym>;
 
-// ATen's numbers for a loss's `reduction`.
-constexpr int64_t kNone = 0;
-constexpr int64_t kMean = 1;
-
 /// `slope` is the derivative of each term of the loss.
 Sym through_reduction(const Sym& grad, const Sym& slope, const Sym& x, int64_t reduction) {
   require(is_floating(x.dtype()), "it needs a floating-point tensor, not {}", name_of(x.dtype()));
   Sym share = grad.to(slope.dtype());
-  if (reduction == kMean) share = share / x.tracer().size(x.layout().numel()).to(slope.dtype());
+  if (reduction == kMeanLoss) share = share / x.tracer().size(x.layout().numel()).to(slope.dtype());
   return (slope * share).copy(x.dtype(), Layout::row_major(x.sizes()));
 }
 
@@ -49,9 +45,9 @@ Sym negative_likelihood(const Sym& grad, const Sym& x, const Sym& target, const 
           to_string(samples));
   const Sym counts = differ(classes, x.tracer().size(ignored));
 
-  const bool is_each = reduction == kNone && x.rank() > 1;
+  const bool is_each = reduction == kEachLoss && x.rank() > 1;
   Sym share = -(is_each ? incoming(grad, samples) : grad.reshape({}).widened());
-  if (reduction == kMean) share = share / total_weight.reshape({}).widened();
+  if (reduction == kMeanLoss) share = share / total_weight.reshape({}).widened();
   if (weight) share = share * pick(weight->widened(), 0, where(counts, classes, 0));
   const Sym each = where(counts, share, 0).unsqueeze(dim);
   return where(equal(positions(x, dim), classes.unsqueeze(dim)), each, 0)

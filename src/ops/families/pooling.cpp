@@ -4,27 +4,16 @@
 #include <numeric>
 
 #include "ops/families/axes.h"
-#include "ops/table.h"
+#include "ops/families/pooling.h"
 
 namespace fuseline::ops {
 namespace {
 
 using enum ScalarOp;
 
-/// The last `count` dimensions of `x`, which has channels and perhaps a batch before them.
-Dims spatial_dims(const Sym& x, int64_t count, bool needs_channels = true) {
-  require(x.rank() == count + 1 || x.rank() == count + 2, "the input needs {} or {} dimensions",
-          count + 1, count + 2);
-  require(x.dtype() != DType::kBool, "it is not defined for bool");
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), x.rank() - count);
-  for (int64_t dim = dims[0] - needs_channels; dim < x.rank(); ++dim)
-    require(!decide_equal(x.size(dim), 0), "dimension {} must not be empty", dim);
-  return dims;
-}
-
 /// `result`, whose leading sizes are those of the pooled `x`, with the strides that eager gives it.
 Sym laid_out_like(const Sym& x, int64_t count, const Sym& result, DType dtype) {
+  require(x.dtype() != DType::kBool, "it is not defined for bool");
   // It takes a line for an image of one row.
   const Sym image = count == 1 ? x.unsqueeze(-2) : x;
   const bool is_channels_last =
@@ -207,7 +196,8 @@ Sym adaptive_average_pool(const Sym& x, const Shape& outputs) {
       parts_of(x.widened(), spatial_dims(x, count, false), outputs);
   const Sym sum =
       reduce_taps(kAdd, is_new.literal() ? windows : where(is_new, windows, 0), x.rank());
-  return laid_out_like(x, count, sum / sizes.to(sum.dtype()), x.dtype());
+  const Sym mean = laid_out_like(x, count, sum / sizes.to(sum.dtype()), x.dtype());
+  return count == 3 ? mean.contiguous() : mean;
 }
 
 /// For one output eager takes a mean, which also accepts empty images and, in 2-d, any rank.
@@ -266,6 +256,15 @@ void add_for_dimensions(Table& table) {
 }
 
 }  // namespace
+
+Dims spatial_dims(const Sym& x, int64_t count, bool needs_channels) {
+  require(x.rank() == count + 1 || x.rank() == count + 2, "the input needs {} or {} dimensions",
+          count + 1, count + 2);
+  const int64_t first = x.rank() - count;
+  for (int64_t dim = first - int64_t{needs_channels}; dim < x.rank(); ++dim)
+    require(!decide_equal(x.size(dim), 0), "dimension {} must not be empty", dim);
+  return dims_between(first, x.rank());
+}
 
 void add_pooling(Table& table) {
   add_for_dimensions<1>(table);

@@ -1,0 +1,189 @@
+// Embeddings that are reduced by bags, or kept within a norm.
+
+#include <cmath>
+
+#include "ops/compose.h"
+#include "ops/families/axes.h"
+#include "ops/families/selection.h"
+#include "ops/families/standardization.h"
+
+namespace fuseline::ops {
+namespace {
+
+using enum ScalarOp;
+using OptionalSym = std::optional<Sym>;
+
+// ATen's numbers for the modes.
+constexpr int64_t kSum = 0;
+constexpr int64_t kMean = 1;
+constexpr int64_t kMax = 2;
+
+/// The bag of each of `count` entries, which is the number of later bags that start at or before it.
+Sym bags_of(const Sym& offsets, const IntExpr& count) {
+  const Sym starts = offsets.like(0).copy(DType::kInt64, Layout::row_major({count + 1}));
+  const Sym earlier = padded(offsets, 0, 1, 0, offsets.like(0)).narrow(0, 0, offsets.size(0));
+  const Sym is_bad = (offsets < earlier) | (offsets > offsets.tracer().size(count)) |
+                     (equal(positions(offsets, 0), 0) & differ(offsets, 0));
+  slices(starts, 0,
+         checked(offsets, is_bad, "the offsets must rise from 0 to at most the number of indices"))
+      .write(starts.like(1), kAdd);
+  return aten("cumsum", starts.narrow(0, 0, count), 0) - 1;
+}
+
+/// Reduces entries by bag. What belongs to no bag goes to one more, which is dropped.
+class Bags {
+ public:
+  Bags(const Sym& bag, const Sym& is_padding, const IntExpr& count)
+      : count_(count), bag_(where(is_padding | (bag < 0), bag.tracer().size(count), bag)) {}
+
+  /// With that last bag.
+  Sym reduce_all(ScalarOp op, const Sym& values) const {
+    Shape sizes = values.sizes();
+    sizes[0] = count_ + 1;
+    const Sym results =
+        values.like(identity_of(op, values.dtype())).copy(values.dtype(), Layout::row_major(sizes));
+    slices(results, 0, bag_).write(values, op);
+    return results;
+  }
+
+  Sym reduce(ScalarOp op, const Sym& values) const {
+    return reduce_all(op, values).narrow(0, 0, count_);
+  }
+
+  Sym sizes() const { return reduce(kAdd, bag_.like(1).expand(bag_.sizes())); }
+
+  /// The entry that first has each column's maximum. Eager keeps a NaN only if it starts the bag.
+  Sym first_greatest(const Sym& rows) const {
+    const Sym entry = positions(bag_, 0);
+    const Sym is_first = equal(entry, pick(reduce_all(kMinimum, entry), 0, bag_)).unsqueeze(1);
+    const Sym keys = where(isnan(rows), where(is_first, rows.like(INFINITY), -INFINITY), rows);
+    const Sym is_greatest = equal(keys, pick(reduce_all(kMaximum, keys), 0, bag_));
+    return reduce(kMinimum, where(is_greatest, entry.unsqueeze(1), Scalar(INT64_MAX)));
+  }
+
+ private:
+  IntExpr count_;
+  Sym bag_;
+};
+
+/// The result, and for the gradient the bag of each entry, the bags' sizes, and the maxima's rows.
+template <bool has_gradient>
+Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets, const Arg& /*by_frequency*/,
+                  int64_t mode, const Arg& /*sparse*/, const OptionalSym& factors,
+                  bool has_last_offset, int64_t padding) {
+  require(weight.rank() == 2 && offsets.rank() == 1 && (given.rank() == 1 || given.rank() == 2),
+          "it needs a matrix of weights, and vectors of indices and offsets");
+  require(mode >= kSum && mode <= kMax, "the mode must be 0, 1 or 2");
+  require(!has_last_offset || !decide_equal(offsets.size(0), 0), "there is no last offset");
+  const Sym indices = as_index(flattened(given));
+  const IntExpr count = offsets.size(0) - int64_t{has_last_offset};
+  const Sym bag = bags_of(as_index(offsets), indices.size(0));
+  const Bags bags(bag, equal(indices, Scalar(padding)), count);
+
+  Sym rows = widened_float(pick(weight, 0, indices));
+  if (factors) {
+    require(mode == kSum && factors->dtype() == weight.dtype() &&
+                decide_equal(factors->sizes(), indices.sizes()),
+            "weights by sample need the mode 'sum', the weight's dtype and the indices' size");
+    rows = rows * factors->widened().unsqueeze(1);
+  }
+
+  const Sym zero = bag.like(0);
+  const Sym sizes = mode == kSum ? zero.expand({has_gradient ? count : offsets.size(0)}) : bags.sizes();
+  Sym result = zero.expand({count, weight.size(1)});
+  Sym winners = mode == kMax ? result : sizes;
+  if (mode != kMax) {
+    result = bags.reduce(kAdd, rows);
+    if (mode == kMean) result = result / larger(sizes, 1).to(rows.dtype()).unsqueeze(1);
+  } else if (!rows.layout().is_empty()) {
+    const Sym is_filled = sizes.unsqueeze(1) > 0;
+    winners = where(is_filled, pick(indices, 0, where(is_filled, bags.first_greatest(rows), 0)), 0);
+    result = where(is_filled, aten("gather", weight, 0, winners), 0);
+  }
+
+  // Eager's fastest kernel does not need the entries' bags, and gives none.
+  const bool skips_bags = mode == kSum && padding < 0 && weight.dtype() != DType::kFloat64 &&
+                          weight.layout().strides[1] == 1 &&
+                          (!factors || factors->layout().strides[0] == 1);
+  const Sym owners = skips_bags ? zero.expand({0}) : smaller(bag, bag.tracer().size(count - 1));
+  const auto fresh = [](const Sym& x, DType dtype) { return x.copy(dtype, Layout::row_major(x.sizes())); };
+  const DType index_dtype = promote_types(given.dtype(), offsets.dtype());
+  return Arg::tuple({fresh(result, weight.dtype()), fresh(owners, index_dtype),
+                     fresh(sizes, index_dtype), fresh(winners, index_dtype)});
+}
+
+Arg with_padding(const Sym& weight, const Sym& indices, const Sym& offsets, const Arg& by_frequency,
+                 int64_t mode, const Arg& sparse, const OptionalSym& factors, bool has_last_offset,
+                 std::optional<int64_t> padding) {
+  if (padding) {
+    const int64_t rows = pin(weight.size(0));
+    require(*padding >= -rows && *padding < rows, "the padding's index must be one of the weight's");
+    if (*padding < 0) *padding += rows;
+  }
+  return embedding_bag<false>(weight, indices, offsets, by_frequency, mode, sparse, factors,
+                              has_last_offset, padding.value_or(-1));
+}
+
+/// Scales down those of the indexed rows whose norm is above `limit`.
+Arg renormalize(const Arg& self, const Sym& indices, double limit, const Arg& order) {
+  const Sym& weight = self.tensor();
+  require(weight.rank() == 2, "the weight must have two dimensions");
+  const Selection selection = slices(weight, 0, flattened(indices), true);
+  const Sym rows = selection.read();
+  const Sym norm = aten("linalg_vector_norm", rows, order, Dims{1}, true).to(DType::kFloat64);
+  constexpr double kMargin = 1e-7;
+  const Sym factor = where(norm > limit, limit / (norm + kMargin), 1);
+  selection.write((rows.widened() * factor.to(computation_dtype(rows.dtype()))).to(rows.dtype()));
+  return self;
+}
+
+Sym one_hot(const Sym& x, const IntExpr& given) {
+  require(x.dtype() == DType::kInt64, "it needs an int64 tensor");
+  Tracer& tracer = x.tracer();
+  const IntExpr count = decide_equal(given, -1) ? tracer.read(aten("max", x)).integer() + 1 : given;
+  require(decide_less(0, count), "the number of classes must be positive");
+  const Sym classes = checked(x, (x < 0) | (x >= tracer.size(count)),
+                              "a class must be at least 0, and less than the number of classes");
+  const Sym is_hot = equal(classes.unsqueeze(-1), tracer.iota(count));
+  return is_hot.copy(DType::kInt64, Layout::row_major(is_hot.sizes()));
+}
+
+}  // namespace
+
+void add_embedding_bag(Table& table) {
+  const auto schema = [](std::string_view name, std::string_view options) {
+    return fmt::format(
+        "aten::{}(Tensor weight, Tensor indices, Tensor offsets, {}) -> (Tensor, Tensor, Tensor, "
+        "Tensor)",
+        name, options);
+  };
+  const std::string options =
+      "bool scale_grad_by_freq=False, int mode=0, bool sparse=False, "
+      "Tensor? per_sample_weights=None, bool include_last_offset=False";
+  table.add(schema("_embedding_bag", options + ", int padding_idx=-1"), embedding_bag<true>);
+  table.add(schema("_embedding_bag_forward_only", options + ", int padding_idx=-1"),
+            embedding_bag<false>);
+  table.add(schema("embedding_bag", options),
+            [](const Sym& weight, const Sym& indices, const Sym& offsets, const Arg& by_frequency,
+               int64_t mode, const Arg& sparse, const OptionalSym& factors, bool has_last_offset) {
+              return with_padding(weight, indices, offsets, by_frequency, mode, sparse, factors,
+                                  has_last_offset, {});
+            });
+  table.add(schema("embedding_bag.padding_idx",
+                   "bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, "
+                   "bool include_last_offset, int? padding_idx"),
+            with_padding);
+
+  table.add(
+      "aten::embedding_renorm_(Tensor(a!) self, Tensor indices, float max_norm, float norm_type) "
+      "-> Tensor(a!) "
+      "aten::_no_grad_embedding_renorm_(Tensor weight, Tensor input, float max_norm, "
+      "float norm_type) -> Tensor",
+      renormalize);
+  table.add_on_a_copy("aten::embedding_renorm_", false);
+  table.mark_writes("aten::_no_grad_embedding_renorm_", {"weight"});
+
+  table.add("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", one_hot);
+}
+
+}  // namespace fuseline::ops
