@@ -14,7 +14,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuseline._core import Unsupported
 from fuseline._effects import written_parameters
-from fuseline._importer import in_schema_order, is_native, known_overloads, source_mark
+from fuseline._importer import (
+    in_schema_order,
+    is_native,
+    known_overloads,
+    needs_storage_offset,
+    source_mark,
+)
 from fuseline._numbers import depends_on_data, has_symbols, present_value
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
@@ -73,6 +79,8 @@ def _trace(node: fx.Node, mode: Any, measure: Callable[[Any], Any]) -> fx.GraphM
 def _decompose(node: fx.Node) -> fx.GraphModule | None:
     """PyTorch's decomposition of a call, as a function of its input nodes, if that is native."""
     if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
+        return None
+    if needs_storage_offset(node):
         return None
     examples = [given.meta.get("val") for given in node.all_input_nodes]
     if depends_on_data([example for example in examples if not isinstance(example, torch.Tensor)]):

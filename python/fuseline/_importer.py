@@ -184,6 +184,15 @@ class Importer:
         return made
 
 
+def needs_storage_offset(node: fx.Node) -> bool:
+    """For Fuseline an input's storage starts at its first element, which `as_strided` would show."""
+    target: Any = node.target
+    if not any(parameter.name == "storage_offset" for parameter in target._schema.arguments[-1:]):
+        return False
+    tensor, *_, offset = in_schema_order(target, node.args, node.kwargs)
+    return offset is not None and present_value(tensor.meta["val"].storage_offset()) != 0
+
+
 def is_native(node: fx.Node) -> bool:
     """Whether Fuseline can compile this call, with these arguments."""
     target: Any = node.target
@@ -197,6 +206,8 @@ def is_native(node: fx.Node) -> bool:
     leaves = pytree.tree_leaves([examples, node.meta.get("val")])
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if node.meta.get("unbacked_bindings") or not all(map(is_plain, tensors)):
+        return False
+    if needs_storage_offset(node):
         return False
     if depends_on_data(examples) or any(isinstance(example, list | tuple) for example in examples):
         return True  # It cannot be tried here.

@@ -9,6 +9,7 @@ namespace {
 Type base_type(std::string_view name) {
   if (name == "Tensor") return Type::tensor();
   if (name == "ScalarType" || name == "Layout" || name == "MemoryFormat") return Type::Kind::kInt;
+  if (name == "SymBool") return Type::Kind::kBool;
   for (const auto& [kind, word] : kSimpleTypes) {
     if (name == word) return kind;
   }

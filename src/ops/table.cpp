@@ -1,12 +1,14 @@
 #include "ops/table.h"
 
 #include <array>
+#include <map>
 
 namespace fuseline::ops {
 
 // Each is a file of `families/`. They are declared here, so that a new one rebuilds little.
 void add_activations(Table& table);
 void add_arithmetic(Table& table);
+void add_arranging(Table& table);
 void add_attention(Table& table);
 void add_batch_norm(Table& table);
 void add_class_losses(Table& table);
@@ -15,10 +17,14 @@ void add_containers(Table& table);
 void add_convolution(Table& table);
 void add_copies(Table& table);
 void add_ctc_loss(Table& table);
+void add_diagonals(Table& table);
 void add_distances(Table& table);
 void add_dropout(Table& table);
+void add_einsum(Table& table);
 void add_embedding_bag(Table& table);
 void add_factories(Table& table);
+void add_floats(Table& table);
+void add_gamma(Table& table);
 void add_grid_sampling(Table& table);
 void add_indexing(Table& table);
 void add_joining(Table& table);
@@ -26,19 +32,26 @@ void add_losses(Table& table);
 void add_math(Table& table);
 void add_matmuls(Table& table);
 void add_normalization(Table& table);
+void add_norms(Table& table);
 void add_numbers(Table& table);
 void add_padding(Table& table);
 void add_patches(Table& table);
 void add_pooling(Table& table);
 void add_primitives(Table& table);
+void add_products(Table& table);
 void add_random(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_resampling(Table& table);
+void add_sampling(Table& table);
 void add_scans(Table& table);
 void add_scatters(Table& table);
 void add_searching(Table& table);
+void add_signals(Table& table);
 void add_sorting(Table& table);
+void add_special(Table& table);
+void add_strided(Table& table);
+void add_synonyms(Table& table);
 void add_transformer(Table& table);
 void add_uneven_pooling(Table& table);
 void add_views(Table& table);
@@ -57,6 +70,7 @@ namespace {
 constexpr std::array kFamilies = {
     add_activations,
     add_arithmetic,
+    add_arranging,
     add_attention,
     add_batch_norm,
     add_class_losses,
@@ -64,10 +78,14 @@ constexpr std::array kFamilies = {
     add_convolution,
     add_copies,
     add_ctc_loss,
+    add_diagonals,
     add_distances,
     add_dropout,
+    add_einsum,
     add_embedding_bag,
     add_factories,
+    add_floats,
+    add_gamma,
     add_grid_sampling,
     add_indexing,
     add_joining,
@@ -75,18 +93,25 @@ constexpr std::array kFamilies = {
     add_math,
     add_matmuls,
     add_normalization,
+    add_norms,
     add_padding,
     add_patches,
     add_pooling,
     add_primitives,
+    add_products,
     add_random,
     add_recurrent,
     add_reductions,
     add_resampling,
+    add_sampling,
     add_scans,
     add_scatters,
     add_searching,
+    add_signals,
     add_sorting,
+    add_special,
+    add_strided,
+    add_synonyms,
     add_transformer,
     add_uneven_pooling,
     add_views,
@@ -109,9 +134,18 @@ std::string in_place_name(std::string name) {
 
 /// `schema` under another name, with `type` for `self` and for the result.
 std::string with_self(const Schema& schema, std::string_view name, std::string_view type) {
+  // ATen names a few in-place overloads otherwise than those they are derived from.
+  static const std::map<std::string, std::string> renamed = {
+      {"aten::floor_divide_", "aten::floor_divide_.Tensor"},
+      {"aten::ldexp_.Tensor", "aten::ldexp_"},
+      {"aten::pow_.Tensor_Scalar", "aten::pow_.Scalar"},
+      {"aten::pow_.Tensor_Tensor", "aten::pow_.Tensor"},
+      {"aten::transpose_.int", "aten::transpose_"}};
+  const std::string full =
+      fmt::format("{}{}{}", name, schema.overload.empty() ? "" : ".", schema.overload);
   const size_t rest = schema.text.find(" self");
-  return fmt::format("{}{}{}({}{}-> {}", name, schema.overload.empty() ? "" : ".", schema.overload,
-                     type, schema.text.substr(rest, schema.text.rfind("->") - rest), type);
+  return fmt::format("{}({}{}-> {}", renamed.contains(full) ? renamed.at(full) : full, type,
+                     schema.text.substr(rest, schema.text.rfind("->") - rest), type);
 }
 
 int category(DType dtype) { return is_floating(dtype) ? 2 : (is_integer(dtype) ? 1 : 0); }

@@ -115,6 +115,7 @@ def cases(table):
 def function_of(line, names):
     """The expression `line` as a function of `names`."""
     scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
+    scope["aten"] = torch.ops.aten
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
 
 

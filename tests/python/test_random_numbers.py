@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fuseline
+from lines import check_failure
 from support import function_of
 
 COUNT = 200_000
@@ -22,6 +23,14 @@ COUNT = 200_000
         "x.clone().uniform_(2, 5)",
         "x.clone().normal_(1, 3)",
         "F.dropout(x, 0.25)",
+        "x.clone().exponential_(2)",
+        "x.clone().log_normal_()",
+        "x.clone().cauchy_(1, 2)",
+        "x.long().geometric_(0.2)",
+        "torch.normal(x, x * 2)",
+        "torch.randperm(len(x))[: len(x) // 2].repeat(2)",
+        "torch.multinomial(torch.arange(5.0), len(x), True)",
+        "torch.multinomial(x[:, None] * torch.arange(5), 2)[:, 1]",
     ],
 )
 def test_the_distribution_is_eagers(line):
@@ -58,3 +67,16 @@ def test_one_draw_is_the_same_wherever_it_is_used():
     spread, noise, total = fuseline.compile(body, strict=True)(torch.ones(6, 50))
     assert torch.equal(spread, noise.expand(6, 50))
     torch.testing.assert_close(total, noise.sum())
+
+
+def test_draws_without_replacement_do_not_repeat():
+    def body(weights):
+        return torch.randperm(500), torch.multinomial(weights, 500)
+
+    for places in fuseline.compile(body, strict=True)(torch.rand(500) + 0.01):
+        assert places.sort().values.tolist() == list(range(500)) != places.tolist()
+
+
+def test_bad_weights_fail():
+    check_failure("torch.multinomial(-m.abs(), 1)", "not negative")
+    check_failure("torch.multinomial(v * 0, 9, True)", "not all zero")

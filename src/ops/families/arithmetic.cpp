@@ -100,6 +100,11 @@ std::string with_alpha(std::string_view names) {
                        "aten::{0}.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor");
 }
 
+std::string bitwise(std::string_view name, std::string_view method) {
+  return with_tensor_or_scalar(name) + with_tensor_or_scalar(method) +
+         for_each_name(name, "aten::{0}.Scalar_Tensor(Scalar self, Tensor other) -> Tensor");
+}
+
 std::string shift(std::string_view name, std::string_view method) {
   return with_tensor_or_scalar(method) +
          for_each_name(name,
@@ -109,9 +114,9 @@ std::string shift(std::string_view name, std::string_view method) {
 }
 
 void add_bitwise(Table& table) {
-  table.pointwise(with_tensor_or_scalar("bitwise_and __and__"), kOnlyIntegral, binary_body<kAnd>);
-  table.pointwise(with_tensor_or_scalar("bitwise_or __or__"), kOnlyIntegral, binary_body<kOr>);
-  table.pointwise(with_tensor_or_scalar("bitwise_xor __xor__"), kOnlyIntegral, binary_body<kXor>);
+  table.pointwise(bitwise("bitwise_and", "__and__"), kOnlyIntegral, binary_body<kAnd>);
+  table.pointwise(bitwise("bitwise_or", "__or__"), kOnlyIntegral, binary_body<kOr>);
+  table.pointwise(bitwise("bitwise_xor", "__xor__"), kOnlyIntegral, binary_body<kXor>);
   table.pointwise(unary("bitwise_not"), kOnlyIntegral, [](const Sym& x) { return x ^ -1; });
   table.pointwise(shift("bitwise_left_shift", "__lshift__"), kOnlyIntegral | kNotBool,
                   binary_body<kShiftLeft>);
@@ -133,8 +138,10 @@ void add_arithmetic(Table& table) {
   table.pointwise(with_tensor_or_scalar("div divide true_divide"), kFloat | kWideScalar,
                   binary_body<kDiv>);
   table.pointwise(
-      "aten::div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor "
-      "aten::div.Scalar_mode(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor",
+      for_each_name(
+          "div divide",
+          "aten::{0}.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor "
+          "aten::{0}.Scalar_mode(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor"),
       kWideScalar, divide);
   table.pointwise(
       "aten::floor_divide(Tensor self, Tensor other) -> Tensor "

@@ -1,3 +1,5 @@
+#include "ops/families/factories.h"
+
 #include <cmath>
 
 #include "ops/table.h"
@@ -71,6 +73,7 @@ Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, Op
 
 /// Each half counts from its own end, so that both ends are exact.
 Sym linspace(const Sym& first, const Sym& last, const IntExpr& steps, Options options) {
+  require(first.rank() == 0 && last.rank() == 0, "the ends must have no dimensions");
   Tracer& tracer = first.tracer();
   const DType dtype = options.dtype.value_or(tracer.default_float);
   const Sym index = tracer.iota(steps).to(DType::kFloat64);
@@ -106,6 +109,23 @@ std::string factory(std::string_view name, std::string_view arguments, bool with
       name, arguments, with_format ? ", MemoryFormat? memory_format=None" : "");
 }
 
+std::string of_integers(std::string schema) {
+  constexpr std::string_view kNoDefault = "dtype=None";
+  return schema.replace(schema.find(kNoDefault), kNoDefault.size(), "dtype=4");
+}
+
+std::string between_ends(std::string_view name, std::string_view more) {
+  std::string schemas;
+  for (const std::string start : {"Scalar", "Tensor"}) {
+    for (const std::string end : {"Scalar", "Tensor"}) {
+      const std::string overload = start == "Scalar" && end == start ? "" : "." + start + "_" + end;
+      schemas += factory(std::string(name) + overload,
+                         fmt::format("{} start, {} end, int steps{}", start, end, more));
+    }
+  }
+  return schemas;
+}
+
 void add_factories(Table& table) {
   table.add(factory("full", "SymInt[] size, Scalar fill_value"), full);
   table.add(factory("full_like", "Tensor self, Scalar fill_value", true), full_like);
@@ -134,7 +154,7 @@ void add_factories(Table& table) {
               return arange(tracer, start, end, int64_t{1}, options);
             });
   table.add(factory("arange.start_step", "Scalar start, Scalar end, Scalar step=1"), arange);
-  table.add(factory("linspace", "Scalar start, Scalar end, int steps"), linspace);
+  table.add(between_ends("linspace"), linspace);
 
   table.add(factory("eye", "SymInt n"), [](Tracer& tracer, const IntExpr& size, Options options) {
     return eye(tracer, size, size, options);

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/table.h"
+#include "ops/families/special.h"
 
 namespace fuseline::ops {
 namespace {
@@ -68,12 +68,12 @@ void add_math(Table& table) {
   table.pointwise(unary("sqrt"), kFloat, unary_body<kSqrt>);
   table.pointwise(unary("rsqrt"), kFloat, [](const Sym& x) { return 1 / sqrt(x); });
   table.pointwise(unary("exp"), kFloat, unary_body<kExp>);
-  table.pointwise(unary("exp2"), kFloat, [](const Sym& x) { return pow(2, x); });
-  table.pointwise(unary("expm1"), kFloat, unary_body<kExpm1>);
+  table.pointwise(unary("exp2 special_exp2"), kFloat, [](const Sym& x) { return pow(2, x); });
+  table.pointwise(unary("expm1 special_expm1"), kFloat, unary_body<kExpm1>);
   table.pointwise(unary("log"), kFloat, unary_body<kLog>);
   table.pointwise(unary("log2"), kFloat, unary_body<kLog2>);
   table.pointwise(unary("log10"), kFloat, unary_body<kLog10>);
-  table.pointwise(unary("log1p"), kFloat, unary_body<kLog1p>);
+  table.pointwise(unary("log1p special_log1p"), kFloat, unary_body<kLog1p>);
   table.pointwise(unary("erf special_erf"), kFloat, unary_body<kErf>);
   table.pointwise(unary("erfc special_erfc"), kFloat, unary_body<kErfc>);
 
@@ -85,7 +85,8 @@ void add_math(Table& table) {
   table.pointwise(unary("acos arccos"), kFloat,
                   [](const Sym& x) { return atan2(other_leg(x), x); });
   table.pointwise(unary("atan arctan"), kFloat, [](const Sym& x) { return atan2(x, 1); });
-  table.pointwise("aten::atan2(Tensor self, Tensor other) -> Tensor", kFloat, binary_body<kAtan2>);
+  table.pointwise(for_each_name("atan2 arctan2", "aten::{0}(Tensor self, Tensor other) -> Tensor"),
+                  kFloat, binary_body<kAtan2>);
   table.pointwise(unary("deg2rad"), kFloat, [](const Sym& x) { return x * (pi / 180); });
   table.pointwise(unary("rad2deg"), kFloat, [](const Sym& x) { return x * (180 / pi); });
 
@@ -99,11 +100,14 @@ void add_math(Table& table) {
   table.pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", kOnlyFloat, hypot);
   table.pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", kOnlyFloat,
                   binary_body<kLogAddExp>);
-  table.pointwise("aten::logit(Tensor self, float? eps=None) -> Tensor", kFloat, logit);
+  table.pointwise(
+      for_each_name("logit special_logit", "aten::{0}(Tensor self, float? eps=None) -> Tensor"),
+      kFloat, logit);
   table.pointwise(
       "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor "
       "aten::xlogy.Scalar_Other(Tensor self, Scalar other) -> Tensor "
-      "aten::xlogy.Scalar_Self(Scalar self, Tensor other) -> Tensor",
+      "aten::xlogy.Scalar_Self(Scalar self, Tensor other) -> Tensor " +
+          special_of_two("xlogy"),
       kFloat,
       [](const Sym& x, const Sym& y) { return where(equal(x, 0) & !isnan(y), 0, x * log(y)); });
 }

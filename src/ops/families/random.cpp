@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/families/factories.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -109,42 +110,12 @@ Arg drop_out(const Sym& x, double probability) {
 /// The `Generator?` argument, which can only be None here.
 constexpr std::string_view kGenerator = "*, Generator? generator=None) -> ";
 
-void add_in_place_draws(Table& table) {
-  table.add(
-      fmt::format("aten::uniform_(Tensor(a!) self, float from=0., float to=1., {}Tensor(a!)",
-                  kGenerator),
-      [](const Sym& x, double low, double high) {
-        require(low <= high, "the lower bound is above the upper one");
-        return write(x, uniform(x.tracer(), x.sizes(), x.dtype()) * (high - low) + low);
-      },
-      kRandom);
-  table.add(
-      fmt::format("aten::normal_(Tensor(a!) self, float mean=0., float std=1., {}Tensor(a!)",
-                  kGenerator),
-      [](const Sym& x, double mean, double deviation) {
-        require(deviation >= 0, "the standard deviation is negative");
-        return write(x, normal(x.tracer(), x.sizes(), x.dtype()) * deviation + mean);
-      },
-      kRandom);
-  table.add(
-      fmt::format("aten::bernoulli_.Tensor(Tensor(a!) self, Tensor p, {0}Tensor(a!) "
-                  "aten::bernoulli_.float(Tensor(a!) self, float p=0.5, {0}Tensor(a!)",
-                  kGenerator),
-      [](const Sym& x, const Sym& probability) { return write(x, happens(x, probability)); },
-      kRandom);
-}
-
 }  // namespace
 
 void add_random(Table& table) {
   add_distribution<uniform>(table, "rand");
   add_distribution<normal>(table, "randn");
-  add_in_place_draws(table);
 
-  const auto of_integers = [](std::string schema) {
-    constexpr std::string_view kNoDefault = "dtype=None";
-    return schema.replace(schema.find(kNoDefault), kNoDefault.size(), "dtype=4");
-  };
   table.add(of_integers(factory("randint.low", "SymInt low, SymInt high, SymInt[] size")), randint,
             kRandom);
   table.add(
@@ -162,6 +133,12 @@ void add_random(Table& table) {
       },
       kRandom);
 
+  table.add(
+      fmt::format("aten::bernoulli_.Tensor(Tensor(a!) self, Tensor p, {0}Tensor(a!) "
+                  "aten::bernoulli_.float(Tensor(a!) self, float p=0.5, {0}Tensor(a!)",
+                  kGenerator),
+      [](const Sym& x, const Sym& probability) { return write(x, happens(x, probability)); },
+      kRandom);
   table.add(
       fmt::format("aten::bernoulli(Tensor self, {}Tensor", kGenerator),
       [](const Sym& x) { return happens(x, x).copy(x.dtype(), Layout::row_major(x.sizes())); },

@@ -82,6 +82,18 @@ Sym mean(const Sym& x, const OptionalDims& dims, bool keep, OptionalDType reques
   return over.finish(over.mean(x.to(computation_dtype(dtype))), dtype);
 }
 
+Sym nansum(const Sym& x, const OptionalDims& dims, bool keep, OptionalDType requested) {
+  return accumulate<kAdd>(where(isnan(x.widened()), 0, x), dims, keep, requested);
+}
+
+Sym nanmean(const Sym& x, const OptionalDims& dims, bool keep, OptionalDType requested) {
+  const DType dtype = requested.value_or(x.dtype());
+  require_floating(x.dtype());
+  require_floating(dtype);
+  const Sym count = accumulate<kAdd>(!isnan(x.widened()), dims, keep, {});
+  return (nansum(x, dims, keep, dtype).widened() / count.to(dtype).widened()).to(dtype);
+}
+
 template <ScalarOp op>
 Sym extreme(const Sym& x, const OptionalDims& dims, bool keep) {
   const Reduction over(x, dims, keep);
@@ -232,6 +244,18 @@ void add_reductions(Table& table) {
   add_spread<false, true>(table, "var_mean");
   add_spread<true, true>(table, "std_mean");
 
+  constexpr std::string_view kSkipsNan =
+      "aten::{0}(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> "
+      "Tensor";
+  table.add(for_each_name("nansum", kSkipsNan), nansum);
+  table.add(for_each_name("nanmean", kSkipsNan), nanmean);
+  table.add(
+      "aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor "
+      "max)",
+      [](const Sym& x, std::optional<int64_t> dim, bool keep) {
+        return Arg::tuple(
+            {extreme<kMinimum>(x, one_dim(dim), keep), extreme<kMaximum>(x, one_dim(dim), keep)});
+      });
   table.add("aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", logsumexp);
   table.add(
       "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, "

@@ -1,0 +1,143 @@
+// The windows and grids of signal processing, and integrals of samples.
+
+#include <numbers>
+
+#include "ops/compose.h"
+#include "ops/families/factories.h"
+
+namespace fuseline::ops {
+namespace {
+
+using enum ScalarOp;
+using Numbers = std::vector<double>;
+
+// Each window is a function of the phase, which runs from 0 to 1, and of its parameters.
+
+Sym wave(const Sym& phase, int periods) {
+  return apply(kCos, {phase * (2 * periods * std::numbers::pi)});
+}
+
+Sym hann(const Sym& phase, const Numbers& /*given*/) { return 0.5 - 0.5 * wave(phase, 1); }
+
+Sym hamming(const Sym& phase, const Numbers& given) {
+  return (given.empty() ? 0.54 : given[0]) - (given.size() < 2 ? 0.46 : given[1]) * wave(phase, 1);
+}
+
+Sym blackman(const Sym& phase, const Numbers& /*given*/) {
+  return 0.08 * wave(phase, 2) - 0.5 * wave(phase, 1) + 0.42;
+}
+
+Sym bartlett(const Sym& phase, const Numbers& /*given*/) { return 2 * smaller(phase, 1 - phase); }
+
+Sym kaiser(const Sym& phase, const Numbers& given) {
+  const Sym beta = phase.like(given.empty() ? 12 : given[0]);
+  return aten("i0", 2 * beta * sqrt(phase * (1 - phase))) / aten("i0", beta);
+}
+
+/// Its arguments are the length, perhaps `periodic` and the parameters, and a factory's four.
+template <auto shape>
+Sym window(const IntExpr& length, Invocation& call) {
+  constexpr int kOptions = 4;
+  Reader reader(call);
+  reader.read(Reader::As<Arg>());
+  const int64_t count = std::ssize(call.arguments) - kOptions;
+  const bool is_periodic = count < 2 || reader.read(Reader::As<bool>());
+  Numbers given;
+  while (std::ssize(given) + 2 < count) given.push_back(reader.read(Reader::As<double>()));
+  const DType dtype = reader.read(Reader::As<Options>()).dtype.value_or(call.tracer.default_float);
+  require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
+
+  const Sym last = call.tracer.size(length - 1).to(DType::kFloat64);
+  const Sym phase = call.tracer.iota(length).to(DType::kFloat64) / (is_periodic ? last + 1 : last);
+  return where(equal(last, 0), 1, shape(phase, given)).to(dtype);
+}
+
+std::string window_schemas(const std::string& name) {
+  return factory(name + "_window", "int window_length") +
+         factory(name + "_window.periodic", "int window_length, bool periodic");
+}
+
+template <bool is_real>
+Sym frequencies(Tracer& tracer, const IntExpr& length, double spacing, Options options) {
+  const DType dtype = options.dtype.value_or(tracer.default_float);
+  require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
+  const Sym count = tracer.size(length);
+  Sym index = tracer.iota(is_real ? floor_div(length, 2) + 1 : length);
+  if (!is_real) index = where(2 * index < count, index, index - count);
+  return (index.to(DType::kFloat64) * (1 / (count.to(DType::kFloat64) * spacing))).to(dtype);
+}
+
+Sym logspace(const Sym& first, const Sym& last, const IntExpr& steps, double base,
+             Options options) {
+  const Sym exponents = aten("linspace", first, last, steps, DType::kFloat64);
+  return pow(base, exponents).to(options.dtype.value_or(first.tracer().default_float));
+}
+
+/// Twice the area under each stretch between neighbouring samples, but for a factor that is a
+/// number.
+Sym doubled_areas(const Sym& y, const Arg& spacing, int64_t dim) {
+  require(y.rank() > 0 && y.dtype() != DType::kBool, "it needs a dimension, and numbers");
+  const auto ends = [&](const Sym& x, int64_t along, std::string_view op) {
+    return aten(op, aten("slice", x, along, 1), aten("slice", x, along, 0, -1));
+  };
+  dim = y.wrap(dim);
+  if (!spacing.is<Sym>()) return ends(y, dim, "add");
+
+  Sym x = spacing.tensor();
+  if (x.rank() == 1) {
+    require(decide_equal(x.size(0), y.size(dim)), "it needs one position for each sample");
+    while (x.rank() < y.rank() - dim) x = x.unsqueeze(-1);
+  }
+  while (x.rank() < y.rank()) x = x.unsqueeze(0);
+  return aten("mul", ends(y, dim, "add"), ends(x, dim, "sub"));
+}
+
+Sym trapezoid(const Sym& y, const Arg& spacing, int64_t dim) {
+  const bool is_empty = y.rank() > 0 && decide_equal(y.size(dim), 0);
+  if (is_empty) return aten("sum", y, Dims{dim}, false, y.dtype());
+  if (spacing.is<Sym>())
+    return aten("div", aten("sum", doubled_areas(y, spacing, dim), Dims{y.wrap(dim)}), 2.0);
+
+  // The ends count half.
+  require(y.dtype() != DType::kBool, "it is not defined for bool");
+  const Sym ends = aten("add", aten("select", y, dim, 0), aten("select", y, dim, -1));
+  return aten("mul", aten("sub", aten("sum", y, Dims{dim}), aten("mul", ends, 0.5)), spacing);
+}
+
+Sym running_trapezoid(const Sym& y, const Arg& spacing, int64_t dim) {
+  const Sym areas = doubled_areas(y, spacing, dim);
+  if (spacing.is<Sym>()) return aten("div", aten("cumsum", areas, y.wrap(dim)), 2.0);
+  return aten("cumsum", aten("mul", areas, spacing.number().real() / 2), dim);
+}
+
+}  // namespace
+
+void add_signals(Table& table) {
+  table.add(window_schemas("hann"), window<hann>);
+  table.add(window_schemas("blackman"), window<blackman>);
+  table.add(window_schemas("bartlett"), window<bartlett>);
+  table.add(window_schemas("hamming") +
+                factory("hamming_window.periodic_alpha",
+                        "int window_length, bool periodic, float alpha") +
+                factory("hamming_window.periodic_alpha_beta",
+                        "int window_length, bool periodic, float alpha, float beta"),
+            window<hamming>);
+  table.add(window_schemas("kaiser") +
+                factory("kaiser_window.beta", "int window_length, bool periodic, float beta"),
+            window<kaiser>);
+
+  table.add(factory("fft_fftfreq", "int n, float d=1."), frequencies<false>);
+  table.add(factory("fft_rfftfreq", "int n, float d=1."), frequencies<true>);
+  table.add(between_ends("logspace", ", float base=10."), logspace);
+
+  constexpr std::string_view kIntegrals =
+      "aten::{0}.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor "
+      "aten::{0}.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor";
+  table.add(for_each_name("trapezoid", kIntegrals) +
+                "aten::trapz.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor "
+                "aten::trapz.dx(Tensor y, *, float dx=1., int dim=-1) -> Tensor",
+            trapezoid);
+  table.add(for_each_name("cumulative_trapezoid", kIntegrals), running_trapezoid);
+}
+
+}  // namespace fuseline::ops

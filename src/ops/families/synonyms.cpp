@@ -1,0 +1,82 @@
+// Operators that are another under a different schema. Those whose schemas differ only in the name
+// are declared with it.
+
+#include "ops/compose.h"
+
+namespace fuseline::ops {
+namespace {
+
+/// An operator's name, as a template's argument.
+template <size_t size>
+struct Name {
+  constexpr Name(const char (&given)[size]) { std::copy_n(given, size, text); }
+  char text[size];
+};
+
+template <Name name>
+Arg same_as(const Invocation& call) {
+  return call_aten(call.tracer, name.text, call.arguments);
+}
+
+void add_special_names(Table& table) {
+  table.add(unary("special_expit"), same_as<"sigmoid">, kElementwise);
+  table.add("aten::special_round(Tensor self, *, int decimals=0) -> Tensor", same_as<"round">,
+            kElementwise);
+  table.add("aten::special_logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
+            same_as<"logsumexp">);
+  table.add("aten::special_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+            same_as<"softmax">);
+  table.add("aten::special_log_softmax(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+            same_as<"log_softmax">);
+}
+
+/// Those that skip a check, or autograd's bookkeeping, in eager.
+void add_unsafe_names(Table& table) {
+  table.add("aten::unsafe_chunk(Tensor self, int chunks, int dim=0) -> Tensor[]", same_as<"chunk">,
+            kMayAlias);
+  table.add(
+      "aten::unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[] "
+      "aten::unsafe_split_with_sizes(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]",
+      same_as<"split">, kMayAlias);
+  table.add("aten::_unsafe_index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
+            same_as<"index">);
+  table.add(
+      "aten::_unsafe_index_put(Tensor self, Tensor?[] indices, Tensor values, bool "
+      "accumulate=False) -> Tensor",
+      same_as<"index_put">);
+  table.add(
+      "aten::_index_put_impl_(Tensor(a!) self, Tensor?[] indices, Tensor values, "
+      "bool accumulate=False, bool unsafe=False) -> Tensor(a!)",
+      [](const Sym& x, const Arg& indices, const Sym& values, bool accumulate) {
+        return aten("index_put_", x, indices, values, accumulate);
+      });
+}
+
+/// Real tensors are their own conjugates.
+void add_conjugates(Table& table) {
+  table.add(
+      for_each_name("real conj", "aten::{0}(Tensor(a) self) -> Tensor(a)") + unary("conj_physical"),
+      same_as<"resolve_conj">, kMayAlias);
+  table.add(for_each_name("mH adjoint", "aten::{0}(Tensor(a) self) -> Tensor(a)"), same_as<"mT">);
+  table.add("aten::matrix_H(Tensor(a) self) -> Tensor(a)", [](const Sym& x) {
+    require(x.rank() == 0 || x.rank() == 2, "it needs a matrix");
+    return x.transpose(0, -1);
+  });
+  table.add("aten::vdot(Tensor self, Tensor other) -> Tensor", same_as<"dot">);
+}
+
+}  // namespace
+
+void add_synonyms(Table& table) {
+  add_special_names(table);
+  add_unsafe_names(table);
+  add_conjugates(table);
+  table.add("aten::row_stack(Tensor[] tensors) -> Tensor", same_as<"vstack">);
+  table.add("aten::ger(Tensor self, Tensor vec2) -> Tensor", same_as<"outer">);
+  table.add("aten::linalg_matmul(Tensor self, Tensor other) -> Tensor", same_as<"matmul">);
+  table.add(
+      "aten::linalg_diagonal(Tensor(a) A, *, int offset=0, int dim1=-2, int dim2=-1) -> Tensor(a)",
+      same_as<"diagonal">);
+}
+
+}  // namespace fuseline::ops
