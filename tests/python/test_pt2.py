@@ -71,6 +71,11 @@ def test_one_plan_serves_the_exported_range(network):
         program(sample(10, 3, 6, 6))
 
 
+def test_a_decomposed_program_takes_other_strides(path):
+    module, x = nn.Linear(4, 5).requires_grad_(False), sample(4, 3, 2).permute(2, 1, 0)
+    assert_same(fuseline.compile(save(path, module, x.contiguous(), decompose=True))(x), module(x))
+
+
 def test_nodes_know_their_line_and_module(network):
     (node,) = (node for node in fuseline.load(network[0]).nodes if node.kind == "aten::linear")
     assert node.scope == "head"

@@ -48,6 +48,7 @@ class ProgramImporter {
     const Calling calling = read_calling();
     const Values inputs = add_inputs(calling.input_paths());
     add_outputs(import_nodes(graph_, inputs, builder_));
+    if (contains(program_.value("verifiers", Json::array()), "ATEN")) loosen_views();
     bind_weights();
     builder_.graph.lint();
     check_state();
@@ -179,6 +180,16 @@ class ProgramImporter {
     }
   }
 
+  /// Decomposition turns a reshape into a view if the example's strides allow it. Such a graph
+  /// writes nothing, so turning it back only admits inputs with other strides.
+  void loosen_views() const {
+    for (Node* node : builder_.graph.body().all_nodes()) {
+      if (node->kind == "aten::view" && node->attributes.empty() &&
+          node->inputs().back()->type.is(Type::Kind::kList))
+        node->kind = "aten::reshape";
+    }
+  }
+
   void bind_weights() {
     std::map<std::shared_ptr<void>, Value*, std::owner_less<>> bound;
     for (Node* node : builder_.graph.nodes()) {
@@ -212,7 +223,7 @@ class ProgramImporter {
     const AliasAnalysis aliases(builder_.graph);
     for (const auto& [name, value] : stored_) {
       const void* start = value->constant()->as<Tensor>().data();
- require<Unsupported>(!overlapping.contains(start) || !aliases.may_be_written(value),
+      require<Unsupported>(!overlapping.contains(start) || !aliases.may_be_written(value),
                            "{} is written, and shares its memory with another weight", name);
     }
   }
