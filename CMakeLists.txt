@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Fuseline VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FUSELINE_PYTHON "Build the Python extension" OFF)
+option(FUSELINE_STATIC_LLVM "Link LLVM in, and hide its symbols; for the Python package" OFF)
 option(FUSELINE_TESTS "Build the C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,19 +16,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-find_package(LLVM 19.1 CONFIG QUIET HINTS /usr/lib/llvm-19)
-find_package(fmt QUIET)
-find_package(CLI11 QUIET)
-find_package(nlohmann_json QUIET)
-find_package(Threads REQUIRED)
-find_library(ZIP_LIBRARY zip)
-find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)
-if(NOT (LLVM_FOUND AND fmt_FOUND AND CLI11_FOUND AND nlohmann_json_FOUND AND DLPACK_INCLUDE_DIR
-        AND ZIP_LIBRARY))
-  message(FATAL_ERROR
-    "Fuseline needs LLVM 19, fmt, CLI11, nlohmann-json, libzip and DLPack. On Debian, run `make packages` or\n"
-    "  apt-get install llvm-19-dev libfmt-dev libcli11-dev nlohmann-json3-dev libzip-dev libdlpack-dev")
-endif()
+include(cmake/Dependencies.cmake)
 
 # Contraction would change the rounding of the interpreter and of the math functions' constants.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
@@ -38,9 +27,11 @@ list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(fuseline STATIC ${core_sources})
 add_library(Fuseline::fuseline ALIAS fuseline)
 target_compile_features(fuseline PUBLIC cxx_std_20)
-target_include_directories(fuseline PUBLIC include src)
+target_include_directories(fuseline PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_include_directories(fuseline SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
-target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE LLVM nlohmann_json::nlohmann_json ${ZIP_LIBRARY} Threads::Threads)
+target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE
+  ${llvm_libraries} ${ZIP_LIBRARY} Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 # The kernel cache tells builds apart by the version, and by the linker's hash of the whole file.
 set_source_files_properties(src/codegen/kernel_cache.cpp PROPERTIES
@@ -66,6 +57,9 @@ set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH
 target_compile_definitions(fuseline_cli PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fuseline_cli PRIVATE fuseline CLI11::CLI11)
 
+if(NOT FUSELINE_STATIC_LLVM AND NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
 if(FUSELINE_PYTHON)
   add_subdirectory(python)
 endif()

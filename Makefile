@@ -22,7 +22,7 @@ SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench cross fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
-	test-packages sanitizer-packages
+	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
 
 demo: core
@@ -41,6 +41,17 @@ bench: build
 	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
 	$(PYTHON) bench/peak_memory.py minilm resnet18
+
+wheel: packages $(VENV)/ready
+	$(PYTHON) -m pip install --quiet --group wheel
+	rm -rf build/plain dist
+	CC=clang-19 CXX=clang++-19 $(PYTHON) -m pip wheel . --no-deps --wheel-dir build/plain \
+		-C build-dir=build/wheel -C cmake.define.FUSELINE_PORTABLE=ON
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair build/plain/*.whl --wheel-dir dist
+
+check-install: wheel
+	$(PYTHON) tools/check_install.py dist/*.whl
+	$(PYTHON) tools/check_install.py "git+file://$(CURDIR)"
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)

@@ -12,7 +12,21 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION fuseline)
-  install(TARGETS fuseline_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  # No one path from the folder of scripts to the bundled libraries holds wherever pip may install.
+  option(FUSELINE_PORTABLE "For a wheel into which auditwheel will bundle libraries" OFF)
+  if(FUSELINE_PORTABLE)
+    install(TARGETS fuseline_cli RUNTIME DESTINATION fuseline/bin)
+    configure_file(launcher.in launcher/fuseline @ONLY)
+    install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/launcher/fuseline DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+    # The notices of what is linked in or bundled, as Debian has them.
+    foreach(package IN ITEMS llvm-19-dev libfmt-dev libcli11-dev nlohmann-json3-dev libdlpack-dev
+        libzip-dev libzstd-dev libbz2-1.0 libssl3)
+      install(FILES /usr/share/doc/${package}/copyright OPTIONAL
+        DESTINATION "${SKBUILD_METADATA_DIR}/licenses/${package}")
+    endforeach()
+  else()
+    install(TARGETS fuseline_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  endif()
 else()
   # Beside the Python source, so that the checkout can be imported as it is.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/fuseline")

@@ -14,6 +14,11 @@ foreach(graph IN LISTS graphs)
     $<TARGET_FILE:fuseline_cli> ${FILECHECK} ${graph})
 endforeach()
 
+if(NOT FUSELINE_STATIC_LLVM)
+  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check_package.sh
+    ${PROJECT_BINARY_DIR} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER} -DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS})
+endif()
+
 # For the presets `sanitize` and `race`.
 add_executable(parser_fuzzer EXCLUDE_FROM_ALL ir/parser_fuzzer.cpp)
 target_link_libraries(parser_fuzzer PRIVATE fuseline)

@@ -71,6 +71,11 @@ def test_one_plan_serves_the_exported_range(network):
         program(sample(10, 3, 6, 6))
 
 
+def test_a_decomposed_program_gives_the_same(path):
+    module, x = Network(), sample(2, 3, 6, 6)
+    assert_same(fuseline.compile(save(path, module, x, decompose=True))(x), module(x))
+
+
 def test_a_decomposed_program_takes_other_strides(path):
     module, x = nn.Linear(4, 5).requires_grad_(False), sample(4, 3, 2).permute(2, 1, 0)
     assert_same(fuseline.compile(save(path, module, x.contiguous(), decompose=True))(x), module(x))
@@ -115,7 +120,8 @@ print(fuseline.compile(sys.argv[1])(numpy.ones((3, 3, 6, 6), "f"))[1].tolist())"
     assert run_python(code, path).strip() == str(module(torch.ones(3, 3, 6, 6))[1].tolist())
 
 
-def test_written_buffers_are_state_and_inputs_are_written(path, decompose=False):
+@both_forms
+def test_written_buffers_are_state_and_inputs_are_written(path, decompose):
     def body(self, x):
         before = self.older.clone()
         self.older.copy_(self.newer)
