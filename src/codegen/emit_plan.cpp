@@ -57,7 +57,9 @@ class EntryEmitter {
 
   void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel) {
     std::vector<llvm::Value*> pointers{entry_->getArg(0), entry_->getArg(2)};
-    for (const Location& location : step.parameters) pointers.push_back(locate(location));
+    for (const Location& location : step.parameters)
+      pointers.push_back(
+          builder_.CreatePtrAdd(locate(location), builder_.getInt64(location.offset)));
     llvm::Value* items = indices_.emit(kernel.items);
 
     if (is_shared(kernel)) {

@@ -7,6 +7,7 @@
 #include "loops/emitter.h"
 #include "loops/fusion.h"
 #include "loops/memory_plan.h"
+#include "loops/offsets.h"
 #include "loops/work.h"
 #include "support/ranges.h"
 
@@ -90,11 +91,13 @@ Plan make_plan(const Graph& primitives, const Target& target) {
     emitter.start_next_kernel();
     for (KernelBuilder& built : emitter.earlier) {
       const bool is_last = &built == &emitter.earlier.back();
+      const auto moved = mapped(hoist_offsets(built.kernel),
+                                [](int64_t bytes) { return Location{.offset = bytes}; });
       const auto [place, is_new] = kernels.try_emplace(built.kernel.str(), plan.kernels.size());
       if (is_new) plan.kernels.push_back(std::move(built.kernel));
       plan.steps.push_back(
           {place->second,
-           {},
+           moved,
            mapped(built.checks, describe_check),
            {is_last ? name : name + " input", nest.nodes, is_last ? count_operations(nest) : 0,
             count_bytes(nest, fused.buffers, built.buffers)}});
@@ -111,8 +114,11 @@ Plan make_plan(const Graph& primitives, const Target& target) {
   const auto locations =
       locate(uses, fused.buffers, static_cast<int>(primitives.inputs().size()), plan);
   for (size_t step = 0; step < uses.size(); ++step) {
-    plan.steps[step].parameters =
-        mapped(uses[step], [&](int buffer) { return locations.at(buffer); });
+    for (size_t index = 0; index < uses[step].size(); ++index) {
+      Location& parameter = plan.steps[step].parameters[index];
+      const Location& buffer = locations.at(uses[step][index]);
+      parameter = {buffer.kind, buffer.position, parameter.offset};
+    }
   }
   return plan;
 }
@@ -121,14 +127,15 @@ std::string Plan::str() const {
   constexpr std::string_view kPlaces[] = {"argument", "constant", "arena"};
   std::string text = fmt::format("plan, with an arena of {} bytes:\n", arena_bytes.str());
   for (const Step& step : steps) {
-    text +=
-        fmt::format("  kernel{}({})  # {}\n", step.kernel,
-                    join(step.parameters,
-                         [&](const Location& location) {
-                           return fmt::format("{}[{}]", kPlaces[static_cast<int>(location.kind)],
-                                              location.position.str());
-                         }),
-                    step.work.schedule);
+    text += fmt::format(
+        "  kernel{}({})  # {}\n", step.kernel,
+        join(step.parameters,
+             [&](const Location& location) {
+               return fmt::format(
+                   "{}[{}]{}", kPlaces[static_cast<int>(location.kind)], location.position.str(),
+                   location.offset == 0 ? "" : fmt::format(" + {}", location.offset));
+             }),
+        step.work.schedule);
   }
   for (size_t index = 0; index < kernels.size(); ++index) {
     text += fmt::format("\nkernel{}:\n{}", index, kernels[index].str());

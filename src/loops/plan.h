@@ -15,6 +15,7 @@ struct Location {
 
   Kind kind;
   IntExpr position;  ///< An index among the inputs and outputs or the constants, or a byte offset.
+  int64_t offset = 0;  ///< In bytes, from there.
 };
 
 /// What to say when one of a kernel's checks fails.
