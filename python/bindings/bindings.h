@@ -21,6 +21,7 @@ void bind_build(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_minify(nb::module_& module);
 void bind_passes(nb::module_& module);
+void bind_pickling();
 void bind_program(nb::module_& module);
 void bind_profile(nb::module_& module);
 

@@ -62,6 +62,12 @@ class Flattener {
     held_.reserve(4);
   }
 
+  void add_call(nb::handle args, nb::handle kwargs) {
+    add(args);
+    if (kwargs && PyDict_Size(kwargs.ptr()) > 0) add(kwargs, 1);
+    add_modes();
+  }
+
   void add(nb::handle object, int depth = 0) {
     require(depth < kMaxNesting, "an argument is nested more than {} deep", kMaxNesting);
     PyObject* raw = object.ptr();

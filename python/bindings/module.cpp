@@ -89,6 +89,7 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_minify(module);
   bind_passes(module);
+  bind_pickling();
   bind_program(module);
   bind_profile(module);
   bind_build(module);

@@ -87,9 +87,7 @@ class Dispatcher {
     }
 
     Flattener flat(self, exchange);
-    flat.add(args);
-    if (has_keywords) flat.add(kwargs, 1);
-    flat.add_modes();
+    flat.add_call(args, kwargs);
     const auto keywords = [&] { return has_keywords ? nb::borrow(kwargs) : nb::dict(); };
 
     // A plan's signature holds all that its capture assumed, so Python is asked only without one.
@@ -104,6 +102,14 @@ class Dispatcher {
     if (last != capture->program) last = capture->program;
     capture->insert_integers(flat);
     return finish(self, capture->program, capture->rebuild, flat.tensors, exchange, runs);
+  }
+
+  /// Takes in a capture that was made elsewhere, for a call with arguments like these.
+  void adopt(nb::handle self, nb::object entry, const nb::tuple& args, const nb::dict& kwargs) {
+    Exchange exchange;
+    Flattener flat(self, exchange);
+    flat.add_call(args, kwargs);
+    captures_.emplace_back(flat.key.hash, std::make_shared<Capture>(std::move(entry), flat.key));
   }
 
   std::vector<nb::object> entries() const {
@@ -227,8 +233,6 @@ void bind_program(nb::module_& module) {
           nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false,
           nb::arg("exact") = false)
       .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
-      .def_prop_ro("source",
-                   [](const Program& self) { return GraphHandle::of(self.source().clone()); })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();
         return nb::make_tuple(stats.kernels, stats.compilations, stats.compile_seconds,
@@ -243,6 +247,9 @@ void bind_program(nb::module_& module) {
       .def_rw("_calling", &Dispatcher::calling)
       .def_rw("_shares_threads", &Dispatcher::shares_threads)
       .def_prop_ro("_entries", &Dispatcher::entries)
+      .def("_adopt",
+           [](nb::pointer_and_handle<Dispatcher> self, nb::object entry, const nb::tuple& args,
+              const nb::dict& kwargs) { self.p->adopt(self.h, std::move(entry), args, kwargs); })
       .def("_prepare",
            [](nb::pointer_and_handle<Dispatcher> self, nb::tuple args, const nb::dict& kwargs) {
              return self.p->call(self.h, std::move(args), kwargs, false);

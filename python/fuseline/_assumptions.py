@@ -3,7 +3,6 @@
 import copy
 import itertools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -24,14 +23,14 @@ def _expression(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
 
 
-def _as_function(graph: fx.Graph) -> Callable[..., list[bool]]:
+def _as_module(graph: fx.Graph) -> fx.GraphModule:
     """Asks tensors by their methods, which is faster than by their operators."""
     methods = {_SIZE: "size", _STRIDE: "stride", _NUMEL: "numel"}
     plain = copy.deepcopy(graph)
     for node in plain.nodes:
         if node.target in methods:
             node.op, node.target = "call_method", methods[node.target]
-    return fx.GraphModule({}, plain).forward
+    return fx.GraphModule({}, plain)
 
 
 class Assumptions:
@@ -87,12 +86,17 @@ class Assumptions:
         self._check_guards(with_strides)
 
         self._graph.output([condition for condition, _ in self._conditions])
-        self._evaluate = _as_function(self._graph)
+        self._evaluate = _as_module(self._graph)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what `violation` needs, since PyTorch's symbols do not pickle."""
+        conditions = [(None, text) for _, text in self._conditions]
+        return {"_conditions": conditions, "_evaluate": self._evaluate}
 
     def violation(self, inputs: list[Any]) -> str | None:
         """The first condition that does not hold."""
         try:
-            results = self._evaluate(*inputs)
+            results = self._evaluate.forward(*inputs)
         except (ArithmeticError, ValueError):
             return "sizes that it can compute with"
         texts = (text for _, text in self._conditions)

@@ -28,6 +28,14 @@ _MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
 
+# In AOTAutograd's graphs, a saved tensor or a gradient may have other strides than it was traced
+# with. Nothing is written through a view there, so a copy may stand in.
+_STAND_INS: dict[Any, Any] = {
+    _aten.view.default: _aten.reshape.default,
+    _aten._unsafe_view.default: _aten.reshape.default,
+    torch.ops.prims.convert_element_type.default: _aten.to.dtype,
+}
+
 # Dynamo's wrappers of the backend, one for each `torch.compile`, that have met another device.
 _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -95,11 +103,8 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
 
 def _for_autograd(compile: Callable[[fx.GraphModule], Boxed]) -> Callable[..., Boxed]:
     def compiler(module: fx.GraphModule, _: object) -> Boxed:
-        # A saved tensor or a gradient may have other strides than it was traced with. Nothing is
-        # written through a view in these graphs, so a copy may stand in.
         for node in _all_nodes(module):
-            if node.target in (_aten.view.default, _aten._unsafe_view.default):
-                node.target = _aten.reshape.default
+            node.target = _STAND_INS.get(node.target, node.target)
         run = compile(module)
 
         def call(arguments: list[Any]) -> list[Any]:

@@ -126,6 +126,16 @@ class Call:
             leaves[place] = leaves[first.setdefault(id(self.leaves[place]), place)]
         return pytree.tree_unflatten(leaves, self._spec)
 
+    def on_device(self, device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and the keyword arguments, with empty tensors of the same layouts."""
+        tensors = {place: as_tensor(self.leaves[place]) for place in self.tensors}
+        empty = {
+            place: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+            for place, x in tensors.items()
+        }
+        args, kwargs = self.with_values(empty, keep_identity=True)
+        return args, kwargs
+
     def facts(self) -> dict[str, str]:
         """What a capture may bake in, as text."""
         facts = {"the default dtype": str(torch.get_default_dtype())}

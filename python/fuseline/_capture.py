@@ -41,6 +41,13 @@ def _contents(value: object) -> object:
     return spec, [(id(leaf), memory_of(leaf)) for leaf in leaves]
 
 
+def key_of(tensor: torch.Tensor) -> object:
+    """Export hands over a new object for the same weight each time, so its memory is the key."""
+    if not is_plain(tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class Capture:
     """A call of Python code as a flat FX graph, with what is needed to make the same call again."""
 
@@ -114,8 +121,7 @@ class Source:
         if not callable(source):
             raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
         owner = getattr(source, "__self__", source)
-        self._function: Callable[..., Any] = source
-        self._forward = source.forward if isinstance(source, torch.nn.Module) else source
+        self.function: Callable[..., Any] = source
         self._parameters = parameter_names(self._forward)
         self._dynamic_shapes, self._threads = dynamic_shapes, threads
         self._declaration = None
@@ -123,12 +129,37 @@ class Source:
             self._declaration = Declaration.of_graph(exported or source, self.call)
         # An exported program is one graph for all sizes, where Python code may branch on 0 or 1.
         self.is_exported = exported is not None
-        self._module = owner if isinstance(owner, torch.nn.Module) else None
-        self._copies: dict[object, tuple[torch.Tensor, _Copy]] = {}
+        self.module = owner if isinstance(owner, torch.nn.Module) else None
+        self.copies: dict[object, tuple[torch.Tensor, _Copy]] = {}
         self._weights: dict[str, _Copy] = {}
         self._is_state: dict[int, bool] = {}
-        if self._module is not None:
-            self._copy_weights(self._module)
+        if self.module is not None:
+            self._copy_weights(self.module)
+
+    @property
+    def _forward(self) -> Callable[..., Any]:
+        function = self.function
+        return function.forward if isinstance(function, torch.nn.Module) else function
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Addresses and ids mean nothing in another process."""
+        copies = [(*pair, self._is_state.get(id(pair[1]))) for pair in self.copies.values()]
+        return {**vars(self), "copies": copies, "_is_state": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        copies = state["copies"]
+        self.copies = {key_of(tensor): (tensor, copy) for tensor, copy, _ in copies}
+        self._is_state = {id(copy): known for _, copy, known in copies if known is not None}
+
+    def unnamed_state(self) -> set[object]:
+        """The keys of the tensors that calls write, and that are no attribute of the module."""
+        named = {id(copy) for copy in self._weights.values()}
+        return {
+            key
+            for key, (_, copy) in self.copies.items()
+            if self._is_state.get(id(copy)) and id(copy) not in named and isinstance(copy, Weight)
+        }
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(self._parameters, args, kwargs)
@@ -141,19 +172,13 @@ class Source:
         return self._declaration
 
     def _copy(self, tensor: torch.Tensor) -> _Copy:
-        # Export hands over a new object for the same weight each time, so its memory is the key.
-        plain = is_plain(tensor)
-        key = (
-            (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            if plain
-            else id(tensor)
-        )
-        if key not in self._copies:
-            self._copies[key] = (
+        plain, key = is_plain(tensor), key_of(tensor)
+        if key not in self.copies:
+            self.copies[key] = (
                 tensor.detach() if plain else tensor,
                 Weight(tensor, self._threads) if plain else tensor.detach().clone(),
             )
-        return self._copies[key][1]
+        return self.copies[key][1]
 
     def _copy_weights(self, root: torch.nn.Module) -> None:
         for path, module in root.named_modules(prefix="root", remove_duplicate=False):
@@ -191,7 +216,7 @@ class Source:
     def _check_state(self, capture: Capture) -> None:
         """A plan that only reads a weight may fold it, and would not see another plan's write."""
         written = {id(capture.weights[node][1]) for node in capture.written & set(capture.weights)}
-        memory = {id(copy): memory_of(tensor) for tensor, copy in self._copies.values()}
+        memory = {id(copy): memory_of(tensor) for tensor, copy in self.copies.values()}
         for name, copy in capture.weights.values():
             if id(copy) not in memory:
                 continue
@@ -232,9 +257,9 @@ class Source:
             values = {place: posing_as_int(value) for place, value in values.items()}
             arguments = call.with_values(values, keep_identity=not is_final)
             before = _contents(arguments)
-            assignments = Assignments(self._module)
+            assignments = Assignments(self.module)
             with assignments.watching(), symbolic_square_root():
-                result = self._function(*arguments[0], **arguments[1])
+                result = self.function(*arguments[0], **arguments[1])
             if _contents(arguments) != before:
                 raise Unsupported("the call changes a list, a dict or a `.data` that it is given")
             template, computed = Template.of(result)
@@ -242,7 +267,7 @@ class Source:
             return assignments.write_back(computed)
 
         specification = export_specification(dict(zip(places, examples, strict=True)), sizes)
-        exported = _export(_Flat(self._module, body), examples, specification)
+        exported = _export(_Flat(self.module, body), examples, specification)
         with torch.no_grad():
             graph = flatten(exported.graph_module)
         capture = Capture(graph, call, places, self._bind_weights(exported, graph), results[-1])

@@ -33,6 +33,12 @@ class Entry:
 
         self.measures, self.facts = call.measures(), call.facts()
         self.varied, self.refused = varied, refused
+        self.default_dtype = torch.get_default_dtype()
+        self._example = call.on_device("meta")
+
+    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments like those that were captured, whose tensors are not initialised."""
+        return Call([], *self._example).on_device("cpu")
 
     def violation(self, leaves: list[Any]) -> str | None:
         inputs = [as_tensor(leaves[place]) for place in self._places]

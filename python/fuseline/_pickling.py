@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
+import torch.utils._pytree as pytree
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
@@ -35,8 +36,9 @@ def _find_operator(path: str) -> Any:
     return operator.attrgetter(path)(torch.ops)
 
 
-def _build_module(attributes: dict[str, Any], calls: list[_Call]) -> fx.GraphModule:
+def _build_module(attributes: dict[str, Any], calls: list[_Call], codegen: Any) -> fx.GraphModule:
     graph = fx.Graph()
+    graph.set_codegen(codegen)
     nodes: dict[str, fx.Node] = {}
     for op, target, name, arguments in calls:
         args, kwargs = fx.node.map_aggregate(
@@ -46,12 +48,16 @@ def _build_module(attributes: dict[str, Any], calls: list[_Call]) -> fx.GraphMod
     return fx.GraphModule(attributes, graph)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpOverload | OpOverloadPacket):
             return _find_operator, (str(value),)
         if isinstance(value, HigherOrderOperator):
             return _find_operator, (f"higher_order.{value.name()}",)
+        if isinstance(value, pytree.TreeSpec) and value.is_leaf():
+            return pytree.tree_structure, (0,)  # Its class warns when it is unpickled.
+        if type(value).__name__ == "DynamoConfigPatchProxy":  # In an exported program's checks.
+            return torch._dynamo.patch_dynamo_config, (value.changes,)
         if isinstance(value, fx.GraphModule):
             # FX's own pickling traces the code again, which folds calls and drops others.
             reference: Any = _Reference
@@ -59,10 +65,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _Call(n.op, n.target, n.name, fx.node.map_arg((n.args, n.kwargs), reference))
                 for n in value.graph.nodes
             ]
-            return _build_module, (attributes_of(value), calls)
+            return _build_module, (attributes_of(value), calls, value.graph._codegen)
         return super().reducer_override(value)
 
 
 def save(value: object, path: Path) -> None:
     """Writes what `torch.load` reads. Tensors that share memory still do afterwards."""
-    torch.save(value, path, pickle_module=types.SimpleNamespace(__name__="", Pickler=_Pickler))
+    torch.save(value, path, pickle_module=types.SimpleNamespace(__name__="", Pickler=Pickler))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from fuseline._core import (
     Graph,
     InvalidProgram,
     Profile,
+    Weight,
     load_model,
     source_of,
 )
@@ -31,6 +33,12 @@ if TYPE_CHECKING:
 
 # `torch.export` changes state of the whole process while it runs.
 _exporting = threading.RLock()
+os.register_at_fork(
+    before=_exporting.acquire, after_in_parent=_exporting.release, after_in_child=_exporting.release
+)
+
+# The arguments `threads`, `strict` and `exact`.
+_Options = tuple[int | None, bool, bool]
 
 
 class Stats(NamedTuple):
@@ -47,7 +55,7 @@ def _as_source(source: object, dynamic_shapes: object, threads: int | None = 1) 
         raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
     from fuseline._capture import Source
 
-    return Source(source, dynamic_shapes, threads)
+    return source if isinstance(source, Source) else Source(source, dynamic_shapes, threads)
 
 
 def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -91,6 +99,24 @@ class Program(Dispatcher):
             self._only = Compiled(source, threads, exact=exact)
             self._names = [value.name for value in source.inputs]
         super().__init__(self._only)
+        self._set_calling(calling)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the weights and the state of this moment, and compiles its own plans."""
+        options = self._threads, self._strict, self._exact
+        if self._only:
+            return _of_graph, (source_of(self._only), options, self._description)
+        from fuseline._travel import pack
+
+        with _exporting:
+            packed = pack(self._source, self._entries, self._threads, self._exact)
+        return _of_code, (packed, options, self._fallbacks.copy())
+
+    def __copy__(self) -> Program:
+        return copy.deepcopy(self)
+
+    def _set_calling(self, calling: Calling | None) -> None:
+        self._description = calling
         if calling and not calling.is_plain(self._names):
             self._calling = calling
 
@@ -225,6 +251,26 @@ class Program(Dispatcher):
                 'torch.compile(model, backend="fuseline")'
             )
             warnings.warn(message, stacklevel=2)
+
+
+def _of_graph(graph: Graph, options: _Options, calling: Calling | None) -> Program:
+    program = Program(graph, *options)
+    program._set_calling(calling)
+    return program
+
+
+def _of_code(packed: tuple[bytes, list[Weight]], options: _Options, fallbacks: set[str]) -> Program:
+    import torch
+
+    from fuseline._travel import unpack
+
+    source, entries = unpack(*packed)
+    program = Program(source, *options)
+    program._fallbacks = fallbacks
+    for entry in entries:
+        if entry.default_dtype == torch.get_default_dtype():
+            program._adopt(entry, *entry.example())
+    return program
 
 
 def compile(

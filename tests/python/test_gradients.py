@@ -27,6 +27,7 @@ LINES = """
     F.group_norm(x, 2, v, v * 2), F.group_norm(last(x), 4), F.group_norm(x.flatten(2), 1, v)
     F.batch_norm(x, None, None, v, v * 2, True), F.batch_norm(x[..., 0, 0], *[None] * 4, True)
     F.batch_norm(last(x), v.detach(), v.detach().abs(), v, v * 2), F.instance_norm(x, weight=v)
+    torch._weight_norm(w, w[:, :1, :1, :1] * 2), torch._weight_norm(x, x[:1, :1, :1] * 2, 3)
     F.conv2d(x, w, w[:, 0, 0, 0], padding=1), F.conv2d(last(x), w, stride=2)
     F.conv2d(x, w[:, :2], None, (3, 2), (2, 0), (1, 2), groups=2), F.conv2d(x, w[..., :1], None, 4)
     F.conv2d(x, w[:4, :1], v, 2, 1, groups=4), F.conv2d(x, w[:, :1], groups=4), F.conv2d(x, w[:1])

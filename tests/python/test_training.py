@@ -21,7 +21,7 @@ def perceptron():
 def convolutional():
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(True)),
-        *(nn.MaxPool2d(2), nn.Conv2d(8, 16, 3, 2), nn.SiLU()),
+        *(nn.MaxPool2d(2), nn.Conv2d(8, 16, 3, 2), nn.GroupNorm(4, 16), nn.SiLU()),
         *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, 10)),
     )
     return model, lambda rows: (sample(rows, 3, 16, 16), torch.randint(10, (rows,)))

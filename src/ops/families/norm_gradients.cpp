@@ -1,4 +1,4 @@
-// The gradients of the layer, group and batch norms, which differ in the dimensions that they span.
+// The gradients of norms. Those of layers, groups and batches differ only in what they span.
 
 #include "ops/families/gradients.h"
 
@@ -112,6 +112,20 @@ Arg batch_norm(const Sym& grad, const Sym& x, const OptionalSym& weight,
   return norm.gradients(mask, input, dims, {x.size(1)}, weight.value_or(x).dtype());
 }
 
+/// The weight is `gain * direction / norms`, with a norm for each index along `dim`.
+Arg weight_norm(const Sym& grad, const Sym& direction, const Sym& gain, const Sym& norms,
+                int64_t dim) {
+  Dims others = dims_between(0, direction.rank());
+  std::erase(others, direction.wrap(dim));
+  const Sym wide = incoming(grad, direction.sizes());
+  const Sym along = reduce(ScalarOp::kAdd, wide * direction.widened(), others);
+  const Sym length = shaped(norms, along.sizes());
+  const Sym across = wide - direction.widened() * (along / (length * length));
+  return Arg::tuple(
+      {(across * (shaped(gain, along.sizes()) / length)).to(direction.dtype()).contiguous(),
+       (along / length).reshape(gain.sizes()).to(gain.dtype())});
+}
+
 }  // namespace
 
 void add_norm_gradients(Table& table) {
@@ -133,6 +147,10 @@ void add_norm_gradients(Table& table) {
                    "Tensor? weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, "
                    "Tensor? save_invstd, bool train, float eps"),
             batch_norm);
+  table.add(
+      "aten::_weight_norm_interface_backward(Tensor grad_w, Tensor saved_v, Tensor saved_g, "
+      "Tensor saved_norms, int dim) -> (Tensor, Tensor)",
+      weight_norm);
 }
 
 }  // namespace fuseline::ops
