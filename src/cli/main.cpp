@@ -1,6 +1,8 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
+#include <exception>
 #include <new>
 
 #include "cli/commands.h"
@@ -148,20 +150,39 @@ int dispatch(int argc, char** argv) {
   return *bench_command ? bench(bench_request) : opt(opt_request);
 }
 
+int report(const std::exception& error) {
+  std::fflush(stdout);
+  const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  std::fprintf(stderr, "fuseline: error: %s\n", lacks_memory ? "out of memory" : error.what());
+  return dynamic_cast<const UsageError*>(&error) ? 2 : 1;
+}
+
+/// Memory may also run out where nothing can be thrown: freeing a JSON tree takes some.
+void report_lack_of_memory_at_termination() {
+  static const std::terminate_handler usual = std::set_terminate([] {
+    try {
+      if (const std::exception_ptr thrown = std::current_exception())
+        std::rethrow_exception(thrown);
+    } catch (const std::bad_alloc& error) {
+      std::_Exit(report(error));
+    } catch (...) {
+    }
+    usual();
+  });
+}
+
 }  // namespace
 }  // namespace fuseline::cli
 
 int main(int argc, char** argv) {
   // Passing a limit on the size of files is then an error like a full disk, and is cleaned up.
   std::signal(SIGXFSZ, SIG_IGN);
+  fuseline::cli::report_lack_of_memory_at_termination();
   try {
     const int status = fuseline::cli::dispatch(argc, argv);
     fuseline::require(std::fflush(stdout) == 0, "cannot write to the standard output");
     return status;
   } catch (const std::exception& error) {
-    std::fflush(stdout);
-    const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    std::fprintf(stderr, "fuseline: error: %s\n", lacks_memory ? "out of memory" : error.what());
-    return dynamic_cast<const fuseline::cli::UsageError*>(&error) ? 2 : 1;
+    return fuseline::cli::report(error);
   }
 }

@@ -7,6 +7,7 @@
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
 #include <llvm/PassInfo.h>
+#include <llvm/Support/ErrorHandling.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/Transforms/Scalar.h>
@@ -14,13 +15,16 @@
 
 #include <map>
 #include <mutex>
+#include <new>
 
 #include "support/error.h"
 
 namespace fuseline::codegen {
 namespace {
 
-void register_targets() {
+void set_up_llvm() {
+  // Where `malloc` fails, LLVM would abort. It then does as it does where `new` fails.
+  llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
   LLVMInitializeX86TargetInfo();
   LLVMInitializeX86Target();
   LLVMInitializeX86TargetMC();
@@ -32,8 +36,8 @@ void register_targets() {
 }
 
 std::unique_ptr<llvm::TargetMachine> make_target_machine(const Machine& machine) {
-  static std::once_flag registered;
-  std::call_once(registered, register_targets);
+  static std::once_flag is_set_up;
+  std::call_once(is_set_up, set_up_llvm);
   const std::string& triple = machine.triple;
   std::string problem;
   const llvm::Target* target = llvm::TargetRegistry::lookupTarget(triple, problem);

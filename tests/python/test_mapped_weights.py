@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import exporting
 import fuseline
 from support import COMMAND, assert_same, command, run_python, sample
 
@@ -68,14 +69,18 @@ def test_a_file_that_is_cut_short_in_use_is_an_error(saved, tmp_path):
     assert process.returncode == 1
 
 
-def test_a_run_holds_its_weights_once(tmp_path):
+@pytest.mark.parametrize("name", ["model.ir", "model.pt2"])
+def test_a_run_holds_its_weights_once(tmp_path, name):
     def peak(layers):
         module = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(layers)))
-        fuseline.capture(module, (torch.ones(1, 1024),)).save(tmp_path / "model.ir")
+        if name.endswith(".pt2"):
+            exporting.save(tmp_path / name, module, torch.ones(1, 1024))
+        else:
+            fuseline.capture(module, (torch.ones(1, 1024),)).save(tmp_path / name)
         # A child's peak starts at its parent's, so the parent must be small.
         code = f"""
 import resource, subprocess
-subprocess.run(["{COMMAND}", "run", "{tmp_path}/model.ir"], check=True, capture_output=True)
+subprocess.run(["{COMMAND}", "run", "{tmp_path / name}"], check=True, capture_output=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"""
         return int(run_python(code))
 
