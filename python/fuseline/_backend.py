@@ -7,26 +7,23 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext, detect_fake_mode
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch._guards import TracingContext
 
 from fuseline import passes
 from fuseline._collector import without_collection
 from fuseline._core import InvalidProgram
 from fuseline._freezing import Frozen
+from fuseline._inference import compile_inference, is_plain_inference
 from fuseline._traced import Boxed, Traced
 from fuseline.fx import FxGraph
 
 _OPTIONS = ("exact", "freeze", "strict")
 _MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
-_aten, _higher = torch.ops.aten, torch.ops.higher_order
+_aten = torch.ops.aten
 
 # In AOTAutograd's graphs, a saved tensor or a gradient may have other strides than it was traced
 # with. Nothing is written through a view there, so a copy may stand in.
@@ -69,36 +66,6 @@ def _left_to_pytorch(module: fx.GraphModule, devices: set[str]) -> Callable[...,
     for run in passes.cse, passes.move_across_cat, passes.dce:
         run(converted.graph)
     return converted.export().forward
-
-
-def _is_plain_inference(nodes: list[fx.Node], tensors: list[torch.Tensor]) -> bool:
-    """Whether the operators alone say what the graph does, with no part for autograd or a mode."""
-
-    def is_plain(node: fx.Node) -> bool:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            return node.target in (_higher.cond, _higher.while_loop)
-        # Dynamo leaves a change of mode in the graph, as a call that is private to PyTorch.
-        home = getattr(node.target, "__module__", None) or ""
-        return node.op != "call_function" or not (
-            home in ("torch._C", "torch.amp.autocast_mode")
-            or home.startswith(("torch.autograd", "torch._functorch", "torch._C._functorch"))
-        )
-
-    return (
-        not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        and not torch.is_autocast_enabled("cpu")
-        and not any(map(is_traceable_wrapper_subclass, tensors))
-        and all(map(is_plain, nodes))
-    )
-
-
-def _trace(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
-    """The ATen calls as they are. AOTAutograd would remove writes as if no inputs overlapped."""
-    mode = detect_fake_mode(inputs) or FakeTensorMode()
-    examples = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
-    with mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta(), torch.no_grad():
-        run = fx.Interpreter(module).run
-        return make_fx(lambda *args: run(*args), pre_dispatch=True)(*examples)
 
 
 def _for_autograd(compile: Callable[[fx.GraphModule], Boxed]) -> Callable[..., Boxed]:
@@ -145,8 +112,7 @@ def backend(
     settings = _checked(options or {}, mode)
     freezes = settings.pop("freeze")
     nodes = _all_nodes(module)
-    tensors = [value for value in example_inputs if isinstance(value, torch.Tensor)]
-    values = [*tensors, *(node.meta.get("example_value") for node in nodes)]
+    values = [*example_inputs, *(node.meta.get("example_value") for node in nodes)]
     if devices := {x.device.type for x in values if isinstance(x, torch.Tensor)} - {"cpu"}:
         return _left_to_pytorch(module, devices)
 
@@ -164,9 +130,8 @@ def backend(
         return _with_own_results(Traced(graph, **settings).compile())
 
     with without_collection():
-        if _is_plain_inference(nodes, tensors):
-            run = inference(_trace(module, example_inputs))
-            return lambda *args: run(list(args))
+        if is_plain_inference(nodes, example_inputs):
+            return compile_inference(module, example_inputs, inference)
         return aot_autograd(
             fw_compiler=_for_autograd(forward),
             bw_compiler=_for_autograd(backward),

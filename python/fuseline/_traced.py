@@ -22,6 +22,9 @@ from fuseline._regions import Regions
 
 _aten = torch.ops.aten
 
+# The higher-order operators that compile.
+CONTROL_FLOW = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
+
 # From a list of the arguments, which it may change, to one of the results.
 Boxed = Callable[[list[Any]], list[Any]]
 
@@ -39,6 +42,16 @@ def _with_sizes_of(places: list[int], arguments: list[Any]) -> torch.Tensor:
     return torch.empty_strided([arguments[place] for place in places], [0] * len(places))
 
 
+class _Opaque:
+    """A higher-order operator as a plain function, which runs in PyTorch like any other."""
+
+    def __init__(self, target: torch._ops.HigherOrderOperator) -> None:
+        self._target, self.__name__ = target, target.name()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._target(*args, **kwargs)
+
+
 class Traced:
     """The graph as the importer takes it. Its inputs are the arguments, and then a few more that
     are derived from them."""
@@ -50,6 +63,10 @@ class Traced:
         self._derived: list[Callable[[list[Any]], Any]] = []
         self._literals: dict[int, torch.Tensor] = {}
 
+        for node in module.graph.nodes:
+            is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
+            if is_higher and node.target not in CONTROL_FLOW and not strict:
+                node.target = _Opaque(node.target)
         self._lift_literals()
         self._lift_floats()
         self._read_sizes_from_tensors()
@@ -173,8 +190,8 @@ class Traced:
         call = Call([], (None,) * len(passed), {})
         capture = Capture(graph, call, [*range(len(passed))], weights, Template.of(())[0])
         if not (capture.is_native or self._strict):
-            if capture.fallbacks:
-                names = ", ".join(sorted(capture.fallbacks))
+            opaque = {n.target.__name__ for n in capture.calls if isinstance(n.target, _Opaque)}
+            if names := ", ".join(sorted(capture.fallbacks | opaque)):
                 warnings.warn(f"Fuseline runs these in PyTorch: {names}", stacklevel=1)
             return Regions(capture, self._program)
 

@@ -116,6 +116,30 @@ def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
         dynamo(body, options={"strict": True})(x)
 
 
+def test_an_optimisers_step(dynamo):
+    def train(module, wrap):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+        step = wrap(lambda: optimizer.step())
+        for _ in range(3):
+            optimizer.zero_grad()
+            module(x).square().sum().backward()
+            step()
+        return module.weight
+
+    module, x = nn.Linear(5, 3), sample(4, 5)
+    wanted = train(copy.deepcopy(module), lambda step: step)
+    assert_same(train(module, dynamo), wanted)
+    assert dynamo.programs
+
+
+@torch.no_grad()
+def test_a_view_of_a_whole_input_is_another_object(dynamo):
+    x = sample(3).requires_grad_()
+    detached, viewed, same = dynamo(lambda x: (x.detach(), x.view(3), x.contiguous()))(x)
+    assert not detached.requires_grad and viewed is not x and same is x
+    assert detached.data_ptr() == viewed.data_ptr() == x.data_ptr()
+
+
 def test_modes_within_a_graph(dynamo):
     module = nn.Linear(5, 4)
 

@@ -106,6 +106,7 @@ def with_writes(x, y):
     "function",
     [
         with_a_break,
+        with_writes,
         lambda x, y: Doubled.apply(x) * y,
         lambda x, y: checkpoint(lambda z: (z @ y.t()).sin(), x, use_reentrant=False).cos(),
         lambda x, y: F.interpolate(x[None, None], scale_factor=2, mode="bilinear") * y.max(),
@@ -139,7 +140,7 @@ def test_the_gradient_of_dropout_has_the_same_mask(dynamo):
 def test_a_checkpoint_draws_its_numbers_again(dynamo):
     compiled = dynamo(lambda x: checkpoint(lambda y: F.dropout(y, 0.5), x, use_reentrant=False))
     x = torch.ones(100, requires_grad=True)
-    with pytest.warns(UserWarning, match="Fuseline"):
+    with pytest.warns(UserWarning, match="runs these in PyTorch: run_.*_rng_state"):
         result = compiled(x)
         assert_same(torch.autograd.grad(result.sum(), x)[0], result.detach())
 
