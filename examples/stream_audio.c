@@ -20,7 +20,7 @@ int main(int count, char** words) {
 
   effect_context* context;
   const effect_status status = effect_create_in(&context, 1, memory, sizeof memory);
-  if (status != EFFECT_OK) {
+  if (status != EFFECT_SUCCESS) {
     fprintf(stderr, "%s\n", effect_status_text(status));
     return 1;
   }
@@ -32,7 +32,7 @@ int main(int count, char** words) {
 
   for (size_t frames; (frames = fread(input, sizeof *input, block, stdin)) > 0;) {
     // This call is all that an audio callback would make.
-    if (effect_run(context, frames, input, output) != EFFECT_OK) {
+    if (effect_run(context, frames, input, output) != EFFECT_SUCCESS) {
       fprintf(stderr, "%s\n", effect_message(context));
       return 1;
     }

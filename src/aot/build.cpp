@@ -74,12 +74,12 @@ class Workshop {
     }
     write("model.h", {sources.header});
     std::string object = path(name_ + ".o");
-    std::vector<std::string> arguments{"-c",      write("model.c", {sources.library}),
-                                       "-o",      object,
-                                       "-iquote", folder_.path(),
-                                       "-O2",     "-std=gnu11",
-                                       "-fPIC",   "-fwrapv",
-                                       "-pthread"};
+    std::vector<std::string> arguments{"-c",       write("model.c", {sources.library}),
+                                       "-o",       object,
+                                       "-iquote",  folder_.path(),
+                                       "-O2",      "-std=gnu11",
+                                       "-fPIC",    "-fwrapv",
+                                       "-fno-lto", "-pthread"};
     platform_.run_compiler(arguments);
     return object;
   }

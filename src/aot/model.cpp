@@ -3,7 +3,10 @@
 
 #include "aot/model.h"
 
+#include <algorithm>
 #include <deque>
+#include <exception>
+#include <map>
 #include <memory>
 
 #include "aot/c_text.h"
@@ -11,6 +14,7 @@
 #include "ir/arguments.h"
 #include "passes/origin.h"
 #include "support/ranges.h"
+#include "tensor/buffer_pool.h"
 
 namespace fuseline::aot {
 namespace {
@@ -143,6 +147,10 @@ class Coverer {
     std::optional<Region> region;
     std::unique_ptr<Lowering> lowering;
     Variant variant;
+
+    std::exception_ptr error;
+    std::string message;
+    bool is_unsupported = false;
   };
 
   Conditions region_of(const Dims& point) {
@@ -161,35 +169,39 @@ class Coverer {
   }
 
   Conditions compile(const Dims& point) {
-    Attempt general;
-    bool is_invalid = false;
-    try {
-      attempt(general, point, {});
-    } catch (const InternalError&) {
-      throw;
-    } catch (const Error& error) {
-      is_invalid = dynamic_cast<const InvalidProgram*>(&error) != nullptr;
-      general.lowering.reset();
-    }
-    if (general.lowering) return accept(general, point);
+    Attempt general = attempt(point, {});
+    if (!general.error) return accept(general, point);
 
     // As in a `Program`, what does not work with open sizes may with fixed ones.
-    Attempt fixed;
+    Attempt fixed = attempt(point, Variation::fixed());
+    if (!fixed.error) return accept(fixed, point);
+    if (fixed.is_unsupported && !contains(point, 0)) std::rethrow_exception(fixed.error);
+
+    // The guards that led to the failure hold wherever it happens in the same way.
+    if (!first_refusal_) first_refusal_ = fixed.error;
+    Region region =
+        general.region && !general.is_unsupported ? *general.region : Region(flat_, point);
+    return model_.refusals.emplace_back(Refusal{region.conditions(), fixed.message}).conditions;
+  }
+
+  Attempt attempt(const Dims& point, const Variation& variation) const {
+    Attempt made;
     try {
-      attempt(fixed, point, Variation::fixed());
+      generate(made, point, variation);
     } catch (const InternalError&) {
+      throw;
+    } catch (const OutOfMemory&) {
       throw;
     } catch (Error& error) {
       if (!point.empty()) error.add_context(fmt::format("with {}: ", flat_.describe(point)));
-      if (dynamic_cast<const Unsupported*>(&error) && !contains(point, 0)) throw;
-      if (!first_refusal_) first_refusal_ = std::current_exception();
-      Region region = is_invalid && general.region ? *general.region : Region(flat_, point);
-      return model_.refusals.emplace_back(Refusal{region.conditions(), error.what()}).conditions;
+      made.error = std::current_exception();
+      made.message = error.what();
+      made.is_unsupported = dynamic_cast<const Unsupported*>(&error) != nullptr;
     }
-    return accept(fixed, point);
+    return made;
   }
 
-  void attempt(Attempt& made, const Dims& point, const Variation& variation) const {
+  void generate(Attempt& made, const Dims& point, const Variation& variation) const {
     made.lowering = std::make_unique<Lowering>(
         flat_.graph, conform_arguments(flat_.graph, flat_.arguments_at(point)), machine_.target,
         variation, nullptr, [&](Lowering& started) {

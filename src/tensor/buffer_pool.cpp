@@ -59,7 +59,7 @@ void* allocate(size_t bytes) {
   const size_t alignment = huge ? kHugePage : kAlignment;
   const size_t rounded = (bytes + alignment - 1) / alignment * alignment;
   auto* start = static_cast<char*>(std::malloc(rounded + alignment + sizeof(Header)));
-  require<ExecutionError>(start != nullptr, "out of memory: cannot allocate {} bytes", bytes);
+  require<OutOfMemory>(start != nullptr, "out of memory: cannot allocate {} bytes", bytes);
 
   char* data = start + sizeof(Header);
   data += -reinterpret_cast<uintptr_t>(data) % alignment;

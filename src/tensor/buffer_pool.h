@@ -4,7 +4,15 @@
 #include <atomic>
 #include <cstddef>
 
+#include "support/error.h"
+
 namespace fuseline {
+
+/// It says nothing of the program that was being compiled or run.
+class OutOfMemory : public ExecutionError {
+ public:
+  using ExecutionError::ExecutionError;
+};
 
 /// Hands out memory aligned to a cache line, and keeps freed blocks for the next request of about
 /// their size, since a fresh large block costs a page fault per page. It takes no locks, so a
@@ -25,7 +33,7 @@ class BufferPool {
   /// page that cannot be touched, and is not kept. An access past its end ends the process.
   static void fence_new_blocks();
 
-  /// Throws `ExecutionError` when memory has run out.
+  /// Throws `OutOfMemory` when memory has run out.
   void* take(size_t bytes);
   void give_back(void* data);
 

@@ -71,7 +71,8 @@ static char* fenced(size_t bytes, int at_start) {
   const size_t page = getpagesize();
   const size_t whole = (bytes + page - 1) / page * page;
   char* start = mmap(NULL, whole + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED || mprotect(start + page, whole, PROT_READ | PROT_WRITE) != 0) abort();
+  if (start == MAP_FAILED) abort();
+  if (whole > 0 && mprotect(start + page, whole, PROT_READ | PROT_WRITE) != 0) abort();
   memset(start + page, 0xFF, whole);
   return start + page + (at_start ? 0 : whole - bytes);
 }

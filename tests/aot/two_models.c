@@ -44,11 +44,11 @@ static int has_threads(int wanted) {
 /// `sum` adds its input to its state, which starts as 1, 2, and returns that.
 static void* accumulate(void* step) {
   sum_context* context;
-  assert(sum_create(&context, 1) == SUM_OK);
+  assert(sum_create(&context, 1) == SUM_SUCCESS);
   const float x[2] = {*(float*)step, 0};
   float y[2];
   for (int round = 1; round <= 1000; ++round)
-    assert(sum_run(context, x, y) == SUM_OK && y[0] == 1 + round * x[0] && y[1] == 2);
+    assert(sum_run(context, x, y) == SUM_SUCCESS && y[0] == 1 + round * x[0] && y[1] == 2);
   sum_destroy(context);
   return NULL;
 }
@@ -58,7 +58,7 @@ static void run_wide(wide_context* context) {
   static float x[WIDE_IN_X_ELEMENTS];
   static float y[WIDE_OUT_0_ELEMENTS];
   for (int index = 0; index < WIDE_DIM_N_MAX; ++index) x[index] = index, y[index] = -1;
-  assert(wide_run(context, WIDE_DIM_N_MAX, x, y) == WIDE_OK);
+  assert(wide_run(context, WIDE_DIM_N_MAX, x, y) == WIDE_SUCCESS);
   for (int index = 0; index < WIDE_DIM_N_MAX; ++index) assert(y[index] == 2 * index);
 }
 
@@ -72,7 +72,7 @@ static void contexts_are_independent(void) {
 
 static void threads_belong_to_their_context(void) {
   wide_context* context;
-  assert(wide_create(&context, 4) == WIDE_OK && has_threads(4));
+  assert(wide_create(&context, 4) == WIDE_SUCCESS && has_threads(4));
   run_wide(context);
   int ending;
   if (fork() == 0) run_wide(context), wide_destroy(context), _exit(0);
@@ -98,13 +98,13 @@ static void mistakes_are_errors(void) {
   assert(wide_describe_output(0, (int64_t[]){-1}, &tensor) == WIDE_ERROR_SIZES);
   wide_destroy(NULL);
 
-  assert(wide_create_in(&context, 1, memory, sizeof memory) == WIDE_OK);
+  assert(wide_create_in(&context, 1, memory, sizeof memory) == WIDE_SUCCESS);
   assert(wide_run(context, 4, x, x + 3) == WIDE_ERROR_ARGUMENT);
   assert(!strcmp(wide_message(context), "output0 overlaps x"));
   assert(wide_run(context, 4, NULL, x) == WIDE_ERROR_ARGUMENT);
   assert(!strcmp(wide_message(context), "x is null"));
-  assert(wide_run(context, 0, NULL, NULL) == WIDE_OK);
-  assert(wide_run(context, 4, x, x + 4) == WIDE_OK && !*wide_message(context));
+  assert(wide_run(context, 0, NULL, NULL) == WIDE_SUCCESS);
+  assert(wide_run(context, 4, x, x + 4) == WIDE_SUCCESS && !*wide_message(context));
 }
 
 /// From here on nothing can be allocated, and nearly any system call ends the process.
@@ -114,7 +114,7 @@ static void one_thread_needs_nothing(void) {
   allocations_left = 0;
   assert(wide_create(&context, 1) == WIDE_ERROR_MEMORY);
   prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT);
-  assert(wide_create_in(&context, 1, memory + 1, WIDE_CONTEXT_BYTES) == WIDE_OK);
+  assert(wide_create_in(&context, 1, memory + 1, WIDE_CONTEXT_BYTES) == WIDE_SUCCESS);
   run_wide(context);
   assert(wide_run(context, -1, NULL, NULL) == WIDE_ERROR_SIZES);
   wide_reset(context);

@@ -11,7 +11,7 @@ import torch
 
 OWN = f"{platform.machine()}-linux-gnu"
 ARM = "aarch64-linux-gnu"
-OK, ARGUMENT, SIZES, DATA, MEMORY, THREADS, CPU = range(7)
+SUCCESS, ARGUMENT, SIZES, DATA, MEMORY, THREADS, CPU = range(7)
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -85,7 +85,7 @@ class Library:
             data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
             self._send(len(data), data=data)
         status, message = self._word(), self._bytes().decode(errors="replace")
-        if status != OK:
+        if status != SUCCESS:
             raise Failed(status, message)
         self.inputs = [self._tensor() for _ in range(self._word())]
         return [self._tensor() for _ in range(self._word())]
