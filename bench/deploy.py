@@ -126,7 +126,7 @@ def start_up(case: Case, cpu: str, threads: int, rounds: int) -> list[float]:
         with multiprocessing.get_context("spawn").Pool(1) as fresh:
             theirs = fresh.apply(session_starts, (case, threads))
         times.append([program_start(case, cpu, threads), *theirs])
-    return list(np.median(times, axis=0))
+    return list(np.min(times, axis=0))
 
 
 def measure(args: argparse.Namespace, case: Case, cpu: str, is_first: bool) -> list[str]:

@@ -15,6 +15,9 @@ inline constexpr std::string_view kListenerName = "fuseline_after_step";
 /// The name of a kernel that has an object file to itself.
 inline constexpr std::string_view kKernelName = "kernel";
 
+/// What the name of a kernel that a task calls has after the task's.
+inline constexpr std::string_view kBodySuffix = "_body";
+
 /// The name by which the entry point calls the kernel number `index` of its plan.
 inline std::string kernel_name(size_t index) { return "kernel" + std::to_string(index); }
 

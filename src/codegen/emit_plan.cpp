@@ -157,8 +157,8 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
 llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
                               std::string_view name) {
   if (!is_shared(kernel)) return emit_kernel(builder, kernel, symbols, name);
-  return emit_task(builder, emit_kernel(builder, kernel, symbols, fmt::format("{}_body", name)),
-                   name);
+  return emit_task(
+      builder, emit_kernel(builder, kernel, symbols, fmt::format("{}{}", name, kBodySuffix)), name);
 }
 
 void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,

@@ -4,9 +4,11 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <thread>
+#include <utility>
 
 #include "codegen/emit.h"
 #include "codegen/kernel_cache.h"
@@ -82,15 +84,18 @@ void emit_whole(Builder& builder, const loops::Plan& plan, const Shape& symbols)
 
 /// LLVM tells the size of a function's frame as a warning that it is too large.
 struct FrameListener : llvm::DiagnosticHandler {
-  explicit FrameListener(std::vector<int64_t>& frames) : frames(frames) {}
+  explicit FrameListener(std::map<std::string, int64_t>& bytes) : bytes(bytes) {}
 
   bool handleDiagnostics(const llvm::DiagnosticInfo& info) override {
     const auto* frame = llvm::dyn_cast<llvm::DiagnosticInfoStackSize>(&info);
-    if (frame) frames.push_back(static_cast<int64_t>(frame->getStackSize()));
-    return frame != nullptr;
+    if (!frame) return false;
+    llvm::StringRef name = frame->getFunction().getName();
+    name.consume_back(kBodySuffix);
+    bytes[name.str()] += static_cast<int64_t>(frame->getStackSize());
+    return true;
   }
 
-  std::vector<int64_t>& frames;
+  std::map<std::string, int64_t>& bytes;  ///< A task's include those of its kernel.
 };
 
 }  // namespace
@@ -113,17 +118,17 @@ PlanObject generate_object(const loops::Plan& plan, const Shape& symbols, const 
   entry->setName(entry_name);
   entry->setVisibility(llvm::GlobalValue::HiddenVisibility);
 
-  std::vector<int64_t> frames;
+  std::map<std::string, int64_t> frames;
   for (llvm::Function& function : module) {
     if (!function.isDeclaration()) function.addFnAttr("warn-stack-size", "0");
   }
   module.getContext().setDiagnosticHandler(std::make_unique<FrameListener>(frames));
   std::string bytes = unit.translate(Format::kObject);
 
-  // The entry point calls a task, which calls a kernel.
-  std::ranges::sort(frames, std::greater());
-  frames.resize(3);
-  return {std::move(bytes), std::reduce(frames.begin(), frames.end())};
+  const int64_t own = std::exchange(frames[entry_name], 0);
+  int64_t deepest = 0;
+  for (const auto& [name, frame] : frames) deepest = std::max(deepest, frame);
+  return {std::move(bytes), own + deepest};
 }
 
 std::vector<std::string> generate_separately(const loops::Plan& plan, const Shape& symbols,
