@@ -59,6 +59,7 @@ void add_views(Table& table);
 void add_activation_gradients(Table& table);
 void add_attention_gradients(Table& table);
 void add_convolution_gradients(Table& table);
+void add_distance_gradients(Table& table);
 void add_indexing_gradients(Table& table);
 void add_loss_gradients(Table& table);
 void add_norm_gradients(Table& table);
@@ -120,6 +121,7 @@ constexpr std::array kFamilies = {
     add_activation_gradients,
     add_attention_gradients,
     add_convolution_gradients,
+    add_distance_gradients,
     add_indexing_gradients,
     add_loss_gradients,
     add_norm_gradients,

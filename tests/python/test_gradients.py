@@ -1,6 +1,7 @@
 """The backward operators, on the arguments that autograd gives them."""
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -44,6 +45,15 @@ LINES = """
     x[1], x[:, 1:3], x[..., -4:], x[:, :, -90:2], x[:, ::2], x[:, 9:], x.diagonal(1, 1, 3)
     F.pad(x, (1, 2, 3, 0), "reflect"), F.pad(x, (2, -1, 0, 9), "replicate")
     F.pad(x[0], (2, 2), "reflect"), F.pad(x, (1, 0, 1, 1, 2, 2), "replicate")
+    x.masked_scatter(i[:, None] > 3, x.flip(0)), v.masked_scatter(v > 9, v[:0])
+    [F.embedding_bag(i[0], x[0, 0], mode=m, padding_idx=3) for m in ("sum", "mean", "max")]
+    [F.embedding_bag(i[0, 0], x[0, 0], torch.tensor([0, 2, 2]), mode=m) for m in ("mean", "max")]
+    F.embedding_bag(i[0], x[0, 0], mode="sum", per_sample_weights=x[1, 1])
+    [torch.cdist(x.double(), x[0, :, :3].double(), p) for p in (0, 0.5, 1, 2, 3, INF)]
+    [F.pdist(x[0, 0].double(), p) for p in (1, 1.5, 2)], F.pdist(x[0, 0, :1].double())
+    [warp(x, x[..., :2], "bilinear", p, a) for p in ("border", "reflection") for a in (False, True)]
+    warp(x, x[..., :2], "nearest"), warp(x, x[..., :2], "bicubic", "reflection"), warp(x, x[..., 4:])
+    warp(x[:, None], x[:, None, ..., :3], "bilinear", "reflection"), warp(x.detach(), x[..., :2])
     attend(x, x.flip(0), x * 2), attend(x[:, :, :3], x, x.flip(1), is_causal=True, scale=0.3)
     attend(x, x[:, :2], x[:, 2:], enable_gqa=True), attend(x, x, x, (i[0, :, :1] > 3).expand(7, 7))
 """
@@ -63,7 +73,10 @@ class Recorder(TorchDispatchMode):
 
 def recorded(line, dtype):
     helpers = {
-        "attend": torch.nn.functional.scaled_dot_product_attention,
+        "attend": F.scaled_dot_product_attention,
+        "warp": lambda x, grid, mode="bilinear", padding="zeros", aligns=False: F.grid_sample(
+            x.double(), grid.double() * 1.01, mode, padding, aligns
+        ),
         "last": lambda x: x.contiguous(memory_format=torch.channels_last),
     }
     floats = [sample(*sizes, dtype=dtype) for sizes in [(3, 4, 7, 6), (8, 4, 3, 3), (4,)]]
@@ -107,7 +120,7 @@ def test_backward_operators_give_eagers_results(line):
         assert results
         for ours, (op, theirs) in zip(tree_leaves(run(graph, *inputs)), results, strict=True):
             # Sums cancel, so the error is in proportion to the largest element.
-            tolerance = TOLERANCES[dtype][0]
+            tolerance = TOLERANCES[theirs.dtype][0]
             largest = theirs.abs().max().item() if theirs.numel() else 0
             torch.testing.assert_close(
                 ours, theirs, rtol=tolerance, atol=tolerance * largest, msg=f"{op}: {{}}".format

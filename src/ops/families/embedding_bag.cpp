@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ops/compose.h"
-#include "ops/families/axes.h"
+#include "ops/families/gradients.h"
 #include "ops/families/selection.h"
 #include "ops/families/standardization.h"
 
@@ -18,7 +18,8 @@ constexpr int64_t kSum = 0;
 constexpr int64_t kMean = 1;
 constexpr int64_t kMax = 2;
 
-/// The bag of each of `count` entries, which is the number of later bags that start at or before it.
+/// The bag of each of `count` entries, which is the number of later bags that start at or before
+/// it.
 Sym bags_of(const Sym& offsets, const IntExpr& count) {
   const Sym starts = offsets.like(0).copy(DType::kInt64, Layout::row_major({count + 1}));
   const Sym earlier = padded(offsets, 0, 1, 0, offsets.like(0)).narrow(0, 0, offsets.size(0));
@@ -68,9 +69,9 @@ class Bags {
 
 /// The result, and for the gradient the bag of each entry, the bags' sizes, and the maxima's rows.
 template <bool has_gradient>
-Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets, const Arg& /*by_frequency*/,
-                  int64_t mode, const Arg& /*sparse*/, const OptionalSym& factors,
-                  bool has_last_offset, int64_t padding) {
+Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets,
+                  const Arg& /*by_frequency*/, int64_t mode, const Arg& /*sparse*/,
+                  const OptionalSym& factors, bool has_last_offset, int64_t padding) {
   require(weight.rank() == 2 && offsets.rank() == 1 && (given.rank() == 1 || given.rank() == 2),
           "it needs a matrix of weights, and vectors of indices and offsets");
   require(mode >= kSum && mode <= kMax, "the mode must be 0, 1 or 2");
@@ -89,7 +90,8 @@ Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets, const
   }
 
   const Sym zero = bag.like(0);
-  const Sym sizes = mode == kSum ? zero.expand({has_gradient ? count : offsets.size(0)}) : bags.sizes();
+  const Sym sizes =
+      mode == kSum ? zero.expand({has_gradient ? count : offsets.size(0)}) : bags.sizes();
   Sym result = zero.expand({count, weight.size(1)});
   Sym winners = mode == kMax ? result : sizes;
   if (mode != kMax) {
@@ -106,7 +108,9 @@ Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets, const
                           weight.layout().strides[1] == 1 &&
                           (!factors || factors->layout().strides[0] == 1);
   const Sym owners = skips_bags ? zero.expand({0}) : smaller(bag, bag.tracer().size(count - 1));
-  const auto fresh = [](const Sym& x, DType dtype) { return x.copy(dtype, Layout::row_major(x.sizes())); };
+  const auto fresh = [](const Sym& x, DType dtype) {
+    return x.copy(dtype, Layout::row_major(x.sizes()));
+  };
   const DType index_dtype = promote_types(given.dtype(), offsets.dtype());
   return Arg::tuple({fresh(result, weight.dtype()), fresh(owners, index_dtype),
                      fresh(sizes, index_dtype), fresh(winners, index_dtype)});
@@ -117,11 +121,48 @@ Arg with_padding(const Sym& weight, const Sym& indices, const Sym& offsets, cons
                  std::optional<int64_t> padding) {
   if (padding) {
     const int64_t rows = pin(weight.size(0));
-    require(*padding >= -rows && *padding < rows, "the padding's index must be one of the weight's");
+    require(*padding >= -rows && *padding < rows,
+            "the padding's index must be one of the weight's");
     if (*padding < 0) *padding += rows;
   }
   return embedding_bag<false>(weight, indices, offsets, by_frequency, mode, sparse, factors,
                               has_last_offset, padding.value_or(-1));
+}
+
+/// For each entry, the row of `of_bags` for its bag, or zeros if it is padding or in no bag.
+Sym by_entry(const Sym& of_bags, const Sym& indices, const Sym& offsets, int64_t padding) {
+  if (of_bags.layout().is_empty())
+    return of_bags.like(0).expand({indices.size(0), of_bags.size(1)});
+  const Sym bag = bags_of(as_index(offsets), indices.size(0));
+  const Sym counts = differ(indices, Scalar(padding)) & (bag < bag.tracer().size(of_bags.size(0)));
+  return where(counts.unsqueeze(1), pick(of_bags, 0, where(counts, bag, 0)), 0);
+}
+
+Sym gradient_of_weight(const Sym& grad, const Sym& given, const Sym& offsets, const Arg& /*bags*/,
+                       const Sym& sizes, const Sym& winners, const IntExpr& entries,
+                       bool by_frequency, int64_t mode, bool sparse, const OptionalSym& factors,
+                       int64_t padding) {
+  require<Unsupported>(!sparse && !by_frequency, "sparse or scaled gradients are not supported");
+  require(grad.rank() == 2, "the gradient must have two dimensions");
+  Sym shares = widened_float(grad);
+  if (mode != kSum) {
+    const Sym size = sizes.narrow(0, 0, grad.size(0)).unsqueeze(1);
+    if (mode == kMax)
+      return scattered(where(size > 0, shares, 0), 0, as_index(winners), entries).to(grad.dtype());
+    shares = shares / larger(size, 1).to(shares.dtype());
+  }
+  const Sym indices = as_index(flattened(given));
+  Sym rows = by_entry(shares, indices, offsets, padding);
+  if (factors) rows = rows * flattened(*factors).widened().unsqueeze(1);
+  return scattered(rows, 0, indices.unsqueeze(1), entries).to(grad.dtype());
+}
+
+Sym gradient_of_factors(const Sym& grad, const Sym& weight, const Sym& given, const Sym& offsets,
+                        const Arg& /*bags*/, int64_t mode, int64_t padding) {
+  require(mode == kSum && grad.rank() == 2, "it needs the mode 'sum', and a matrix of gradients");
+  const Sym indices = as_index(flattened(given));
+  const Sym rows = by_entry(widened_float(grad), indices, offsets, padding);
+  return summed(rows * pick(weight, 0, indices).widened(), {1}).to(grad.dtype());
 }
 
 /// Scales down those of the indexed rows whose norm is above `limit`.
@@ -173,6 +214,17 @@ void add_embedding_bag(Table& table) {
                    "bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, "
                    "bool include_last_offset, int? padding_idx"),
             with_padding);
+
+  table.add(
+      "aten::_embedding_bag_backward(Tensor grad, Tensor indices, Tensor offsets, "
+      "Tensor offset2bag, Tensor bag_size, Tensor maximum_indices, SymInt num_weights, "
+      "bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, "
+      "int padding_idx=-1) -> Tensor",
+      gradient_of_weight);
+  table.add(
+      "aten::_embedding_bag_per_sample_weights_backward(Tensor grad, Tensor weight, "
+      "Tensor indices, Tensor offsets, Tensor offset2bag, int mode, int padding_idx=-1) -> Tensor",
+      gradient_of_factors);
 
   table.add(
       "aten::embedding_renorm_(Tensor(a!) self, Tensor indices, float max_norm, float norm_type) "

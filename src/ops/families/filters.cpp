@@ -10,6 +10,9 @@ namespace {
 
 using enum ScalarOp;
 
+/// Eager's choice where it does not antialias.
+constexpr double kKeysSlope = -0.75;
+
 /// Keys's cubic up to a distance of 1, and from there to 2, where `slope` is its slope at 1.
 Sym near_cubic(const Sym& x, double slope) { return ((slope + 2) * x - (slope + 3)) * x * x + 1; }
 Sym far_cubic(const Sym& x, double slope) {
@@ -37,10 +40,13 @@ Sym weight_at(const Sym& distance, Filter filter) {
 /// Eager resamples bytes in fixed point, with as many bits as the largest weight leaves of 16.
 DType weight_dtype(const Sym& x) { return is_floating(x.dtype()) ? x.dtype() : DType::kFloat64; }
 
-/// For each output, the sum of the elements at `places` times `weights`. Both are `[outputs, taps]`.
+/// For each output, the sum of the elements at `places` times `weights`. Both are `[outputs,
+/// taps]`.
 Sym mix(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
   const Sym picked = pick(x, dim, places);
-  const auto spread = [&](const Sym& factors) { return lying_along(factors, dim + 1, picked.rank()); };
+  const auto spread = [&](const Sym& factors) {
+    return lying_along(factors, dim + 1, picked.rank());
+  };
   if (is_floating(x.dtype())) return summed(picked * spread(weights), {dim + 1});
 
   constexpr int kMostBits = 22;
@@ -55,8 +61,10 @@ Sym mix(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
   return clamp(binary(kShiftRight, sum + half, bits.to(DType::kInt32)), 0, UINT8_MAX).to(x.dtype());
 }
 
-/// `mix` for bytes, where the weights of taps that meet at a border are added before they are rounded.
-Sym mix_bytes(const Sym& x, int64_t dim, const std::vector<Sym>& taps, const std::vector<Sym>& shares) {
+/// `mix` for bytes, where the weights of taps that meet at a border are added before they are
+/// rounded.
+Sym mix_bytes(const Sym& x, int64_t dim, const std::vector<Sym>& taps,
+              const std::vector<Sym>& shares) {
   const auto side_by_side = [](const std::vector<Sym>& columns) {
     return concatenate(mapped(columns, [](const Sym& column) { return column.unsqueeze(1); }), 1);
   };
@@ -78,10 +86,17 @@ Sym step_of(const Sym& x, int64_t dim, const Stretch& stretch, DType dtype) {
 }
 
 std::vector<Sym> cubic_weights(const Sym& share) {
-  constexpr double kSlope = -0.75;
   const Sym rest = 1 - share;
-  return {far_cubic(share + 1, kSlope), near_cubic(share, kSlope), near_cubic(rest, kSlope),
-          far_cubic(rest + 1, kSlope)};
+  return {far_cubic(share + 1, kKeysSlope), near_cubic(share, kKeysSlope),
+          near_cubic(rest, kKeysSlope), far_cubic(rest + 1, kKeysSlope)};
+}
+
+std::vector<Sym> cubic_slopes(const Sym& share) {
+  const auto near = [](const Sym& x) {
+    return (3 * (kKeysSlope + 2) * x - 2 * (kKeysSlope + 3)) * x;
+  };
+  const auto far = [](const Sym& x) { return ((3 * x - 10) * x + 8) * kKeysSlope; };
+  return {far(share + 1), near(share), -near(1 - share), -far(2 - share)};
 }
 
 Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
@@ -98,7 +113,8 @@ Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
   const Sym share = clamp(place - below.to(dtype), 0, 1);
 
   std::vector<Sym> taps{below, smaller(below + 1, last)};
-  if (!is_linear) taps = {larger(below - 1, 0), larger(below, 0), taps[1], smaller(below + 2, last)};
+  if (!is_linear)
+    taps = {larger(below - 1, 0), larger(below, 0), taps[1], smaller(below + 2, last)};
   const std::vector<Sym> weights = is_linear ? std::vector{1 - share, share} : cubic_weights(share);
   if (!is_floating(x.dtype())) return mix_bytes(x, dim, taps, weights);
 
@@ -118,7 +134,9 @@ Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter
   const Sym widening = larger(step, 1);
   const Sym support = widening * radius_of(filter);
   const Sym centre = step * (tracer.iota(stretch.size).to(dtype).unsqueeze(1) + 0.5);
-  const auto edge = [](const Sym& place) { return (place.to(DType::kFloat64) + 0.5).to(DType::kInt64); };
+  const auto edge = [](const Sym& place) {
+    return (place.to(DType::kFloat64) + 0.5).to(DType::kInt64);
+  };
   const int64_t size = pin(x.size(dim));
   const Sym first = larger(edge(centre - support), 0);
   const Sym end = smaller(edge(centre + support), Scalar(size));

@@ -23,6 +23,9 @@ Sym step_of(const Sym& x, int64_t dim, const Stretch& stretch, DType dtype);
 /// The cubic weights of four neighbours, for a place that is `share` past the second.
 std::vector<Sym> cubic_weights(const Sym& share);
 
+/// Their derivatives by that place.
+std::vector<Sym> cubic_slopes(const Sym& share);
+
 /// Resamples `dim` by a linear or a cubic filter. `x` is of float32, float64 or uint8.
 Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter);
 

@@ -1,5 +1,7 @@
 #include "ops/families/gradients.h"
 
+#include "ops/families/selection.h"
+
 namespace fuseline::ops {
 
 Sym incoming(const Sym& grad, const Shape& sizes) {
@@ -23,12 +25,10 @@ Sym scattered(const Sym& values, int64_t dim, const Sym& index, const IntExpr& s
   const Sym total = values.like(0).copy(values.dtype(), Layout::row_major(sizes));
   if (values.layout().is_empty()) return total;
 
-  Layout window{values.sizes(), total.layout().strides};
-  window.sizes.push_back(size);
-  window.strides.push_back(std::exchange(window.strides[dim], 0));
-  values.tracer().emit({Primitive::Kind::kWrite, ScalarOp::kAdd},
-                       {total.view(window), values, index.expand(values.sizes())}, values.dtype(),
-                       {});
+  Layout start{values.sizes(), total.layout().strides};
+  start.strides[dim] = 0;
+  Selection(total, start, {dim}, {index.expand(values.sizes())}, false)
+      .write(values, ScalarOp::kAdd);
   return total;
 }
 

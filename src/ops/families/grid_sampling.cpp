@@ -1,8 +1,8 @@
 // `grid_sample`, which reads images at places from -1 to 1, and `affine_grid`, which makes those.
 
 #include "ops/compose.h"
-#include "ops/families/axes.h"
 #include "ops/families/filters.h"
+#include "ops/families/gradients.h"
 #include "ops/families/selection.h"
 #include "ops/families/standardization.h"
 
@@ -34,13 +34,32 @@ struct Axis {
 
   Sym clipped(const Sym& place) const { return smaller(larger(place, 0), size - 1); }
 
+  double margin() const { return aligns_corners ? 0 : 0.5; }
+  Sym period() const { return 2 * (aligns_corners ? size - 1 : size); }
+
+  /// How far `place` is into a period of reflection.
+  Sym phase(const Sym& place) const {
+    const Sym distance = abs(place + margin());
+    return distance - trunc(distance / period()) * period();
+  }
+
   Sym with_padding(const Sym& place) const {
     if (padding != kReflection) return padding == kBorder ? clipped(place) : place;
-    const double margin = aligns_corners ? 0 : 0.5;
-    const Sym period = 2 * (aligns_corners ? size - 1 : size);
-    const Sym distance = abs(place + margin);
-    const Sym rest = distance - trunc(distance / period) * period;
-    return clipped(smaller(rest, period - rest) - margin);
+    return clipped(smaller(phase(place), period() - phase(place)) - margin());
+  }
+
+  /// The derivatives of the weights of `taps`, by the grid's number.
+  std::vector<Sym> slopes(const Sym& given, int64_t interpolation) const {
+    Sym rate = period() / 4;
+    if (interpolation == kNearest) return {given.like(0)};
+    if (interpolation == kCubic)
+      return mapped(cubic_slopes(given - floor(given)),
+                    [&](const Sym& each) { return each * rate; });
+    if (padding == kReflection)
+      rate = where((given + margin() < 0) ^ (phase(given) > period() / 2), -rate, rate);
+    const Sym place = with_padding(given);
+    if (padding != kZeros) rate = where((place > 0) & (place < size - 1), rate, 0);
+    return {-rate, rate};
   }
 
   Tap tap(const Sym& whole, const Sym& weight) const {
@@ -62,14 +81,19 @@ struct Axis {
   }
 };
 
+/// The elements of the images under one tap of each dimension, for a result of `sizes`.
+Selection elements_at(const Sym& x, const std::vector<Tap>& chosen, const Shape& sizes) {
+  Layout start{sizes, Shape(sizes.size()), x.layout().offset};
+  std::copy_n(x.layout().strides.begin(), 2, start.strides.begin());
+  const auto indices = mapped(chosen, [&](const Tap& tap) { return tap.index.expand(sizes); });
+  return {x, start, dims_between(2, x.rank()), indices, false};
+}
+
 /// The weighted sum over each choice of a tap for the dimensions after those `chosen`.
 Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::vector<Tap>& chosen,
           const Shape& sizes) {
   if (chosen.size() == taps.size()) {
-    Layout start{sizes, Shape(sizes.size()), x.layout().offset};
-    std::copy_n(x.layout().strides.begin(), 2, start.strides.begin());
-    const auto indices = mapped(chosen, [&](const Tap& tap) { return tap.index.expand(sizes); });
-    Sym value = Selection(x, start, dims_between(2, x.rank()), indices, false).read().widened();
+    Sym value = elements_at(x, chosen, sizes).read().widened();
     for (const Tap& tap : chosen)
       value = tap.is_inside.literal() ? value : where(tap.is_inside, value, 0);
     return value;
@@ -84,29 +108,82 @@ Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::ve
   return sum.value_or(x);
 }
 
+/// The taps of each dimension. Each has its `slopes` too, which only gradients use.
+struct Sampling {
+  std::vector<std::vector<Tap>> taps;
+  std::vector<std::vector<Sym>> slopes;
+  Shape sizes;  ///< Of the result.
+};
+
 /// `rank` is that of the input, or 0 if it may be 4 or 5.
-template <int rank>
-Sym grid_sample(const Sym& x, const Sym& grid, int64_t interpolation, int64_t padding,
-                bool aligns_corners) {
+Sampling sampling_of(int64_t rank, const Sym& x, const Sym& grid, int64_t interpolation,
+                     int64_t padding, bool aligns_corners) {
   const int64_t count = x.rank() - 2;
   require((count == 2 || count == 3) && (rank == 0 || x.rank() == rank) && grid.rank() == x.rank(),
           "the input and the grid must both have 4 dimensions for planes, or 5 for volumes");
-  require(decide_equal({grid.size(0), grid.size(-1)}, {x.size(0), count}) && grid.dtype() == x.dtype(),
-          "the grid must have the input's dtype and batch size, and {} numbers for each point", count);
+  require(
+      decide_equal({grid.size(0), grid.size(-1)}, {x.size(0), count}) && grid.dtype() == x.dtype(),
+      "the grid must have the input's dtype and batch size, and {} numbers for each point", count);
   require(interpolation >= kLinear && interpolation <= (count == 2 ? kCubic : kNearest) &&
               padding >= kZeros && padding <= kReflection,
           "there is no such mode");
 
-  std::vector<std::vector<Tap>> taps;
+  Sampling sampling{.sizes = sizes_between(x, 0, 2)};
+  append(sampling.sizes, sizes_between(grid, 1, count + 1));
   for (int64_t dim = 2; dim < x.rank(); ++dim) {
     require(!decide_equal(x.size(dim), 0), "dimension {} must not be empty", dim);
-    const Sym place = widened_float(slice_at(grid, -1, x.rank() - 1 - dim)).unsqueeze(1);
-    const Axis axis{x.tracer().size(x.size(dim)).to(place.dtype()), padding, aligns_corners};
-    taps.push_back(axis.taps(axis.in_elements(place, count == 2), interpolation));
+    const Sym number = widened_float(slice_at(grid, -1, x.rank() - 1 - dim)).unsqueeze(1);
+    const Axis axis{x.tracer().size(x.size(dim)).to(number.dtype()), padding, aligns_corners};
+    const Sym place = axis.in_elements(number, count == 2);
+    sampling.taps.push_back(axis.taps(place, interpolation));
+    sampling.slopes.push_back(axis.slopes(place, interpolation));
   }
-  Shape sizes = sizes_between(x, 0, 2);
-  append(sizes, sizes_between(grid, 1, count + 1));
+  return sampling;
+}
+
+template <int rank>
+Sym grid_sample(const Sym& x, const Sym& grid, int64_t interpolation, int64_t padding,
+                bool aligns_corners) {
+  const auto [taps, slopes, sizes] =
+      sampling_of(rank, x, grid, interpolation, padding, aligns_corners);
   return blend(x, taps, {}, sizes).copy(x.dtype(), Layout::row_major(sizes));
+}
+
+/// The reverse of `blend`: adds `shares` to the elements of `total` that it would read.
+void scatter(const Sym& total, const Sym& shares, const std::vector<std::vector<Tap>>& taps,
+             const std::vector<Tap>& chosen) {
+  if (chosen.size() == taps.size())
+    return elements_at(total, chosen, shares.sizes()).write(shares, ScalarOp::kAdd);
+  for (const Tap& tap : taps[chosen.size()]) {
+    std::vector<Tap> more = chosen;
+    more.push_back(tap);
+    scatter(total, where(tap.is_inside, shares * tap.weight, 0), taps, more);
+  }
+}
+
+/// Eager gives the grid's gradient whatever the mask says.
+template <int rank>
+Arg grid_sample_backward(const Sym& grad, const Sym& x, const Sym& grid, int64_t interpolation,
+                         int64_t padding, bool aligns_corners, const Dims& mask) {
+  const Sampling sampling = sampling_of(rank, x, grid, interpolation, padding, aligns_corners);
+  const Sym wide = incoming(grad, sampling.sizes);
+  const auto of_input = [&] {
+    const Sym total = wide.like(0).copy(wide.dtype(), Layout::row_major(x.sizes()));
+    scatter(total, wide, sampling.taps, {});
+    return total.to(x.dtype());
+  };
+  const auto of_grid = [&] {
+    std::vector<Sym> parts;
+    for (size_t axis = sampling.taps.size(); axis-- > 0;) {
+      std::vector<std::vector<Tap>> taps = sampling.taps;
+      for (size_t tap = 0; tap < taps[axis].size(); ++tap)
+        taps[axis][tap].weight = sampling.slopes[axis][tap];
+      parts.push_back(summed(wide * blend(x, taps, {}, sampling.sizes), {1}).unsqueeze(-1));
+    }
+    return concatenate(parts, rank - 1).copy(grid.dtype(), Layout::row_major(grid.sizes()));
+  };
+  require(mask.size() == 2, "the output mask needs 2 flags");
+  return masked_gradients({mask[0], 1}, {of_input, of_grid});
 }
 
 Sym affine_grid(const Sym& theta, const Shape& sizes, bool aligns_corners) {
@@ -141,8 +218,15 @@ void add_grid_sampling(Table& table) {
   table.add(for_each_name("grid_sampler", kSampler), grid_sample<0>);
   table.add(for_each_name("grid_sampler_2d", kSampler), grid_sample<4>);
   table.add(for_each_name("grid_sampler_3d", kSampler), grid_sample<5>);
-  table.add("aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
-            affine_grid);
+  constexpr std::string_view kBackward =
+      "aten::grid_sampler_{0}_backward(Tensor grad_output, Tensor input, Tensor grid, "
+      "int interpolation_mode, int padding_mode, bool align_corners, bool[2] output_mask) -> "
+      "(Tensor, Tensor)";
+  table.add(for_each_name("2d", kBackward), grid_sample_backward<4>);
+  table.add(for_each_name("3d", kBackward), grid_sample_backward<5>);
+  table.add(
+      "aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
+      affine_grid);
 }
 
 }  // namespace fuseline::ops

@@ -2,6 +2,7 @@
 
 #include "ops/compose.h"
 #include "ops/families/gradients.h"
+#include "ops/families/selection.h"
 
 namespace fuseline::ops {
 namespace {
@@ -64,6 +65,17 @@ Sym padding(const Sym& grad, const Sym& x, const Shape& widths) {
   return result.to(x.dtype());
 }
 
+/// The source gave its first elements, in order, to the places of the mask.
+Sym masked_scatter(const Sym& grad, const Sym& mask, const Shape& sizes) {
+  const IntExpr count = product(sizes);
+  if (decide_equal(count, 0)) return zeros(grad, sizes);
+  const Sym is_taken = flattened(mask.to(DType::kBool).expand(grad.sizes()));
+  const Sym places = where(is_taken, aten("cumsum", is_taken, 0) - 1, 0);
+  return scattered(where(is_taken, flattened(grad).widened(), 0), 0, places, count)
+      .to(grad.dtype())
+      .reshape(sizes);
+}
+
 }  // namespace
 
 void add_indexing_gradients(Table& table) {
@@ -71,6 +83,10 @@ void add_indexing_gradients(Table& table) {
       "aten::embedding_dense_backward(Tensor grad_output, Tensor indices, SymInt num_weights, "
       "SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
       embedding);
+
+  table.add(
+      "aten::masked_scatter_backward(Tensor grad_output, Tensor mask, SymInt[] sizes) -> Tensor",
+      masked_scatter);
 
   const auto of_view = [](std::string_view name, std::string_view rest) {
     return fmt::format("aten::{}_backward(Tensor grad_output, SymInt[] input_sizes, {}) -> Tensor",

@@ -1,6 +1,7 @@
 // The gradients of norms. Those of layers, groups and batches differ only in what they span.
 
 #include "ops/families/gradients.h"
+#include "ops/families/standardization.h"
 
 namespace fuseline::ops {
 namespace {
@@ -20,13 +21,9 @@ struct Norm {
 
   /// The gradient of the input, whose statistics were taken over `dims`.
   Sym of_input(const Dims& dims) const {
-    const IntExpr count = product(mapped(dims, [&](int64_t dim) { return x.size(dim); }));
-    const auto mean_of = [&](const Sym& values) {
-      return reduce(ScalarOp::kAdd, values, dims) / x.tracer().size(count).to(x.dtype());
-    };
-    return (weighted() - mean_of(weighted()) -
-            standardized() * mean_of(weighted() * standardized())) *
-           inverse_deviation;
+    const Sym scaled = weighted();
+    const Sym along = mean_over(scaled * standardized(), dims);
+    return (scaled - mean_over(scaled, dims) - standardized() * along) * inverse_deviation;
   }
 
   /// With those of the weight and the bias, which are summed over `dims`, and have `sizes`.
