@@ -8,6 +8,8 @@ CPP_FILES = $(shell find examples include src python tests -name '*.cpp' -o -nam
 
 SECONDS := 1200
 SEED := 0
+CROSS_TESTS := attention convolution elementwise fusion kernels operators pooling scatters sorting \
+	special_functions
 FORMATS := pt2 safetensors npy
 
 BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
@@ -72,7 +74,7 @@ fuzz-formats: build sanitizer-packages
 
 cross: build
 	FUSELINE_BUILT_FOR=aarch64-linux-gnu $(PYTHON) -m pytest -q -n auto \
-		$(shell grep -lw 'check\|check_line' tests/python/test_*.py)
+		$(CROSS_TESTS:%=tests/python/test_%.py)
 
 sanitize: sanitizer-packages
 	cmake --preset sanitize --log-level=WARNING

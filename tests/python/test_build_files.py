@@ -153,6 +153,8 @@ def test_no_file_is_written_unless_all_can_be(models, tmp_path):
     assert "model.h: it is a folder" in command(
         "build", models / "sum.ir", "-o", tmp_path, status=1
     )
+    folder = tmp_path / "new" / ("long" * 99)
+    assert "cannot make the folder" in command("build", models / "sum.ir", "-o", folder, status=1)
     assert os.listdir(tmp_path) == ["model.h"]
 
 
