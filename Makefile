@@ -23,7 +23,7 @@ SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench cross fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
+.PHONY: demo test bench architectures cross fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
 
@@ -54,6 +54,10 @@ wheel: packages $(VENV)/ready
 check-install: wheel
 	$(PYTHON) tools/check_install.py dist/*.whl
 	$(PYTHON) tools/check_install.py "git+file://$(CURDIR)"
+
+architectures: build
+	$(PYTHON) -m pip install --quiet --group bench
+	$(PYTHON) tools/check_architectures.py
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)

@@ -140,6 +140,8 @@ class Guess:
             rank = max(len(self._first()) + self._chance(0.15), 1)
             self._dim = self._random.randrange(-rank, rank)
             return self._constant(self._dim)
+        if name == "reduction" or name.endswith("mode"):
+            return self._constant(self._random.randrange(3))
         if name == "groups" and len(self._first()) > 1 and self._chance(0.8):
             return Term(list(self._pick([self._first()[1], *[self._scope.fixed(1)] * 2])))
         if known := self._known(int):

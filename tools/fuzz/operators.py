@@ -13,8 +13,14 @@ from fuseline import _core
 # What PyTorch raises when it does not take an operator's arguments.
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError, MemoryError)
 
-# Only autograd calls these, so their kernels check little, and may crash on random arguments.
-_TRUSTING = re.compile("_backward|_for_cpu")
+# Only autograd, or a function that has checked their arguments, calls these. So their kernels check
+# little, and may crash on random arguments.
+_TRUSTING = re.compile(
+    "_backward|_for_cpu|_batch_norm|native_group_norm|_weight_norm|_fused_rms_norm|_embedding_bag"
+    "|_no_grad_|::__(upsample|interpolate)|_attention_math|_multi_head|_encoder_layer|_with_noise"
+    "|_masked_softmax|_trilinear$|_euclidean_dist|dist_forward|ctc_loss|_pad_circular|mkldnn_"
+    "|::(lstm|gru|rnn_tanh|rnn_relu)$"
+)
 
 # Python cannot call TorchScript's operators whose schemas have type variables.
 _ON_ANY_TYPE = {

@@ -28,6 +28,8 @@ _LIMITS = re.compile(
             "p_in >= 0|Cannot input a tensor of|attn_mask should not be set",
             "self indexing axis dim should be positive|Non-empty .D data tensor expected",
             r"output_size.size\(\) must be|output_size must be|with optional 0 dim batch size",
+            "expected output_padding to be|equals to 2, but got size 1",
+            r"three elements .depth, height, width. in (stride|padding)|strides should be greater",
         ]
     )
 )
@@ -58,6 +60,8 @@ def run_if_specified(operator: Operator, arguments: list[Any]) -> list[Any]:
         raise Unspecified("only some of eager's kernels refuse padding that leaves no output")
     if operator.stem.startswith("upsample_nearest") and _ignores_factors(arguments, results[0]):
         raise Unspecified("only some of eager's kernels follow a factor that the sizes belie")
+    if operator.stem.endswith("_aa") and results[0].size(-1) == 1:
+        raise Unspecified("eager gives each row of a single column the weights of the first")
     if any(differs(*pair).any() for pair in zip(apart, results, strict=False)):
         raise Unspecified("the result depends on the order in which elements are written")
     if operator.stem not in ("fill", "zero") and any(map(_overlaps, _targets(operator, arguments))):
@@ -144,15 +148,18 @@ def _converts_out_of_range(operator: Operator, arguments: list[Any], results: li
 def _is_accident(stem: str, given: dict[str, Any]) -> bool:
     """Single operators that lack a check, or whose kernels disagree among themselves."""
     bias = given["bias"] if "conv" in stem or stem == "linear" else None
-    if bias is not None and bias.dtype != given["input"].dtype:
+    if bias is not None and bias.dtype != next(iter(given.values())).dtype:
         return True
-    if "conv" in stem:
+    if "conv" in stem and stem != "conv_tbc":
         if not given["weight"].isfinite().all():
             return True  # Whether padding is multiplied depends on the kernel that eager picks.
         is_plain = given["input"].is_contiguous() and given["weight"].is_contiguous()
         if given["weight"].dim() == 5 and not is_plain:
             return True  # So do the strides of a volume.
         return given["weight"].numel() == 0 or 0 in given["dilation"]
+    if stem.endswith("_aa"):  # If no size changes, it takes any dtype.
+        image = next(iter(given.values()))
+        return not image.is_floating_point() and image.dtype != torch.uint8
     if stem.startswith("adaptive_"):
         return 0 in given["output_size"] or given["self"].dim() <= len(given["output_size"])
     if stem.startswith("max_pool") and any(given["padding"]):  # A window may lie wholly in that.
@@ -184,7 +191,23 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return bool(given["self"].numel() == 0)
         case "logsumexp":
             return not given["dim"]
-        case "batch_norm" | "group_norm":
+        case "cross_entropy_loss" | "nll_loss" | "nll_loss_nd" | "nll_loss_forward":
+            return bool(given["self"].numel() == 0)  # There may be no class, and no need for one.
+        case "binary_cross_entropy":
+            return bool(given["self"].shape != given["target"].shape)
+        case "max_unpool2d" | "max_unpool3d":
+            return 0 in given["output_size"]
+        case "rnn_tanh_cell" | "rnn_relu_cell" | "gru_cell" | "lstm_cell":
+            rows = given["w_ih"].shape[:1]
+            biases = tensors_in([given["b_ih"], given["b_hh"]])
+            is_odd = given["w_hh"].shape[:1] != rows or not given["input"].is_floating_point()
+            is_odd |= any(x.dim() != 2 for x in tensors_in([given["input"], given["hx"]]))
+            return is_odd or any(bias.shape != rows for bias in biases)
+        case "pixel_shuffle" | "pixel_unshuffle":  # A shortcut returns `self` as it is.
+            return bool(given["self"].numel() == 0)
+        case "batch_norm" | "instance_norm" if given["eps"] == 0:  # It takes 0 / 0 for 0.
+            return True
+        case "batch_norm" | "group_norm" | "instance_norm":
             return any(tensor.dim() != 1 for tensor in list(tensors_in([*given.values()]))[1:])
         case "native_layer_norm":
             return 0 in given["normalized_shape"]

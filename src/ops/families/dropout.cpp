@@ -62,8 +62,7 @@ void add_dropout_form(Table& table, const std::string& name) {
 /// A leaky ReLU whose slopes are drawn, and written to `noise`. In evaluation they are their mean.
 Sym random_relu(const Sym& x, const std::optional<Sym>& noise, double low, double high,
                 bool trains) {
-  require(std::isfinite(low) && std::isfinite(high) && low <= high,
-          "the bounds must be finite, and the lower one at most the upper");
+  require(low <= high, "the lower bound is above the upper one");
   if (!trains) return aten("leaky_relu", x, (low + high) / 2).contiguous();
   const Sym wide = widened_float(x);
   const Sym slope = where(wide <= 0, aten("rand_like", wide) * (high - low) + low, 1);

@@ -102,7 +102,9 @@ Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::ve
   for (const Tap& tap : taps[chosen.size()]) {
     std::vector<Tap> more = chosen;
     more.push_back(tap);
-    const Sym term = scaled(blend(x, taps, more, sizes), tap.weight);
+    // At a place that is not finite, eager gives a plane NaN and a volume 0.
+    const Sym weight = taps.size() == 3 ? where(tap.is_inside, tap.weight, 0) : tap.weight;
+    const Sym term = scaled(blend(x, taps, more, sizes), weight);
     sum = sum ? *sum + term : term;
   }
   return sum.value_or(x);

@@ -98,11 +98,6 @@ Sym poisson(const Sym& rate, const Sym& given, bool is_logarithm, bool is_full, 
   return reduced_losses(losses, reduction);
 }
 
-void require_one_rank(const Sym& a, const Sym& b, const Sym& c) {
-  require(a.rank() == b.rank() && b.rank() == c.rank(),
-          "the tensors must have the same number of dimensions");
-}
-
 /// `losses` where the target stands in `relation` to `label`, and elsewhere 0.
 Eager for_targets(const Sym& target, std::string_view relation, int label, const Sym& losses) {
   const Sym zeros = losses.like(0).copy(losses.dtype(), Layout::row_major(losses.sizes()));
@@ -111,13 +106,12 @@ Eager for_targets(const Sym& target, std::string_view relation, int label, const
 
 Sym margin_ranking(const Sym& first, const Sym& second, const Sym& target, const Arg& margin,
                    int64_t reduction) {
-  require_one_rank(first, second, target);
   return reduced_losses((-Eager{target} * (Eager{first} - second) + margin).then("clamp_min", 0),
                         reduction);
 }
 
 Sym hinge_embedding(const Sym& x, const Sym& target, const Arg& margin, int64_t reduction) {
-  const Eager shortfall = (margin - Eager{x}).then("clamp_min", 0);
+  const Eager shortfall = (Eager{x}.then("full_like", margin) - x).then("clamp_min", 0);
   return reduced_losses(for_targets(target, "ne", 1, shortfall) + for_targets(target, "ne", -1, x),
                         reduction);
 }
@@ -138,13 +132,15 @@ Sym cosine_embedding(const Sym& first, const Sym& second, const Sym& target, con
 
 Sym triplet_margin(const Sym& anchor, const Sym& positive, const Sym& negative, const Arg& margin,
                    const Arg& order, const Arg& eps, bool swaps, int64_t reduction) {
-  require_one_rank(anchor, positive, negative);
+  require(anchor.rank() == positive.rank() && anchor.rank() == negative.rank(),
+          "the tensors must have the same number of dimensions");
   const auto distance = [&](const Sym& a, const Sym& b) {
     return Eager{a}.then("pairwise_distance", b, order, eps);
   };
   Eager far = distance(anchor, negative);
   if (swaps) far = far.then("minimum", distance(positive, negative));
-  return reduced_losses((margin + distance(anchor, positive) - far).then("clamp_min", 0), reduction);
+  return reduced_losses((margin + distance(anchor, positive) - far).then("clamp_min", 0),
+                        reduction);
 }
 
 }  // namespace
