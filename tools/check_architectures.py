@@ -137,10 +137,17 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     "bloom": transformer("BloomForCausalLM", text, vocab_size=TOKENS),
     "llama": transformer("LlamaForCausalLM", text, **DECODER),
     "gemma3": transformer("Gemma3ForCausalLM", text, sliding_window=8, **DECODER),
-    "mixtral": transformer("MixtralForCausalLM", text, experts_implementation="batched_mm", **DECODER),
+    "mixtral": transformer(
+        "MixtralForCausalLM", text, experts_implementation="batched_mm", **DECODER
+    ),
     "mamba": transformer("MambaForCausalLM", text, **LANGUAGE),
     "t5": transformer(
-        "T5ForConditionalGeneration", translation, d_model=64, d_ff=96, num_layers=2, vocab_size=TOKENS
+        "T5ForConditionalGeneration",
+        translation,
+        d_model=64,
+        d_ff=96,
+        num_layers=2,
+        vocab_size=TOKENS,
     ),
     "bart": transformer("BartForConditionalGeneration", translation, **BOTH_HALVES),
     "whisper": transformer(
@@ -153,13 +160,16 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     "wavlm": transformer("WavLMModel", waves, **SPEECH),
     "conformer": transformer("Wav2Vec2ConformerModel", waves, **SPEECH),
     "moonshine": transformer(
-        "MoonshineForConditionalGeneration", lambda: waves() | answer(), hidden_size=64, vocab_size=TOKENS
+        "MoonshineForConditionalGeneration",
+        lambda: waves() | answer(),
+        hidden_size=64,
+        vocab_size=TOKENS,
     ),
     "hifigan": transformer(
         "SpeechT5HifiGan",
         lambda: {"spectrogram": torch.randn(2, 12, 80)},
         upsample_initial_channel=64,
- initializer_range=0.1,
+        initializer_range=0.1,
     ),
 }
 
@@ -189,7 +199,9 @@ def largest_error(case: Case) -> float:
     ours, theirs = ([tensors_in(run(**inputs)) for inputs in calls] for run in (program, model))
     torch.testing.assert_close(ours, theirs, atol=math.inf, rtol=0)  # Sizes, dtypes and NaN.
     errors = []
-    for our_pair, their_pair in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
+    for our_pair, their_pair in zip(
+        zip(*ours, strict=True), zip(*theirs, strict=True), strict=True
+    ):
         got, want = torch.stack(our_pair).double(), torch.stack(their_pair).double()
         movement = (want[0] - want[1]).abs().max().clamp(min=torch.finfo().tiny)
         errors.append((got - want).abs().max() / movement)
