@@ -12,6 +12,10 @@ using enum ScalarOp;
 constexpr int kBusyAccumulators = 8;
 constexpr int64_t kStepsAhead = 12;
 
+/// A transposed left matrix, as in a weight's gradient, meets a new page every few steps.
+constexpr int64_t kFarStride = 128;
+constexpr int64_t kLeftStepsAhead = 16;
+
 /// Bringing a panel into the cache costs about as much as this many rows' work on it; and packing
 /// one.
 constexpr int64_t kRowsPerPanel = 4;
@@ -84,6 +88,8 @@ class TileEmitter {
     // that.
     if (block_.prefetches && count_ == tile_.rows) prefetch(start + k);
     if (block_.right.stride != tile_.width()) look_ahead(start + k);
+    if (const Strip& last = rows.back(); estimate(last.stride) >= kFarStride)
+      builder_.prefetch(last.memory, last.start + (k + kLeftStepsAhead) * last.stride);
     std::vector<Register> line;
     for (int vector = 0; vector < tile_.vectors; ++vector) {
       const Lanes lanes = lanes_of(vector);
