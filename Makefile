@@ -42,6 +42,7 @@ bench: build
 	$(PYTHON) bench/graph_passes.py
 	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
+	$(PYTHON) bench/training.py
 	$(PYTHON) bench/peak_memory.py minilm resnet18
 
 wheel: packages $(VENV)/ready

@@ -57,10 +57,10 @@ def is_plain_inference(nodes: list[fx.Node], inputs: Sequence[Any]) -> bool:
 def _views_of_inputs(module: fx.GraphModule) -> dict[int, bool]:
     """For each result that views an input, by its place, whether it is detached from that."""
     sources = [node for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
-    inputs = [node.meta.get("example_value") for node in sources]
+    inputs: list[Any] = [node.meta.get("example_value") for node in sources]
     base_of = {memory_of(x): x for x in inputs if memory_of(x) is not None}
     results: Any = module.graph.output_node().args[0]
-    examples = [getattr(result, "meta", {}).get("example_value") for result in results]
+    examples: list[Any] = [getattr(result, "meta", {}).get("example_value") for result in results]
     return {
         place: base_of[memory_of(example)].requires_grad and not example.requires_grad
         for place, example in enumerate(examples)

@@ -42,6 +42,15 @@ def _with_sizes_of(places: list[int], arguments: list[Any]) -> torch.Tensor:
     return torch.empty_strided([arguments[place] for place in places], [0] * len(places))
 
 
+def _restore_addition(node: fx.Node) -> None:
+    """Dynamo writes `addcmul_` and its kin with an operator of Inductor's."""
+    term, factor, total = node.args
+    if isinstance(factor, fx.Node) and isinstance(factor.meta["val"], torch.Tensor):
+        node.target, node.args = _aten.addcmul.default, (total, term, factor)
+    else:
+        node.target, node.args, node.kwargs = _aten.add.Tensor, (total, term), {"alpha": factor}
+
+
 class _Opaque:
     """A higher-order operator as a plain function, which runs in PyTorch like any other."""
 
@@ -67,6 +76,8 @@ class Traced:
             is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
             if is_higher and node.target not in CONTROL_FLOW and not strict:
                 node.target = _Opaque(node.target)
+            elif str(node.target) == "prims.fma.default":
+                _restore_addition(node)
         self._lift_literals()
         self._lift_floats()
         self._read_sizes_from_tensors()

@@ -118,7 +118,7 @@ def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
 
 def test_an_optimisers_step(dynamo):
     def train(module, wrap):
-        optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+        optimizer = torch.optim.Adam(module.parameters(), 0.1)
         step = wrap(lambda: optimizer.step())
         for _ in range(3):
             optimizer.zero_grad()

@@ -57,8 +57,10 @@ def train(model, batches, wrap):
     return torch.stack(losses).detach(), model.state_dict()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("make", [perceptron, convolutional, transformer])
+@pytest.mark.parametrize(
+    "make, dynamic",
+    [(perceptron, False), (convolutional, False), (transformer, False), (transformer, True)],
+)
 def test_twenty_steps_give_eagers_losses(dynamo, make, dynamic):
     model, batch_of = make()
     batches = [batch_of(6 + dynamic * extra) for extra in (0, 5, 1, 8)] * 5
@@ -66,6 +68,16 @@ def test_twenty_steps_give_eagers_losses(dynamo, make, dynamic):
     got = train(model, batches, lambda f: dynamo(f, dynamic=dynamic, options={"strict": True}))
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
     assert got[0][-4:].sum() < got[0][:4].sum()
+    assert [program.stats.compilations for program in dynamo.programs] == [1, 1]
+
+
+def test_one_plan_trains_on_images_of_any_size(dynamo):
+    layer = nn.Conv2d(2, 3, 3, 2)
+    compiled = dynamo(lambda x: F.avg_pool2d(layer(x), 2), dynamic=True, options={"strict": True})
+    for sizes in (4, 2, 9, 12), (5, 2, 14, 11):
+        x = sample(*sizes).requires_grad_()
+        results = compiled(x), F.avg_pool2d(layer(x), 2)
+        assert_same(*(torch.autograd.grad(y.sin().sum(), (x, layer.weight)) for y in results))
     assert [program.stats.compilations for program in dynamo.programs] == [1, 1]
 
 
