@@ -55,7 +55,7 @@ file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(fuseline_cli ${cli_sources})
 set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH_USE_LINK_PATH ON)
 target_compile_definitions(fuseline_cli PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(fuseline_cli PRIVATE fuseline CLI11::CLI11)
+target_link_libraries(fuseline_cli PRIVATE fuseline CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 if(NOT FUSELINE_STATIC_LLVM AND NOT SKBUILD)
   include(cmake/Install.cmake)

@@ -20,6 +20,7 @@
 #include "ir/parser.h"
 #include "minify/checks.h"
 #include "minify/minify.h"
+#include "passes/complexity.h"
 #include "passes/pass_manager.h"
 #include "passes/passes.h"
 #include "passes/pipeline.h"

@@ -19,6 +19,7 @@ struct GraphHandle {
 
 void bind_build(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_interrupts();
 void bind_minify(nb::module_& module);
 void bind_passes(nb::module_& module);
 void bind_pickling();

@@ -13,8 +13,7 @@ namespace fuseline::python {
 
 void bind_build(nb::module_& module) {
   using Bounds = std::map<std::string, int64_t>;
-  module.def("source_of",
-             [](const Program& program) { return GraphHandle::of(program.source().clone()); });
+  module.def("source_of", [](const Program& program) { return GraphHandle::of(program.source()); });
   module.def("build", [](const GraphHandle& handle, const std::filesystem::path& folder,
                          const std::string& name, const Bounds& min, const Bounds& max,
                          const nb::dict& examples, const std::string& target,

@@ -2,6 +2,7 @@
 
 // What decides whether a capture of Python code serves a call.
 
+#include <array>
 #include <bit>
 #include <vector>
 
@@ -11,6 +12,17 @@
 #include "support/hash.h"
 
 namespace fuseline::python {
+
+/// PyTorch's default dtype, and whether it is autocasting. Each is a singleton.
+using Modes = std::array<intptr_t, 2>;
+inline Modes present_modes() {
+  static const nb::handle core = nb::module_::import_("torch._C").release();
+  static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
+  static const nb::handle is_autocasting =
+      nb::object(core.attr("_is_any_autocast_enabled")).release();
+  return {reinterpret_cast<intptr_t>(default_dtype().ptr()),
+          reinterpret_cast<intptr_t>(is_autocasting().ptr())};
+}
 
 /// Everything about a call that a capture may have baked in.
 struct Key {
@@ -100,12 +112,8 @@ class Flattener {
 
   /// PyTorch's settings that change what an operator computes.
   void add_modes() {
-    static const nb::handle core = nb::module_::import_("torch._C").release();
-    static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
-    static const nb::handle is_autocasting =
-        nb::object(core.attr("_is_any_autocast_enabled")).release();
-    for (const nb::handle getter : {default_dtype, is_autocasting}) {
-      key.add(reinterpret_cast<intptr_t>(getter().ptr()));  // Each is a singleton.
+    for (const intptr_t mode : present_modes()) {
+      key.add(mode);
     }
   }
 

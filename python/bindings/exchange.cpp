@@ -34,6 +34,7 @@ class LazyClass {
 
 constinit LazyClass torch_tensor("torch", "Tensor");
 constinit LazyClass torch_device("torch", "device");
+constinit LazyClass torch_dtype("torch", "dtype");
 constinit LazyClass numpy_array("numpy", "ndarray");
 constinit LazyClass numpy_scalar("numpy", "generic");
 
@@ -203,9 +204,16 @@ Datum Exchange::import(nb::handle object, int depth) {
     return PyList_Check(object.ptr()) ? Datum(List{std::move(items)})
                                       : Datum(Tuple{std::move(items)});
   }
+  if (PyDict_Check(object.ptr()))
+    return Dict{import(nb::list(object.attr("items")()), depth).as<List>().items};
   if (nb::isinstance<Weight>(object)) return nb::cast<const Weight&>(object).tensor;
   if (numpy_scalar.has_instance(object)) return import(object.attr("item")(), depth + 1);
   if (torch_device.has_instance(object)) return Device{nb::str(object).c_str()};
+  for (const DTypeInfo& entry : kDTypes) {
+    if (torch_dtype.has_instance(object) &&
+        nb::str(object).c_str() == fmt::format("torch.{}", name_of(entry.dtype)))
+      return entry.aten_code;
+  }
   fail("a graph cannot take a value of type {}", nb::inst_name(object).c_str());
 }
 
@@ -300,6 +308,7 @@ nb::object Exchange::export_value(const Datum& output) {
   if (output.is<None>()) return nb::none();
   nb::list items;
   for (const Datum& item : *output.items()) items.append(export_value(item));
+  if (output.is<Dict>()) return nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(items);
   return output.is<List>() ? nb::object(items) : nb::tuple(items);
 }
 

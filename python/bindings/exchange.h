@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "executor/program.h"
 
 namespace fuseline::python {
 
@@ -64,6 +65,9 @@ class Exchange {
 };
 
 void bind_fallback(nb::module_& module);
+
+/// Null for None.
+std::shared_ptr<Fallback> as_fallback(nb::object object);
 
 /// The module `name`, if the process has imported it.
 nb::handle imported_module(const char* name);

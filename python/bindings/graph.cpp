@@ -101,6 +101,17 @@ NodeHandle insert(const GraphHandle& self, std::string_view kind,
   return node;
 }
 
+/// For each operator that makes tensors; `code` is ATen's number.
+void set_default_dtype(const GraphHandle& self, int64_t code) {
+  for (Node* node : self.graph->body().all_nodes()) {
+    std::erase_if(node->attributes,
+                  [](const Attribute& attribute) { return attribute.name == "default_dtype"; });
+    if (code != info(DType::kFloat32).aten_code && node->kind.starts_with("aten::") &&
+        any_of(node->outputs(), [](const Value* output) { return output->type.holds_tensor(); }))
+      node->attributes.push_back({"default_dtype", Datum(code)});
+  }
+}
+
 void bind_parts(nb::module_& module) {
   nb::class_<Type>(module, "Type", "The type of a value.")
       .def_prop_ro("holds_tensor", &Type::holds_tensor)
@@ -172,6 +183,10 @@ void bind_parts(nb::module_& module) {
            [](const NodeHandle& self, std::string name, nb::handle value) {
              self->attributes.push_back({std::move(name), owned(value)});
            })
+      .def("_add_block",
+           [](const NodeHandle& self) {
+             return BlockHandle{self.graph, self.graph->add_block(self.part)};
+           })
       .def("_add_size",
            [](const NodeHandle& self, std::string name, std::string_view text) {
              Scanner scanner(text, "a size");
@@ -185,7 +200,17 @@ void bind_parts(nb::module_& module) {
       .def_prop_ro("outputs",
                    [](const BlockHandle& self) { return handles(self.graph, self->outputs()); })
       .def_prop_ro("nodes",
-                   [](const BlockHandle& self) { return handles(self.graph, self->nodes()); });
+                   [](const BlockHandle& self) { return handles(self.graph, self->nodes()); })
+      .def_prop_ro("_end",
+                   [](const BlockHandle& self) { return NodeHandle{self.graph, self->tail()}; })
+      .def("_add_input",
+           [](const BlockHandle& self, std::string_view type) {
+             return ValueHandle{self.graph,
+                                self.graph->add_result(self->head(), type_from_text(type))};
+           })
+      .def("_add_output", [](const BlockHandle& self, const ValueHandle& value) {
+        self->add_output(value.in(self.graph));
+      });
 }
 
 }  // namespace
@@ -212,6 +237,7 @@ void bind_graph(nb::module_& module) {
                  PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
            })
       .def("__repr__", [](nb::handle self) { return nb::str(self); })
+      .def("_set_default_dtype", set_default_dtype)
       .def(
           "lint", [](const GraphHandle& self) { self.graph->lint(); },
           "Raises InvalidProgram unless the graph is well formed.")

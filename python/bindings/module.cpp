@@ -8,6 +8,7 @@
 #include "fuseline/fuseline.h"
 #include "ops/operator.h"
 #include "ops/state.h"
+#include "passes/complexity.h"
 #include "tensor/buffer_pool.h"
 
 namespace fuseline::python {
@@ -69,6 +70,7 @@ nb::dict describe_operators() {
   for (const Operator* op : all_operators()) {
     nb::set traits;
     if (op->has(kElementwise)) traits.add("elementwise");
+    if (op->has(kReadsData)) traits.add("reads_data");
     if (op->has(kRandom)) traits.add("random");
     if (op->has(kResizes)) traits.add("resizes");
     table[op->schema.text.c_str()] = traits;
@@ -87,6 +89,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   bind_errors(module);
   bind_graph(module);
+  bind_interrupts();
   bind_minify(module);
   bind_passes(module);
   bind_pickling();
@@ -105,6 +108,10 @@ NB_MODULE(_core, module) {
     return nb::make_tuple(GraphHandle::of(std::move(model.graph)), model.calling);
   });
   module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
+  module.def("count_complexity", [](const GraphHandle& handle) {
+    const Complexity counts = complexity(*handle.graph);
+    return nb::make_tuple(counts.ifs_loops, counts.non_tensor_ops);
+  });
   module.def("schemas", describe_operators);
   module.def("fence_buffers", BufferPool::fence_new_blocks);
 }

@@ -77,13 +77,17 @@ class Dispatcher {
     const OnPyTorchThreads threads(shares_threads);
     Exchange exchange;
     const bool has_keywords = kwargs && PyDict_Size(kwargs.ptr()) > 0;
-    if (only_ && calling.is_valid()) {
-      args = nb::cast<nb::tuple>(calling.attr("flatten")(args, has_keywords ? kwargs : nb::none()));
-      return finish(self, only_, calling, exchange.import_all(args), exchange, runs);
-    }
     if (only_) {
-      if (has_keywords) args = nb::cast<nb::tuple>(self.attr("_order")(args, kwargs));
-      return finish(self, only_, nb::none(), exchange.import_all(args), exchange, runs);
+      if (follows_modes) follow_modes(self);
+      const std::shared_ptr<Program> program = only_;
+      const nb::object keywords = has_keywords ? nb::borrow(kwargs) : nb::none();
+      if (calling.is_valid()) {
+        args = nb::cast<nb::tuple>(calling.attr("flatten")(args, keywords));
+      } else if (has_keywords || args.size() != arity) {
+        args = nb::cast<nb::tuple>(self.attr("_order")(args, keywords));
+      }
+      return finish(self, program, calling.is_valid() ? calling : nb::none(),
+                    exchange.import_all(args), exchange, runs);
     }
 
     Flattener flat(self, exchange);
@@ -116,11 +120,22 @@ class Dispatcher {
     return mapped(captures_, [](const auto& capture) { return capture.second->entry; });
   }
 
+  void replace_only(std::shared_ptr<Program> program) { last = only_ = std::move(program); }
+
   std::shared_ptr<Program> last;
+  size_t arity = 0;            ///< Of the only program.
+  bool follows_modes = false;  ///< It is a script, which obeys PyTorch's default dtype.
   nb::object calling;  ///< A `fuseline._calling.Calling`, if the only program's calls are nested.
   bool shares_threads = false;  ///< With PyTorch.
 
  private:
+  void follow_modes(nb::handle self) {
+    if (const Modes now = present_modes(); now != modes_) {
+      self.attr("_follow_modes")();
+      modes_ = now;
+    }
+  }
+
   std::shared_ptr<Capture> find(const Key& key, const auto& admits) const {
     for (size_t index = 0; index < captures_.size(); ++index) {  // NOLINT(modernize-loop-convert)
       if (captures_[index].first != key.hash) continue;
@@ -186,6 +201,7 @@ class Dispatcher {
   std::shared_ptr<Program> only_;
   std::vector<std::pair<size_t, std::shared_ptr<Capture>>> captures_;  ///< By their keys' hashes.
   int64_t clock_ = 0;
+  Modes modes_{};
 };
 
 /// A draw from PyTorch's generator, so that `torch.manual_seed` governs Fuseline's numbers too.
@@ -228,10 +244,12 @@ void bind_program(nb::module_& module) {
       .def(
           "__init__",
           [](Program* self, const GraphHandle& handle, std::optional<int> threads,
-             bool shares_state,
-             bool exact) { new (self) Program(*handle.graph, {threads, shares_state, exact}); },
+             bool shares_state, bool exact, nb::object fallback) {
+            new (self) Program(*handle.graph,
+                               {threads, shares_state, exact, as_fallback(std::move(fallback))});
+          },
           nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false,
-          nb::arg("exact") = false)
+          nb::arg("exact") = false, nb::arg("fallback") = nb::none())
       .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();
@@ -244,6 +262,9 @@ void bind_program(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
       .def_rw("_last", &Dispatcher::last, nb::arg().none())
+      .def_rw("_arity", &Dispatcher::arity)
+      .def_rw("_follows_modes", &Dispatcher::follows_modes)
+      .def("_replace_only", &Dispatcher::replace_only)
       .def_rw("_calling", &Dispatcher::calling)
       .def_rw("_shares_threads", &Dispatcher::shares_threads)
       .def_prop_ro("_entries", &Dispatcher::entries)

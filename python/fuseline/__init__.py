@@ -35,11 +35,12 @@ from fuseline._manager import (
 )
 from fuseline._minify import Minified, minify
 from fuseline._profile import Report
-from fuseline._program import Program, Stats, capture, compile
+from fuseline._program import Complexity, Program, Stats, capture, compile, complexity
 
 __all__ = [
     "Block",
     "Built",
+    "Complexity",
     "Error",
     "ExecutionError",
     "FileCheck",
@@ -65,6 +66,7 @@ __all__ = [
     "__version__",
     "capture",
     "compile",
+    "complexity",
     "interpret",
     "load",
     "minify",

@@ -1,7 +1,7 @@
 """Captures Python code with `torch.export`, as a function of tensors and symbolic ints."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,17 @@ def key_of(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
+def _names_of(calls: Iterable[fx.Node]) -> set[str]:
+    """The operators on tensors that are not native, within branches and loops too."""
+    names = set()
+    for node in calls:
+        for block in node.meta.get("blocks", []):
+            names |= _names_of(x for x in block.nodes if not x.meta.get("native", True))
+        if isinstance(node.target, torch._ops.OpOverload) and makes_tensors(node):
+            names.add(node.target._schema.name)
+    return names
+
+
 class Capture:
     """A call of Python code as a flat FX graph, with what is needed to make the same call again."""
 
@@ -72,11 +83,7 @@ class Capture:
 
         foreign = [node for node in self.calls if not node.meta["native"]]
         self.is_native = not foreign
-        self.fallbacks = {
-            node.target._schema.name
-            for node in foreign
-            if isinstance(node.target, torch._ops.OpOverload) and makes_tensors(node)
-        }
+        self.fallbacks = _names_of(foreign)
 
     def graph(self) -> Graph:
         importer = Importer()
@@ -110,11 +117,6 @@ class Source:
     """A module or function, with the copy of its weights that all its captures share."""
 
     def __init__(self, source: object, dynamic_shapes: object, threads: int | None) -> None:
-        if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            raise Unsupported(
-                "TorchScript objects are not supported; compile the Python source, or the text "
-                "of a function's graph with fuseline.parse(str(function.inlined_graph))"
-            )
         exported = source if isinstance(source, torch.export.ExportedProgram) else None
         if exported is not None:
             source = exported.module()

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fuseline._core import Unsupported
 from fuseline._effects import written_parameters
 from fuseline._importer import (
+    CONTROL_FLOW,
     in_schema_order,
     is_native,
     known_overloads,
@@ -116,6 +117,13 @@ def _inline(
             values[node] = _inline(graph, args[1], args[2:])
         elif target is _higher.wrap_with_autocast and not args[2]:
             values[node] = _inline(graph, args[4], args[5:])
+        elif target in CONTROL_FLOW:
+            made = values[node] = graph.node_copy(node, values.__getitem__)
+            blocks = made.meta["blocks"] = [
+                flatten(x) for x in args if isinstance(x, fx.GraphModule)
+            ]
+            calls = [x for block in blocks for x in block.nodes if x.op == "call_function"]
+            made.meta["native"] = node.meta["native"] = all(call.meta["native"] for call in calls)
         elif isinstance(target, torch._ops.HigherOrderOperator):
             raise Unsupported(f"{target.name()} is not supported\n  at {source_mark(node)}")
         else:
@@ -138,7 +146,8 @@ def flatten(module: fx.GraphModule) -> fx.Graph:
     mode = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
     if mode is not None and mode.shape_env is not None:
         mode.shape_env.frozen = False
-    graph.output(tuple(_inline(graph, module, inputs)))
+    results = _inline(graph, module, inputs)
+    graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
     return graph
 
 
@@ -151,6 +160,9 @@ def written_inputs(graph: fx.Graph) -> set[fx.Node]:
             continue
         if not isinstance(node.target, torch._ops.OpOverload):
             roots[node] = set().union(*(roots[given] for given in node.all_input_nodes))
+            written |= (
+                roots[node] if any(map(written_inputs, node.meta.get("blocks", []))) else set()
+            )
             continue
         roots[node] = set()
         parameters = node.target._schema.arguments

@@ -1,10 +1,11 @@
 """Turns the nodes of a flat FX graph of ATen operators into a `Graph`."""
 
+import contextlib
 import functools
 import operator
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.utils._pytree as pytree
 from torch import fx
 
 from fuseline._call import TORCH_FOLDER
-from fuseline._core import Graph, Node, Unsupported, Value, Weight, is_supported, schemas
+from fuseline._core import Block, Graph, Node, Unsupported, Value, Weight, is_supported, schemas
 from fuseline._effects import effects_of
 from fuseline._numbers import depends_on_data, import_number, is_number_call, present_value
 
@@ -37,6 +38,7 @@ ATEN_CODES: dict[object, int] = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
+CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 _NUMBERS = {
     "bool": (bool, torch.SymBool),
     "int": (int, torch.SymInt),
@@ -101,6 +103,7 @@ class Importer:
         self.graph = Graph()
         self.values: dict[fx.Node, Any] = {}
         self._constants: dict[tuple[type, str], Value] = {}
+        self._end: Node | None = None  # Within a block, new nodes go before it.
 
     def add_input(self, node: fx.Node, name: str, type: str) -> None:
         self.values[node] = self.graph.add_input(name, type)
@@ -129,14 +132,17 @@ class Importer:
             items = [self._value(item) for item in argument]
             kinds = {"Tensor" if item.type.holds_tensor else str(item.type) for item in items}
             element = min(kinds - {"NoneType"}, default="int") + "?" * ("NoneType" in kinds)
-            return self.graph.insert("prim::ListConstruct", items, [element + "[]"]).outputs[0]
+            made = self.graph.insert(
+                "prim::ListConstruct", items, [element + "[]"], before=self._end
+            )
+            return made.outputs[0]
         if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
             argument = ATEN_CODES.get(argument, argument)
         if not isinstance(argument, int | float | str | torch.device | None):
             raise Unsupported(f"the argument {argument!r} is not supported")
         key = type(argument), argument.hex() if isinstance(argument, float) else repr(argument)
         if key not in self._constants:
-            self._constants[key] = self.graph.constant(argument)
+            self._constants[key] = self.graph.constant(argument, before=self._end)
         return self._constants[key]
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -144,6 +150,10 @@ class Importer:
         example = node.meta.get("val")
         if target is operator.getitem:
             return args[0][args[1]]
+        if target is torch.ops.higher_order.cond:
+            return self._branch(node, args[0], args[3])
+        if target is torch.ops.higher_order.while_loop:
+            return self._loop(node, args[2], args[3])
         if is_number_call(node):
             result = import_number(
                 lambda kind, *operands: self._insert(node, kind, operands, [None]).outputs[0],
@@ -173,9 +183,44 @@ class Importer:
         ]
         return results[0] if count == 1 else results
 
+    def _inline(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        self.add_calls(node for node in graph.nodes if node.op == "call_function")
+        return list(fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__))
+
+    def _truth(self, node: fx.Node, condition: Any) -> Value:
+        return self._insert(node, "aten::Bool", [condition], [True]).outputs[0]
+
+    @contextlib.contextmanager
+    def _within(self, block: Block) -> Iterator[None]:
+        outer = self._end, self._constants.copy()
+        self._end = block._end
+        yield
+        self._end, self._constants = outer
+
+    def _branch(self, node: fx.Node, condition: Any, operands: Sequence[Any]) -> list[Value]:
+        made = self._insert(node, "prim::If", [self._truth(node, condition)], node.meta["val"])
+        for graph in node.meta["blocks"]:
+            with self._within(block := made._add_block()):
+                for result in self._inline(graph, operands):
+                    block._add_output(self._value(result))
+        return made.outputs
+
+    def _loop(self, node: fx.Node, carried: Sequence[Any], others: Sequence[Any]) -> list[Value]:
+        test, body = node.meta["blocks"]
+        condition = self._truth(node, self._inline(test, [*carried, *others])[0])
+        made = self._insert(node, "prim::Loop", [2**63 - 1, condition, *carried], node.meta["val"])
+        with self._within(block := made._add_block()):
+            types = ["int", *map(type_text, node.meta["val"])]
+            results = self._inline(body, [*[block._add_input(each) for each in types][1:], *others])
+            condition = self._truth(node, self._inline(test, [*results, *others])[0])
+            for result in [condition, *results]:
+                block._add_output(self._value(result))
+        return made.outputs
+
     def _insert(self, node: fx.Node, kind: str, arguments: Any, examples: Any) -> Node:
         inputs = [self._value(argument) for argument in arguments]
-        made = self.graph.insert(kind, inputs, [type_text(example) for example in examples])
+        made = self.graph.insert(kind, inputs, [*map(type_text, examples)], before=self._end)
         made.source, made.scope = source_mark(node), module_path(node)
         for output in made.outputs:
             output.name = node.name
@@ -185,7 +230,7 @@ class Importer:
 
 
 def needs_storage_offset(node: fx.Node) -> bool:
-    """For Fuseline an input's storage starts at its first element, which `as_strided` would show."""
+    """For Fuseline an input's storage starts at its first element, as `as_strided` would show."""
     target: Any = node.target
     if not any(parameter.name == "storage_offset" for parameter in target._schema.arguments[-1:]):
         return False
@@ -200,12 +245,12 @@ def is_native(node: fx.Node) -> bool:
         return bool(node.all_input_nodes[0].meta["native"])
     examples = [given.meta.get("val") for given in node.all_input_nodes]
     if is_number_call(node) or target is torch.ops.aten._assert_scalar.default:
-        return not depends_on_data(examples)
+        return True
     if not isinstance(target, torch._ops.OpOverload) or target.name() not in known_overloads():
         return False
     leaves = pytree.tree_leaves([examples, node.meta.get("val")])
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    if node.meta.get("unbacked_bindings") or not all(map(is_plain, tensors)):
+    if not all(map(is_plain, tensors)):
         return False
     if needs_storage_offset(node):
         return False

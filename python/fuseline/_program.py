@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 import weakref
+import zipfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,7 +21,9 @@ from fuseline._core import (
     Graph,
     InvalidProgram,
     Profile,
+    Unsupported,
     Weight,
+    count_complexity,
     load_model,
     source_of,
 )
@@ -30,6 +33,9 @@ if TYPE_CHECKING:
     from fuseline._capture import Source
     from fuseline._entries import Entry
     from fuseline._regions import Regions
+    from fuseline._script_call import ScriptCalling
+
+    _Calling = Calling | ScriptCalling
 
 # `torch.export` changes state of the whole process while it runs.
 _exporting = threading.RLock()
@@ -48,6 +54,50 @@ class Stats(NamedTuple):
     compilations: int
     compile_seconds: float
     arena_bytes: int
+
+
+class Complexity(NamedTuple):
+    """What a graph has besides tensor work."""
+
+    ifs_loops: int
+    non_tensor_ops: int
+
+
+def complexity(graph: Graph) -> Complexity:
+    """Counts branches and loops, and operators with no tensor in their results, in all blocks.
+
+    Constants and reads of attributes are not counted.
+    """
+    return Complexity(*count_complexity(graph))
+
+
+def _is_script(calling: object) -> bool:
+    return calling is not None and not isinstance(calling, Calling)
+
+
+def _as_script(source: object) -> Any:
+    """The function or method of TorchScript that `source` is or holds; else None."""
+    if isinstance(source, str | os.PathLike):
+        try:
+            with zipfile.ZipFile(source) as archive:
+                if not any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                    return None
+        except Exception:  # The core says what is wrong with it.
+            return None
+        from torch import jit
+
+        try:
+            source = jit.load(source, map_location="cpu")
+        except RuntimeError as failure:
+            raise InvalidProgram(f"torch.jit.load cannot read {source}: {failure}") from failure
+    torch: Any = sys.modules.get("torch")
+    if not torch or not isinstance(
+        source, (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
+    ):
+        return None
+    from fuseline._script import function_of
+
+    return function_of(source)
 
 
 def _as_source(source: object, dynamic_shapes: object, threads: int | None = 1) -> Source:
@@ -76,11 +126,16 @@ class Program(Dispatcher):
         strict: bool,
         exact: bool,
         dynamic_shapes: object = None,
+        calling: _Calling | None = None,
     ) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
-        calling = None
-        if isinstance(source, str | os.PathLike):
+        if script := _as_script(source):
+            from fuseline._script import import_script
+            from fuseline._script_call import ScriptCalling
+
+            source, calling = import_script(script, threads), ScriptCalling(script)
+        elif isinstance(source, str | os.PathLike):
             source, description = load_model(source)
             calling = Calling(description) if description else None
         self._threads, self._strict, self._exact = threads, strict, exact
@@ -94,18 +149,28 @@ class Program(Dispatcher):
         elif dynamic_shapes is not None:
             raise InvalidProgram(
                 "a graph takes no dynamic_shapes; its inputs' types name its sizes"
+                if not script
+                else "a script takes no dynamic_shapes; its sizes open up as they vary"
             )
         else:
-            self._only = Compiled(source, threads, exact=exact)
+            self._only = (
+                self._compile_script(source)
+                if _is_script(calling)
+                else Compiled(source, threads, exact=exact)
+            )
             self._names = [value.name for value in source.inputs]
         super().__init__(self._only)
-        self._set_calling(calling)
+        self._description = calling
+        if self._only:
+            self._arity, self._follows_modes = len(self._names), _is_script(calling)
+        if calling and not calling.is_plain(self._names):
+            self._calling = calling
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the weights and the state of this moment, and compiles its own plans."""
         options = self._threads, self._strict, self._exact
         if self._only:
-            return _of_graph, (source_of(self._only), options, self._description)
+            return Program, (source_of(self._only), *options, None, self._description)
         from fuseline._travel import pack
 
         with _exporting:
@@ -115,10 +180,13 @@ class Program(Dispatcher):
     def __copy__(self) -> Program:
         return copy.deepcopy(self)
 
-    def _set_calling(self, calling: Calling | None) -> None:
-        self._description = calling
-        if calling and not calling.is_plain(self._names):
-            self._calling = calling
+    def _compile_script(self, graph: Graph) -> Compiled:
+        """The graph is the program's own, and gets PyTorch's present default dtype."""
+        from fuseline._script_call import Fallback, follow_default_dtype
+
+        self._default_dtype = follow_default_dtype(graph)
+        fallback = None if self._strict else Fallback(self._fallbacks)
+        return Compiled(graph, self._threads, True, self._exact, fallback)
 
     @property
     def graph(self) -> Graph:
@@ -191,7 +259,19 @@ class Program(Dispatcher):
 
     # The dispatcher calls the rest.
 
-    def _order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _follow_modes(self) -> None:
+        torch = sys.modules["torch"]
+        if torch.is_autocast_enabled("cpu"):
+            raise Unsupported("autocast is not supported; convert the module and its inputs")
+        if self._only and self._default_dtype != torch.get_default_dtype():
+            self._only = self._compile_script(source_of(self._only))
+            self._replace_only(self._only)
+
+    def _order(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[Any, ...]:
+        if self._description:
+            return self._description.flatten(args, kwargs)
+        if not kwargs:
+            return args
         rest = self._names[len(args) :]
         if set(kwargs) != set(rest):
             raise InvalidProgram(f"expected the keyword arguments {rest}, but got {list(kwargs)}")
@@ -253,12 +333,6 @@ class Program(Dispatcher):
             warnings.warn(message, stacklevel=2)
 
 
-def _of_graph(graph: Graph, options: _Options, calling: Calling | None) -> Program:
-    program = Program(graph, *options)
-    program._set_calling(calling)
-    return program
-
-
 def _of_code(packed: tuple[bytes, list[Weight]], options: _Options, fallbacks: set[str]) -> Program:
     import torch
 
@@ -282,7 +356,7 @@ def compile(
     strict: bool = False,
     exact: bool = False,
 ) -> Program:
-    """Compiles a module, function, `ExportedProgram`, `GraphModule`, `Graph`, `.pt2` or `.ir`.
+    """Compiles a module, function, `ExportedProgram`, `GraphModule`, script, `Graph` or file.
 
     With `example_inputs` (a tuple of arguments, or a dict of keyword arguments) it compiles now,
     and else at the first call. A module's weights are copied now.
@@ -301,13 +375,35 @@ def compile(
     return program
 
 
-def capture(source: object, example_inputs: object, *, dynamic_shapes: object = None) -> Graph:
+def capture(
+    source: object, example_inputs: object = None, *, dynamic_shapes: object = None
+) -> Graph:
     """The graph of a module or function for these arguments, with a copy of its weights.
 
     Its inputs are the tensors among the arguments, and its outputs those among the results, in
     order. The other arguments are baked in. The sizes that `dynamic_shapes` declares become names
     in the inputs' types, and the ints that it declares become inputs.
+
+    A script keeps its own form: its inputs are the arguments that are given, or without
+    `example_inputs`, all its parameters.
     """
+    if script := _as_script(source):
+        from fuseline._script import import_script
+        from fuseline._script_call import ScriptCalling, follow_default_dtype
+
+        if dynamic_shapes is not None:
+            raise InvalidProgram("a script takes no dynamic_shapes; without examples all are open")
+        given = (
+            None
+            if example_inputs is None
+            else ScriptCalling(script).given(*_as_call(example_inputs))
+        )
+        follow_default_dtype(graph := import_script(script, 1, given))
+        return graph
+    if example_inputs is None:
+        raise InvalidProgram(
+            "Python code is captured for example_inputs; without arguments, pass ()"
+        )
     with _exporting:
         captured = _as_source(source, dynamic_shapes)
         from fuseline._entries import final_capture

@@ -6,13 +6,25 @@ __all__ = [
     "cse",
     "dce",
     "fold_constants",
+    "hoist_invariants",
     "infer_types",
     "list_outputs_to_tuples",
     "lower_tuples",
     "move_across_cat",
     "optimize",
     "remove_output",
+    "specialize",
 ]
+
+
+def specialize(graph: Graph) -> bool:
+    """Decides branches, unrolls short loops and dissolves containers, from the inputs' types."""
+    return run_pass("specialize", graph)
+
+
+def hoist_invariants(graph: Graph) -> bool:
+    """Moves out of loops what gives the same result in each trip, and cannot fail."""
+    return run_pass("hoist_invariants", graph)
 
 
 def infer_types(graph: Graph) -> bool:

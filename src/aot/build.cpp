@@ -8,7 +8,7 @@
 
 #include "aot/c_text.h"
 #include "aot/sources.h"
-#include "passes/decompose.h"
+#include "ops/operator.h"
 #include "support/files.h"
 #include "support/process.h"
 #include "support/ranges.h"
@@ -145,7 +145,7 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
   machine.target.threads = options.threads.value_or(kDefaultThreads);
   machine.target.exact = options.exact;
   graph.lint();
-  require_compilable(graph);
+  require_known_operators(graph);
 
   const Model model(FlatGraph(graph, options), machine, options.name);
   const Sources sources(model, options.name, platform);

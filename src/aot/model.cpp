@@ -112,6 +112,10 @@ std::vector<Failure> failures_of(const loops::Plan& plan) {
            check.whereabouts});
     }
   }
+  for (const std::string& message : plan.raises) {
+    const auto status = static_cast<int>(plan.steps.size() + (&message - plan.raises.data()) + 1);
+    failures.push_back({status, 0, false, message, ""});
+  }
   return failures;
 }
 

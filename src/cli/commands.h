@@ -87,6 +87,11 @@ struct OptRequest : Request {
 };
 int opt(const OptRequest& request);
 
+struct StatsRequest : Request {
+  bool json = false;
+};
+int stats(const StatsRequest& request);
+
 struct MinifyRequest : Request {
   std::string fails = "mismatch";
   std::string test;  ///< A shell command, in place of `fails`.

@@ -135,6 +135,12 @@ int dispatch(int argc, char** argv) {
   OptRequest opt_request;
   add_opt_command(app, opt_request);
 
+  StatsRequest stats_request;
+  CLI::App* stats_command = add_command(
+      app, "stats", "Count control flow and non-tensor work, before and after optimisation",
+      stats_request);
+  stats_command->add_flag("--json", stats_request.json, "Print JSON in place of a table");
+
   MinifyRequest minify_request;
   const CLI::App* minify_command = add_minify_command(app, minify_request);
 
@@ -143,6 +149,7 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  if (*stats_command) return stats(stats_request);
   if (*run_command) return run(run_request);
   if (*build_command) return build(build_request);
   if (*explain_command) return explain(explain_request);

@@ -4,6 +4,7 @@
 #include "formats/graph_file.h"
 #include "inspect/dot.h"
 #include "ir/arguments.h"
+#include "ops/operator.h"
 #include "passes/pipeline.h"
 #include "support/files.h"
 
@@ -68,7 +69,7 @@ int opt(const OptRequest& request) {
     return 0;
   }
 
-  require_compilable(graph);
+  require_known_operators(graph);
   codegen::Machine machine = codegen::Machine::host();
   machine.target.threads = request.options.threads.value_or(runtime::default_thread_count());
   machine.target.exact = request.options.exact;

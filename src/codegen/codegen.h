@@ -44,7 +44,7 @@ class LoadedCode {
   /// Another entry point to the kernels of `original`, which must outlive it. It calls `listener`
   /// after each step. The plan's kernels need no bodies.
   LoadedCode(const LoadedCode& original, const loops::Plan& plan, const Shape& symbols,
-             const Machine& machine, void (*listener)(runtime::Context*));
+             const Machine& machine, void (*listener)(runtime::Context*, int32_t step));
   ~LoadedCode();
 
   runtime::Entry entry() const { return entry_; }

@@ -56,7 +56,7 @@ llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, con
                               std::string_view name);
 
 /// A `runtime::Entry` that runs the steps. It declares the kernels that the module lacks. If it
-/// `reports_steps`, it calls `kListenerName` with its context after each.
+/// `reports_steps`, it calls `kListenerName` with its context and the step's number after each.
 void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,
                 bool reports_steps = false);
 

@@ -6,10 +6,12 @@
 #include "codegen/emit.h"
 #include "runtime/runtime.h"
 #include "support/ranges.h"
+#include "tensor/guards.h"
 
 namespace fuseline::codegen {
 namespace {
 
+using loops::Action;
 using loops::Location;
 using runtime::Context;
 
@@ -46,21 +48,108 @@ class EntryEmitter {
  public:
   EntryEmitter(Builder& builder, const loops::Plan& plan, const Shape& symbols)
       : builder_(builder),
+        plan_(plan),
+        symbols_(plan.with_runtime_symbols(symbols)),
         entry_(start_function(builder, kEntryName, builder.getInt32Ty(),
                               std::vector<llvm::Type*>(3, builder.getPtrTy()))),
-        indices_(builder, symbols, entry_->getArg(2)) {
+        sizes_(entry_->getArg(2)),
+        indices_(builder, symbols, sizes_) {
     entry_->setLinkage(llvm::Function::ExternalLinkage);
     size_t most = 0;
     for (const loops::Step& step : plan.steps) most = std::max(most, step.parameters.size());
     task_arguments_ = builder.allocate(builder.getPtrTy(), static_cast<int64_t>(most) + 2);
+
+    if (plan.runtime_symbols.empty()) return;
+    sizes_ = builder.allocate(builder.getInt64Ty(), std::ssize(symbols_));
+    for (const IntExpr& symbol : symbols_)
+      assign(symbol, depends_on_run(symbol) ? builder.getInt64(0) : indices_.emit(symbol));
+  }
+
+  void emit(bool reports_steps) {
+    for (const Action& action : plan_.actions) {
+      if (action.is_jump() && !targets_.contains(action.number))
+        targets_[action.number] = builder_.new_block();
+    }
+    for (int index = 0; index <= std::ssize(plan_.actions); ++index) {
+      if (targets_.contains(index)) continue_in(targets_[index]);
+      if (index < std::ssize(plan_.actions)) emit(plan_.actions[index], reports_steps);
+    }
+    builder_.CreateRet(builder_.getInt32(0));
+    // Calls gain nothing from optimisation, and there may be thousands.
+    entry_->addFnAttr(llvm::Attribute::OptimizeNone);
+  }
+
+ private:
+  void emit(const Action& action, bool reports_steps) {
+    using enum Action::Kind;
+    const int number = action.number;
+    const auto load = [&](llvm::Type* type) {
+      return builder_.CreateLoad(
+          type, builder_.CreatePtrAdd(locate(action.place), value_of(action.value)));
+    };
+    switch (action.kind) {
+      case kRun:
+        emit_step(number, plan_.steps[number], plan_.kernels[plan_.steps[number].kernel]);
+        if (reports_steps) report_step(number);
+        return;
+      case kAssign: return assign(action.symbol, value_of(action.value));
+      case kLoad: return assign(action.symbol, load(builder_.getInt64Ty()));
+      case kSkip: return skip_if(builder_.getTrue(), number);
+      case kSkipIfNot: return skip_if(builder_.CreateIsNull(load(builder_.getInt8Ty())), number);
+      case kSkipFrom:
+        return skip_if(builder_.CreateICmpSGE(value_of(action.symbol), value_of(action.value)),
+                       number);
+      case kRepeat: {
+        llvm::Value* check = field(builder_.getPtrTy(), offsetof(Context, is_interrupted));
+        skip_if(builder_.CreateIsNull(check), number);
+        llvm::Value* answer =
+            builder_.CreateCall(llvm::FunctionType::get(builder_.getInt32Ty(), false), check);
+        skip_if(builder_.CreateIsNull(answer), number);
+        return fail_with(kFuselineInterrupted);
+      }
+      case kRaise: return fail_with(static_cast<int>(plan_.steps.size()) + number + 1);
+    }
+  }
+
+  void continue_in(llvm::BasicBlock* block) {
+    builder_.CreateBr(block);
+    builder_.SetInsertPoint(block);
+  }
+
+  void skip_if(llvm::Value* condition, int target) {
+    llvm::BasicBlock* next = builder_.new_block();
+    builder_.CreateCondBr(condition, targets_.at(target), next);
+    builder_.SetInsertPoint(next);
+  }
+
+  void fail_with(int status) {
+    builder_.CreateRet(builder_.getInt32(status));
+    builder_.SetInsertPoint(builder_.new_block());
+  }
+
+  llvm::Value* place_of(const IntExpr& symbol) {
+    return builder_.CreateConstGEP1_64(builder_.getInt64Ty(), sizes_,
+                                       std::ranges::find(symbols_, symbol) - symbols_.begin());
+  }
+
+  void assign(const IntExpr& symbol, llvm::Value* value) {
+    builder_.CreateStore(value, place_of(symbol));
+  }
+
+  llvm::Value* value_of(const IntExpr& expr) {
+    for (const IntExpr& symbol : expr.symbols()) {
+      if (depends_on_run(symbol))
+        indices_.bind(symbol, builder_.CreateLoad(builder_.getInt64Ty(), place_of(symbol)));
+    }
+    return indices_.emit(expr);
   }
 
   void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel) {
-    std::vector<llvm::Value*> pointers{entry_->getArg(0), entry_->getArg(2)};
+    std::vector<llvm::Value*> pointers{entry_->getArg(0), sizes_};
     for (const Location& location : step.parameters)
       pointers.push_back(
           builder_.CreatePtrAdd(locate(location), builder_.getInt64(location.offset)));
-    llvm::Value* items = indices_.emit(kernel.items);
+    llvm::Value* items = value_of(kernel.items);
 
     if (is_shared(kernel)) {
       for (int64_t index = 0; index < std::ssize(pointers); ++index) {
@@ -83,24 +172,16 @@ class EntryEmitter {
           [&] { builder_.CreateRet(builder_.getInt32(number + 1)); });
     }
     // LLVM's time grows faster than a block's length.
-    llvm::BasicBlock* next = builder_.new_block();
-    builder_.CreateBr(next);
-    builder_.SetInsertPoint(next);
+    continue_in(builder_.new_block());
   }
 
-  void report_step() {
+  void report_step(int number) {
+    const std::vector<llvm::Value*> arguments{entry_->getArg(0), builder_.getInt32(number)};
     builder_.CreateCall(
-        builder_.module.getOrInsertFunction(kListenerName, procedure({builder_.getPtrTy()})),
-        {entry_->getArg(0)});
+        builder_.module.getOrInsertFunction(kListenerName, procedure(types_of(arguments))),
+        arguments);
   }
 
-  /// Calls gain nothing from optimisation, and there may be thousands.
-  void finish() {
-    builder_.CreateRet(builder_.getInt32(0));
-    entry_->addFnAttr(llvm::Attribute::OptimizeNone);
-  }
-
- private:
   static std::vector<llvm::Type*> types_of(const std::vector<llvm::Value*>& values) {
     return mapped(values, [](const llvm::Value* value) { return value->getType(); });
   }
@@ -131,8 +212,12 @@ class EntryEmitter {
   }
 
   Builder& builder_;
+  const loops::Plan& plan_;
+  Shape symbols_;
   llvm::Function* entry_;
+  llvm::Value* sizes_;
   Indices indices_;
+  std::map<int, llvm::BasicBlock*> targets_;
   llvm::Value* task_arguments_;
 };
 
@@ -163,13 +248,7 @@ llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, con
 
 void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,
                 bool reports_steps) {
-  EntryEmitter entry(builder, plan, symbols);
-  for (int number = 0; number < std::ssize(plan.steps); ++number) {
-    const loops::Step& step = plan.steps[number];
-    entry.emit_step(number, step, plan.kernels[step.kernel]);
-    if (reports_steps) entry.report_step();
-  }
-  entry.finish();
+  EntryEmitter(builder, plan, symbols).emit(reports_steps);
 }
 
 }  // namespace fuseline::codegen

@@ -78,7 +78,8 @@ std::string object_of(TranslationUnit& unit, const Machine& machine, const Kerne
 
 void emit_whole(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
   for (size_t index = 0; index < plan.kernels.size(); ++index)
-    emit_callable(builder, plan.kernels[index], symbols, kernel_name(index));
+    emit_callable(builder, plan.kernels[index], plan.with_runtime_symbols(symbols),
+                  kernel_name(index));
   emit_entry(builder, plan, symbols);
 }
 
@@ -151,7 +152,8 @@ std::vector<std::string> generate_separately(const loops::Plan& plan, const Shap
     if (index == entry) {
       emit_entry(unit.builder(), plan, symbols);
     } else {
-      emit_callable(unit.builder(), plan.kernels[index], symbols, kKernelName)
+      emit_callable(unit.builder(), plan.kernels[index], plan.with_runtime_symbols(symbols),
+                    kKernelName)
           ->setLinkage(llvm::Function::ExternalLinkage);
     }
     objects[index] = object_of(unit, machine, cache);

@@ -112,7 +112,7 @@ LoadedCode::LoadedCode(const loops::Plan& plan, const Shape& symbols, const Mach
 }
 
 LoadedCode::LoadedCode(const LoadedCode& original, const loops::Plan& plan, const Shape& symbols,
-                       const Machine& machine, void (*listener)(runtime::Context*)) {
+                       const Machine& machine, void (*listener)(runtime::Context*, int32_t step)) {
   const std::string object = generate_reporting_entry(plan, symbols, machine);
   memory_ = std::make_unique<Memory>(std::vector{object});
   memory_->callees = original.memory_->callees;

@@ -1,36 +1,38 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
-#include "codegen/codegen.h"
+#include "executor/compiler.h"
 #include "executor/lowering.h"
-#include "executor/program.h"
-#include "tensor/buffer_pool.h"
+#include "executor/regions.h"
 
 namespace fuseline {
 
-/// A plan as machine code, with what a call needs around it.
+/// What a function has for one signature: a plan as machine code, with what a call needs around
+/// it, or else regions.
 class Executable {
  public:
-  Executable(const Graph& source, const std::vector<Datum>& arguments,
-             const codegen::Machine& machine, const Variation& variation);
+  Executable(const Graph& source, const std::vector<Datum>& arguments, Compiler& compiler,
+             const Variation& variation, Splitting splitting);
 
   const Signature& signature() const { return lowering_.signature; }
   const Graph& graph() const { return lowering_.optimized; }
-  int64_t kernels() const { return std::ssize(lowering_.plan.steps); }
-  int64_t weight_bytes() const;
   int64_t arena_bytes(const Binding& binding) const {
     return signature().evaluate(lowering_.plan.arena_bytes, binding);
   }
 
+  /// Adds its kernels and the bytes of its weights.
+  void add_stats(Stats& stats) const;
+
   /// Runs a call that the signature has matched. It allocates the outputs, and borrows an arena.
-  std::vector<Datum> run(Binding& binding, int threads, BufferPool& arenas,
+  std::vector<Datum> run(Binding& binding, const std::vector<Datum>& arguments,
                          const ChangeListener& listener) const;
 
   /// Times each step of a call that the signature has matched, for about `seconds`. What the call
   /// writes, it writes to copies.
-  Profile profile(Binding binding, const codegen::Machine& machine, double seconds) const;
+  Profile profile(Binding binding, const std::vector<Datum>& arguments, double seconds) const;
 
  private:
   struct Output {
@@ -39,10 +41,12 @@ class Executable {
   };
 
   void find_changes(const Arg& before, const Arg& after, int& place);
-  [[noreturn]] void report_failure(int step, const runtime::Context& context) const;
+  [[noreturn]] void report_failure(int status, const runtime::Context& context) const;
 
+  Compiler& compiler_;
   Lowering lowering_;
-  codegen::LoadedCode code_;
+  std::unique_ptr<codegen::LoadedCode> code_;
+  std::unique_ptr<Regions> regions_;
   std::vector<void*> constants_;
   std::vector<Output> outputs_;
 

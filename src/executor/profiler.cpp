@@ -7,6 +7,7 @@
 
 #include "executor/executable.h"
 #include "passes/origin.h"
+#include "support/interrupt.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -17,19 +18,23 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t kFewestCalls = 3;
 constexpr size_t kMostCalls = 10'000;
 
+/// A step within a loop gets the sum of its trips.
 struct TimedContext : runtime::Context {
-  Clock::time_point* next_mark = nullptr;
+  float* seconds = nullptr;
+  Clock::time_point mark = Clock::now();
 };
 
-void mark_time(runtime::Context* context) {
-  *static_cast<TimedContext*>(context)->next_mark++ = Clock::now();
+void mark_time(runtime::Context* context, int32_t step) {
+  auto& timed = *static_cast<TimedContext*>(context);
+  const Clock::time_point before = std::exchange(timed.mark, Clock::now());
+  timed.seconds[step] += std::chrono::duration<float>(timed.mark - before).count();
 }
 
 /// The inputs and constants that a graph of primitives writes.
 std::set<const Value*> written_memory(const Graph& primitives) {
   const std::string write = Primitive{Primitive::Kind::kWrite}.node_kind();
   std::set<const Value*> written;
-  for (const Node* node : primitives.nodes()) {
+  for (const Node* node : primitives.body().all_nodes()) {
     if (node->kind != write) continue;
     const Value* target = node->inputs()[0];
     written.insert(target->node()->kind == kView ? target->node()->inputs()[0] : target);
@@ -82,8 +87,10 @@ double median(std::vector<float>& samples) {
 
 }  // namespace
 
-Profile Executable::profile(Binding binding, const codegen::Machine& machine,
+Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments,
                             double seconds) const {
+  if (regions_) return regions_->profile(arguments, seconds);
+  const codegen::Machine& machine = compiler_.machine;
   const loops::Plan& plan = lowering_.plan;
   const Graph& primitives = lowering_.decomposer.primitives;
   const auto evaluate = [&](const IntExpr& size) { return signature().evaluate(size, binding); };
@@ -101,7 +108,7 @@ Profile Executable::profile(Binding binding, const codegen::Machine& machine,
   const std::set<const Value*> written = written_memory(primitives);
   for (size_t index = 0; index < primitives.inputs().size(); ++index) {
     const Value& input = *primitives.inputs()[index];
-    if (!written.contains(&input)) continue;
+    if (!written.contains(&input) || binding.arguments[index] == &seed) continue;
     const Layout layout = layout_of(input);
     binding.arguments[index] =
         copies.of({dtype_of(input), mapped(layout.sizes, evaluate),
@@ -114,30 +121,32 @@ Profile Executable::profile(Binding binding, const codegen::Machine& machine,
     return is_state ? copies.of(constant) : constant.data();
   });
 
-  const codegen::LoadedCode timed(code_, plan, signature().symbols(), machine, mark_time);
-  std::vector<Clock::time_point> marks(plan.steps.size() + 1);
+  const codegen::LoadedCode timed(*code_, plan, signature().symbols(), machine, mark_time);
+  std::vector<float> times(plan.steps.size());
   const auto call = [&] {
     copies.restore();
-    TimedContext context{
-        {.arena = arena.get(), .constants = constants.data(), .threads = machine.target.threads},
-        marks.data()};
-    mark_time(&context);
+    seed = 0;
+    std::ranges::fill(times, 0);
+    TimedContext context{{.arena = arena.get(),
+                          .constants = constants.data(),
+                          .threads = machine.target.threads,
+                          .is_interrupted = interrupt_check},
+                         times.data()};
     const int32_t status = timed.entry()(&context, binding.arguments.data(), binding.sizes.data());
-    if (status != 0) report_failure(status - 1, context);
+    if (status != 0) report_failure(status, context);
   };
 
   call();  // It meets cold caches and fresh pages.
   std::vector<std::vector<float>> samples(plan.steps.size());
   const auto end = Clock::now() + std::chrono::duration<double>(seconds);
-  for (size_t calls = 0; calls < kFewestCalls || (calls < kMostCalls && marks.back() < end);
+  for (size_t calls = 0; calls < kFewestCalls || (calls < kMostCalls && Clock::now() < end);
        ++calls) {
     call();
-    for (size_t step = 0; step < samples.size(); ++step)
-      samples[step].push_back(std::chrono::duration<float>(marks[step + 1] - marks[step]).count());
+    for (size_t step = 0; step < samples.size(); ++step) samples[step].push_back(times[step]);
   }
 
   Profile profile{.graph = std::make_shared<Graph>(graph().clone())};
-  const std::vector<Node*> nodes = graph().nodes();
+  const std::vector<Node*> nodes = graph().body().all_nodes();
   for (size_t step = 0; step < samples.size(); ++step) {
     const loops::Work& work = plan.steps[step].work;
     profile.kernels.push_back({work.schedule, operators_of(work, nodes), median(samples[step]),

@@ -1,21 +1,13 @@
 #include "executor/program.h"
 
-#include <atomic>
-#include <chrono>
-#include <mutex>
-
-#include "executor/plan_cache.h"
-#include "ir/arguments.h"
+#include "executor/function.h"
+#include "executor/variables.h"
 #include "ops/state.h"
 #include "passes/alias_analysis.h"
-#include "support/log.h"
 #include "support/ranges.h"
 
 namespace fuseline {
 namespace {
-
-/// Its vectors keep their memory from call to call.
-thread_local Binding scratch;
 
 /// `type`, with symbols that belong to no plan.
 Type unbound(const Type& type) {
@@ -32,97 +24,55 @@ Type unbound(const Type& type) {
   return Type::tensor(std::move(details));
 }
 
+Graph own_copy(const Graph& graph, const Options& options) {
+  graph.lint();
+  // What stands in a block may vanish when it is specialised.
+  if (!options.fallback &&
+      !any_of(graph.nodes(), [](const Node* node) { return !node->blocks().empty(); }))
+    require_known_operators(graph);
+  Graph copy = graph.clone();
+  if (!options.shares_state && writes(graph)) {
+    const AliasAnalysis aliases(copy);
+    copy_state(copy, [&](const Value* value) { return aliases.may_be_written(value); });
+  }
+  return copy;
+}
+
 }  // namespace
 
 struct Program::State {
-  void log_miss(const std::vector<Datum>& arguments) {
-    if (!is_logging()) return;
-    std::string reasons;
-    plans.for_each([&](const Executable& plan) {
-      reasons += "\n  a plan misses: " + plan.signature().mismatch(arguments);
-    });
-    log_line("compiling a plan" + reasons);
-  }
+  State(Graph graph, std::shared_ptr<Fallback> given)
+      : fallback(std::move(given)),
+        variables(graph),
+        function(std::move(graph), compiler, Splitting::kAtNodes) {}
 
-  std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments) {
-    Variation seen = variation;
-    seen.observe(arguments);
-    std::string obstacle;
-    std::unique_ptr<Executable> executable;
-    try {
-      executable = std::make_unique<Executable>(source, arguments, machine, seen);
-    } catch (const InternalError&) {
-      throw;
-    } catch (const Error& error) {
-      obstacle = error.what();
-    }
-    if (!executable) {
-      // If the call is wrong, the error now has its numbers in place of symbols.
-      executable = std::make_unique<Executable>(source, arguments, machine, Variation::fixed());
-      log_line("the plan has fixed sizes, because of " + obstacle);
-    }
-    variation = std::move(seen);
-    return executable;
-  }
-
-  PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding) {
-    if (PlanCache::Lease found = plans.find(arguments, binding)) return found;
-    const std::lock_guard lock(compiling);
-    if (PlanCache::Lease found = plans.find(arguments, binding)) return found;
-
-    log_miss(arguments);
-    const auto start = std::chrono::steady_clock::now();
-    std::unique_ptr<Executable> made = compile(arguments);
-    compile_seconds +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    ++compilations;
-    if (!made->signature().match(arguments, binding)) {
-      fail<InternalError>("a plan does not match the call that it was made for: {}",
-                          made->signature().mismatch(arguments));
-    }
-    return plans.add(std::move(made));
-  }
-
-  /// Calls `use` with the plan for `arguments`.
+  /// Calls `use` with the plan for `given`, its binding and all its arguments.
   template <class Use>
-  auto with_plan(const std::vector<Datum>& arguments, Use use) {
-    Binding& binding = scratch;
-    std::vector<Datum> conformed;
-    PlanCache::Lease plan = plans.find(arguments, binding);
-    if (!plan) {
-      conformed = conform_arguments(source, arguments);
-      plan = find_or_compile(conformed, binding);
-    }
-    arena_bytes.store(plan->arena_bytes(binding), std::memory_order_relaxed);
-    return use(*plan, binding);
+  auto with_plan(const std::vector<Datum>& given, Use use) {
+    const auto note_and_use = [&](const Executable& plan, Binding& binding,
+                                  const std::vector<Datum>& arguments) {
+      arena_bytes.store(plan.arena_bytes(binding), std::memory_order_relaxed);
+      return use(plan, binding, arguments);
+    };
+    if (variables.empty()) return function.with_plan(given, note_and_use);
+    const std::lock_guard lock(variables.mutex);
+    return function.with_plan(variables.after(given), note_and_use);
   }
 
-  Graph source;
-  codegen::Machine machine = codegen::Machine::host();
-  int threads = 1;
-  BufferPool arenas{0, SIZE_MAX / 2};
-
-  std::mutex compiling;
-  Variation variation;  ///< Needs the lock.
-  PlanCache plans;
+  std::shared_ptr<Fallback> fallback;
+  Compiler compiler;
+  Variables variables;
+  Function function;
   std::atomic<int64_t> arena_bytes = 0;
-  std::atomic<int64_t> compilations = 0;
-  std::atomic<double> compile_seconds = 0;
 };
 
-Program::Program(const Graph& graph, const Options& options) : state_(std::make_unique<State>()) {
-  state_->threads = options.threads ? *options.threads : runtime::default_thread_count();
-  require(state_->threads >= 1, "the number of threads must be at least 1, not {}",
-          state_->threads);
-  state_->machine.target.threads = state_->threads;
-  state_->machine.target.exact = options.exact;
-  graph.lint();
-  require_compilable(graph);
-  state_->source = graph.clone();
-  if (!options.shares_state && writes(graph)) {
-    AliasAnalysis aliases(state_->source);
-    copy_state(state_->source, [&](const Value* value) { return aliases.may_be_written(value); });
-  }
+Program::Program(const Graph& graph, const Options& options) {
+  const int threads = options.threads ? *options.threads : runtime::default_thread_count();
+  require(threads >= 1, "the number of threads must be at least 1, not {}", threads);
+  state_ = std::make_unique<State>(own_copy(graph, options), options.fallback);
+  state_->compiler.machine.target.threads = threads;
+  state_->compiler.machine.target.exact = options.exact;
+  state_->compiler.fallback = options.fallback.get();
 }
 
 Program::Program(Program&&) noexcept = default;
@@ -131,47 +81,65 @@ Program::~Program() = default;
 
 std::vector<Datum> Program::operator()(const std::vector<Datum>& arguments,
                                        const ChangeListener& listener) const {
-  return state_->with_plan(arguments, [&](const Executable& executable, Binding& binding) {
-    return executable.run(binding, state_->threads, state_->arenas, listener);
-  });
+  return state_->with_plan(
+      arguments, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& all) {
+        if (state_->variables.empty()) return plan.run(binding, all, listener);
+        std::vector<Datum> outputs =
+            plan.run(binding, all, [&](const Tensor& before, const Tensor& now) {
+              if (listener && belongs_to(before, arguments)) listener(before, now);
+            });
+        state_->variables.take_from(outputs, arguments);
+        return outputs;
+      });
 }
 
 void Program::prepare(const std::vector<Datum>& arguments) const {
-  state_->with_plan(arguments, [](const Executable&, const Binding&) {});
+  state_->with_plan(arguments, [](const Executable&, const Binding&, const std::vector<Datum>&) {});
 }
 
 bool Program::is_prepared(const std::vector<Datum>& arguments) const {
-  return static_cast<bool>(state_->plans.find(arguments, scratch));
+  if (state_->variables.empty()) return state_->function.is_prepared(arguments);
+  const std::lock_guard lock(state_->variables.mutex);
+  return state_->function.is_prepared(state_->variables.after(arguments));
+}
+
+Graph Program::source() const {
+  const std::lock_guard lock(state_->variables.mutex);
+  return state_->variables.empty() ? state_->function.source().clone()
+                                   : state_->variables.present_graph();
 }
 
 Graph Program::graph() const {
-  const PlanCache::Lease last = state_->plans.last();
-  Graph graph = (last ? last->graph() : state_->source).clone();
+  const PlanCache::Lease last = state_->function.last_plan();
+  Graph graph = last ? last->graph().clone() : source();
   // Else a pass on the copy would add guards to a plan that is in use.
   for (Value* input : graph.inputs()) input->type = unbound(input->type);
   return graph;
 }
 
-const Graph& Program::source() const { return state_->source; }
-
 Stats Program::stats() const {
-  const PlanCache::Lease last = state_->plans.last();
-  return {last ? last->kernels() : 0, state_->arena_bytes, state_->compilations,
-          state_->compile_seconds, last ? last->weight_bytes() : 0};
+  Stats stats{0, state_->arena_bytes, state_->compiler.compilations, state_->compiler.seconds};
+  if (const PlanCache::Lease last = state_->function.last_plan()) last->add_stats(stats);
+  return stats;
 }
 
 Profile Program::profile(const std::vector<Datum>& arguments, double seconds) const {
-  return state_->with_plan(arguments, [&](const Executable& executable, const Binding& binding) {
-    return executable.profile(binding, state_->machine, seconds);
+  return state_->with_plan(arguments, [&](const Executable& plan, const Binding& binding,
+                                          const std::vector<Datum>& all) {
+    return plan.profile(binding, all, seconds);
   });
 }
 
 void Program::replay_passes(const std::vector<Datum>& arguments,
                             const passes::Watcher& watcher) const {
-  state_->with_plan(arguments, [&](const Executable& executable, const Binding&) {
-    const Graph& source = state_->source;
-    const Lowering replayed(source, conform_arguments(source, arguments), state_->machine.target,
-                            executable.signature().variation(), watcher);
+  state_->with_plan(arguments, [&](const Executable& plan, const Binding&,
+                                   const std::vector<Datum>& all) {
+    const Graph& source = state_->function.source();
+    const Lowering replayed(source, conform_arguments(source, all), state_->compiler.machine.target,
+                            plan.signature().variation(), watcher, [&](Lowering& lowering) {
+                              lowering.may_split = true;
+                              lowering.has_fallback = state_->fallback != nullptr;
+                            });
   });
 }
 

@@ -11,6 +11,19 @@
 
 namespace fuseline {
 
+/// Runs the operators that Fuseline lacks. It may be called from several threads at once.
+class Fallback {
+ public:
+  virtual ~Fallback() = default;
+
+  /// Is shown each such node that specialisation leaves, before it runs. It may throw, to refuse
+  /// it.
+  virtual void expect(const Node& node) = 0;
+
+  /// A value for each output. A tensor that lies in an argument must have that one's owner.
+  virtual std::vector<Datum> run(const Node& node, const std::vector<Datum>& arguments) = 0;
+};
+
 struct Options {
   /// The most threads that a call uses. By default, the processors that the process may use.
   std::optional<int> threads;
@@ -20,6 +33,9 @@ struct Options {
 
   /// Forbids the rewrites that change rounding: folding a norm into weights, and Winograd's method.
   bool exact = false;
+
+  /// Without one, a graph that needs an operator that Fuseline lacks is refused.
+  std::shared_ptr<Fallback> fallback;
 };
 
 struct Stats {
@@ -58,7 +74,7 @@ class Program {
   Graph graph() const;
 
   /// The graph as given, with the program's present state.
-  const Graph& source() const;
+  Graph source() const;
 
   Stats stats() const;
 

@@ -120,7 +120,7 @@ class Signature::Builder {
         items.push_back(pattern(item, element_type(type, items.size()),
                                 fmt::format("{}[{}]", name, items.size())));
       }
-      return argument.is<List>() ? Arg::list(std::move(items)) : Arg::tuple(std::move(items));
+      return Arg::container(Arg::kind_of(argument), std::move(items));
     }
     return Arg::from(argument, [&](const Datum& leaf) {
       signature_.leaf_names_.push_back(name);

@@ -218,7 +218,7 @@ class Signature::Matcher {
     if (pattern.is<Real>() && argument.is<double>()) return match(pattern.real(), argument);
     if (pattern.is<IntExpr>() && argument.is<int64_t>())
       return match(pattern.integer(), argument.as<int64_t>());
-    if (pattern.is_sequence() && (pattern.is_tuple() ? argument.is<Tuple>() : argument.is<List>()))
+    if (pattern.is_sequence() && argument.items() && pattern.kind() == Arg::kind_of(argument))
       return match(pattern.items(), *argument.items());
     return (pattern.is_constant() && argument.identical(pattern.constant())) || differs([&] {
              return fmt::format("an argument is {}, not {}", describe(argument), pattern.str());

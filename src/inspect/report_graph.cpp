@@ -54,7 +54,7 @@ std::vector<int> frames_of(const std::vector<Node*>& nodes, const Profile& profi
     int needed = INT_MAX;
     for (const Value* output : (*node)->outputs()) {
       for (const Use& use : output->uses()) {
-        if (use.user != (*node)->owner()->tail()) needed = std::min(needed, frames[use.user]);
+        if (use.user != use.user->owner()->tail()) needed = std::min(needed, frames[use.user]);
       }
     }
     if (needed != INT_MAX) frames[*node] = std::max(frames[*node], needed);
@@ -64,7 +64,8 @@ std::vector<int> frames_of(const std::vector<Node*>& nodes, const Profile& profi
 
 class GraphView {
  public:
-  GraphView(const Graph& graph, const Profile& profile) : palette_(profile), nodes_(graph.nodes()) {
+  GraphView(const Graph& graph, const Profile& profile)
+      : palette_(profile), nodes_(graph.body().all_nodes()) {
     std::vector<std::vector<int>> members(std::max<size_t>(profile.kernels.size(), 1));
     const std::vector<int> frames = frames_of(nodes_, profile);
     for (int place = 0; place < std::ssize(nodes_); ++place) {
@@ -125,7 +126,8 @@ class GraphView {
                const std::string& colour) {
     Dot dot{y_ + kRowHeight / 2, colour, {}, dots_.size()};
     for (const Value* input : inputs) {
-      if (!is_drawn(input) || contains(dot.sources, dot_of_.at(input))) continue;
+      // A block's inputs have no rows.
+      if (!is_drawn(input) || !dot_of_.contains(input) || contains(dot.sources, dot_of_.at(input))) continue;
       dots_[dot.sources.emplace_back(dot_of_.at(input))].last_user = dots_.size();
     }
     for (const Value* output : outputs) dot_of_[output] = dots_.size();

@@ -10,6 +10,7 @@ class Evaluator : public Tracer {
   Sym constant(const Tensor& tensor) override;
   Sym seed() override;
   Scalar read(const Sym& tensor) override;
+  bool has_data() const override { return true; }
 
   /// The elements that `tensor` stands for, without a copy.
   static Tensor tensor_of(const Sym& tensor);

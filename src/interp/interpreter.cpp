@@ -5,6 +5,7 @@
 #include "ops/operator.h"
 #include "ops/state.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -57,6 +58,7 @@ class Interpreter {
     const int64_t most = arguments[0].integer().constant_term();
     Args state(arguments.begin() + 1, arguments.end());
     for (int64_t trip = 0; trip < most && is_true(state[0]); ++trip) {
+      throw_if_interrupted();
       state[0] = trip;
       state = run(body, state);
     }
@@ -88,17 +90,6 @@ class Interpreter {
   RunWatcher* watcher_;
 };
 
-/// `datum`, with copies of the tensors that lie in one of `constants`, which the caller must not
-/// be able to change.
-Datum detached(const Datum& datum, const std::vector<Tensor>& constants) {
-  return map_leaves(datum, [&](const Datum& leaf) -> Datum {
-    if (!leaf.is<Tensor>()) return leaf;
-    const Tensor& tensor = leaf.as<Tensor>();
-    const auto holds = [&](const Tensor& constant) { return constant.owner() == tensor.owner(); };
-    return any_of(constants, holds) ? tensor.clone() : tensor;
-  });
-}
-
 }  // namespace
 
 std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments) {
@@ -107,12 +98,7 @@ std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& argu
   const Graph graph = source.clone();
   if (writes(graph)) copy_state(graph, [](const Value*) { return true; });
 
-  std::vector<Tensor> constants;
-  for (const Node* node : graph.body().all_nodes()) {
-    const Datum* value = node->kind == kConstant ? node->output()->constant() : nullptr;
-    if (value) collect_tensors(*value, constants);
-  }
-
+  const std::vector<Tensor> constants = constants_of(graph);
   Interpreter interpreter(graph);
   const Args inputs = interpreter.to_args(conform_arguments(graph, arguments));
   return mapped(interpreter.run(graph.body(), inputs), [&](const Arg& output) {

@@ -130,11 +130,14 @@ Datum converted(const Datum& argument, const Type& type) {
     return static_cast<double>(argument.as<int64_t>());
   if (type.is(Kind::kDevice) && argument.is<std::string>())
     return Device{argument.as<std::string>()};
-  if (!argument.items() || !(type.is(Kind::kList) || type.is(Kind::kTuple))) return argument;
+  const bool is_container =
+      argument.is<Dict>() ? type.is(Kind::kDict) : type.is(Kind::kList) || type.is(Kind::kTuple);
+  if (!argument.items() || !is_container) return argument;
 
   std::vector<Datum> items;
   for (const Datum& item : *argument.items())
     items.push_back(converted(item, element_type(type, items.size())));
+  if (argument.is<Dict>()) return Dict{std::move(items)};
   return type.is(Kind::kList) ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
 }
 
@@ -182,11 +185,11 @@ std::map<std::string, int64_t> named_sizes(const Graph& graph,
   return NamedSizes(graph, arguments).values;
 }
 
-const Type& element_type(const Type& type, size_t index) {
-  static const Type any;
+Type element_type(const Type& type, size_t index) {
+  if (type.is(Kind::kDict)) return Type::tuple(type.elements());
   if (type.is(Kind::kOptional)) return element_type(type.element(), index);
   if (type.is(Kind::kList)) return type.element();
-  return type.is(Kind::kTuple) && index < type.elements().size() ? type.elements()[index] : any;
+  return type.is(Kind::kTuple) && index < type.elements().size() ? type.elements()[index] : Type();
 }
 
 std::string input_name(const Graph& graph, size_t index) {

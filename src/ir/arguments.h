@@ -36,8 +36,8 @@ struct LinearSize {
 /// The value of each name that follows from the sizes of `arguments`. They may contradict it.
 std::map<std::string, int64_t> named_sizes(const Graph& graph, const std::vector<Datum>& arguments);
 
-/// The type that `type` declares for item number `index` of a list or a tuple.
-const Type& element_type(const Type& type, size_t index);
+/// The type that `type` declares for item number `index` of a container.
+Type element_type(const Type& type, size_t index);
 
 /// `arguments` after Python's conversions to the inputs' types: an int to a float, a string to a
 /// device, and between lists and tuples. Throws `InvalidProgram` unless they then have the kinds,

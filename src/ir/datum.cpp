@@ -32,7 +32,13 @@ size_t hash_tensor(const Tensor& tensor) {
 
 const std::vector<Datum>* Datum::items() const {
   if (is<List>()) return &as<List>().items;
+  if (is<Dict>()) return &as<Dict>().items;
   return is<Tuple>() ? &as<Tuple>().items : nullptr;
+}
+
+Datum Datum::with_items(std::vector<Datum> items) const {
+  if (is<Dict>()) return Dict{std::move(items)};
+  return is<List>() ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
 }
 
 bool Datum::identical(const Datum& other) const {
@@ -74,9 +80,8 @@ void for_each_leaf(const Datum& datum, const LeafVisitor& visit, const std::stri
 
 Datum map_leaves(const Datum& datum, const std::function<Datum(const Datum&)>& replacement) {
   if (!datum.items()) return replacement(datum);
-  auto items =
-      mapped(*datum.items(), [&](const Datum& item) { return map_leaves(item, replacement); });
-  return datum.is<List>() ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
+  return datum.with_items(
+      mapped(*datum.items(), [&](const Datum& item) { return map_leaves(item, replacement); }));
 }
 
 void collect_tensors(const Datum& datum, std::vector<Tensor>& tensors) {

@@ -26,6 +26,11 @@ struct Tuple {
   std::vector<Datum> items;
 };
 
+/// Its items are tuples of a key and a value, in the order of their insertion.
+struct Dict {
+  std::vector<Datum> items;
+};
+
 /// What a program takes, returns and holds as a constant.
 class Datum {
  public:
@@ -40,6 +45,7 @@ class Datum {
   Datum(Tensor value) : value_(std::move(value)) {}
   Datum(List value) : value_(std::move(value)) {}
   Datum(Tuple value) : value_(std::move(value)) {}
+  Datum(Dict value) : value_(std::move(value)) {}
 
   template <class T>
   bool is() const {
@@ -53,8 +59,11 @@ class Datum {
     return *std::get_if<T>(&value_);
   }
 
-  /// The items of a list or a tuple, else null.
+  /// The items of a list, a tuple or a dict, else null.
   const std::vector<Datum>* items() const;
+
+  /// A container of the same kind as this one.
+  Datum with_items(std::vector<Datum> items) const;
 
   /// Whether one can stand for the other: 0.0 is not -0.0, 1 is not 1.0, and NaN is NaN. Tensors
   /// must be the same window on the same memory, or else small and equal.
@@ -64,13 +73,13 @@ class Datum {
  private:
   [[noreturn]] void wrong_kind(const Datum& wanted) const;
 
-  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple> value_;
+  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict> value_;
 };
 
 /// The most elements of a tensor that is compared by value and written out in a graph's text.
 constexpr int64_t kSmallTensor = 10;
 
-/// Calls `visit` on all within `datum` that is neither a list nor a tuple, in order. The path of
+/// Calls `visit` on all within `datum` that is not a container, in order. The path of
 /// item 1 of item 0 is `.0.1`, and that of `datum` itself is empty.
 using LeafVisitor = std::function<void(const Datum& leaf, const std::string& path)>;
 void for_each_leaf(const Datum& datum, const LeafVisitor& visit, const std::string& path = "");

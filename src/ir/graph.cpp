@@ -13,32 +13,44 @@ void collect_nodes(const Block& block, std::vector<Node*>& nodes) {
   }
 }
 
-void copy_block(const Block& from, Graph& graph, Block& to, std::vector<Value*>& copies) {
-  const auto copy_outputs = [&](const Node& original, Node* copy) {
-    for (const Value* value : original.outputs()) {
-      copies[value->id()] = graph.add_result(copy, value->type, value->name);
-    }
-  };
-  const auto copy_inputs = [&](const Node& original, Node* copy) {
-    for (const Value* value : original.inputs()) {
-      require(copies[value->id()] != nullptr, "{} uses a value before its definition",
-              original.kind);
-      copy->add_input(copies[value->id()]);
-    }
-  };
-
-  copy_outputs(*from.head(), to.head());
-  for (const Node* node : from.nodes()) {
-    Node* copy = to.append(graph.create(node->kind));
-    copy->attributes = node->attributes;
-    copy->source = node->source;
-    copy_inputs(*node, copy);
-    for (const Block* inner : node->blocks())
-      copy_block(*inner, graph, *graph.add_block(copy), copies);
-    copy_outputs(*node, copy);
+/// Copies nodes into `graph`. `place` gives the place that holds a value's copy.
+template <class Place, class Missing>
+struct Copier {
+  void copy_outputs(const Node& original, Node* copy) {
+    for (const Value* value : original.outputs())
+      place(value) = graph.add_result(copy, value->type, value->name);
   }
-  copy_inputs(*from.tail(), to.tail());
-}
+
+  void copy_inputs(const Node& original, Node* copy) {
+    for (const Value* value : original.inputs()) {
+      if (!place(value)) place(value) = missing(value, original);
+      copy->add_input(place(value));
+    }
+  }
+
+  Node* copy_node(const Node& node, const Block& to) {
+    Node* copy = to.append(graph.create(node.kind));
+    copy->attributes = node.attributes;
+    copy->source = node.source;
+    copy_inputs(node, copy);
+    for (const Block* inner : node.blocks()) copy_block(*inner, *graph.add_block(copy));
+    copy_outputs(node, copy);
+    return copy;
+  }
+
+  void copy_block(const Block& from, const Block& to) {
+    copy_outputs(*from.head(), to.head());
+    for (const Node* node : from.nodes()) copy_node(*node, to);
+    copy_inputs(*from.tail(), to.tail());
+  }
+
+  Graph& graph;
+  Place place;
+  Missing missing;
+};
+
+template <class Place, class Missing>
+Copier(Graph&, Place, Missing) -> Copier<Place, Missing>;
 
 }  // namespace
 
@@ -112,6 +124,14 @@ Node* Node::insert_before(Node* position) {
   return this;
 }
 
+void Node::move_before(Node* position) {
+  require(previous_ && next_, "this {} is not in a block", kind);
+  previous_->next_ = next_;
+  next_->previous_ = previous_;
+  owner_ = nullptr;
+  insert_before(position);
+}
+
 void Node::detach() {
   for (const Block* block : blocks_) {
     for (Node* node : block->nodes()) node->detach();
@@ -152,8 +172,19 @@ Graph::Graph() : body_(create_block(nullptr)) {}
 Graph Graph::clone() const {
   Graph copy;
   std::vector<Value*> copies(value_count());
-  copy_block(body(), copy, copy.body(), copies);
+  Copier{copy, [&](const Value* value) -> Value*& { return copies[value->id()]; },
+         [](const Value*, const Node& user) -> Value* {
+           fail("{} uses a value before its definition", user.kind);
+         }}
+      .copy_block(body(), copy.body());
   return copy;
+}
+
+Node* Graph::append_copy(const Node& node, const Block& block, Copies& copies,
+                         const std::function<Value*(const Value*)>& missing) {
+  return Copier{*this, [&](const Value* value) -> Value*& { return copies[value]; },
+                [&](const Value* value, const Node&) { return missing(value); }}
+      .copy_node(node, block);
 }
 
 Value* Graph::add_input(Type type, std::string name) {

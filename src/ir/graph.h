@@ -1,9 +1,11 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -22,6 +24,8 @@ constexpr int kMaxNesting = 200;
 inline constexpr std::string_view kConstant = "prim::Constant";
 inline constexpr std::string_view kIf = "prim::If";
 inline constexpr std::string_view kLoop = "prim::Loop";
+inline constexpr std::string_view kRaise = "prim::RaiseException";
+inline constexpr std::string_view kUninitialized = "prim::Uninitialized";
 inline constexpr std::string_view kListConstruct = "prim::ListConstruct";
 
 /// Input number `index` of `user`.
@@ -104,6 +108,9 @@ class Node {
   /// Places the node, which is in no block, before `position`. Returns the node.
   Node* insert_before(Node* position);
 
+  /// Takes the node out of its block, and places it before `position`.
+  void move_before(Node* position);
+
   /// Removes the node and all within it. Its outputs must be unused. The memory stays with the
   /// graph, so stale pointers can be detected.
   void erase();
@@ -180,6 +187,12 @@ class Graph {
   /// Adds an output to a node; on a block's `head()`, that is an input of the block.
   Value* add_result(Node* node, Type type, std::string name = "");
   Block* add_block(Node* node);
+
+  /// Adds a copy of `node`, which is of another graph, to the end of `block`. `copies` has the copy
+  /// of each value so far, and `missing` makes that of one which it lacks.
+  using Copies = std::unordered_map<const Value*, Value*>;
+  Node* append_copy(const Node& node, const Block& block, Copies& copies,
+                    const std::function<Value*(const Value*)>& missing);
 
   /// One more than the greatest `Value::id()`.
   size_t value_count() const { return values_.size(); }

@@ -87,12 +87,25 @@ std::optional<Datum> parse_items(Scanner& scanner, const Type& type, std::string
   return close == "]" ? Datum(List{std::move(items)}) : Datum(Tuple{std::move(items)});
 }
 
+std::optional<Datum> parse_entries(Scanner& scanner, const Type& type) {
+  Dict dict;
+  while (!scanner.accept("}")) {
+    const std::optional<Datum> key = parse_literal(scanner, type.elements()[0]);
+    if (!key || !scanner.accept(":")) return std::nullopt;
+    const std::optional<Datum> value = parse_literal(scanner, type.elements()[1]);
+    if (!value || (!scanner.accept(",") && scanner.peek() != '}')) return std::nullopt;
+    dict.items.emplace_back(Tuple{{*key, *value}});
+  }
+  return dict;
+}
+
 }  // namespace
 
 std::optional<Datum> parse_literal(Scanner& scanner, const Type& type) {
   const Scanner::Nested nested(scanner);
   if (scanner.accept("None")) return Datum();
   if (type.is(Kind::kOptional)) return parse_literal(scanner, type.element());
+  if (type.is(Kind::kDict) && scanner.accept("{")) return parse_entries(scanner, type);
   if (type.is(Kind::kTensor) || scanner.peek() == '{') {
     return parse_tensor_literal(scanner, type.details());
   }

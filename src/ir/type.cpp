@@ -78,6 +78,10 @@ Type Type::tuple(std::vector<Type> elements) {
   return {Kind::kTuple, {.elements = std::move(elements)}};
 }
 
+Type Type::dict(Type key, Type value) {
+  return {Kind::kDict, {.name = "Dict", .elements = {std::move(key), std::move(value)}}};
+}
+
 Type Type::other(std::string name, std::vector<Type> elements) {
   return {Kind::kOther, {.name = std::move(name), .elements = std::move(elements)}};
 }
@@ -90,6 +94,14 @@ Type Type::of(const Datum& datum) {
   if (datum.is<Device>()) return Kind::kDevice;
   if (datum.is<Tensor>()) return tensor(datum.as<Tensor>().dtype(), Layout::of(datum.as<Tensor>()));
   if (datum.is<Tuple>()) return tuple(mapped(*datum.items(), of));
+  if (datum.is<Dict>()) {
+    const auto column = [&](size_t index) {
+      return of(List{mapped(*datum.items(),
+                            [&](const Datum& pair) { return pair.items()->at(index); })})
+          .element();
+    };
+    return dict(column(0), column(1));
+  }
   if (!datum.is<List>()) return Kind::kNone;
 
   Type element;

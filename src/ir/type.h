@@ -47,8 +47,9 @@ class Type {
     kNone,
     kList,
     kTuple,
+    kDict,
     kOptional,
-    kOther,  ///< Carried along by name: dictionaries, classes, type variables.
+    kOther,  ///< Carried along by name: unions, classes, type variables.
   };
 
   /// A type of a kind that has no parts.
@@ -59,6 +60,7 @@ class Type {
   static Type list(Type element);
   static Type optional(Type element);
   static Type tuple(std::vector<Type> elements);
+  static Type dict(Type key, Type value);
   static Type other(std::string name, std::vector<Type> elements = {});
 
   /// The type of a constant. The items of a list keep only their kind.
@@ -69,7 +71,7 @@ class Type {
 
   const TensorType& details() const;
 
-  /// The parts of a list, tuple, optional or other type.
+  /// The parts of a list, tuple, dict, optional or other type.
   const std::vector<Type>& elements() const;
   const Type& element() const { return elements().front(); }
 

@@ -109,7 +109,7 @@ std::vector<Type> parse_elements(Scanner& scanner, bool named) {
 }
 
 Type parse_plain_type(Scanner& scanner) {
-  constexpr std::string_view kContainers[] = {"Dict", "Union", "Future", "RRef", "Await"};
+  constexpr std::string_view kContainers[] = {"Union", "Future", "RRef", "Await"};
   if (scanner.accept("(")) return Type::tuple(parse_elements(scanner, false));
 
   const size_t start = scanner.position();
@@ -120,6 +120,11 @@ Type parse_plain_type(Scanner& scanner) {
   }
   if (name == "NamedTuple" && scanner.accept("("))
     return Type::tuple(parse_elements(scanner, true));
+  if (name == "Dict" && scanner.accept("(")) {
+    const std::vector<Type> parts = parse_elements(scanner, false);
+    if (parts.size() != 2) scanner.fail_at(start, "a Dict has a type of keys and one of values");
+    return Type::dict(parts[0], parts[1]);
+  }
   if (contains(kContainers, name) && scanner.accept("(")) {
     return Type::other(std::string(name), parse_elements(scanner, false));
   }

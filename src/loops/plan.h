@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -40,17 +42,51 @@ struct Step {
   Work work;
 };
 
-/// All that a call does: kernels, in order, over the arguments, the constants and one arena.
+/// What the entry point does next.
+struct Action {
+  enum class Kind : uint8_t {
+    kRun,        ///< Runs the step `number`.
+    kAssign,     ///< Gives the runtime symbol `symbol` the `value`.
+    kLoad,       ///< Gives it the int64 that lies `value` bytes into `place`.
+    kSkip,       ///< Goes on at the action `number`.
+    kSkipIfNot,  ///< Does so unless the bool there holds.
+    kSkipFrom,   ///< Does so if `symbol` is at least `value`.
+    kRepeat,     ///< Goes back to the action `number`, unless the call is interrupted.
+    kRaise,      ///< Fails with the message `number`.
+  };
+
+  Kind kind;
+  int number = 0;
+  IntExpr symbol;
+  IntExpr value;
+  Location place;
+
+  bool is_jump() const { return kind >= Kind::kSkip && kind <= Kind::kRepeat; }
+};
+
+/// All that a call does: kernels, over the arguments, the constants and one arena.
 struct Plan {
   std::vector<Kernel> kernels;  ///< No two are equal.
   std::vector<Step> steps;
+  std::vector<Action> actions;
   std::vector<Tensor> constants;
   IntExpr arena_bytes;
+
+  Shape runtime_symbols;            ///< Kernels find their values after those of the sizes.
+  std::vector<std::string> raises;  ///< The messages.
+  std::deque<Graph> stretches;      ///< Hold the steps' nodes, if there is control flow.
+
+  /// The symbols whose values a kernel is given.
+  Shape with_runtime_symbols(Shape sizes) const {
+    sizes.insert(sizes.end(), runtime_symbols.begin(), runtime_symbols.end());
+    return sizes;
+  }
 
   std::string str() const;
 };
 
-/// Fuses, schedules and lays out a graph of primitives.
-Plan make_plan(const Graph& primitives, const Target& target);
+/// Fuses, schedules and lays out a graph of primitives. It first calls `prepare` on the graph, or,
+/// if that has control flow, on each stretch between.
+Plan make_plan(Graph& primitives, const Target& target, const std::function<void(Graph&)>& prepare);
 
 }  // namespace fuseline::loops

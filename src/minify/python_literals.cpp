@@ -112,6 +112,7 @@ std::string PythonLiterals::text(const Datum& datum) const {
   if (datum.is<Device>()) return "torch.device(" + python_string(datum.as<Device>().name) + ")";
   if (datum.items()) {
     const auto items = mapped(*datum.items(), [&](const Datum& item) { return text(item); });
+    if (datum.is<Dict>()) return "dict([" + join(items, std::identity()) + "])";
     return datum.is<List>() ? "[" + join(items, std::identity()) + "]" : python_tuple(items);
   }
   for (const auto& [tensor, text] : tensors_) {

@@ -1,5 +1,6 @@
 #include "ops/argument.h"
 
+#include "ir/graph.h"
 #include "ir/printer.h"
 #include "support/error.h"
 #include "support/ranges.h"
@@ -16,16 +17,26 @@ Arg::Arg(const Scalar& number) : Arg(number.integer()) {
   if (is_floating(number.dtype())) value_ = Real{number.real()};
 }
 
-Arg Arg::list(std::vector<Arg> items) {
+Arg Arg::container(Kind kind, std::vector<Arg> items) {
   Arg result;
-  result.value_ = Sequence{std::make_shared<std::vector<Arg>>(std::move(items)), false};
+  result.value_ = Sequence{std::make_shared<std::vector<Arg>>(std::move(items)), kind};
   return result;
 }
 
-Arg Arg::tuple(std::vector<Arg> items) {
-  Arg result = list(std::move(items));
-  std::get<Sequence>(result.value_).is_tuple = true;
-  return result;
+Arg Arg::list(std::vector<Arg> items) { return container(Kind::kList, std::move(items)); }
+Arg Arg::tuple(std::vector<Arg> items) { return container(Kind::kTuple, std::move(items)); }
+
+Kind Arg::kind_of(const Datum& container) {
+  if (container.is<Dict>()) return Kind::kDict;
+  return container.is<List>() ? Kind::kList : Kind::kTuple;
+}
+
+Kind Arg::kind() const {
+  constexpr Kind kKinds[] = {Kind::kNone,   Kind::kBool,   Kind::kInt,   Kind::kFloat,
+                             Kind::kString, Kind::kDevice, Kind::kTensor};
+  if (is_sequence()) return std::get<Sequence>(value_).kind;
+  if (is<Unknown>()) return unknown()->type.kind();
+  return is<Element>() ? Arg(Scalar().to(element().dtype())).kind() : kKinds[value_.index()];
 }
 
 Arg Arg::from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf) {
@@ -36,7 +47,7 @@ Arg Arg::from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf) 
   if (datum.is<Device>()) return datum.as<Device>();
   if (datum.is<None>()) return {};
   auto items = mapped(*datum.items(), [&](const Datum& item) { return from(item, leaf); });
-  return datum.is<List>() ? list(std::move(items)) : tuple(std::move(items));
+  return container(kind_of(datum), std::move(items));
 }
 
 Arg Arg::from(const Datum& datum, Tracer& tracer) {
@@ -54,14 +65,21 @@ Datum Arg::to_datum(const std::function<Tensor(const Sym&)>& to_tensor,
   if (is<std::string>()) return text();
   if (is<Device>()) return Device{text()};
   if (is<None>()) return {};
+  if (is<Element>()) return Arg(to_tensor(element()).at(0)).constant();
   auto data = mapped(items(), [&](const Arg& item) { return item.to_datum(to_tensor, size); });
+  if (kind() == Kind::kDict) return Dict{std::move(data)};
   return is_tuple() ? Datum(Tuple{std::move(data)}) : Datum(List{std::move(data)});
 }
 
 bool Arg::is_constant() const {
   if (is_sequence()) return all_of(items(), [](const Arg& item) { return item.is_constant(); });
   if (is<IntExpr>()) return integer().is_constant();
-  return is<Real>() ? !real().traced : !is<Sym>();
+  return is<Real>() ? !real().traced : !is<Sym>() && !is<Element>() && !is<Unknown>();
+}
+
+bool Arg::any_leaf(const std::function<bool(const Arg&)>& test) const {
+  if (!is_sequence()) return test(*this);
+  return any_of(items(), [&](const Arg& item) { return item.any_leaf(test); });
 }
 
 Datum Arg::constant() const {
@@ -70,8 +88,10 @@ Datum Arg::constant() const {
 
 template <class T>
 const T& Arg::get(std::string_view wanted) const {
-  if (!is<T>()) fail("expected {}, but found {}", wanted, type().str());
-  return std::get<T>(value_);
+  if (const T* value = std::get_if<T>(&value_)) return *value;
+  require<Undecided>(!is<Element>() && !is<Unknown>(), "it needs {} that depends on the data",
+                     wanted);
+  fail("expected {}, but found {}", wanted, type().str());
 }
 
 const Sym& Arg::tensor() const { return *get<std::shared_ptr<Sym>>("a tensor"); }
@@ -81,7 +101,7 @@ void Arg::reshape_in_place(const Sym& view) const { *get<std::shared_ptr<Sym>>("
 Arg Arg::detached() const {
   if (!is_sequence()) return is<Sym>() ? Arg(tensor()) : *this;
   auto copies = mapped(items(), [](const Arg& item) { return item.detached(); });
-  return is_tuple() ? tuple(std::move(copies)) : list(std::move(copies));
+  return container(kind(), std::move(copies));
 }
 
 const Real& Arg::real() const { return get<Real>("a number"); }
@@ -99,6 +119,7 @@ Scalar Arg::number() const {
   if (is<bool>()) return std::get<bool>(value_);
   if (is<IntExpr>()) return pin(integer());
   const Real& number = real();
+  require<Undecided>(!number.from_data, "it needs a number that depends on the data");
   if (number.traced && number.inputs != 0) number.traced->tracer().pin_floats(number.inputs);
   pin(number.sizes);
   return number.value;
@@ -106,6 +127,7 @@ Scalar Arg::number() const {
 
 Sym Arg::as_tensor(Tracer& tracer) const {
   if (is<Sym>()) return tensor();
+  if (is<Element>()) return element();
   if (is<IntExpr>()) return tracer.size(integer());
   if (const Real* number = std::get_if<Real>(&value_); number && number->traced) {
     return *number->traced;
@@ -120,23 +142,32 @@ Type Arg::type() const {
 }
 
 Type Arg::erased_type() const {
-  constexpr Kind kKinds[] = {Kind::kNone,   Kind::kBool,   Kind::kInt,   Kind::kFloat,
-                             Kind::kString, Kind::kDevice, Kind::kTensor};
-  if (!is_sequence()) return kKinds[value_.index()];
+  if (is<Unknown>()) return unknown()->type.erased();
+  if (!is_sequence()) return kind();
+  if (kind() == Kind::kDict) {
+    const auto column = [&](size_t index) {
+      return list(mapped(items(), [&](const Arg& pair) { return pair.items()[index]; }))
+          .erased_type()
+          .element();
+    };
+    return Type::dict(column(0), column(1));
+  }
   if (is_tuple()) {
     return Type::tuple(mapped(items(), [](const Arg& item) { return item.erased_type(); }));
   }
-  // A list's items are of one kind, or None.
-  const auto first = std::find_if(items().begin(), items().end(),
-                                  [](const Arg& item) { return !item.is<None>(); });
-  const Type element = first == items().end() ? Type() : first->erased_type();
-  const bool has_none = any_of(items(), [](const Arg& item) { return item.is<None>(); });
+  // A list's items are of one kind, or None. Only the first few are looked at, as each use asks.
+  const auto end = items().begin() + std::min<ptrdiff_t>(std::ssize(items()), kMaxRank);
+  const auto is_none = [](const Arg& item) { return item.is<None>(); };
+  const auto first = std::find_if_not(items().begin(), end, is_none);
+  const Type element = first == end ? Type() : first->erased_type();
+  const bool has_none = !element.is(Kind::kOptional) && std::any_of(items().begin(), end, is_none);
   return Type::list(has_none ? Type::optional(element) : element);
 }
 
 std::string Arg::str() const {
   if (is<Sym>()) return tensor().str();
   if (is<IntExpr>()) return integer().str();
+  if (is<Element>() || is<Unknown>() || (is<Real>() && real().from_data)) return type().str();
   if (is<Real>()) return Scalar(real().value).str();
   if (!is_sequence()) return literal_text(constant());
 

@@ -29,6 +29,20 @@ struct Real {
 
   /// What it is the rounding of, if that is known. It keeps `int(n / 2)` symbolic.
   std::optional<Ratio> ratio;
+
+  /// It derives from a tensor's elements, so `value` means nothing.
+  bool from_data = false;
+};
+
+/// A bool that depends on the data, as a tensor without dimensions. Among the results of a plan,
+/// also such an int or float.
+struct Element {
+  Sym tensor;
+};
+
+/// A value of which the specialiser knows nothing but where it is in the graph.
+struct Unknown {
+  Value* value;
 };
 
 /// What an operator takes and returns: a `Datum` whose tensors, sizes and floats may be symbolic.
@@ -43,12 +57,16 @@ class Arg {
   Arg(std::string value) : value_(std::move(value)) {}
   Arg(Device value) : value_(std::move(value)) {}
   Arg(Sym value) : value_(std::make_shared<Sym>(std::move(value))) {}
+  Arg(Element value) : value_(std::move(value)) {}
+  Arg(Unknown value) : value_(value) {}
   Arg(const std::vector<Sym>& tensors);
   Arg(const Scalar& number);
 
-  /// Copies of a list share its items, as in Python.
+  /// Copies of a container share its items, as in Python. Those of a dict are pairs.
+  static Arg container(Type::Kind kind, std::vector<Arg> items);
   static Arg list(std::vector<Arg> items);
   static Arg tuple(std::vector<Arg> items);
+  static Type::Kind kind_of(const Datum& container);
 
   /// `datum`, with `leaf` called on each tensor and float in turn.
   static Arg from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf);
@@ -68,17 +86,24 @@ class Arg {
         std::conditional_t<std::is_same_v<T, Sym>, std::shared_ptr<Sym>, T>>(value_);
   }
   bool is_sequence() const { return is<Sequence>(); }
-  bool is_tuple() const { return is_sequence() && std::get<Sequence>(value_).is_tuple; }
+  bool is_tuple() const { return is_sequence() && kind() == Type::Kind::kTuple; }
+  Type::Kind kind() const;
 
-  // Each of these throws `InvalidProgram` if the value is of another kind.
+  // Each of these throws `InvalidProgram` if the value is of another kind, and `Undecided` if that
+  // or its value is not known.
   const Sym& tensor() const;
   const Real& real() const;
   const std::string& text() const;  ///< A string, or a device's name.
   std::vector<Arg>& items() const;
   IntExpr integer() const;  ///< Of an int or a bool.
+  const Sym& element() const { return std::get<Element>(value_).tensor; }
+  Value* unknown() const { return std::get<Unknown>(value_).value; }
 
   /// Copies of a tensor are one object, as in Python. This changes it for all of them.
   void reshape_in_place(const Sym& view) const;
+
+  /// Whether `test` holds for anything within it that is not a container.
+  bool any_leaf(const std::function<bool(const Arg&)>& test) const;
 
   /// A copy whose tensors and lists are objects of their own.
   Arg detached() const;
@@ -99,13 +124,14 @@ class Arg {
  private:
   struct Sequence {
     std::shared_ptr<std::vector<Arg>> items;
-    bool is_tuple;
+    Type::Kind kind;
   };
 
   template <class T>
   const T& get(std::string_view wanted) const;
 
-  std::variant<None, bool, IntExpr, Real, std::string, Device, std::shared_ptr<Sym>, Sequence>
+  std::variant<None, bool, IntExpr, Real, std::string, Device, std::shared_ptr<Sym>, Sequence,
+               Element, Unknown>
       value_;
 };
 

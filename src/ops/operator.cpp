@@ -141,9 +141,15 @@ Arg run_body(Tracer& tracer, const Operator& op, const Node& node, const std::ve
   return op.body(invocation);
 }
 
-std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs) {
+std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs,
+                              size_t count) {
   const Operator& op = select_or_fail(node, inputs);
   const Schema& schema = op.schema;
+  require<Undecided>(
+      !any_of(inputs, [](const Arg& input) { return input.is<Element>(); }) ||
+          !any_of(schema.results,
+                  [](const Parameter& result) { return result.type.is(Kind::kTensor); }),
+      "it needs a bool that depends on the data");
   tracer.default_float = default_float_of(node);
   const Arg result = run_body(tracer, op, node, inputs);
 
@@ -153,8 +159,30 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
   } else if (!schema.results.empty()) {
     results = {result};
   }
-  require(results.size() == node.outputs().size(), "it has {} results, but the graph names {}",
-          results.size(), node.outputs().size());
+  require(results.size() == count, "it has {} results, but the graph names {}", results.size(),
+          count);
+  return results;
+}
+
+std::optional<int64_t> count_answers(const Node& node) {
+  if (node.attributes.empty() || !node.find_attribute(kAnswers)) return std::nullopt;
+  const auto count = node.attribute(kAnswers).as<int64_t>();
+  require(count >= 0 && count <= std::ssize(node.inputs()) && !node.outputs().empty(),
+          "{} lacks the inputs or the output for its answers", node.kind);
+  return count;
+}
+
+std::vector<Arg> run_with_answers(Tracer& tracer, const Node& node, std::vector<Arg> inputs,
+                                  int64_t count) {
+  Shape answers;
+  for (; count > 0; --count, inputs.pop_back()) answers.push_back(inputs.back().integer());
+  tracer.answers = std::move(answers);
+  std::vector<Arg> results(node.outputs().size());
+  try {
+    std::ranges::move(run_operator(tracer, node, inputs, results.size() - 1), results.begin());
+  } catch (const Tracer::Question& question) {
+    results.back() = question.tensor;
+  }
   return results;
 }
 
@@ -163,7 +191,10 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
 std::vector<const Operator*> all_operators() { return table().all(); }
 
 const Operator* find_operator(const Node& node) {
-  const Operator* op = select(node, node.inputs());
+  const std::vector<Value*>& inputs = node.inputs();
+  const std::optional<int64_t> answers = count_answers(node);
+  const Operator* op = answers ? select(node, std::vector(inputs.begin(), inputs.end() - *answers))
+                               : select(node, inputs);
   return op && op->with_effects && !turns_effects_off(node, *op) ? op->with_effects.get() : op;
 }
 
@@ -173,12 +204,14 @@ Arg ops::call_aten(Tracer& tracer, std::string_view name, const std::vector<Arg>
   return run_body(tracer, select_or_fail(node, arguments), node, arguments);
 }
 
+bool is_known(const Node& node) { return !candidates(node).empty(); }
+
 void require_known_operators(const Graph& graph) {
   std::set<std::string> missing;
   const Node* first = nullptr;
   for (const Node* node : graph.body().all_nodes()) {
     if (node->kind == kConstant || node->kind == kIf || node->kind == kLoop) continue;
-    if (!candidates(*node).empty()) continue;
+    if (is_known(*node)) continue;
     const bool named = node->find_attribute("overload") && !table().overloads(node->kind).empty();
     missing.insert(node->kind + (named ? "." + node->attribute("overload").as<std::string>() : ""));
     if (!first) first = node;
@@ -192,10 +225,14 @@ void require_known_operators(const Graph& graph) {
 std::vector<Arg> invoke(Tracer& tracer, const Node& node, std::vector<Arg> inputs) {
   try {
     if (node.kind == kConstant) return {constant_value(tracer, node)};
-    return run_operator(tracer, node, inputs);
+    tracer.answers.reset();
+    if (const std::optional<int64_t> count = count_answers(node))
+      return run_with_answers(tracer, node, inputs, *count);
+    return run_operator(tracer, node, inputs, node.outputs().size());
   } catch (Error& error) {
     const std::string arguments = Arg::tuple(std::move(inputs)).str();
-    error.add_context(node.kind + arguments + ": ", whereabouts(node.source));
+    error.add_context(node.kind == kRaise ? "" : node.kind + arguments + ": ",
+                      whereabouts(node.source));
     throw;
   }
 }

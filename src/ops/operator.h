@@ -15,7 +15,7 @@
 namespace fuseline {
 
 /// What passes may ask about an operator, beyond its schema's alias marks.
-enum Traits : uint8_t {
+enum Traits : uint16_t {
   kNoTraits = 0,
   kElementwise = 1,  ///< Each element of the result depends on the operands' elements at its place.
   kHasEffect = 2,    ///< Matters even if its results are unused.
@@ -24,6 +24,8 @@ enum Traits : uint8_t {
   kConcatenates = 16,  ///< It is `aten::cat` or an alias of it.
   kRandom = 32,        ///< Draws random numbers, so it is never merged, folded or duplicated.
   kResizes = 64,       ///< Changes the sizes or strides of the argument that it writes.
+  kReadsData = 128,    ///< Elements of a tensor may become a number, or the size of a result.
+  kMovesItems = 256,   ///< It looks at no item of a container, and at nothing that it puts there.
 };
 
 constexpr Traits operator|(Traits a, Traits b) { return static_cast<Traits>(int{a} | int{b}); }
@@ -59,11 +61,19 @@ std::vector<const Operator*> all_operators();
 /// Its schema and traits show all the effects that the node may have.
 const Operator* find_operator(const Node& node);
 
+/// Whether the table has any overload for `node`.
+bool is_known(const Node& node);
+
 /// Throws `Unsupported`, naming all at once, if `graph` uses operators that the table lacks.
 void require_known_operators(const Graph& graph);
 
 /// Runs a constant or an operator on `inputs` and returns one value per output. An error names
 /// the operator, its arguments and its source.
 std::vector<Arg> invoke(Tracer& tracer, const Node& node, std::vector<Arg> inputs);
+
+/// Lets an operator compile although its body calls `Tracer::read_size`. A node with the attribute
+/// `answers=k` has the results of the first `k` calls as further inputs. It has a further output:
+/// None if those were enough, and else the tensor to be read next, and then the others are None.
+inline constexpr std::string_view kAnswers = "answers";
 
 }  // namespace fuseline

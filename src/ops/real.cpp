@@ -41,7 +41,7 @@ std::optional<Ratio> exact_ratio(const Arg& number) {
 }
 
 std::optional<Ratio> combined(ScalarOp op, const std::vector<Arg>& numbers) {
-  if (op == kPow || op == kSqrt) return std::nullopt;
+  if (op != kAdd && op != kSub && op != kMul && op != kDiv) return std::nullopt;
   const std::optional<Ratio> a = exact_ratio(numbers[0]);
   const std::optional<Ratio> b = exact_ratio(numbers[1]);
   if (!a || !b) return std::nullopt;
@@ -60,6 +60,11 @@ double computed(ScalarOp op, double a, double b) {
     case kMul: return a * b;
     case kDiv: return a / b;
     case kPow: return std::pow(a, b);
+    case kLarger: return a > b ? a : b;
+    case kSmaller: return a < b ? a : b;
+    case kAbs: return std::abs(a);
+    case kExp: return std::exp(a);
+    case kLog: return std::log(a);
     default: return std::sqrt(a);
   }
 }
@@ -79,9 +84,16 @@ IntExpr rounded_ratio(const Ratio& ratio, Rounding rounding) {
 
 }  // namespace
 
+bool depends_on_data(const Arg& number) {
+  if (number.is<IntExpr>()) return depends_on_run(number.integer());
+  return number.is<Real>() ? number.real().from_data : number.is<Element>();
+}
+
 Real to_real(Tracer& tracer, const Arg& number) {
   if (number.is<Real>()) return number.real();
   if (number.is_constant()) return {number.number().real()};
+  if (depends_on_data(number))
+    return {.traced = number.as_tensor(tracer).to(DType::kFloat64), .from_data = true};
   const IntExpr size = number.integer();
   return {.value = static_cast<double>(hinted_value(size)),
           .traced = tracer.size(size).to(DType::kFloat64),
@@ -98,11 +110,12 @@ Real real_arithmetic(Tracer& tracer, ScalarOp op, const std::vector<Arg>& number
       op, mapped(reals, [&](const Real& real) { return Arg(real).as_tensor(tracer); }));
   for (const Real& real : reals) {
     result.inputs |= real.inputs;
+    result.from_data |= real.from_data;
     for (const IntExpr& size : real.sizes) {
       if (!contains(result.sizes, size)) result.sizes.push_back(size);
     }
   }
-  if (result.inputs == 0) result.ratio = combined(op, numbers);
+  if (result.inputs == 0 && !result.from_data) result.ratio = combined(op, numbers);
   return result;
 }
 

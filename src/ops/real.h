@@ -12,10 +12,14 @@ namespace fuseline {
 
 enum class Rounding : uint8_t { kDown, kUp, kTowardZero, kNearest };
 
+/// Whether a number gets its value only while a plan runs.
+bool depends_on_data(const Arg& number);
+
 /// A bool, an int or a float as a float.
 Real to_real(Tracer& tracer, const Arg& number);
 
-/// An addition, subtraction, multiplication, division, power or square root of numbers.
+/// `op` on numbers: the four of arithmetic, `kPow`, `kSqrt`, `kLarger`, `kSmaller`, `kAbs`, `kExp`
+/// or `kLog`.
 Real real_arithmetic(Tracer& tracer, ScalarOp op, const std::vector<Arg>& numbers);
 
 /// A float as an int. It stays symbolic if the float is a known ratio.

@@ -6,7 +6,24 @@
 namespace fuseline {
 namespace {
 
-Type base_type(std::string_view name) {
+Parameter parse_parameter_type(Scanner& scanner);
+
+Type parse_base_type(Scanner& scanner) {
+  std::vector<Type> parts;
+  const auto parse_parts = [&] {
+    const Scanner::Nested nested(scanner);
+    scanner.sequence(")", [&] { parts.push_back(parse_parameter_type(scanner).type); });
+  };
+  if (scanner.accept("(")) {
+    parse_parts();
+    return Type::tuple(std::move(parts));
+  }
+  const std::string_view name = scanner.name("a type");
+  if (name == "Dict" && scanner.accept("(")) {
+    parse_parts();
+    if (parts.size() != 2) scanner.fail_expecting("the types of a Dict's keys and values");
+    return Type::dict(parts[0], parts[1]);
+  }
   if (name == "Tensor") return Type::tensor();
   if (name == "ScalarType" || name == "Layout" || name == "MemoryFormat") return Type::Kind::kInt;
   if (name == "SymBool") return Type::Kind::kBool;
@@ -17,7 +34,7 @@ Type base_type(std::string_view name) {
 }
 
 Parameter parse_parameter_type(Scanner& scanner) {
-  Parameter parameter{.type = base_type(scanner.name("a type"))};
+  Parameter parameter{.type = parse_base_type(scanner)};
   while (true) {
     if (scanner.accept("(")) {
       parameter.aliased = true;

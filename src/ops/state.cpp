@@ -8,10 +8,34 @@
 
 namespace fuseline {
 
+bool writes_tensors(const Schema& schema) {
+  return any_of(schema.arguments, [](const Parameter& parameter) {
+    return parameter.written && parameter.type.holds_tensor();
+  });
+}
+
+std::vector<Tensor> constants_of(const Graph& graph) {
+  std::vector<Tensor> constants;
+  for (const Node* node : graph.body().all_nodes()) {
+    const Datum* value = node->kind == kConstant ? node->output()->constant() : nullptr;
+    if (value) collect_tensors(*value, constants);
+  }
+  return constants;
+}
+
+Datum detached(const Datum& datum, const std::vector<Tensor>& constants) {
+  return map_leaves(datum, [&](const Datum& leaf) -> Datum {
+    if (!leaf.is<Tensor>()) return leaf;
+    const Tensor& tensor = leaf.as<Tensor>();
+    const auto holds = [&](const Tensor& constant) { return constant.owner() == tensor.owner(); };
+    return any_of(constants, holds) ? tensor.clone() : tensor;
+  });
+}
+
 bool writes(const Graph& graph) {
   return any_of(graph.body().all_nodes(), [](const Node* node) {
     const Operator* op = find_operator(*node);
-    return op && op->schema.writes();
+    return op && writes_tensors(op->schema);
   });
 }
 

@@ -3,10 +3,26 @@
 #include <functional>
 
 #include "ir/graph.h"
+#include "ops/schema.h"
 
 namespace fuseline {
 
-/// Whether one of the table's operators in `graph` writes in place.
+/// A variable that lasts from call to call. The first gives its value, which is at first its one
+/// input; the second, of the same attribute `name`, sets it for the next call.
+inline constexpr std::string_view kGetState = "prim::GetState";
+inline constexpr std::string_view kSetState = "prim::SetState";
+
+/// Whether it writes elements, rather than a container or nothing.
+bool writes_tensors(const Schema& schema);
+
+/// The tensors among the graph's constants.
+std::vector<Tensor> constants_of(const Graph& graph);
+
+/// `datum`, with copies of the tensors that lie in one of `constants`, which the caller must not
+/// be able to change.
+Datum detached(const Datum& datum, const std::vector<Tensor>& constants);
+
+/// Whether one of the table's operators in `graph` writes to a tensor.
 bool writes(const Graph& graph);
 
 /// Gives the tensor constants that `may_be_written` picks memory of their own, so that writing them

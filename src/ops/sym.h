@@ -96,8 +96,23 @@ class Tracer {
 
   virtual Sym constant(const Tensor& tensor) = 0;
 
-  /// The one element of `tensor`. Only the interpreter has it.
+  /// The one element of `tensor`. Only a tracer that `has_data` has it.
   virtual Scalar read(const Sym& tensor);
+  virtual bool has_data() const { return false; }
+
+  /// The one element of an int64 `tensor`, for arithmetic. In a plan it is a runtime symbol.
+  virtual IntExpr read_integer(const Sym& tensor);
+
+  /// Likewise, for a size or a decision. The operator needs the trait `kReadsData`, must write
+  /// nothing before, and runs in a plan for each call of this: see `kAnswers`.
+  IntExpr read_size(const Sym& tensor);
+  struct Question {
+    Sym tensor;
+  };
+  std::optional<Shape> answers;  ///< The next comes last.
+
+  /// Makes the run fail with `message` unless the bool `condition`, of no dimensions, holds.
+  virtual void check(const Sym& condition, const std::string& message);
 
   /// An int64 that is new in each call, and the number of random draws so far.
   virtual Sym seed();

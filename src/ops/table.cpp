@@ -14,6 +14,11 @@ void add_batch_norm(Table& table);
 void add_class_losses(Table& table);
 void add_comparisons(Table& table);
 void add_containers(Table& table);
+void add_data_sizes(Table& table);
+void add_dicts(Table& table);
+void add_number_functions(Table& table);
+void add_strings(Table& table);
+void add_tensor_queries(Table& table);
 void add_convolution(Table& table);
 void add_copies(Table& table);
 void add_ctc_loss(Table& table);
@@ -117,6 +122,8 @@ constexpr std::array kFamilies = {
     add_uneven_pooling,
     add_views,
     add_numbers,
+    add_number_functions,
+    add_tensor_queries,
     add_containers,
     add_activation_gradients,
     add_attention_gradients,
@@ -126,6 +133,9 @@ constexpr std::array kFamilies = {
     add_loss_gradients,
     add_norm_gradients,
     add_pooling_gradients,
+    add_dicts,
+    add_strings,
+    add_data_sizes,
 };
 // clang-format on
 

@@ -174,8 +174,21 @@ Sym Tracer::iota(const IntExpr& count) {
 }
 
 Scalar Tracer::read(const Sym& /*tensor*/) {
-  fail<Undecided>(
-      "reading a tensor's value into a number does not compile; the interpreter runs it");
+  fail<Undecided>("it needs the value of a tensor's element");
+}
+
+IntExpr Tracer::read_integer(const Sym& tensor) { return read(tensor).integer(); }
+
+IntExpr Tracer::read_size(const Sym& tensor) {
+  if (!answers) return read(tensor).integer();
+  if (answers->empty()) throw Question{tensor.reshape({}).copy(DType::kInt64, {})};
+  IntExpr answer = answers->back();
+  answers->pop_back();
+  return answer;
+}
+
+void Tracer::check(const Sym& condition, const std::string& message) {
+  require<ExecutionError>(read(condition).integer() != 0, "{}", message);
 }
 
 Sym Tracer::seed() { return literal(0); }

@@ -1,8 +1,9 @@
 #include "passes/decompose.h"
 
-#include <set>
-
+#include "ops/control.h"
 #include "ops/operator.h"
+#include "ops/real.h"
+#include "ops/state.h"
 #include "passes/origin.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
@@ -18,21 +19,6 @@ bool covers(const Layout& layout, const Layout& whole) {
 }
 
 }  // namespace
-
-void require_compilable(const Graph& graph) {
-  require_known_operators(graph);
-  std::set<std::string> refused;
-  const Node* first = nullptr;
-  for (const Node* node : graph.body().all_nodes()) {
-    if (node->blocks().empty()) continue;
-    refused.insert(node->kind);
-    if (!first) first = node;
-  }
-  if (first) {
-    fail<Unsupported>("cannot compile {}: control flow runs only in the interpreter{}",
-                      join(refused, std::identity()), whereabouts(first->source));
-  }
-}
 
 Sym Decomposer::tensor_input(DType dtype, const Layout& layout) {
   Value* input = primitives.add_input(Type::tensor(dtype, layout));
@@ -56,7 +42,10 @@ Sym Decomposer::constant(const Tensor& tensor) {
     if (known->second.layout() == layout && known->second.dtype() == tensor.dtype())
       return known->second;
   }
-  Value* value = primitives.body().append(primitives.create_constant(tensor))->output();
+  // It may be used again after the block that is being filled.
+  Node* position = block_->tail();
+  while (position->owner()->owner()) position = position->owner()->owner();
+  Value* value = primitives.create_constant(tensor)->insert_before(position)->output();
   const Sym result({.tracer = this,
                     .dtype = tensor.dtype(),
                     .layout = layout,
@@ -67,7 +56,7 @@ Sym Decomposer::constant(const Tensor& tensor) {
 
 Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& inputs,
                          const Type& type) {
-  Node* node = primitives.body().append(primitives.create(primitive.node_kind(), inputs, {type}));
+  Node* node = block_->append(primitives.create(primitive.node_kind(), inputs, {type}));
   node->attributes = primitive.attributes();
 
   // What can fail at run time also keeps the arguments, which the message will need.
@@ -84,7 +73,7 @@ Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& 
 
 Value* Decomposer::view(Value* base, const Layout& layout) {
   if (layout == layout_of(*base)) return base;
-  return primitives.body().append(create_view(primitives, base, layout))->output();
+  return block_->append(create_view(primitives, base, layout))->output();
 }
 
 Value* Decomposer::value_of(const Sym& tensor) {
@@ -100,10 +89,16 @@ Value* Decomposer::value_of(const Sym& tensor) {
   return view(memory.version, tensor.layout());
 }
 
+bool Decomposer::is_outside(const Written& memory) const {
+  const Node* producer = memory.first->node();
+  return producer == primitives.body().head() || producer->kind == kConstant ||
+         producer->owner() != block_;
+}
+
 void Decomposer::flush(Written& memory) {
   Value* held = std::exchange(memory.held, nullptr);
   if (!held) return;
-  if (memory.holds_all && !memory.is_outside) {
+  if (memory.holds_all && !is_outside(memory) && memory.first->node()->kind != control::kEmpty) {
     memory.version = held;
   } else {
     memory.version =
@@ -121,11 +116,7 @@ void Decomposer::write(const Primitive& primitive, const std::vector<Sym>& opera
     inputs.push_back(value_of(operands[index]));
 
   Written*& place = written_[storage.value];
-  if (!place) {
-    const Node* producer = storage.value->node();
-    place = &in_order_.emplace_back(Written{
-        storage.value, producer == primitives.body().head() || producer->kind == kConstant});
-  }
+  if (!place) place = &in_order_.emplace_back(Written{storage.value, storage.value});
   Written& memory = *place;
   const bool is_plain = operands.size() == 2;
   const bool is_whole = is_plain && covers(target.layout(), storage.layout) &&
@@ -133,7 +124,7 @@ void Decomposer::write(const Primitive& primitive, const std::vector<Sym>& opera
   if (!is_whole && !(is_plain && memory.held_at == target.layout())) flush(memory);
 
   if (is_plain) {
-    memory = {memory.version, memory.is_outside, inputs[1], target.layout(), is_whole};
+    memory = {memory.first, memory.version, inputs[1], target.layout(), is_whole};
   } else {
     inputs[0] = view(memory.version, target.layout());
     memory.version = append(primitive, inputs, memory.version->type)->output();
@@ -142,26 +133,46 @@ void Decomposer::write(const Primitive& primitive, const std::vector<Sym>& opera
 
 void Decomposer::perform(const Primitive& primitive, const std::vector<Sym>& operands,
                          Storage& result) {
-  if (primitive.kind == Kind::kWrite) return write(primitive, operands);
+  const auto changes = [](const Layout& layout) {
+    return depends_on_run(layout.sizes) || depends_on_run(layout.strides);
+  };
+  require<Undecided>(
+      symbols_ == 0 ||
+          (!changes(result.layout) &&
+           !any_of(operands, [&](const Sym& operand) { return changes(operand.layout()); })),
+      "a size depends on the data, or on the trip");
+  if (primitive.kind == Kind::kWrite) {
+    last_writes_[operands[0].storage().value] = clock_++;
+    return write(primitive, operands);
+  }
   const auto inputs = mapped(operands, [&](const Sym& operand) { return value_of(operand); });
   result.value = append(primitive, inputs, Type::tensor(result.dtype, result.layout))->output();
 }
 
 Arg Decomposer::publish(const Arg& result) {
-  if (copies_results &&
-      (result.is<Sym>() || result.is<Real>() || result.is<IntExpr>() || result.is<bool>())) {
+  if (copies_results && (result.is<Sym>() || result.is<Real>() || result.is<IntExpr>() ||
+                         result.is<bool>() || result.is<Element>())) {
     const Sym tensor = result.as_tensor(*this);
     const Sym copy = tensor.copy(tensor.dtype(), Layout::row_major(tensor.sizes()));
     places_.emplace(copy.storage().value, places_.size());
     primitives.add_output(copy.storage().value);
     return copy;
   }
+  if (!result.is_sequence() && depends_on_data(result)) {
+    const Sym number = result.as_tensor(*this);
+    return Element{publish(number.copy(number.dtype(), {})).tensor()};
+  }
   if (result.is<Real>()) return result.number();
   if (result.is_sequence()) {
     auto items = mapped(result.items(), [&](const Arg& item) { return publish(item); });
-    return result.is_tuple() ? Arg::tuple(std::move(items)) : Arg::list(std::move(items));
+    return Arg::container(result.kind(), std::move(items));
   }
-  if (!result.is<Sym>() || places_.contains(result.tensor().storage().value)) return result;
+  if (!result.is<Sym>()) return result;
+  const Layout& layout = result.tensor().layout();
+  require<Undecided>(!depends_on_run(layout.offset) && !depends_on_run(layout.sizes) &&
+                         !depends_on_run(layout.strides),
+                     "which elements a result views depends on the data");
+  if (places_.contains(result.tensor().storage().value)) return result;
 
   Sym tensor = result.tensor();
   if (tensor.storage().value->node()->kind == kConstant) {
@@ -169,37 +180,109 @@ Arg Decomposer::publish(const Arg& result) {
     const Layout whole = Layout::row_major({tensor.storage().tensor.span()});
     tensor = tensor.view(whole).copy(tensor.dtype(), whole).view(tensor.layout());
   }
+  const int place = add_output(tensor);
+  if (const auto found = stands_.find(tensor.storage().value); found != stands_.end()) {
+    const Stand& stand = found->second;
+    const auto is_input = [&](const Value* memory) {
+      return memory->node() == primitives.body().head();
+    };
+    if (stand.tag && any_of(stand.memories, is_input))
+      tagged_outputs.emplace_back(place, add_output(*stand.tag));
+  }
+  return tensor;
+}
+
+int Decomposer::add_output(const Sym& tensor) {
   Value* value = tensor.storage().value;
-  places_.emplace(value, places_.size());
+  const int place = places_.emplace(value, places_.size()).first->second;
   if (const auto found = written_.find(value); found != written_.end()) {
     flush(*found->second);
     value = found->second->version;
   }
   primitives.add_output(value);
-  return tensor;
+  return place;
+}
+
+Decomposer::Args Decomposer::read(const std::vector<Value*>& values) const {
+  return mapped(values, [&](const Value* value) { return values_[value->id()]; });
+}
+
+void Decomposer::define(const std::vector<Value*>& values, const Args& results) {
+  for (size_t index = 0; index < values.size(); ++index)
+    values_[values[index]->id()] = results[index];
+}
+
+void Decomposer::run_operator(const Node& node) {
+  current_inputs_ = read(node.inputs());
+  const bool is_conditional = block_ != &primitives.body();
+  if (!current_inputs_.empty() && current_inputs_[0].is_sequence()) {
+    const Operator* op = find_operator(node);
+    require<Undecided>(
+        !op || !op->schema.writes() || writes_tensors(op->schema) ||
+            (!is_conditional && !given_containers_.contains(&current_inputs_[0].items())),
+        "{} changes a container that must exist while the program runs{}", node.kind,
+        whereabouts(node.source));
+  }
+  try {
+    define(node.outputs(), invoke(*this, node, current_inputs_));
+  } catch (const ExecutionError& error) {
+    if (node.kind == kRaise) return raise(error.what());
+    if (is_conditional) throw Undecided(error.what());
+    throw;
+  } catch (const InvalidProgram& error) {
+    // It is an error only if it is reached.
+    if (is_conditional) throw Undecided(error.what());
+    throw;
+  }
+}
+
+/// Returns false if the block always raises.
+bool Decomposer::run(const Block& block) {
+  bool returns = true;
+  for (const Node* node : block.nodes()) {
+    if (!returns) {
+      current_place_ += 1;
+      for (const Block* inner : node->blocks())
+        current_place_ += static_cast<int>(inner->all_nodes().size());
+      continue;
+    }
+    if (!block.owner()) outermost_ = node;
+    current_ = node;
+    ++current_place_;
+    current_inputs_.clear();
+    if (node->kind == kIf) {
+      run_if(*node);
+    } else if (node->kind == kLoop) {
+      run_loop(*node);
+    } else {
+      run_operator(*node);
+    }
+    returns = node->kind != kRaise;
+  }
+  return returns;
 }
 
 std::vector<Arg> Decomposer::run(const Graph& graph, const std::vector<Arg>& arguments) {
-  std::vector<Arg> values(graph.value_count());
-  const auto define = [&](const std::vector<Value*>& outputs, const std::vector<Arg>& results) {
-    for (size_t index = 0; index < outputs.size(); ++index)
-      values[outputs[index]->id()] = results[index];
-  };
-  const auto read = [&](const Value* value) { return values[value->id()]; };
-
+  values_.resize(graph.value_count());
   define(graph.inputs(), arguments);
-  for (const Node* node : graph.nodes()) {
-    current_ = node;
-    ++current_place_;
-    current_inputs_ = mapped(node->inputs(), read);
-    define(node->outputs(), invoke(*this, *node, current_inputs_));
-  }
+  const std::function<void(const Arg&)> note_given = [&](const Arg& argument) {
+    if (!argument.is_sequence()) return;
+    given_containers_.insert(&argument.items());
+    for (const Arg& item : argument.items()) note_given(item);
+  };
+  for (const Arg& argument : arguments) note_given(argument);
+  if (any_of(graph.nodes(), [](const Node* node) { return !node->blocks().empty(); }))
+    aliases_.emplace(graph);
 
-  std::vector<Arg> results =
-      mapped(graph.outputs(), [&](const Value* output) { return publish(read(output)); });
+  const Args outputs = run(graph.body()) ? read(graph.outputs()) : Args(graph.outputs().size());
+  require_unseen_copies(outputs);
+  outermost_ = last_reader_;
+  Args results = mapped(outputs, [&](const Arg& output) { return publish(output); });
   for (Written& memory : in_order_) {
-    if (memory.is_outside) flush(memory);
+    if (is_outside(memory)) flush(memory);
   }
+  values_ = current_inputs_ = {};
+  aliases_.reset();
   return results;
 }
 

@@ -1,17 +1,16 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <map>
+#include <optional>
+#include <set>
 #include <vector>
 
 #include "ir/graph.h"
 #include "ops/argument.h"
+#include "passes/alias_analysis.h"
 
 namespace fuseline {
-
-/// Throws `Unsupported`, naming all that it finds, unless `graph` is straight-line code of known
-/// operators.
-void require_compilable(const Graph& graph);
 
 /// Turns a graph of ATen operators into one of primitives. That has an input for each tensor and
 /// float among the arguments, and then one for the seed if it draws random numbers. It has an
@@ -19,7 +18,9 @@ void require_compilable(const Graph& graph);
 ///
 /// Most writes vanish on the way. What is written is held back as a value, which later reads and
 /// writes of the same elements use in place of the memory. An `fl::write` is left only where other
-/// elements of that memory are needed, or where the memory outlives the call.
+/// elements of that memory are needed, or where the memory outlives the call or the block.
+///
+/// Branches and loops must have been specialised, so that their results have types.
 class Decomposer : public Tracer {
  public:
   /// Arguments are made with these, in order, before `run`.
@@ -27,7 +28,11 @@ class Decomposer : public Tracer {
   Real float_input(double value);
 
   /// Returns the outputs of `graph`. Each tensor views an input or an output of `primitives`.
+  /// Throws `Undecided` if the graph cannot be one plan.
   std::vector<Arg> run(const Graph& graph, const std::vector<Arg>& arguments);
+
+  /// If `run` has thrown: the node of the graph's body that is to blame.
+  const Node* obstacle() const { return outermost_; }
 
   /// For the memory that a result views, its place among the inputs and then the outputs.
   int place_of(const Sym& result) const { return places_.at(result.storage().value); }
@@ -42,7 +47,16 @@ class Decomposer : public Tracer {
   Sym seed() override;
   void pin_floats(uint64_t inputs) override { pinned_ |= inputs; }
 
+  IntExpr read_integer(const Sym& tensor) override;
+  void check(const Sym& condition, const std::string& message) override;
+
   Graph primitives;
+  bool has_control = false;  ///< Of the kinds in `ops/control.h`.
+
+  /// The places of each output that may be a mere copy of an input, and of its tag. That is
+  /// negative, or the input's place plus `kTagBase` times the offset within it.
+  std::vector<std::pair<int, int>> tagged_outputs;
+  static constexpr int64_t kTagBase = 1 << 14;
 
   /// Makes each tensor and number among the results a row-major output of its own.
   bool copies_results = false;
@@ -52,15 +66,65 @@ class Decomposer : public Tracer {
                Storage& result) override;
 
  private:
+  using Args = std::vector<Arg>;
+  using Memories = std::set<const Value*>;
+
   /// Memory that has been written.
   struct Written {
-    Value* version;   ///< Its contents, but for what is held back.
-    bool is_outside;  ///< An input or a constant.
+    const Value* first;
+    Value* version;  ///< Its contents, but for what is held back.
 
     Value* held = nullptr;
     Layout held_at;
     bool holds_all = false;
   };
+
+  /// The memory for a result of a branch, or for a value that a loop carries.
+  struct Slot {
+    Type::Kind kind;
+    Sym memory;
+  };
+
+  /// What is known of the slot of a tensor.
+  struct Stand {
+    Memories memories;  ///< Those that it may stand for.
+    std::optional<Sym> tag;
+    const Node* node = nullptr;
+  };
+
+  /// Two memories that may be one in the program, from a time on.
+  struct Twins {
+    const Value* copy;
+    const Value* original;
+    int64_t since;
+    const Node* node;
+  };
+
+  Args read(const std::vector<Value*>& values) const;
+  using Tracer::read;
+  void define(const std::vector<Value*>& values, const Args& results);
+  bool run(const Block& block);
+  void run_operator(const Node& node);
+  bool is_outside(const Written& memory) const;
+  int add_output(const Sym& tensor);
+
+  // These are in `decompose_blocks.cpp`.
+  void run_if(const Node& node);
+  void run_loop(const Node& node);
+  void raise(const std::string& message);
+  Node* append_control(std::string_view kind, const std::vector<Sym>& operands);
+  void within(Block& block, const std::function<void()>& fill);
+  void settle();
+  void store(const Sym& target, const Sym& value);
+  Sym empty(DType dtype, const Layout& layout);
+  Slot slot_for(const Value& value, const Value& result);
+  Arg contents(const Slot& slot);
+  Sym tag_of(const Sym& tensor);
+  std::vector<Memories> fill(const std::vector<Slot>& slots, const Args& values,
+                             const std::vector<bool>& are_disposable = {});
+  void let_stand_for(const Slot& slot, const Memories& memories);
+  void forget_literals(const Node& loop);
+  void require_unseen_copies(const Args& results);
 
   Node* append(const Primitive& primitive, const std::vector<Value*>& inputs, const Type& type);
   Value* view(Value* base, const Layout& layout);
@@ -70,7 +134,7 @@ class Decomposer : public Tracer {
   Arg publish(const Arg& result);
 
   std::map<const Value*, Written*> written_;  ///< By the first version.
-  std::deque<Written> in_order_;
+  std::list<Written> in_order_;
   std::multimap<const void*, Sym> constants_;
   std::map<const Value*, int> places_;
   std::optional<Sym> seed_;
@@ -79,6 +143,20 @@ class Decomposer : public Tracer {
   std::vector<Arg> current_inputs_;
   int floats_ = 0;
   uint64_t pinned_ = 0;
+
+  Block* block_ = &primitives.body();
+  Args values_;
+  std::set<const void*> given_containers_;
+  std::optional<AliasAnalysis> aliases_;  ///< Only for a graph with blocks.
+  const Node* outermost_ = nullptr;
+  const Node* last_reader_ = nullptr;  ///< The last outermost node with a runtime symbol.
+  size_t symbols_ = 0;
+
+  std::map<const Value*, Stand> stands_;
+  std::vector<Twins> twins_;
+  std::map<const Value*, int64_t> last_writes_;
+  int64_t clock_ = 0;                  ///< Counts the program's writes.
+  std::optional<int64_t> loop_start_;  ///< The clock at the start of the outermost loop.
 };
 
 }  // namespace fuseline

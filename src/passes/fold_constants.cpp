@@ -53,7 +53,7 @@ bool fold_constants(Graph& graph) {
   // The text has no form for a list of tensors, so those stay as nodes and are known here.
   std::unordered_map<const Value*, Datum> containers;
   for (Node* node : graph.body().all_nodes()) {
-    if (node->kind == kConstant) continue;
+    if (node->kind == kConstant || node->kind == kUninitialized) continue;
     std::vector<Datum> inputs;
     for (const Value* input : node->inputs()) {
       if (input->constant()) inputs.push_back(*input->constant());

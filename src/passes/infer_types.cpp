@@ -28,13 +28,8 @@ class Inference {
  private:
   std::optional<Arg> from_type(const Type& type) {
     if (type.is(Type::Kind::kFloat)) return Real{0, tracer_.input(DType::kFloat64, {}), 1};
-    const TensorType& details = type.details();
-    const std::optional<DType> dtype = details.dtype();
-    const std::optional<Layout> layout = details.layout();
-    if (!dtype || !layout || !(details.device.empty() || details.device == "cpu"))
-      return std::nullopt;
-    check_sizes(layout->sizes);
-    return tracer_.input(*dtype, *layout);
+    const std::optional<Sym> tensor = tracer_.input(type);
+    return tensor ? std::optional<Arg>(*tensor) : std::nullopt;
   }
 
   void remember(const Value* value, std::optional<Arg> known) {
@@ -43,7 +38,8 @@ class Inference {
   }
 
   std::optional<std::vector<Arg>> infer(const Node& node) {
-    if (!node.blocks().empty() || node.outputs().empty()) return std::nullopt;
+    if (!node.blocks().empty() || node.outputs().empty() || node.kind == kUninitialized)
+      return std::nullopt;
     // An earlier call may have left a constant with other sizes.
     if (node.kind == kConstant && aliases_.may_be_resized(node.output())) return std::nullopt;
     if (node.kind == kConstant && !node.output()->constant()) {

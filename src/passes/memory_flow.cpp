@@ -17,7 +17,8 @@ bool may_hold_tensor(const Type& type) {
 }
 
 bool is_mutable(const Type& type) {
-  return type.is(Kind::kList) || may_hold_tensor(type) || any_of(type.elements(), is_mutable);
+  return type.is(Kind::kList) || type.is(Kind::kDict) || may_hold_tensor(type) ||
+         any_of(type.elements(), is_mutable);
 }
 
 bool is_tensor(const Type& type) {
@@ -182,7 +183,8 @@ void MemoryFlow::visit_write(const Node& node, size_t index, const Effects& effe
   // A written argument after the first is an `out`, which is resized to fit.
   const bool is_container = !is_tensor(effects.schema->arguments[index].type);
   const bool is_restructured = is_container || effects.has(kResizes);
-  writes.push_back({written->id(), position_, is_restructured || index > 0});
+  writes.push_back({written->id(), position_, is_restructured || index > 0,
+                    is_container && !effects.schema->arguments[index].type.holds_tensor()});
   if (!is_restructured) return;
   for (const Value* other : node.inputs()) {
     if (other == written || !(is_container ? is_mutable : may_hold_tensor)(other->type)) continue;

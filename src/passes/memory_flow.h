@@ -34,6 +34,7 @@ class MemoryFlow {
     uint32_t value;
     uint32_t position;
     bool resizes;
+    bool is_of_container = false;
   };
 
   /// The first and last positions of a node whose blocks may run more than once.

@@ -8,6 +8,22 @@
 
 namespace fuseline::passes {
 
+/// Evaluates all that the types of the inputs decide: sizes, flags and branches. Containers give
+/// way to their items, and short loops are unrolled. What depends on the data stays, with its
+/// types. The graph gets new nodes, unless it is straight code on tensors, which is left as it is.
+bool specialize(Graph& graph);
+
+/// Spells three idioms of TorchScript in a way that `specialize` can follow for any sizes: an item
+/// of an unbound tensor as a `select`, a `while` that only counts as a `for`, and arithmetic on
+/// sizes that the tracer has wrapped in tensors as arithmetic on ints.
+bool rewrite_idioms(Graph& graph);
+
+/// Makes a loop write rows of one tensor, where it appended to a list that is then stacked.
+bool stack_in_place(Graph& graph);
+
+/// Moves out of loops what gives the same result in each trip, and cannot fail.
+bool hoist_invariants(Graph& graph);
+
 /// Gives each value outside branches and loops the type that follows from the types of the graph's
 /// inputs, and turns the sizes, ranks and dtypes that are then known into constants. Throws
 /// `InvalidProgram` if an operator refuses its arguments.

@@ -3,7 +3,9 @@
 #include <charconv>
 
 #include "passes/passes.h"
+#include "passes/specialize.h"
 #include "passes/watcher.h"
+#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
@@ -13,6 +15,36 @@ bool simplify(Graph& graph, const Watcher& watcher) {
   for (const char* name : {"infer_types", "fold_constants", "cse", "dce"})
     changed |= run_watched(name, named(name).run, graph, watcher);
   return changed;
+}
+
+bool has_blocks(const Graph& graph) {
+  return any_of(graph.nodes(), [](const Node* node) { return !node->blocks().empty(); });
+}
+
+/// Straight tensor code, such as all that is exported, passes through without a trace.
+bool reduce_control(Graph& graph, const Watcher& watcher, const std::vector<Arg>* patterns) {
+  constexpr int kMostRounds = 8;
+  const auto run = [&](const char* name) {
+    return run_watched(name, named(name).run, graph, watcher);
+  };
+  const auto run_specializer = [&] {
+    return run_watched(
+        "specialize",
+        [&](Graph&) { return patterns ? specialize_for(graph, *patterns) : specialize(graph); },
+        graph, watcher);
+  };
+  if (!is_scripted(graph)) return false;
+  bool changed = run("rewrite_idioms");
+  changed |= run_specializer();
+
+  // A condition may be a constant tensor's element, and a stacked list now has a type.
+  for (int round = 1; round < kMostRounds && is_scripted(graph); ++round) {
+    const bool is_stacked = run("stack_in_place");
+    if (!run("fold_constants") && !is_stacked) break;
+    changed = true;
+    run_specializer();
+  }
+  return (has_blocks(graph) && run("hoist_invariants")) || changed;
 }
 
 constexpr std::string_view kRemoveOutput = "remove_output=";
@@ -32,6 +64,11 @@ struct Entry {
 };
 
 constexpr Entry kPasses[] = {
+    {{"rewrite_idioms", "Spells TorchScript's idioms in a way that holds for any sizes"},
+     rewrite_idioms},
+    {{"specialize", "Decides branches, unrolls short loops, dissolves containers"}, specialize},
+    {{"stack_in_place", "Writes rows in a loop, in place of a list to be stacked"}, stack_in_place},
+    {{"hoist_invariants", "Moves out of loops what their trips do not change"}, hoist_invariants},
     {{"infer_types", "Types each value from the inputs' types"}, infer_types},
     {{"fold_constants", "Evaluates pure operators on constants"}, fold_constants},
     {{"cse", "Merges equal operators"}, cse},
@@ -55,8 +92,9 @@ bool run_watched(std::string name, const std::function<bool(Graph&)>& pass, Grap
 
 bool optimize(Graph& graph) { return optimize_watched(graph, {}); }
 
-bool optimize_watched(Graph& graph, const Watcher& watcher) {
-  const bool changed = simplify(graph, watcher);
+bool optimize_watched(Graph& graph, const Watcher& watcher, const std::vector<Arg>* patterns) {
+  bool changed = reduce_control(graph, watcher, patterns);
+  changed |= simplify(graph, watcher);
   if (!run_watched("move_across_cat", move_across_cat, graph, watcher)) return changed;
 
   // The moved operators need types, and may now meet constants and each other.

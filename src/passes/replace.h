@@ -10,7 +10,7 @@ namespace fuseline {
 inline void replace_by_constant(Graph& graph, Value* value, const Datum& datum) {
   Value* constant = graph.create_constant(datum)->insert_before(value->node())->output();
   constant->name = std::exchange(value->name, {});
-  if (datum.is<List>() && value->type.is(Type::Kind::kList)) constant->type = value->type;
+  if (datum.items() && value->type.kind() == constant->type.kind()) constant->type = value->type;
   value->replace_all_uses_with(constant);
 }
 

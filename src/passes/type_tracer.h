@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "ir/type.h"
 #include "ops/sym.h"
 #include "tensor/guards.h"
 
@@ -9,6 +12,18 @@ namespace fuseline {
 class TypeTracer : public Tracer {
  public:
   Sym input(DType dtype, const Layout& layout) { return Sym({this, dtype, layout}); }
+
+  /// Nothing unless `type` is that of a tensor on the CPU, with a dtype and sizes.
+  std::optional<Sym> input(const Type& type) {
+    const TensorType& details = type.details();
+    const std::optional<DType> dtype = details.dtype();
+    const std::optional<Layout> layout = details.layout();
+    if (!dtype || !layout || !(details.device.empty() || details.device == "cpu"))
+      return std::nullopt;
+    check_sizes(layout->sizes);
+    return input(*dtype, *layout);
+  }
+
   Sym constant(const Tensor& tensor) override { return input(tensor.dtype(), Layout::of(tensor)); }
 
   /// The elements in the largest primitive's result so far.

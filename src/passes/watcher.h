@@ -5,9 +5,14 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "ir/graph.h"
 #include "passes/pass_manager.h"
+
+namespace fuseline {
+class Arg;
+}
 
 namespace fuseline::passes {
 
@@ -18,7 +23,8 @@ using Watcher = std::function<void(const Graph&, const PassOutcome&)>;
 bool run_watched(std::string name, const std::function<bool(Graph&)>& pass, Graph& graph,
                  const Watcher& watcher);
 
-/// `optimize`, with each of its passes shown to `watcher`.
-bool optimize_watched(Graph& graph, const Watcher& watcher);
+/// `optimize`, with each of its passes shown to `watcher`; for arguments like `patterns`, if given.
+bool optimize_watched(Graph& graph, const Watcher& watcher,
+                      const std::vector<Arg>* patterns = nullptr);
 
 }  // namespace fuseline::passes

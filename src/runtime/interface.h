@@ -87,11 +87,15 @@ typedef struct FuselineContext {
   int64_t failed_bound FUSELINE_INITIALLY(0);
 
   FuselineSort* sort FUSELINE_INITIALLY(&fuseline_sort);
+
+  /// If there is one, it is asked after each trip of a loop, and ends the call unless it returns 0.
+  int (*is_interrupted)(void) FUSELINE_INITIALLY(nullptr);
 } FuselineContext;
 
 /// A plan's entry point. `arguments` points to the data of the inputs and then the outputs, and
 /// `sizes` to the values of the size symbols. The result is 0, or 1 plus the index of the step
-/// in which a check failed.
+/// in which a check failed. The plan's `raises` are numbered on from there.
+enum { kFuselineInterrupted = -1 };
 typedef int32_t (*FuselineEntry)(FuselineContext* context, void* const* arguments,
                                  const int64_t* sizes);
 

@@ -13,7 +13,64 @@ void record(const Guard& guard) {
   }
 }
 
+constexpr std::string_view kRuntimePrefix = "run.";
+
+bool is_runtime_symbol(const Atom& atom) {
+  return atom.kind == Atom::Kind::kSymbol && atom.range.low < 1 &&
+         atom.name.starts_with(kRuntimePrefix);
+}
+
+/// The greatest value of `expr` in any trip of the loops whose counters it has.
+IntExpr greatest(IntExpr expr) {
+  while (depends_on_run(expr)) {
+    // An inner loop's extent may have the counter of an outer one.
+    const Shape symbols = expr.symbols();
+    const IntExpr counter = *std::ranges::max_element(symbols, {}, [](const IntExpr& symbol) {
+      return is_runtime_symbol(*symbol.atom()) ? symbol.atom()->serial + 1 : 0;
+    });
+    const std::optional<IntExpr> stride = expr.stride_along(counter);
+    require<Undecided>(stride && counter.range().low == 0,
+                       "it needs an int that depends on the data");
+    const IntExpr end = decide_less(*stride, 0) ? 0 : counter.atom()->right - 1;
+    expr = expr.substitute([&](const Atom& atom) {
+      return atom.compare(*counter.atom()) == 0 ? std::optional(end) : std::nullopt;
+    });
+  }
+  return expr;
+}
+
+/// Whether `expr`, which has runtime symbols, is negative; it must be so always or never.
+bool is_always_negative(const IntExpr& expr) {
+  if (decide_less(greatest(expr), 0)) return true;
+  require<Undecided>(!decide_less(0, greatest(-expr)), "the answer differs between a loop's trips");
+  return false;
+}
+
 }  // namespace
+
+IntExpr runtime_symbol(size_t number, const std::optional<IntExpr>& extent) {
+  Atom atom{.kind = Atom::Kind::kSymbol,
+            .range = {INT64_MIN, INT64_MAX},
+            .right = extent.value_or(0),
+            .name = fmt::format("{}{}", kRuntimePrefix, number),
+            .serial = number};
+  if (extent) {
+    const int64_t most = extent->range().high;
+    atom.range = {0, most == INT64_MAX ? most : std::max<int64_t>(most, 2) - 1};
+  }
+  return IntExpr(std::make_shared<Atom>(std::move(atom)));
+}
+
+bool depends_on_run(const IntExpr& expr) {
+  bool found = false;
+  if (!expr.is_constant())
+    expr.for_each_atom([&](const AtomPtr& atom) { found |= is_runtime_symbol(*atom); });
+  return found;
+}
+
+bool depends_on_run(const Shape& shape) {
+  return any_of(shape, [](const IntExpr& size) { return depends_on_run(size); });
+}
 
 int64_t hinted_value(const IntExpr& expr) {
   const IntExpr value = expr.substitute([](const Atom& atom) {
@@ -32,6 +89,11 @@ bool decide_equal(const IntExpr& a, const IntExpr& b) {
   const IntExpr difference = a - b;
   if (difference.is_constant()) return difference == 0;
   if (difference.range().low > 0 || difference.range().high < 0) return false;
+  if (depends_on_run(difference)) {
+    require<Undecided>(is_always_negative(difference) || is_always_negative(-difference),
+                       "it needs an int that depends on the data");
+    return false;
+  }
   const bool equal = hinted_value(difference) == 0;
   record({difference, equal ? Guard::Relation::kZero : Guard::Relation::kNotZero});
   return equal;
@@ -45,6 +107,7 @@ bool decide_equal(const Shape& a, const Shape& b) {
 bool decide_less(const IntExpr& a, const IntExpr& b) {
   if (provably_at_most(b, a)) return false;
   if (a.range().high < b.range().low || provably_at_most(a + 1, b)) return true;
+  if (depends_on_run(a) || depends_on_run(b)) return is_always_negative(a - b);
   const bool less = hinted_value(a) < hinted_value(b);
   record({less ? b - a - 1 : a - b, Guard::Relation::kNotNegative});
   return less;

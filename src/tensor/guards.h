@@ -25,6 +25,12 @@ class Undecided : public Unsupported {
   using Unsupported::Unsupported;
 };
 
+/// An int that gets its value while a plan runs: a loop's counter, below `extent`, or else one that
+/// is read from a tensor. Only what holds for all its values can be decided.
+IntExpr runtime_symbol(size_t number, const std::optional<IntExpr>& extent = std::nullopt);
+bool depends_on_run(const IntExpr& expr);
+bool depends_on_run(const Shape& shape);
+
 bool decide_equal(const IntExpr& a, const IntExpr& b);
 bool decide_equal(const Shape& a, const Shape& b);
 bool decide_less(const IntExpr& a, const IntExpr& b);

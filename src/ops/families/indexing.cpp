@@ -1,20 +1,26 @@
 // Reading and writing elements by tensors of indices.
 
+#include "ops/families/data_sizes.h"
 #include "ops/families/selection.h"
 
 namespace fuseline::ops {
 namespace {
 
 Selection by_list(const Sym& x, const Arg& list) {
-  require(std::ssize(list.items()) <= x.rank(), "there are too many indices");
   Dims dims;
   std::vector<Sym> indices;
-  for (int64_t dim = 0; dim < std::ssize(list.items()); ++dim) {
-    if (list.items()[dim].is<None>()) continue;
-    dims.push_back(dim);
-    indices.push_back(list.items()[dim].tensor());
-    require<Unsupported>(!is_unsigned(indices.back().dtype()),
-                         "indexing by a mask gives a size that depends on the data");
+  int64_t next = 0;
+  for (const Arg& index : list.items()) {
+    const bool is_mask = index.is<Sym>() && is_unsigned(index.tensor().dtype());
+    const int64_t first = std::exchange(next, next + (is_mask ? index.tensor().rank() : 1));
+    require(next <= x.rank(), "there are too many indices");
+    if (index.is<None>()) continue;
+    require<Unsupported>(next > first, "a mask without dimensions is not supported");
+    for (int64_t dim = first; dim < next; ++dim) dims.push_back(dim);
+    const Shape covered(x.sizes().begin() + first, x.sizes().begin() + next);
+    require(!is_mask || decide_equal(index.tensor().sizes(), covered),
+            "the mask {} does not match the sizes {}", index.str(), to_string(covered));
+    append(indices, is_mask ? nonzero_coordinates(index.tensor()) : std::vector{index.tensor()});
   }
   require(!dims.empty(), "it needs at least one index");
 
@@ -71,11 +77,13 @@ Sym pick(const Sym& x, int64_t dim, const Sym& index) {
 }
 
 void add_indexing(Table& table) {
-  table.add("aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
-            [](const Sym& x, const Arg& list) {
-              const Selection selection = by_list(x, list);
-              return selection.read(selection.natural_layout());
-            });
+  table.add(
+      "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
+      [](const Sym& x, const Arg& list) {
+        const Selection selection = by_list(x, list);
+        return selection.read(selection.natural_layout());
+      },
+      kReadsData);
   table.add("aten::index_select(Tensor self, int dim, Tensor index) -> Tensor", index_select);
   table.add("aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
             gather);
@@ -94,7 +102,7 @@ void add_indexing(Table& table) {
   table.add(
       "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) "
       "-> Tensor(a!)",
-      index_put);
+      index_put, kReadsData);
   table.add_on_a_copy("aten::index_put_", false);
 }
 

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "ops/families/factories.h"
+#include "ops/seed.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -20,7 +21,7 @@ Sym top_bits(const Sym& x, int count) {
 
 /// The output function of SplitMix64, on the `step`th state after `start`.
 Sym scramble(const Sym& start, const Operand& step) {
-  Sym x = start + step.beside(start) * word(0x9E3779B97F4A7C15);
+  Sym x = start + step.beside(start) * word(kSeedStep);
   x = (x ^ top_bits(x, 34)) * word(0xBF58476D1CE4E5B9);
   x = (x ^ top_bits(x, 37)) * word(0x94D049BB133111EB);
   return x ^ top_bits(x, 33);

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "codegen/codegen.h"
+#include "executor/program.h"
+#include "tensor/buffer_pool.h"
+
+namespace fuseline {
+
+/// What all the plans of one program share, those of its regions too.
+struct Compiler {
+  codegen::Machine machine = codegen::Machine::host();
+  Fallback* fallback = nullptr;
+  BufferPool arenas{0, SIZE_MAX / 2};
+
+  std::atomic<int64_t> compilations = 0;
+  std::atomic<double> seconds = 0;
+};
+
+/// What becomes of a graph that cannot be one plan.
+enum class Splitting : uint8_t {
+  kAtNodes,       ///< It is split, and a branch or a loop is first tried as a region of its own.
+  kInsideBlocks,  ///< It is such a region, so its blocks are split.
+  kNever,         ///< It is one operator, and refused.
+};
+
+}  // namespace fuseline

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "executor/plan_cache.h"
+#include "ir/arguments.h"
+
+namespace fuseline {
+
+/// A graph with its plans: a whole program, or a region of one.
+class Function {
+ public:
+  Function(Graph source, Compiler& compiler, Splitting splitting);
+
+  const Graph& source() const { return source_; }
+
+  /// Calls `use` with the plan for `given`, its binding, and the arguments that this points into.
+  template <class Use>
+  auto with_plan(const std::vector<Datum>& given, Use use) {
+    Binding& binding = scratch_binding();
+    if (const PlanCache::Lease plan = plans_.find(given, binding))
+      return use(*plan, binding, given);
+    const std::vector<Datum> conformed = conform_arguments(source_, given);
+    return use(*find_or_compile(conformed, binding), binding, conformed);
+  }
+
+  bool is_prepared(const std::vector<Datum>& arguments) {
+    return static_cast<bool>(plans_.find(arguments, scratch_binding()));
+  }
+
+  PlanCache::Lease last_plan() { return plans_.last(); }
+
+ private:
+  /// One for each thread, whose vectors keep their memory from call to call.
+  static Binding& scratch_binding();
+
+  PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding);
+  std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments);
+  void log_miss(const std::vector<Datum>& arguments);
+
+  Graph source_;
+  Compiler& compiler_;
+  Splitting splitting_;
+
+  std::mutex compiling_;
+  Variation variation_;  ///< Needs the lock.
+  PlanCache plans_;
+};
+
+}  // namespace fuseline
