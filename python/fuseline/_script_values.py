@@ -74,7 +74,7 @@ Recipe = tuple[str, str, tuple[str, ...], list[Any]]
 def recipe_for(kind: Any) -> Recipe | None:
     if not is_converted(kind):
         return None
-    fields = _field_names(str(kind)) if kind.kind() == "TupleType" else ()
+    fields = _field_names(kind.str()) if kind.kind() == "TupleType" else ()
     return kind.kind(), kind.annotation_str, fields, [recipe_for(part) for part in _parts(kind)]
 
 

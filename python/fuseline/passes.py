@@ -13,13 +13,25 @@ __all__ = [
     "move_across_cat",
     "optimize",
     "remove_output",
+    "rewrite_idioms",
     "specialize",
+    "stack_in_place",
 ]
 
 
 def specialize(graph: Graph) -> bool:
     """Decides branches, unrolls short loops and dissolves containers, from the inputs' types."""
     return run_pass("specialize", graph)
+
+
+def rewrite_idioms(graph: Graph) -> bool:
+    """Spells unbound tensors, counting loops and traced sizes in a way that holds for any sizes."""
+    return run_pass("rewrite_idioms", graph)
+
+
+def stack_in_place(graph: Graph) -> bool:
+    """Makes a loop write rows of one tensor, where it appended to a list that is then stacked."""
+    return run_pass("stack_in_place", graph)
 
 
 def hoist_invariants(graph: Graph) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import assert_same
 
 import fuseline
 
@@ -33,8 +34,7 @@ INTEGERS = torch.tensor([3, 1, 1, 0, 3, 3, 7])
 def test_sizes_that_depend_on_the_data_are_native(function):
     program = fuseline.compile(function, strict=True)
     for x in (X, -X, X.abs(), -X.abs()):
-        torch.testing.assert_close(program(x), function(x))
-    torch.testing.assert_close(program(X), function(X), check_stride=True)
+        assert_same(program(x), function(x))
 
 
 def test_bad_counts_are_errors():

@@ -156,15 +156,6 @@ def test_missing_operators_are_named_all_at_once():
             run(1, 2)
 
 
-def test_control_flow_is_refused_by_name():
-    with pytest.raises(Unsupported, match="prim::If"):
-        fuseline.compile(
-            fuseline.parse(
-                "graph(%c : bool): = prim::If(%c) block0(): -> () block1(): -> () return ()"
-            )
-        )
-
-
 def test_python_that_cannot_be_captured():
     with pytest.raises(Unsupported, match="torch.compile"):
         fuseline.compile(lambda x: x if x.sum() > 0 else -x, sample(2))

@@ -164,7 +164,7 @@ def test_the_page_shows_groups_and_passes(tmp_path):
     report = fuseline.compile(module).explain(sample(1, 8, 9, 9))
     assert any({"aten::conv2d", "aten::relu"} <= set(frame) for frame in frames(report))
     changed = re.findall(r"<summary><b>(\w+)</b>", report)
-    assert {"specialize", "fold_constants", "decompose", "fold_norms"} <= set(changed)
+    assert {"bind_inputs", "fold_constants", "decompose", "fold_norms"} <= set(changed)
     assert "<div><b>move_across_cat</b><span class=effect><i>no change" in report
 
     report.save(tmp_path / "report.html")

@@ -12,6 +12,8 @@ from fuzz.unspecified import Unspecified, run_if_specified
 
 Step = Callable[[Operator, list[Any]], list[Any]]
 
+_OF_SCRIPTS = {"prim::TupleConstruct", "prim::TupleUnpack", "aten::append", "aten::_set_item"}
+
 DRAW_SEED = 1
 """PyTorch's seed for a call of Fuseline that draws random numbers."""
 
@@ -57,11 +59,28 @@ def _draw(operator: Operator, arguments: list[Any]) -> list[torch.Tensor]:
 
 def evaluate(graph: fuseline.Graph, inputs: Sequence[Any], step: Step = apply) -> list[Any]:
     """The graph's outputs, with `step` running each operator."""
+    if any(node.blocks or node.kind in _OF_SCRIPTS for node in graph.nodes):
+        return _run_script(graph, inputs)
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         arguments = [values[value] for value in node.inputs]
         values.update(zip(node.outputs, _run_node(node, arguments, step), strict=True))
     return [values[value] for value in graph.outputs]
+
+
+def _run_script(graph: fuseline.Graph, inputs: Sequence[Any]) -> list[Any]:
+    """TorchScript's own interpreter reads the graph's text."""
+    try:
+        parsed: Any = torch._C.parse_ir(str(graph))
+        parsed.makeMultiOutputIntoTuple()
+        function = torch._C._create_function_from_graph("f", parsed)
+    except RuntimeError as error:
+        raise Unspecified("TorchScript cannot read the graph") from error
+    try:
+        with torch.jit.optimized_execution(False):
+            return [function(*inputs)]
+    except (*REFUSALS, torch.jit.Error) as error:
+        raise Refused(graph.nodes[-1], error) from error
 
 
 def _run_node(node: fuseline.Node, arguments: list[Any], step: Step) -> list[Any]:

@@ -10,6 +10,7 @@ from fuseline import Graph, Value
 from fuseline._importer import type_text
 from fuzz import eager
 from fuzz.arguments import BadGuess, Guess
+from fuzz.control import script_case
 from fuzz.memory import copied, storage_of, tensors_in
 from fuzz.operators import REFUSALS, Operator, candidates, groups
 from fuzz.terms import Scope, Size, Term, draw_symbols
@@ -26,6 +27,7 @@ _GROUP_WEIGHTS = {
     "factory": 3,
     "random": 1,
 }
+SCRIPT_PERIOD = 8  # One seed in this many gives a script with control flow.
 _GUESSES = 400
 _GUESSES_ON_RESULTS = 60
 
@@ -40,9 +42,12 @@ class Case:
 
 
 def generate(seed: int) -> Case:
-    """The case for `seed`. Consecutive seeds take each operator of the table in turn."""
+    """The case for `seed`. Seeds take each operator of the table in turn, but for the scripts."""
     torch.default_generator.manual_seed(seed)
     random = Random(seed)
+    if seed % SCRIPT_PERIOD == SCRIPT_PERIOD - 1:
+        return Case(*script_case(random), seed)
+    turn = seed - seed // SCRIPT_PERIOD
     calls = random.choice([1, 1, 4])
     symbols = draw_symbols(random, calls) if calls > 1 else []
     scope = Scope(random, calls, symbols, random.choice([3_000] * 12 + [20_000] * 7 + [200_000]))
@@ -51,7 +56,7 @@ def generate(seed: int) -> Case:
     weights = {name: _GROUP_WEIGHTS[name] * random.choice([0.05, 1, 1, 2]) for name in groups()}
     names = random.choices(list(weights), list(weights.values()), k=random.randint(0, 11))
     operators = [random.choice(groups()[name]) for name in names]
-    operators.insert(random.randint(0, len(names)), candidates()[seed % len(candidates())])
+    operators.insert(random.randint(0, len(names)), candidates()[turn % len(candidates())])
 
     builder = _Builder(scope)
     if not all(map(builder.add, operators)) or scope.chance(0.08):

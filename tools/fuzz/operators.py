@@ -89,6 +89,13 @@ def table() -> dict[str, Operator]:
     return {text: Operator(text, traits) for text, traits in schemas if not text.startswith("fl::")}
 
 
+def _is_for_scripts(operator: Operator) -> bool:
+    """Strings, lists of any type and modes have tests of their own."""
+    first = str(operator.parameters[0].type)
+    is_generic = first in ("str", "t", "List[t]", "Optional[t]", "Device")
+    return (is_generic and operator.name not in _ON_ANY_TYPE) or operator.stem == "rangelist"
+
+
 @functools.cache
 def candidates() -> list[Operator]:
     """The operators that PyTorch can judge, and whose schemas say what they take and give."""
@@ -96,7 +103,7 @@ def candidates() -> list[Operator]:
         operator
         for text, operator in table().items()
         if operator.is_in_pytorch and operator.parameters and operator.schema.returns
-        if "..." not in text and "Any" not in text
+        if "..." not in text and "Any" not in text and not _is_for_scripts(operator)
         if not _TRUSTING.search(operator.schema.name)
         if all(str(operator.parameters[index].type) != "List[t]" for index in operator.written)
     ]

@@ -138,7 +138,7 @@ void add_list_writes(Table& table) {
       },
       kMoves);
   table.add(
-      "aten::clear.t(t[](a!) self) -> () aten::clear.dict(Dict(k, t)(a!) self) -> ()",
+      "aten::clear.t(t[](a!) self) -> () aten::clear.dict(Dict(Any, t)(a!) self) -> ()",
       [](const Arg& container) {
         container.items().clear();
         return Arg();
@@ -174,11 +174,11 @@ void add_list_reads(Table& table) {
       "aten::__getitem__.t(t[](a) list, int idx) -> t(*) prim::TupleIndex(Any tup, int i) -> Any",
       [](const Arg& sequence, int64_t index) { return *place_in(sequence, index); }, kMoves);
   table.add(
-      "aten::len.t(t[] a) -> int aten::len.dict(Dict(k, t) self) -> int",
+      "aten::len.t(t[] a) -> int aten::len.dict(Dict(Any, t) self) -> int",
       [](const Arg& container) { return int64_t{std::ssize(container.items())}; }, kMovesItems);
   table.add(
       "aten::list.t(t[] l) -> t[] aten::copy.t(t[](a) self) -> t[] "
-      "aten::copy.dict(Dict(k, t)(a) self) -> Dict(k, t)",
+      "aten::copy.dict(Dict(Any, t)(a) self) -> Dict(Any, t)",
       [](const Arg& container) { return Arg::container(container.kind(), container.items()); },
       kMoves);
   table.add(

@@ -73,38 +73,41 @@ Arg column(const Arg& dict) {
 }  // namespace
 
 void add_dicts(Table& table) {
-  table.add("prim::DictConstruct(...) -> Dict(k, t)", construct, kMoves | kReadsType);
-  table.add("aten::dict() -> Dict(k, t)", empty_dict, kReadsType);
+  table.add("prim::DictConstruct(...) -> Dict(Any, t)", construct, kMoves | kReadsType);
+  table.add("aten::dict() -> Dict(Any, t)", empty_dict, kReadsType);
   table.add(
-      "aten::dict.pairs(t[] inputs) -> Dict(k, v) aten::dict.dict(Dict(k, t)(a) self) -> Dict(k, "
+      "aten::dict.pairs(t[] inputs) -> Dict(Any, v) aten::dict.dict(Dict(Any, t)(a) self) -> "
+      "Dict(Any, "
       "t)",
       [](const Arg& pairs) { return update(empty_dict(), pairs); }, kMoves);
 
-  table.add("aten::__getitem__.dict(Dict(k, t) self, k key) -> t(*)", value_at, kMoves);
+  table.add("aten::__getitem__.dict(Dict(Any, t) self, k key) -> t(*)", value_at, kMoves);
   table.add(
-      "aten::get.dict(Dict(k, t) self, k key) -> t(*)? "
-      "aten::get.default(Dict(k, t) self, k key, t default_value) -> t(*)",
+      "aten::get.dict(Dict(Any, t) self, k key) -> t(*)? "
+      "aten::get.default(Dict(Any, t) self, k key, t default_value) -> t(*)",
       value_or, kMoves);
-  table.add("aten::__contains__.dict(Dict(k, t) dict, k key) -> bool", has_key, kMovesItems);
-  table.add("aten::keys.dict(Dict(k, t) self) -> k[](*)", column<0>, kMoves);
-  table.add("aten::values.dict(Dict(k, t) self) -> t[](*)", column<1>, kMoves);
+  table.add("aten::__contains__.dict(Dict(Any, t) dict, k key) -> bool", has_key, kMovesItems);
+  table.add("aten::keys.dict(Dict(Any, t) self) -> k[](*)", column<0>, kMoves);
+  table.add("aten::values.dict(Dict(Any, t) self) -> t[](*)", column<1>, kMoves);
   table.add(
-      "aten::items.dict(Dict(k, t) self) -> ((k, t)[])",
+      "aten::items.dict(Dict(Any, t) self) -> ((k, t)[])",
       [](const Arg& dict) { return Arg::list(dict.items()); }, kMoves);
 
-  table.add("aten::_set_item.dict(Dict(k, t)(a!) l, k(b -> *) idx, t(c -> *) v) -> ()", set_item,
+  table.add("aten::_set_item.dict(Dict(Any, t)(a!) l, k(b -> *) idx, t(c -> *) v) -> ()", set_item,
             kMovesItems);
-  table.add("aten::update.dict(Dict(k, t)(a!) self, Dict(k, t) to_add) -> ()", update, kMovesItems);
+  table.add("aten::update.dict(Dict(Any, t)(a!) self, Dict(Any, t) to_add) -> ()", update,
+            kMovesItems);
   table.add(
-      "aten::setdefault.dict(Dict(k, t)(a!) self, k(b -> *) key, t(c -> *) default_value) -> t(*)",
+      "aten::setdefault.dict(Dict(Any, t)(a!) self, k(b -> *) key, t(c -> *) default_value) -> "
+      "t(*)",
       [](const Arg& dict, const Arg& key, const Arg& value) {
         return value_at(has_key(dict, key) ? dict : set_item(dict, key, value), key);
       },
       kMoves);
   table.add(
-      "aten::pop.dict(Dict(k, t)(a!) self, k key) -> t(*) "
-      "aten::pop.default(Dict(k, t)(a!) self, k key, t default_value) -> t(*) "
-      "aten::Delete.dict(Dict(k, t)(a!) self, k key) -> ()",
+      "aten::pop.dict(Dict(Any, t)(a!) self, k key) -> t(*) "
+      "aten::pop.default(Dict(Any, t)(a!) self, k key, t default_value) -> t(*) "
+      "aten::Delete.dict(Dict(Any, t)(a!) self, k key) -> ()",
       pop, kMoves);
 }
 
