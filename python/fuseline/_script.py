@@ -30,6 +30,7 @@ _RENAMED = {
 _CONVERSIONS = {
     "aten::to.prim_Device": ["device", "dtype", "non_blocking", "copy"],
     "aten::to.prim_dtype": ["dtype", "non_blocking", "copy"],
+    "aten::as_tensor": ["dtype", "device"],
     "aten::to.prim_other": ["non_blocking", "copy"],
 }
 
@@ -118,12 +119,15 @@ class _Importer:
         name, _, rest = schema.partition("(")
         types = [output.type() for output in node.outputs()]
         if name in _CONVERSIONS:
-            given = dict(zip(_CONVERSIONS[name], inputs[1:], strict=True))
+            given: dict[str, object] = {"non_blocking": False, "copy": False}
+            given.update(zip(_CONVERSIONS[name], inputs[1:], strict=True))
             order = ["dtype", "layout", "device", "pin_memory", "non_blocking", "copy", "format"]
             return self._insert("aten::to", [inputs[0], *map(given.get, order)], types).outputs
 
         if name.endswith(".enum"):
-            inputs = [self._one("prim::TupleIndex", [x, 0], torch._C.StringType.get()) for x in inputs]
+            inputs = [
+                self._one("prim::TupleIndex", [x, 0], torch._C.StringType.get()) for x in inputs
+            ]
         made = self._insert(_RENAMED.get(name, node.kind()), inputs, types)
         # The table has its own overloads for numbers and containers, and ATen's for tensors.
         is_on_tensors = "Tensor" in rest and not rest.startswith("Dict")

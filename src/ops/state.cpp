@@ -10,7 +10,8 @@ namespace fuseline {
 
 bool writes_tensors(const Schema& schema) {
   return any_of(schema.arguments, [](const Parameter& parameter) {
-    return parameter.written && parameter.type.holds_tensor();
+    return parameter.written && !parameter.type.is(Type::Kind::kDict) &&
+           parameter.type.holds_tensor();
   });
 }
 

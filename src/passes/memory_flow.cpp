@@ -1,5 +1,6 @@
 #include "passes/memory_flow.h"
 
+#include "ops/state.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -183,8 +184,8 @@ void MemoryFlow::visit_write(const Node& node, size_t index, const Effects& effe
   // A written argument after the first is an `out`, which is resized to fit.
   const bool is_container = !is_tensor(effects.schema->arguments[index].type);
   const bool is_restructured = is_container || effects.has(kResizes);
-  writes.push_back({written->id(), position_, is_restructured || index > 0,
-                    is_container && !effects.schema->arguments[index].type.holds_tensor()});
+  writes.push_back(
+      {written->id(), position_, is_restructured || index > 0, !writes_tensors(*effects.schema)});
   if (!is_restructured) return;
   for (const Value* other : node.inputs()) {
     if (other == written || !(is_container ? is_mutable : may_hold_tensor)(other->type)) continue;

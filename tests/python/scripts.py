@@ -11,9 +11,7 @@ from torch import Tensor
 # What the arguments decide.
 
 
-def checks_and_sizes(
-    x: Tensor, scale: float = 2.0, mode: str = "sum", bias: Tensor | None = None
-):
+def checks_and_sizes(x: Tensor, scale: float = 2.0, mode: str = "sum", bias: Tensor | None = None):
     assert x.dim() >= 2, "needs a matrix"
     if mode not in ["sum", "mean"]:
         raise ValueError(f"unknown mode {mode}")

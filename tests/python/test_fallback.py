@@ -24,10 +24,13 @@ def test_decompositions_come_first(line):
 @pytest.mark.parametrize(
     "line, fallbacks",
     [
-        ("(x * 2).sort(1).values.tanh() + x, x[1]", ["aten::sort"]),
-        ("x[x > 0].exp().sum() + x.nonzero().shape[0]", ["aten::index", "aten::nonzero"]),
+        ("torch.linalg.qr(x * 2).R.tanh() + x[0], x[1]", ["aten::linalg_qr"]),
+        (
+            "torch.linalg.qr(x).R.sum() + x[x > 0].exp().sum() + x.nonzero().shape[0]",
+            ["aten::linalg_qr"],
+        ),
         ("torch.fft.rfft(x.tanh()).abs() + 1", ["aten::abs", "aten::fft_rfft"]),
-        ("x.mul_(2).sort().values, x.add_(1)", ["aten::sort"]),
+        ("torch.linalg.qr(x.mul_(2)).R, x.add_(1)", ["aten::linalg_qr"]),
     ],
 )
 def test_the_rest_runs_in_pytorch_with_one_warning(line, fallbacks):

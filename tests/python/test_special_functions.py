@@ -67,7 +67,22 @@ def test_error_bounds(call):
 
 @pytest.mark.parametrize(
     "name",
-    ["erfcx", "erfinv", "ndtr", "log_ndtr", "ndtri", "i0", "i1", "i0e", "i1e", "sinc", "entr", "gammaln", "digamma", "expit"],
+    [
+        "erfcx",
+        "erfinv",
+        "ndtr",
+        "log_ndtr",
+        "ndtri",
+        "i0",
+        "i1",
+        "i0e",
+        "i1e",
+        "sinc",
+        "entr",
+        "gammaln",
+        "digamma",
+        "expit",
+    ],
 )
 def test_special_values(name):
     sizes = torch.tensor([0, 1e-200, 0.5, 1, 2, 2.25, 30, 1000, INF, NAN], dtype=torch.float64)

@@ -84,7 +84,7 @@ void add_dicts(Table& table) {
   table.add("aten::__getitem__.dict(Dict(Any, t) self, k key) -> t(*)", value_at, kMoves);
   table.add(
       "aten::get.dict(Dict(Any, t) self, k key) -> t(*)? "
-      "aten::get.default(Dict(Any, t) self, k key, t default_value) -> t(*)",
+      "aten::get.or_default(Dict(Any, t) self, k key, t default_value) -> t(*)",
       value_or, kMoves);
   table.add("aten::__contains__.dict(Dict(Any, t) dict, k key) -> bool", has_key, kMovesItems);
   table.add("aten::keys.dict(Dict(Any, t) self) -> k[](*)", column<0>, kMoves);
@@ -106,7 +106,7 @@ void add_dicts(Table& table) {
       kMoves);
   table.add(
       "aten::pop.dict(Dict(Any, t)(a!) self, k key) -> t(*) "
-      "aten::pop.default(Dict(Any, t)(a!) self, k key, t default_value) -> t(*) "
+      "aten::pop.or_default(Dict(Any, t)(a!) self, k key, t default_value) -> t(*) "
       "aten::Delete.dict(Dict(Any, t)(a!) self, k key) -> ()",
       pop, kMoves);
 }

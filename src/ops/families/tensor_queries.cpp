@@ -164,12 +164,6 @@ void add_tensor_queries(Table& table) {
       "bool requires_grad=False) -> Tensor "
       "aten::as_tensor.list(t[] data, *, ScalarType? dtype=None, Device? device=None) -> Tensor",
       from_numbers);
-  table.add(
-      "aten::as_tensor(Tensor(a) data, *, ScalarType? dtype=None, Device? device=None) -> "
-      "Tensor(b|a)",
-      [](const Sym& x, std::optional<DType> dtype, const std::optional<Device>&) {
-        return call_aten(x.tracer(), "to", {x, code_of(dtype.value_or(x.dtype()))});
-      });
   table.add("prim::data(Tensor(a) a) -> Tensor(a)", [](const Sym& x) { return x; });
 }
 
