@@ -108,7 +108,7 @@ Dims rank_keys(SortMethod method, const Dims& keys, int64_t count) {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](int64_t place) { return std::pair(keys[place], place); });
   } else {
-    // Only the runtime's steps define which of several equal keys a selection finds.
+    // Only the runtime's steps define the order in which the others leave equal keys.
     Dims scratch(4 * keys.size());
     fuseline_sort(keys.data(), sizeof(int64_t), 1, std::ssize(keys), order.data(), 1, count,
                   scratch.data(), static_cast<int64_t>(method));

@@ -10,6 +10,7 @@ namespace fuseline::loops {
 namespace {
 
 static_assert(static_cast<int>(SortMethod::kStable) == kFuselineStable &&
+              static_cast<int>(SortMethod::kUnstable) == kFuselineUnstable &&
               static_cast<int>(SortMethod::kTop) == kFuselineTop &&
               static_cast<int>(SortMethod::kUnorderedTop) == kFuselineUnorderedTop &&
               static_cast<int>(SortMethod::kSelect) == kFuselineSelect);

@@ -28,7 +28,8 @@ static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 constexpr std::string_view kKindNames[] = {"",     "literal", "size",        "iota",
                                            "cat",  "gather",  "reduce",      "matmul",
                                            "scan", "sort",    "convolution", "write"};
-constexpr std::string_view kSortMethods[] = {"stable", "top", "unordered_top", "select"};
+constexpr std::string_view kSortMethods[] = {"stable", "unstable", "top", "unordered_top",
+                                             "select"};
 constexpr std::string_view kPrefix = "fl::";
 
 ScalarOp scalar_op_named(std::string_view name) {

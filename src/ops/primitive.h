@@ -85,7 +85,7 @@ bool is_defined(ScalarOp op, DType dtype);
 Scalar identity_of(ScalarOp op, DType dtype);
 
 /// As `FuselineSortMethod`.
-enum class SortMethod : uint8_t { kStable, kTop, kUnorderedTop, kSelect };
+enum class SortMethod : uint8_t { kStable, kUnstable, kTop, kUnorderedTop, kSelect };
 
 /// One of the few operations that all operators decompose into, without its operands. The
 /// interpreter and the back end know only these. Each makes a new tensor without gaps.

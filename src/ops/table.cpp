@@ -174,8 +174,10 @@ void Table::insert(std::string_view schemas, const Body& body, Traits traits) {
   for (Schema& schema : parse_schemas(schemas)) {
     const bool returns_self =
         !schema.results.empty() && schema.results[0].written && !(traits & kReadsType);
-    const Body returning_self = [body](Invocation& invocation) {
-      Arg self = invocation.arguments[0];
+    const auto written =
+        std::ranges::find_if(schema.arguments, &Parameter::written) - schema.arguments.begin();
+    const Body returning_self = [body, written](Invocation& invocation) {
+      Arg self = invocation.arguments.at(written);
       body(invocation);
       return self;
     };

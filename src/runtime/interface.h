@@ -57,6 +57,7 @@ FUSELINE_LINKAGE int fuseline_count_processors(void);
 /// Which positions a sort gives: those of the least keys...
 typedef enum FuselineSortMethod {
   kFuselineStable,        ///< in order, and of equal keys from the front;
+  kFuselineUnstable,      ///< in order, after sorting all;
   kFuselineTop,           ///< in order;
   kFuselineUnorderedTop,  ///< in any order;
   kFuselineSelect,        ///< with the greatest of them last.

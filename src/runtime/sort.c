@@ -1,6 +1,6 @@
-// Sorting and selection. Which of several equal keys a selection finds depends on its every step,
-// so each takes the steps that eager takes: introselect, introsort and a heap as in GNU's C++
-// library for a top, and Hoare's selection for one rank.
+// Sorting and selection. The order in which an unstable method leaves equal keys depends on its
+// every step, so each takes the steps that eager takes: introsort, introselect and a heap as in
+// GNU's C++ library, and Hoare's selection for one rank.
 
 #include <stdbool.h>
 
@@ -23,6 +23,10 @@ enum {
   kShortRow = 32,
   kDigitBits = 8,
   kDigits = 1 << kDigitBits,
+
+  /// A longer row, such as a vocabulary, nearly always has a few ties by chance. Ordering those as
+  /// eager does would take several times as long.
+  kLongestRowWithEagersTies = 1 << 14,
 
   // Parts this short are left to insertion.
   kShortSortedPart = 16,
@@ -191,6 +195,31 @@ static void select_by_pivots(Ranked* first, const Ranked* place, Ranked* last) {
   (last - first > 2 ? sort_at_worst : sort_by_insertion)(first, last);
 }
 
+static bool has_ties(const Ranked* sorted, int64_t length) {
+  for (int64_t index = 1; index < length; ++index) {
+    if (sorted[index].key == sorted[index - 1].key) return true;
+  }
+  return false;
+}
+
+static void load_ranked(KeyRow row, int64_t count, Ranked* entries) {
+  for (int64_t position = 0; position < count; ++position)
+    entries[position] = ranked_at(row, position);
+}
+
+/// Without ties, all methods agree, and a stable one is the fastest.
+static const Ranked* sort_row(KeyRow row, Ranked* entries, bool is_stable) {
+  const int64_t length = row.length;
+  const Ranked* sorted = length <= kShortRow ? sort_by_counting(entries, length, entries + length)
+                                             : sort_by_digits(entries, length, entries + length);
+  if (is_stable || length <= kShortSortedPart || length > kLongestRowWithEagersTies ||
+      !has_ties(sorted, length))
+    return sorted;
+  load_ranked(row, length, entries);
+  sort_by_splitting(entries, entries + length, fair_rounds(length));
+  return entries;
+}
+
 void fuseline_sort(const void* keys, int64_t key_bytes, int64_t key_stride, int64_t length,
                    int64_t* positions, int64_t position_stride, int64_t count, int64_t* scratch,
                    int64_t method) {
@@ -198,8 +227,7 @@ void fuseline_sort(const void* keys, int64_t key_bytes, int64_t key_stride, int6
   const bool is_top = method == kFuselineTop || method == kFuselineUnorderedTop;
   const bool uses_heap = is_top && count * kFuselineHeapRatio <= length;
   Ranked* const entries = (Ranked*)scratch;
-  for (int64_t position = 0; position < (uses_heap ? count : length); ++position)
-    entries[position] = ranked_at(row, position);
+  load_ranked(row, uses_heap ? count : length, entries);
 
   const Ranked* found = entries;
   Ranked* const last_wanted = entries + count - 1;
@@ -211,10 +239,8 @@ void fuseline_sort(const void* keys, int64_t key_bytes, int64_t key_stride, int6
       sort_by_splitting(entries, last_wanted, fair_rounds(count - 1));
   } else if (method == kFuselineSelect) {
     select_by_pivots(entries, last_wanted, entries + length);
-  } else if (length <= kShortRow) {
-    found = sort_by_counting(entries, length, entries + length);
   } else {
-    found = sort_by_digits(entries, length, entries + length);
+    found = sort_row(row, entries, method == kFuselineStable);
   }
   for (int64_t index = 0; index < count; ++index)
     positions[index * position_stride] = found[index].position;

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fuseline
-from lines import check_line
+from lines import check_line, prepare
 from support import cases, check, kernels_of, sample
 
 
@@ -26,7 +26,8 @@ from support import cases, check, kernels_of, sample
     torch.tensordot(x, t, ([0, 2], [0, 2])), torch.tensordot(v, m, 0), m.inner(x), m.kron(x)
     x[:3].cross(t[:3], 0), m.addr(v[:5], v, beta=2), torch.addbmm(s, x, t.mT), v.vdot(v)
     torch.linalg.multi_dot([v, m.t(), m, v]), m[:, :5].matrix_power(5), m[:, :5].matrix_power(0)
-    x.isclose(t, 0.5), x.heaviside(t), x.abs().float_power(2), x.angle(), x.isreal(), x.ldexp(j[0, 0, 0])
+    x.isclose(t, 0.5), x.heaviside(t), x.abs().float_power(2), x.angle(), x.isreal()
+    x.ldexp(j[0, 0, 0]), torch.atan2(x, t, out=torch.empty(4, 5, 6))
 """)
 def test_on_any_number(line, dtype):
     check_line(line, dtype)
@@ -38,7 +39,8 @@ def test_on_any_number(line, dtype):
     [torch.linalg.matrix_norm(t, order) for order in ("fro", 1, -1, INF)], t.renorm(2, 1, 4)
     n.nansum(1), n.nanmean(0), t.nansum(), torch.linalg.vecdot(x, v), torch.frexp(x * 1e-39)
     torch.cumulative_trapezoid(x, v), torch.trapezoid(x, t, dim=0), n.isclose(n, equal_nan=True)
-    torch.hann_window(6, dtype=v.dtype) * v, torch.hamming_window(5, False), torch.blackman_window(1)
+    torch.hann_window(6, dtype=v.dtype) * v, torch.hamming_window(5, False)
+    torch.blackman_window(1), s
     torch.kaiser_window(7, True, 3), s, torch.bartlett_window(8), torch.fft.fftfreq(5, 0.1)
     torch.logspace(-1, 2, 6) * v, torch.linspace(s, 3, 4), torch.fft.rfftfreq(6)
 """)
@@ -108,3 +110,14 @@ def test_an_offset_into_storage_that_is_not_shown_goes_to_pytorch():
     x = sample(12)[4:]
     with pytest.warns(UserWarning, match="as_strided"):
         assert torch.equal(fuseline.compile(window)(x), window(x))
+
+
+@cases("""
+    [F.grid_sample(q, q[..., :2], how, "reflection") for how in ("bilinear", "nearest", "bicubic")]
+    F.grid_sample(q[:, None], q[:, None, ..., :3], align_corners=True)
+    F.conv_transpose1d(x.round(), t.round().transpose(0, 1) * 9, None, 2, 1, 2, dilation=3)
+""")
+def test_steps_that_eager_rounds_are_rounded(line):
+    function, tensors = prepare(line, torch.bfloat16)
+    got = fuseline.compile(function, strict=True)(*tensors)
+    torch.testing.assert_close(got, function(*tensors), rtol=0, atol=0)

@@ -44,7 +44,8 @@ def test_nan_infinities_and_zeros(line):
 def test_long_rows_with_ties(length):
     def rank(x, wide):
         tops = [x.topk(k, sorted=k != 9) for k in (1, 3, 9, length // 2, length)]
-        return x.sort(stable=True, descending=True), wide.sort(), tops, x.kthvalue(length // 3)
+        sorts = x.sort(stable=True, descending=True), wide.sort(), x[:, :16384].sort(1, True)
+        return sorts, tops, x.kthvalue(length // 3), x[:, :16384].mode()
 
     check(rank, sample(2, length).mul(4).round(), torch.randint(-(2**62), 2**62, (length,)))
 

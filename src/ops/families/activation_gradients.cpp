@@ -137,7 +137,7 @@ void add_activation_gradients(Table& table) {
       "ScalarType input_dtype) -> Tensor";
   table.add(for_each_name("softmax", kOfSoftmax), softmax_gradient);
   table.add(for_each_name("log_softmax", kOfSoftmax), log_softmax_gradient);
-  table.pointwise(backward("native_dropout", "Tensor mask, float scale"), kOnlyFloat,
+  table.pointwise(backward("native_dropout", "Tensor mask, float scale"), kFloat,
                   [](const Sym& grad, const Condition& kept, const Coefficient& scale) {
                     return grad * where(kept, scale, 0);
                   });

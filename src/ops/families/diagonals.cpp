@@ -73,7 +73,7 @@ Sym triangle_indices(Tracer& tracer, int64_t rows, int64_t columns, int64_t offs
   const int64_t lower =
       (full - first) * (first + full - 1 + 2 * reach) / 2 + (rows - full) * columns;
   const Sym places = aten("nonzero_static", inside, upper ? rows * columns - lower : lower);
-  const DType dtype = options.dtype.value_or(tracer.default_float);
+  const DType dtype = options.dtype.value_or(DType::kInt64);
   return places.transpose(0, 1).copy(dtype, Layout::row_major({2, places.size(0)}));
 }
 

@@ -13,6 +13,21 @@ namespace {
 enum Interpolation : uint8_t { kLinear, kNearest, kCubic };
 enum Padding : uint8_t { kZeros, kBorder, kReflection };
 
+/// Eager's kernels round each step to a 16-bit float. That moves a point by so much that it would
+/// be another result to round only once.
+struct Rounding {
+  DType dtype;
+
+  Sym operator()(const Sym& x) const { return x.to(dtype).widened(); }
+};
+
+std::vector<Sym> rounded_cubic_weights(const Sym& share, Rounding r) {
+  if (!is_half(r.dtype)) return cubic_weights(share);
+  const auto near = [&](const Sym& x) { return r(r(r(r(r(1.25 * x) - 2.25) * x) * x) + 1); };
+  const auto far = [&](const Sym& x) { return r(r(r(r(r(r(-0.75 * x) + 3.75) * x) - 6) * x) + 3); };
+  return {far(r(share + 1)), near(share), near(r(1 - share)), far(r(2 - share))};
+}
+
 /// An element along one dimension, for each point of the grid.
 struct Tap {
   Sym index;  ///< Always within the image.
@@ -25,27 +40,29 @@ struct Axis {
   Sym size;  ///< As a float.
   int64_t padding;
   bool aligns_corners;
+  Rounding r;
 
   /// Eager's kernel for planes rounds once here, and that for volumes twice.
   Sym in_elements(const Sym& place, bool is_plane) const {
-    if (aligns_corners) return (place + 1) * ((size - 1) / 2);
-    return is_plane ? fma(place + 1, size / 2, size.like(-0.5)) : (place + 1) * (size / 2) - 0.5;
+    if (aligns_corners) return r(r(place + 1) * (r(size - 1) / 2));
+    if (is_plane && !is_half(r.dtype)) return fma(place + 1, size / 2, size.like(-0.5));
+    return r(r(r(place + 1) * (r(size) / 2)) - 0.5);
   }
 
   Sym clipped(const Sym& place) const { return smaller(larger(place, 0), size - 1); }
 
   double margin() const { return aligns_corners ? 0 : 0.5; }
-  Sym period() const { return 2 * (aligns_corners ? size - 1 : size); }
+  Sym period() const { return 2 * r(aligns_corners ? size - 1 : size); }
 
   /// How far `place` is into a period of reflection.
   Sym phase(const Sym& place) const {
-    const Sym distance = abs(place + margin());
-    return distance - trunc(distance / period()) * period();
+    const Sym distance = abs(r(place + margin()));
+    return r(distance - r(trunc(r(distance / period())) * period()));
   }
 
   Sym with_padding(const Sym& place) const {
     if (padding != kReflection) return padding == kBorder ? clipped(place) : place;
-    return clipped(smaller(phase(place), period() - phase(place)) - margin());
+    return clipped(r(smaller(phase(place), r(period() - phase(place))) - margin()));
   }
 
   /// The derivatives of the weights of `taps`, by the grid's number.
@@ -72,11 +89,11 @@ struct Axis {
     const Sym place = interpolation == kCubic ? given : with_padding(given);
     if (interpolation == kNearest) return {tap(round(place), place.like(1))};
     const Sym below = floor(place);
-    const Sym share = place - below;
-    if (interpolation == kLinear) return {tap(below, 1 - share), tap(below + 1, share)};
+    const Sym share = r(place - below);
+    if (interpolation == kLinear) return {tap(below, r(1 - share)), tap(below + 1, share)};
     std::vector<Tap> found;
-    for (const Sym& weight : cubic_weights(share))
-      found.push_back(tap(with_padding(below + Scalar(std::ssize(found) - 1)), weight));
+    for (const Sym& weight : rounded_cubic_weights(share, r))
+      found.push_back(tap(with_padding(r(below + Scalar(std::ssize(found) - 1))), weight));
     return found;
   }
 };
@@ -89,6 +106,11 @@ Selection elements_at(const Sym& x, const std::vector<Tap>& chosen, const Shape&
   return {x, start, dims_between(2, x.rank()), indices, false};
 }
 
+/// At a place that is not finite, eager gives a plane NaN and a volume 0.
+Sym weight_of(const Tap& tap, size_t dimensions) {
+  return dimensions == 3 ? where(tap.is_inside, tap.weight, 0) : tap.weight;
+}
+
 /// The weighted sum over each choice of a tap for the dimensions after those `chosen`.
 Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::vector<Tap>& chosen,
           const Shape& sizes) {
@@ -98,16 +120,31 @@ Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::ve
       value = tap.is_inside.literal() ? value : where(tap.is_inside, value, 0);
     return value;
   }
+  const Rounding r{x.dtype()};
   std::optional<Sym> sum;
   for (const Tap& tap : taps[chosen.size()]) {
     std::vector<Tap> more = chosen;
     more.push_back(tap);
-    // At a place that is not finite, eager gives a plane NaN and a volume 0.
-    const Sym weight = taps.size() == 3 ? where(tap.is_inside, tap.weight, 0) : tap.weight;
-    const Sym term = scaled(blend(x, taps, more, sizes), weight);
-    sum = sum ? *sum + term : term;
+    const Sym term = r(scaled(blend(x, taps, more, sizes), weight_of(tap, taps.size())));
+    sum = sum ? r(*sum + term) : term;
   }
   return sum.value_or(x);
+}
+
+/// The same sum of linear taps, corner by corner, which is how eager rounds it.
+Sym blend_corners(const Sym& x, const std::vector<std::vector<Tap>>& taps, const Shape& sizes) {
+  const Rounding r{x.dtype()};
+  Sym sum = x.like(0).widened();
+  for (int corner = 0; corner < 1 << taps.size(); ++corner) {
+    std::vector<Tap> chosen;
+    Sym weight = sum.like(1);
+    for (size_t back = 0; back < taps.size(); ++back) {
+      chosen.insert(chosen.begin(), taps[taps.size() - 1 - back][corner >> back & 1]);
+      weight = r(weight * weight_of(chosen.front(), taps.size()));
+    }
+    sum = r(sum + r(blend(x, taps, chosen, sizes) * weight));
+  }
+  return sum;
 }
 
 /// The taps of each dimension. Each has its `slopes` too, which only gradients use.
@@ -135,7 +172,8 @@ Sampling sampling_of(int64_t rank, const Sym& x, const Sym& grid, int64_t interp
   for (int64_t dim = 2; dim < x.rank(); ++dim) {
     require(!decide_equal(x.size(dim), 0), "dimension {} must not be empty", dim);
     const Sym number = widened_float(slice_at(grid, -1, x.rank() - 1 - dim)).unsqueeze(1);
-    const Axis axis{x.tracer().size(x.size(dim)).to(number.dtype()), padding, aligns_corners};
+    const Axis axis{
+        x.tracer().size(x.size(dim)).to(number.dtype()), padding, aligns_corners, {x.dtype()}};
     const Sym place = axis.in_elements(number, count == 2);
     sampling.taps.push_back(axis.taps(place, interpolation));
     sampling.slopes.push_back(axis.slopes(place, interpolation));
@@ -148,7 +186,9 @@ Sym grid_sample(const Sym& x, const Sym& grid, int64_t interpolation, int64_t pa
                 bool aligns_corners) {
   const auto [taps, slopes, sizes] =
       sampling_of(rank, x, grid, interpolation, padding, aligns_corners);
-  return blend(x, taps, {}, sizes).copy(x.dtype(), Layout::row_major(sizes));
+  const bool by_corners = interpolation == kLinear && is_half(x.dtype());
+  return (by_corners ? blend_corners(x, taps, sizes) : blend(x, taps, {}, sizes))
+      .copy(x.dtype(), Layout::row_major(sizes));
 }
 
 /// The reverse of `blend`: adds `shares` to the elements of `total` that it would read.

@@ -40,6 +40,7 @@ Sym index_select(const Sym& x, int64_t dim, const Sym& index) {
 }
 
 Sym gather(const Sym& x, int64_t dim, const Sym& index) {
+  dim = x.wrap(dim);
   const Layout result = Layout::row_major(index.sizes());
   return result.is_empty() ? x.like(0).copy(x.dtype(), result)
                            : elements(x, dim, index).read().view(result);

@@ -15,14 +15,6 @@ Sym vector_norm(const Sym& x, const Arg& order, const OptionalDims& dims, bool k
   return aten("linalg_vector_norm", x, order.is<None>() ? Arg(2.0) : order, dims, keep, dtype);
 }
 
-/// The older form converts its input to any float.
-Sym norm(const Sym& x, const Arg& order, const OptionalDims& dims, bool keep, OptionalDType dtype) {
-  const Sym converted = x.to(dtype.value_or(x.dtype()));
-  if (!x.layout().is_empty() || order.is<None>()) return vector_norm(converted, order, dims, keep);
-  const Sym zeros = vector_norm(converted, 1.0, dims, keep);
-  return aten("fill", zeros, order.number().real() < 0 ? INFINITY : 0.0);
-}
-
 Sym matrix_norm(const Sym& x, const Arg& order, const Dims& given, bool keep, OptionalDType dtype) {
   require(x.rank() >= 2 && given.size() == 2, "it needs two dimensions");
   Dims dims = wrap_dims(x, given);
@@ -68,19 +60,20 @@ Sym renorm(const Sym& x, double order, int64_t dim, double limit) {
 
 void add_norms(Table& table) {
   table.add("aten::norm.Scalar(Tensor self, Scalar p=2) -> Tensor",
-            [](const Sym& x, const Arg& order) { return norm(x, order, {}, false, {}); });
-  table.add(
-      "aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor",
-      [](const Sym& x, const Arg& order, DType dtype) { return norm(x, order, {}, false, dtype); });
+            [](const Sym& x, const Arg& order) { return vector_norm(x, order, {}); });
+  table.add("aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor",
+            [](const Sym& x, const Arg& order, DType dtype) {
+              return vector_norm(x, order, {}, false, dtype);
+            });
   table.add(
       "aten::norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor",
       [](const Sym& x, const Arg& order, const Dims& dims, bool keep) {
-        return norm(x, order, dims, keep, {});
+        return vector_norm(x, order, dims, keep);
       });
   table.add(
       "aten::norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, "
       "ScalarType dtype) -> Tensor",
-      norm);
+      vector_norm);
   table.add("aten::frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
             [](const Sym& x, const Dims& dims, bool keep) {
               require(dims.size() <= 2, "it takes at most two dimensions");
@@ -101,7 +94,7 @@ void add_norms(Table& table) {
 
   table.add("aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor",
             [](const Sym& a, const Sym& b, const Arg& order) {
-              return norm(aten("sub", a, b), order, {}, false, {});
+              return vector_norm(aten("sub", a, b), order, {});
             });
   table.add("aten::renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor", renorm);
   table.add_in_place("aten::renorm");

@@ -61,7 +61,7 @@ Sym kron(Sym a, Sym b) {
     a = a.unsqueeze(dim + 1);
     b = b.unsqueeze(dim);
   }
-  return aten("mul", a, b).contiguous().reshape(sizes);
+  return aten("mul", a, b).reshape(sizes);
 }
 
 Sym cross(const Sym& a, const Sym& b, int64_t dim) {
@@ -176,9 +176,8 @@ void add_vector_products(Table& table) {
             [](const Sym& a, const Sym& b, int64_t dim) {
               require_one_dtype(a, b);
               require(is_floating(a.dtype()), "it needs a floating-point dtype");
-              if (a.rank() != 1 || b.rank() != 1) return aten("sum", aten("mul", a, b), Dims{dim});
-              a.wrap(dim);
-              return aten("dot", a, b);
+              if (a.rank() == 1 && b.rank() == 1) return aten("dot", a, b);
+              return aten("sum", aten("mul", a, b), Dims{dim});
             });
   table.add("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", cross);
   table.add("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor",

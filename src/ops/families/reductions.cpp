@@ -175,8 +175,10 @@ Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
     if (std::isinf(order)) return over.extreme(order > 0 ? kMaximum : kMinimum, size);
     if (order == 0) return over(kAdd, differ(size, 0).to(size.dtype()));
     if (order == 1) return over(kAdd, size);
-    return order == 2 ? sqrt(over(kAdd, size * size))
-                      : pow(over(kAdd, pow(size, order)), 1 / order);
+    if (order == 2) return sqrt(over(kAdd, size * size));
+    // A high power at the end would magnify the sum's rounding.
+    const Sym base = std::abs(order) < 1 ? size.to(DType::kFloat64) : size;
+    return pow(over(kAdd, pow(base, order)), 1 / order);
   };
   return over.finish(norm(), dtype);
 }

@@ -86,7 +86,7 @@ Sym normal_around(Tracer& tracer, const Arg& mean, const Arg& deviation) {
 
 /// The order of random keys, which have so many bits that they hardly ever tie.
 Sym randperm(Tracer& tracer, const IntExpr& count, Options options) {
-  const DType dtype = options.dtype.value_or(tracer.default_float);
+  const DType dtype = options.dtype.value_or(DType::kInt64);
   require(dtype != DType::kBool, "it is not defined for bool");
   const Sym keys = draw("rand", tracer.literal(0.0).expand({count}));
   return aten("argsort", keys).to(dtype);

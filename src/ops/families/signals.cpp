@@ -61,6 +61,7 @@ template <bool is_real>
 Sym frequencies(Tracer& tracer, const IntExpr& length, double spacing, Options options) {
   const DType dtype = options.dtype.value_or(tracer.default_float);
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
+  require(!decide_less(length, 0), "the length cannot be negative");
   const Sym count = tracer.size(length);
   Sym index = tracer.iota(is_real ? floor_div(length, 2) + 1 : length);
   if (!is_real) index = where(2 * index < count, index, index - count);
@@ -71,6 +72,11 @@ Sym logspace(const Sym& first, const Sym& last, const IntExpr& steps, double bas
              Options options) {
   const Sym exponents = aten("linspace", first, last, steps, DType::kFloat64);
   return pow(base, exponents).to(options.dtype.value_or(first.tracer().default_float));
+}
+
+void require_spacing(const Arg& spacing) {
+  require(spacing.is<Sym>() ? spacing.tensor().dtype() != DType::kBool : !spacing.is<bool>(),
+          "the spacing cannot be of bools");
 }
 
 /// Twice the area under each stretch between neighbouring samples, but for a factor that is a
@@ -93,6 +99,7 @@ Sym doubled_areas(const Sym& y, const Arg& spacing, int64_t dim) {
 }
 
 Sym trapezoid(const Sym& y, const Arg& spacing, int64_t dim) {
+  require_spacing(spacing);
   const bool is_empty = y.rank() > 0 && decide_equal(y.size(dim), 0);
   if (is_empty) return aten("sum", y, Dims{dim}, false, y.dtype());
   if (spacing.is<Sym>())
@@ -105,6 +112,7 @@ Sym trapezoid(const Sym& y, const Arg& spacing, int64_t dim) {
 }
 
 Sym running_trapezoid(const Sym& y, const Arg& spacing, int64_t dim) {
+  require_spacing(spacing);
   const Sym areas = doubled_areas(y, spacing, dim);
   if (spacing.is<Sym>()) return aten("div", aten("cumsum", areas, y.wrap(dim)), 2.0);
   return aten("cumsum", aten("mul", areas, spacing.number().real() / 2), dim);

@@ -36,8 +36,9 @@ class Rows {
   Rows(const Sym& x, int64_t dim)
       : values(with_a_dimension(x)), dim(x.wrap(dim)), length(x.size(dim)), rank_(x.rank()) {}
 
-  Sym sorted(bool descending = false) const {
-    return ranking(values, dim, length, descending, SortMethod::kStable);
+  Sym sorted(bool is_stable = true, bool descending = false) const {
+    return ranking(values, dim, length, descending,
+                   is_stable ? SortMethod::kStable : SortMethod::kUnstable);
   }
 
   Sym at(const Sym& source, const Sym& places) const {
@@ -70,9 +71,9 @@ void require_not_bool(const Sym& x) {
   require(x.dtype() != DType::kBool, "it is not defined for bool");
 }
 
-Arg sort(const Sym& x, int64_t dim, bool descending) {
+Arg sort(const Sym& x, std::optional<bool> is_stable, int64_t dim, bool descending) {
   const Rows rows(x, dim);
-  const Sym places = rows.sorted(descending);
+  const Sym places = rows.sorted(is_stable.value_or(false), descending);
   const Layout layout = preserved_layout(x.layout());
   const auto laid_out = [&](const Sym& result) {
     const Sym shaped = x.rank() > 0 ? result : result.drop({0});
@@ -119,11 +120,11 @@ Sym median(const Sym& x) {
   return median_along<skips_nan>(flattened(x), 0, false).items()[0].tensor();
 }
 
-/// The least of the most frequent elements, at its last position.
+/// The least of the most frequent elements, at the position that a sort leaves last among them.
 Arg mode(const Sym& x, int64_t dim, bool keep) {
   const Rows rows(x, dim);
   rows.require_elements();
-  const Sym order = rows.sorted();
+  const Sym order = rows.sorted(false);
   const Sym sorted = rows.at(rows.values, order).widened();
   const Sym rank = positions(sorted, rows.dim);
   const Sym starts_run = differ(sorted, rows.at(sorted, larger(rank - 1, 0)));
@@ -188,18 +189,21 @@ void add_sorting(Table& table) {
   table.add(
       "aten::sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor "
       "indices)",
-      sort);
+      [](const Sym& x, int64_t dim, bool down) { return sort(x, false, dim, down); });
   table.add(
       "aten::sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) "
       "-> (Tensor values, Tensor indices)",
-      [](const Sym& x, const Arg&, int64_t dim, bool down) { return sort(x, dim, down); });
-  table.add("aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
-            [](const Sym& x, int64_t dim, bool down) { return sort(x, dim, down).items()[1]; });
+      sort);
+  table.add(
+      "aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
+      [](const Sym& x, int64_t dim, bool down) { return sort(x, false, dim, down).items()[1]; });
   table.add(
       "aten::argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> "
       "Tensor",
-      [](const Sym& x, bool, int64_t dim, bool down) { return sort(x, dim, down).items()[1]; });
-  table.add(unary("msort"), [](const Sym& x) { return sort(x, 0, false).items()[0]; });
+      [](const Sym& x, bool stable, int64_t dim, bool down) {
+        return sort(x, stable, dim, down).items()[1];
+      });
+  table.add(unary("msort"), [](const Sym& x) { return sort(x, true, 0, false).items()[0]; });
 
   table.add(
       "aten::topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) "

@@ -40,6 +40,16 @@ Sym as_strided(const Sym& x, const Shape& sizes, const Shape& strides,
   return x.view(layout);
 }
 
+/// A call repeats new sizes and strides on its caller's tensor, but not a new offset.
+Arg as_strided_in_place(const Arg& self, const Shape& sizes, const Shape& strides,
+                        const std::optional<IntExpr>& offset) {
+  const Sym view = as_strided(self.tensor(), sizes, strides, offset);
+  require<Unsupported>(decide_equal(view.layout().offset, self.tensor().layout().offset),
+                       "moving a tensor within its storage is not supported");
+  self.reshape_in_place(view);
+  return self;
+}
+
 Sym empty_strided(Tracer& tracer, const Shape& sizes, const Shape& strides, Options options) {
   const Layout layout = given_layout(sizes, strides, 0);
   const Layout memory = layout.dense_order() ? layout : Layout::row_major({span_of(layout)});
@@ -105,11 +115,15 @@ Arg copy_of_view(const Invocation& call) {
 }
 
 bool is_contiguous(const Sym& x, int64_t format) {
-  constexpr int64_t kPreserve = 1;
-  require(format != kPreserve, "the memory format cannot be preserve_format");
-  if (format == 0) return x.layout().is_empty() || x.layout().is_row_major();
-  return x.rank() == format + 2 &&
-         x.layout().dense_order() == formatted(x.layout(), format).dense_order();
+  // ATen's numbers for the channels-last formats are two less than their ranks.
+  const bool is_plain = format < 2;
+  if (is_plain ? x.layout().is_empty() : x.rank() != format + 2) return is_plain;
+  const Shape wanted = formatted(x.layout(), is_plain ? 0 : format).strides;
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (!decide_equal(x.layout().strides[dim], wanted[dim]) && !decide_equal(x.size(dim), 1))
+      return false;
+  }
+  return true;
 }
 
 void add_functional_views(Table& table) {
@@ -154,7 +168,10 @@ void add_strided(Table& table) {
       "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, "
       "SymInt? storage_offset=None) -> Tensor(a)",
       as_strided);
-  table.add_in_place("aten::as_strided");
+  table.add(
+      "aten::as_strided_(Tensor(a!) self, SymInt[] size, SymInt[] stride, "
+      "SymInt? storage_offset=None) -> Tensor(a!)",
+      as_strided_in_place, kResizes);
   add_functional_views(table);
 
   table.add(factory("empty_strided", "SymInt[] size, SymInt[] stride"), empty_strided);

@@ -71,6 +71,15 @@ void add_synonyms(Table& table) {
   add_special_names(table);
   add_unsafe_names(table);
   add_conjugates(table);
+  table.add("aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
+            [](const Sym& y, const Sym& x, const Sym& out) {
+              const Sym angle = aten("atan2", y, x);
+              require(is_floating(out.dtype()), "the output must be of a floating-point dtype");
+              require<Unsupported>(decide_equal(angle.sizes(), out.sizes()),
+                                   "resizing an output is not supported");
+              for (const Sym& operand : {y, x}) require_no_partial_overlap(out, operand);
+              return write(out, angle);
+            });
   table.add("aten::row_stack(Tensor[] tensors) -> Tensor", same_as<"vstack">);
   table.add("aten::ger(Tensor self, Tensor vec2) -> Tensor", same_as<"outer">);
   table.add("aten::linalg_matmul(Tensor self, Tensor other) -> Tensor", same_as<"matmul">);

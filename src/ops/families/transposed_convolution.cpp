@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "ops/families/convolution.h"
+#include "ops/families/selection.h"
 
 namespace fuseline::ops {
 namespace {
@@ -24,16 +25,17 @@ class Transposition {
   }
 
   Sym result() const {
+    for (int64_t dim = 0; is_half(x_.dtype()) && dim < count_; ++dim) {
+      if (geometry_.before[dim] - geometry_.after[dim] >= geometry_.strides[dim])
+        return scattered();
+    }
     Dims interleaved{0, 1};
     Shape sizes{x_.size(0), filters()};
     for (int64_t dim = 0; dim < count_; ++dim) {
       append(interleaved, Dims{2 + count_ + dim, 2 + dim});
       sizes.push_back(steps_[dim] * geometry_.strides[dim]);
     }
-    Sym whole = join({}).permute(interleaved).reshape(sizes);
-    for (int64_t dim = 0; dim < count_; ++dim)
-      whole = whole.narrow(dim + 2, geometry_.before[dim], lengths_[dim]);
-    return whole;
+    return cropped(join({}).permute(interleaved).reshape(sizes));
   }
 
  private:
@@ -48,6 +50,41 @@ class Transposition {
   IntExpr filters() const { return weight_.size(1) * geometry_.groups; }
   int64_t common(int64_t dim) const {
     return std::gcd(geometry_.strides[dim], geometry_.dilations[dim]);
+  }
+
+  Sym cropped(Sym whole) const {
+    for (int64_t dim = 0; dim < count_; ++dim)
+      whole = whole.narrow(dim + 2, geometry_.before[dim], lengths_[dim]);
+    return whole;
+  }
+
+  /// For an output padding of a stride or more, eager adds each tap's products to the result in
+  /// turn. In a 16-bit float, the rounding of those sums is far from that of one.
+  Sym scattered() const {
+    const int64_t groups = geometry_.groups;
+    const IntExpr channels = floor_div(x_.size(1), groups);
+    const Shape taps(weight_.sizes().begin() + 2, weight_.sizes().end());
+    const Shape inputs(x_.sizes().begin() + 2, x_.sizes().end());
+    const Sym products =
+        matmul(weight_.reshape({groups, channels, weight_.size(1) * product(taps)}).transpose(1, 2),
+               x_.reshape({x_.size(0), groups, channels, product(inputs)}));
+
+    Shape sizes{x_.size(0), filters()};
+    for (int64_t dim = 0; dim < count_; ++dim)
+      sizes.push_back(geometry_.before[dim] + lengths_[dim] +
+                      std::max<int64_t>(geometry_.after[dim], 0));
+    const Sym sums = x_.like(0).copy(x_.dtype(), Layout::row_major(sizes));
+    Layout places{taps};
+    append(places.sizes, inputs);
+    for (const Dims& steps : {geometry_.dilations, geometry_.strides}) {
+      for (int64_t dim = 0; dim < count_; ++dim)
+        places.strides.push_back(sums.layout().strides[dim + 2] * steps[dim]);
+    }
+    const IntExpr volume = sums.layout().strides[1];
+    const Selection targets = slices(sums.reshape({sizes[0], sizes[1], volume}), 2,
+                                     flattened(x_.tracer().iota(volume).view(places)));
+    targets.write(products.to(x_.dtype()).reshape(targets.sizes()), ScalarOp::kAdd);
+    return cropped(sums).widened();
   }
 
   std::vector<Run> runs_of(int64_t dim) const {
