@@ -23,7 +23,8 @@ SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench architectures cross fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
+.PHONY: demo test bench architectures operators opinfo cross \
+	fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
 
@@ -59,6 +60,12 @@ check-install: wheel
 architectures: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) tools/check_architectures.py
+
+operators: build
+	$(PYTHON) tools/list_operators.py
+
+opinfo: build
+	$(PYTHON) tools/opinfo.py --dtypes float32,float64,int64,bool,bfloat16
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)

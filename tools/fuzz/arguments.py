@@ -23,6 +23,11 @@ _WORDS = {
     "rounding_mode": "floor trunc",
     "mode": "constant reflect replicate circular",
     "padding": "same valid",
+    "equation": "ij,jk i,j->ji ii->i ...i,...i ...ij->...j bij,bjk->bki ...,...->... i,i,i",
+    "indexing": "ij xy",
+    "interpolation": "linear lower higher nearest midpoint",
+    "ord": "fro",
+    "side": "left right",
     "reduce": "sum prod mean amax amin add multiply",
 }
 _LIST_ITEMS = ([1], [1], [0, 1], [1, 2], [1, 2, 3], [0, 1, 2, 3], [2, 5, 7], [-2, -1, 0, 1, 5])

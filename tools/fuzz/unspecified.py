@@ -189,7 +189,7 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return bool(given["self"].numel() <= 1 and ATEN_CODES[torch.bool] == dtype)
         case "index_add" if given["self"].dim() > 0:  # It skips the check of its indices.
             return bool(given["self"].numel() == 0)
-        case "logsumexp":
+        case "logsumexp" | "special_logsumexp":
             return not given["dim"]
         case "cross_entropy_loss" | "nll_loss" | "nll_loss_nd" | "nll_loss_forward":
             return bool(given["self"].numel() == 0)  # There may be no class, and no need for one.
@@ -209,6 +209,26 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return True
         case "batch_norm" | "group_norm" | "instance_norm":
             return any(tensor.dim() != 1 for tensor in list(tensors_in([*given.values()]))[1:])
+        case "digamma" | "special_digamma" | "special_psi" | "polygamma" | "special_polygamma":
+            return bool((given["self"] < 0).any())  # Its reflection loses digits near the poles.
+        case "special_i1" | "special_i1e" | "special_modified_bessel_i1":
+            return not given["self"].is_floating_point()  # No wider run shows its float32 error.
+        case "cummax" | "cummin":
+            return bool(given["self"].numel() == 0)
+        case "as_strided_scatter" | "empty_strided" | "new_empty_strided":
+            sizes, strides = given["size"], given["stride"]
+            if len(sizes) != len(strides) or not 0 <= math.prod(sizes) < 10**6:
+                return False
+            is_negative = min([0, *sizes, *strides]) < 0
+            return is_negative or _overlaps(torch.empty_strided(sizes, strides, device="meta"))
+        case "kron" | "isin":  # Some strides make a view within it fail.
+            return not all(x.is_contiguous() for x in tensors_in([*given.values()]))
+        case "logspace":  # Whether an integer dtype holds each power is checked only at times.
+            return given["dtype"] is not None and not 5 <= given["dtype"] <= 7
+        case "normal":
+            return any(x.numel() == 0 for x in tensors_in([*given.values()]))
+        case "sort" | "argsort" | "mode" if not given.get("stable"):
+            return max(given["self"].shape, default=0) > 2**14  # Only ties make the difference.
         case "native_layer_norm":
             return 0 in given["normalized_shape"]
         case "scaled_dot_product_attention":
