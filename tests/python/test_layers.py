@@ -23,6 +23,7 @@ from support import NAN, assert_same, cases, check, function_of, sample
     torch.ops.aten._native_batch_norm_legit_functional(x, None, w, w, w.abs(), True, 0.3, 1e-5)
     F.interpolate(x, (11, 4), mode="bicubic"), F.interpolate(x, 5, None, "bicubic", True)
     F.interpolate(x, (4, 13), mode="bilinear", antialias=True)
+    F.interpolate(x.flatten(2)[None], (1, 3), mode="bicubic", antialias=True)
     [F.interpolate(x, None, 0.6, mode, antialias=True) for mode in ("bicubic", "lanczos")]
     F.unfold(x, (2, 3), 2, 1, (1, 2))
     F.fold(x.flatten(2)[..., :12], (4, 5), 2, 2, 1, (1, 2)), F.channel_shuffle(x, 2)

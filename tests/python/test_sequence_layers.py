@@ -1,11 +1,13 @@
 """Recurrent layers, and the fused operators of transformer modules, against eager."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import fuseline
-from support import assert_same, cases, check, sample
+from support import assert_same, cases, check, plan_of, sample
 
 
 def module_of(line, dtype=torch.float64):
@@ -36,6 +38,11 @@ def test_cells(line):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_narrower_dtypes(dtype):
     check(module_of("nn.GRU(5, 20)", dtype), sample(6, 5, dtype=dtype))
+
+
+def test_the_steps_share_their_kernels():
+    plan = plan_of(fuseline.capture(module_of("nn.LSTM(5, 6)"), (sample(50, 3, 5).double(),)))
+    assert len(re.findall(r"^kernel\d+:", plan, re.MULTILINE)) <= 8
 
 
 def test_an_lstm_in_core_aten():

@@ -157,9 +157,12 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
         if given["weight"].dim() == 5 and not is_plain:
             return True  # So do the strides of a volume.
         return given["weight"].numel() == 0 or 0 in given["dilation"]
-    if stem.endswith("_aa"):  # If no size changes, it takes any dtype.
+    if re.match("upsample_.*(linear|cubic|lanczos)", stem):
         image = next(iter(given.values()))
-        return not image.is_floating_point() and image.dtype != torch.uint8
+        if image.is_floating_point():  # Whether a weight of 0 meets a NaN depends on rounding.
+            return not image.isfinite().all()
+        # If no size changes it takes any dtype, and it may misread a single column of bytes.
+        return bool(image.dtype != torch.uint8 or image.shape[-1:] == (1,))
     if stem.startswith("adaptive_"):
         return 0 in given["output_size"] or given["self"].dim() <= len(given["output_size"])
     if stem.startswith("max_pool") and any(given["padding"]):  # A window may lie wholly in that.

@@ -43,12 +43,18 @@ Sym distances_within(const Sym& x, double order) {
   return length_of(widened_float(first) - second.widened(), order).to(x.dtype());
 }
 
+/// Two more columns bring the squares of the rows' lengths into the product.
 Sym euclidean_by_product(const Sym& a, const Sym& b) {
-  const auto squares = [](const Sym& x) {
-    return reduce(ScalarOp::kAdd, widened_float(x) * x.widened(), {x.rank() - 1});
+  const auto extended = [](const Sym& x, bool is_left) {
+    const int64_t last = x.rank() - 1;
+    const Sym square = reduce(ScalarOp::kAdd, x * x, {last});
+    const Sym one = x.like(1).expand(square.sizes());
+    return concatenate(is_left ? std::vector{-2 * x, square, one} : std::vector{x, one, square},
+                       last);
   };
-  const Sym square = -2 * matmul(a, b.transpose(-2, -1)) + squares(a) + squares(b).transpose(-2, -1);
-  return sqrt(larger(0, square)).to(a.dtype()).contiguous();
+  const Sym square =
+      matmul(extended(widened_float(a), true), extended(b.widened(), false).transpose(-2, -1));
+  return sqrt(larger(0, square)).to(a.dtype());
 }
 
 /// Between each row of `a` and each of `b`. Like eager, it takes a product for many rows.

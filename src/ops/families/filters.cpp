@@ -1,5 +1,6 @@
 #include "ops/families/filters.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -14,9 +15,14 @@ using enum ScalarOp;
 constexpr double kKeysSlope = -0.75;
 
 /// Keys's cubic up to a distance of 1, and from there to 2, where `slope` is its slope at 1.
-Sym near_cubic(const Sym& x, double slope) { return ((slope + 2) * x - (slope + 3)) * x * x + 1; }
+Sym near_cubic(const Sym& x, double slope) {
+  return fma(fma(x, x.like(slope + 2), x.like(-slope - 3)) * x, x, x.like(1));
+}
+
 Sym far_cubic(const Sym& x, double slope) {
-  return ((slope * x - 5 * slope) * x + 8 * slope) * x - 4 * slope;
+  Sym sum = x.like(slope);
+  for (const double factor : {-5, 8, -4}) sum = fma(sum, x, x.like(factor * slope));
+  return sum;
 }
 
 int radius_of(Filter filter) {
@@ -37,18 +43,54 @@ Sym weight_at(const Sym& distance, Filter filter) {
   return where(distance < radius_of(filter), within_radius(), 0);
 }
 
-/// Eager resamples bytes in fixed point, with as many bits as the largest weight leaves of 16.
+/// The most elements that an antialiasing filter covers, and one for the rounding of its ends.
+int64_t count_taps(const IntExpr& size, const Stretch& stretch, Filter filter) {
+  const int64_t width = int64_t{2} * radius_of(filter);
+  const int ends = stretch.aligns_corners ? 1 : 0;
+  const double covered =
+      !stretch.aligns_corners && stretch.factor.value_or(0) > 0
+          ? std::ceil(static_cast<double>(width) / stretch.factor.value_or(1))
+          : static_cast<double>(pin(ceil_div((size - ends) * width, max(stretch.size - ends, 1))));
+  const auto count =
+      static_cast<int64_t>(std::clamp<double>(covered, static_cast<double>(width), INT32_MAX)) + 1;
+  return decide_less(size, count) ? pin(size) : count;
+}
+
 DType weight_dtype(const Sym& x) { return is_floating(x.dtype()) ? x.dtype() : DType::kFloat64; }
 
-/// For each output, the sum of the elements at `places` times `weights`. Both are `[outputs,
-/// taps]`.
-Sym mix(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
-  const Sym picked = pick(x, dim, places);
-  const auto spread = [&](const Sym& factors) {
-    return lying_along(factors, dim + 1, picked.rank());
+/// For each output, the sum of the elements at `places` times `weights`, in the dtype of those.
+/// Both hold a vector for each tap.
+Sym weighted_sum(const Sym& x, int64_t dim, const std::vector<Sym>& places,
+                 const std::vector<Sym>& weights) {
+  const auto term = [&](size_t tap) {
+    return pick(x, dim, places[tap]).to(weights[tap].dtype()) *
+           lying_along(weights[tap], dim, x.rank());
   };
-  if (is_floating(x.dtype())) return summed(picked * spread(weights), {dim + 1});
+  Sym sum = term(0);
+  for (size_t tap = 1; tap < places.size(); ++tap) sum = sum + term(tap);
+  return sum;
+}
 
+/// The same for `[taps, outputs]`. A reduction would gather even where whole rows are read, so it
+/// is left to the widest filters.
+Sym weighted_sum(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
+  constexpr int64_t kMostUnrolledTaps = 24;
+  const int64_t count = pin(places.size(0));
+  if (count > kMostUnrolledTaps) {
+    const Sym spread = lying_along(weights, dim + 1, x.rank() + 1);
+    return summed(pick(x, dim, places).to(weights.dtype()) * spread, {dim});
+  }
+
+  // Picking keeps the weights in a table, and so the sum that normalised them out of this kernel.
+  const Dims taps = dims_between(0, count);
+  return weighted_sum(
+      x, dim, mapped(taps, [&](int64_t tap) { return slice_at(places, 0, tap); }),
+      mapped(taps, [&](int64_t tap) { return pick(weights, 0, x.tracer().literal(tap)); }));
+}
+
+/// Eager resamples bytes in fixed point, with as many bits as the largest weight leaves of 16.
+Sym mix(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
+  if (is_floating(x.dtype())) return weighted_sum(x, dim, places, weights);
   constexpr int kMostBits = 22;
   const Sym one = x.tracer().literal(1);
   const Sym scales = binary(kShiftLeft, one, x.tracer().iota(kMostBits) + 1).to(weights.dtype());
@@ -56,7 +98,7 @@ Sym mix(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
   const Sym bits = summed((0.5 + largest * scales < 1 << 15).to(DType::kInt64), {0});
   const Sym exact = weights * binary(kShiftLeft, one, bits).to(weights.dtype());
   const Sym whole = (exact + copysign(0.5, exact)).to(DType::kInt32);
-  const Sym sum = summed(picked.to(DType::kInt32) * spread(whole), {dim + 1});
+  const Sym sum = weighted_sum(x, dim, places, whole);
   const Sym half = binary(kShiftLeft, one, bits - 1).to(DType::kInt32);
   return clamp(binary(kShiftRight, sum + half, bits.to(DType::kInt32)), 0, UINT8_MAX).to(x.dtype());
 }
@@ -65,13 +107,13 @@ Sym mix(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
 /// rounded.
 Sym mix_bytes(const Sym& x, int64_t dim, const std::vector<Sym>& taps,
               const std::vector<Sym>& shares) {
-  const auto side_by_side = [](const std::vector<Sym>& columns) {
-    return concatenate(mapped(columns, [](const Sym& column) { return column.unsqueeze(1); }), 1);
+  const auto stacked = [](const std::vector<Sym>& rows) {
+    return concatenate(mapped(rows, [](const Sym& row) { return row.unsqueeze(0); }), 0);
   };
-  const Sym places = taps[0].unsqueeze(1) + x.tracer().iota(std::ssize(taps));
-  const Sym meets = equal(places.unsqueeze(2), side_by_side(taps).unsqueeze(1));
+  const Sym places = x.tracer().iota(std::ssize(taps)).unsqueeze(1) + taps[0];
+  const Sym meets = equal(places.unsqueeze(1), stacked(taps));
   return mix(x, dim, smaller(places, x.tracer().size(x.size(dim) - 1)),
-             summed(where(meets, side_by_side(shares).unsqueeze(1), 0), {2}));
+             summed(where(meets, stacked(shares), 0), {1}));
 }
 
 }  // namespace
@@ -116,14 +158,8 @@ Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
   if (!is_linear)
     taps = {larger(below - 1, 0), larger(below, 0), taps[1], smaller(below + 2, last)};
   const std::vector<Sym> weights = is_linear ? std::vector{1 - share, share} : cubic_weights(share);
-  if (!is_floating(x.dtype())) return mix_bytes(x, dim, taps, weights);
-
-  const auto term = [&](size_t tap) {
-    return pick(x, dim, taps[tap]) * lying_along(weights[tap], dim, x.rank());
-  };
-  Sym sum = term(0);
-  for (size_t tap = 1; tap < taps.size(); ++tap) sum = sum + term(tap);
-  return sum;
+  return is_floating(x.dtype()) ? weighted_sum(x, dim, taps, weights)
+                                : mix_bytes(x, dim, taps, weights);
 }
 
 Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
@@ -133,26 +169,16 @@ Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter
   const Sym step = step_of(x, dim, stretch, dtype);
   const Sym widening = larger(step, 1);
   const Sym support = widening * radius_of(filter);
-  const Sym centre = step * (tracer.iota(stretch.size).to(dtype).unsqueeze(1) + 0.5);
+  const Sym centre = step * (tracer.iota(stretch.size).to(dtype) + 0.5);
   const auto edge = [](const Sym& place) {
     return (place.to(DType::kFloat64) + 0.5).to(DType::kInt64);
   };
-  const int64_t size = pin(x.size(dim));
   const Sym first = larger(edge(centre - support), 0);
-  const Sym end = smaller(edge(centre + support), Scalar(size));
-
-  const int ends = stretch.aligns_corners ? 1 : 0;
-  const double shrinkage =
-      !stretch.aligns_corners && stretch.factor.value_or(0) > 0
-          ? 1 / *stretch.factor
-          : static_cast<double>(size - ends) /
-                static_cast<double>(std::max<int64_t>(pin(stretch.size) - ends, 1));
-  const double most_taps = 2 * std::ceil(std::max(shrinkage, 1.0) * radius_of(filter)) + 1;
-  const Sym places =
-      first + tracer.iota(static_cast<int64_t>(std::min(most_taps, static_cast<double>(size))));
+  const Sym end = smaller(edge(centre + support), tracer.size(x.size(dim)));
+  const Sym places = first + tracer.iota(count_taps(x.size(dim), stretch, filter)).unsqueeze(1);
   const Sym distance = abs((places.to(dtype) - centre + 0.5) * (1 / widening));
   const Sym weights = where(places < end, weight_at(distance, filter), 0);
-  const Sym total = reduce(kAdd, weights, {1});
+  const Sym total = reduce(kAdd, weights, {0});
   return mix(x, dim, smaller(places, end - 1), where(equal(total, 0), weights, weights / total));
 }
 

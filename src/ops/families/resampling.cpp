@@ -1,8 +1,10 @@
 // `interpolate`, a dimension at a time.
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/compose.h"
+#include "ops/families/axes.h"
 #include "ops/families/filters.h"
 #include "ops/real.h"
 
@@ -35,10 +37,16 @@ struct Mode {
 Sym resample(const Invocation& call, const Sym& x, std::vector<Stretch> stretches, Mode mode) {
   require(x.rank() == std::ssize(stretches) + 2, "the input needs {} dimensions",
           stretches.size() + 2);
-  require(is_floating(x.dtype()) || (x.dtype() == DType::kUInt8 && (!mode.blends() || x.rank() == 4)),
-          "it is not defined for {}", name_of(x.dtype()));
+  require(
+      is_floating(x.dtype()) || (x.dtype() == DType::kUInt8 && (!mode.blends() || x.rank() == 4)),
+      "it is not defined for {}", name_of(x.dtype()));
   Sym result = mode.blends() ? x.widened() : x;
-  for (int64_t dim = x.rank() - 1; dim >= 2; --dim) {
+  // The pass along the rows must gather, so it comes where there are the fewest of those. Bytes are
+  // rounded after each pass, and keep eager's order.
+  Dims order = dims_between(2, x.rank());
+  const bool shrinks = estimate(stretches[0].size) < estimate(x.size(2));
+  if (!shrinks || !is_floating(x.dtype())) std::ranges::reverse(order);
+  for (const int64_t dim : order) {
     Stretch& stretch = stretches[dim - 2];
     require(decide_less(0, stretch.size) && decide_less(0, x.size(dim)),
             "the input's and the output's sizes must be positive");
@@ -65,12 +73,14 @@ Sym to_sizes(Invocation& call, const Sym& x, const Shape& sizes) {
 
 Stretch by_factor(const Sym& x, int64_t dim, const Arg& given) {
   const double factor = given.number().real();
-  require(factor > 0 && factor <= INT32_MAX, "a factor must be positive, and at most {}", INT32_MAX);
+  require(factor > 0 && factor <= INT32_MAX, "a factor must be positive, and at most {}",
+          INT32_MAX);
   const IntExpr size = x.size(dim);
-  return {factor == std::floor(factor)
-              ? size * static_cast<int64_t>(factor)
-              : rounded(real_arithmetic(x.tracer(), ScalarOp::kMul, {size, factor}), Rounding::kDown),
-          factor};
+  return {
+      factor == std::floor(factor)
+          ? size * static_cast<int64_t>(factor)
+          : rounded(real_arithmetic(x.tracer(), ScalarOp::kMul, {size, factor}), Rounding::kDown),
+      factor};
 }
 
 /// The form that takes a list of sizes, or one of factors at the end.
@@ -82,7 +92,8 @@ Sym to_sizes_or_by_factors(Invocation& call, const Sym& x, const std::optional<S
           "it needs {} sizes or factors, and an input of {} dimensions", count, count + 2);
   std::vector<Stretch> stretches;
   for (int dim = 0; dim < count; ++dim)
-    stretches.push_back(sizes ? Stretch{(*sizes)[dim]} : by_factor(x, dim + 2, factors.items()[dim]));
+    stretches.push_back(sizes ? Stretch{(*sizes)[dim]}
+                              : by_factor(x, dim + 2, factors.items()[dim]));
   return resample(call, x, stretches, mode);
 }
 
@@ -107,7 +118,8 @@ Sym interpolate(const Sym& x, const Arg& size, const Arg& factor, const std::str
   std::vector<Arg> arguments{x, Arg::list(sizes)};
   const bool blends = mode != "nearest" && mode != "nearest-exact" && mode != "area";
   require(blends || !aligns_corners, "the mode '{}' cannot align corners", mode);
-  if (mode == "area") return call_aten(x.tracer(), fmt::format("adaptive_avg_pool{}d", count), arguments).tensor();
+  if (mode == "area")
+    return call_aten(x.tracer(), fmt::format("adaptive_avg_pool{}d", count), arguments).tensor();
   if (blends) arguments.emplace_back(aligns_corners.value_or(false));
   append(arguments, factors);
   const std::string name = mode == "nearest-exact" ? "_upsample_nearest_exact" : "upsample_" + mode;
@@ -118,21 +130,25 @@ void add_old_forms(Table& table) {
   // Each takes one size or a list, and some also one factor or a list.
   const auto schemas = [](std::string_view name, std::string_view factor, bool lists_factors,
                           std::string_view rest) {
-    const auto form = [&](std::string_view overload, std::string_view sizes, std::string_view factors) {
-      return fmt::format("aten::{}{}(Tensor input, int{}? size=None, {}{}? scale_factor=None{}) -> Tensor ",
-                         name, overload, sizes, factor, factors, rest);
+    const auto form = [&](std::string_view overload, std::string_view sizes,
+                          std::string_view factors) {
+      return fmt::format(
+          "aten::{}{}(Tensor input, int{}? size=None, {}{}? scale_factor=None{}) -> Tensor ", name,
+          overload, sizes, factor, factors, rest);
     };
     const std::string text = form("", "", "") + form(".size_list", "[]", "");
-    return lists_factors ? text + form(".scale_list", "", "[]") + form(".size_list_scale_list", "[]", "[]")
-                         : text;
+    return lists_factors
+               ? text + form(".scale_list", "", "[]") + form(".size_list_scale_list", "[]", "[]")
+               : text;
   };
   const std::string mode = ", str mode='nearest', bool? align_corners=None";
   table.add(schemas("__interpolate", "float", true,
                     mode + ", bool? recompute_scale_factor=None, bool antialias=False"),
             interpolate);
-  table.add(schemas("__upsample", "int", false, mode),
-            [](const Sym& x, const Arg& size, const Arg& factor, const std::string& name,
-               std::optional<bool> aligns) { return interpolate(x, size, factor, name, aligns, {}); });
+  table.add(
+      schemas("__upsample", "int", false, mode),
+      [](const Sym& x, const Arg& size, const Arg& factor, const std::string& name,
+         std::optional<bool> aligns) { return interpolate(x, size, factor, name, aligns, {}); });
   table.add(schemas("__upsample_nearest", "int", false, ""),
             [](const Sym& x, const Arg& size, const Arg& factor) {
               return interpolate(x, size, factor, "nearest", {}, {});
@@ -149,8 +165,8 @@ void add_mode(Table& table, std::string_view name) {
       "float? scales=None", "float? scales_h=None, float? scales_w=None",
       "float? scales_d=None, float? scales_h=None, float? scales_w=None"};
   const std::string_view corners = mode.blends() ? "bool align_corners, " : "";
-  table.add(fmt::format("aten::{}(Tensor self, SymInt[{}] output_size, {}{}) -> Tensor", name, count,
-                        corners, kFactors[count - 1]),
+  table.add(fmt::format("aten::{}(Tensor self, SymInt[{}] output_size, {}{}) -> Tensor", name,
+                        count, corners, kFactors[count - 1]),
             to_sizes<mode, count>);
   table.add(fmt::format("aten::{}.vec(Tensor input, SymInt[]? output_size, "
                         "{}float[]? scale_factors) -> Tensor",
