@@ -38,6 +38,10 @@ def _tensor(
     return tensor.requires_grad_(requires_grad)
 
 
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
 def _fills_its_memory(tensor: torch.Tensor) -> bool:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.numel() > 0 and (last + 1) * tensor.itemsize == tensor.untyped_storage().nbytes()
@@ -102,7 +106,8 @@ class _Packer(Pickler):
             self.reached.add(key_of(tensor))
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         kind = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
-        return _tensor, (memory_of(tensor), tensor.dtype, layout, *kind), vars(tensor) or None
+        arguments = memory_of(tensor), tensor.dtype, layout, *kind
+        return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
 
     def _reduce_memory(self, memory: torch.UntypedStorage) -> Any:
         if memory not in self._weight_of:

@@ -52,7 +52,8 @@ LINES = """
     [torch.cdist(x.double(), x[0, :, :3].double(), p) for p in (0, 0.5, 1, 2, 3, INF)]
     [F.pdist(x[0, 0].double(), p) for p in (1, 1.5, 2)], F.pdist(x[0, 0, :1].double())
     [warp(x, x[..., :2], "bilinear", p, a) for p in ("border", "reflection") for a in (False, True)]
-    warp(x, x[..., :2], "nearest"), warp(x, x[..., :2], "bicubic", "reflection"), warp(x, x[..., 4:])
+    warp(x, x[..., :2], "nearest"), warp(x, x[..., :2], "bicubic", "reflection")
+    warp(x, x[..., 4:]), warp(x[:, None], x[:, None, ..., 3:], aligns=True)
     warp(x[:, None], x[:, None, ..., :3], "bilinear", "reflection"), warp(x.detach(), x[..., :2])
     attend(x, x.flip(0), x * 2), attend(x[:, :, :3], x, x.flip(1), is_causal=True, scale=0.3)
     attend(x, x[:, :2], x[:, 2:], enable_gqa=True), attend(x, x, x, (i[0, :, :1] > 3).expand(7, 7))

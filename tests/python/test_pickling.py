@@ -20,6 +20,7 @@ class Counter(nn.Module):
         super().__init__()
         self.first, self.second = nn.Linear(3, 3), nn.Linear(3, 3)
         self.second.weight = self.first.weight
+        self.first.bias.is_used = True
         self.register_buffer("total", torch.zeros(()))
         self.requires_grad_(False)
 
