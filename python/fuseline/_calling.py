@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -36,6 +37,11 @@ def _constant(tree: dict[str, Any]) -> Any:
     return None if tag == "as_none" else float(value) if tag == "as_float" else value
 
 
+def _is_same(given: Any, wanted: Any) -> bool:
+    is_equal = isinstance(given, numbers.Number) and given == wanted
+    return bool(is_equal) or repr(given) == repr(wanted)
+
+
 def _items(tree: dict[str, Any], given: Any, path: str) -> list[Any]:
     keys, count = tree["keys"], len(tree["items"])
     if keys is None or tree["kind"] == "namedtuple":
@@ -56,7 +62,7 @@ def _flatten(tree: _Tree, given: Any, path: str, leaves: list[Any]) -> None:
         keys = tree["keys"] or range(len(tree["items"]))
         for key, inner, item in zip(keys, tree["items"], _items(tree, given, path), strict=True):
             _flatten(inner, item, f"{path}[{key!r}]", leaves)
-    elif repr(given) != repr(wanted := _constant(tree)):
+    elif not _is_same(given, wanted := _constant(tree)):
         raise InvalidProgram(f"the graph was exported for {path}={wanted!r}, not {given!r}")
 
 

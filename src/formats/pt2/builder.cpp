@@ -24,7 +24,7 @@ struct Function {
 };
 
 constexpr Function kFunctions[] = {
-    {" add Add sym_sum ", kMany, "aten::add", kAsOperands},
+    {" add Add ", kMany, "aten::add", kAsOperands},
     {" mul Mul ", kMany, "aten::mul", kAsOperands},
     {" sub ", 2, "aten::sub", kAsOperands},
     {" neg ", 1, "aten::neg", kAsOperands},
