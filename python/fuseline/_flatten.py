@@ -1,6 +1,7 @@
 """Rewrites an exported graph as one flat list of calls, as many of them native as can be."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,16 @@ def _decompose(node: fx.Node) -> fx.GraphModule | None:
     return _trace(node, mode, lambda size: size)
 
 
+def _is_exports_bound(condition: Any) -> bool:
+    """Export holds `masked_select` to the size of its input, though that may be broadcast."""
+    match condition:
+        case fx.Node(target=operator.le, args=(fx.Node(args=(fx.Node() as source, 0)), int(bound))):
+            is_selection = source.target is _aten.masked_select.default
+            size = source.all_input_nodes[0].meta["val"].numel() if is_selection else None
+            return isinstance(size, int) and size == bound
+    return False
+
+
 def _inline(
     graph: fx.Graph, module: fx.GraphModule, inputs: list[Any], origin: fx.Node | None = None
 ) -> Any:
@@ -113,6 +124,8 @@ def _inline(
             values[node] = args[0][args[1]]
         elif target is _aten._assert_tensor_metadata.default or target is _aten.detach_.default:
             values[node] = args[0]  # The signature holds the same facts, and there is no autograd.
+        elif target is _aten._assert_scalar.default and _is_exports_bound(node.args[0]):
+            values[node] = None
         elif target is _higher.wrap_with_set_grad_enabled:
             values[node] = _inline(graph, args[1], args[2:])
         elif target is _higher.wrap_with_autocast and not args[2]:

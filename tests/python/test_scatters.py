@@ -24,6 +24,10 @@ def test_extremes_keep_nan():
     check_line('n.scatter_reduce(1, j[0, :3], n, "amax"), n.index_reduce(1, i, n, "amin")')
 
 
+def test_a_selection_may_be_larger_than_the_input_that_it_broadcasts():
+    check_line("v.masked_select(m > -9)")
+
+
 def test_bad_data_fails():
     check_failure("x.masked_scatter(x == x, m)", "more elements than the source has")
     check_failure('x.scatter_reduce(0, j + 4, x, "amax")', "out of range")

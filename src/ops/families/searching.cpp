@@ -101,24 +101,6 @@ Sym histc(const Sym& given, int64_t bins, double first, double last) {
   return counts.to(given.dtype());
 }
 
-/// The coordinates of the first `count` elements that are not zero.
-Sym nonzero_static(const Sym& x, const IntExpr& count, int64_t fill) {
-  require(!decide_less(count, 0), "the size cannot be negative");
-  Tracer& tracer = x.tracer();
-  const Layout layout = Layout::row_major({count, x.rank()});
-  if (x.rank() == 0 || x.layout().is_empty())
-    return tracer.literal(fill).copy(DType::kInt64, layout);
-
-  const Sym seen = aten("cumsum", flattened(x.to(DType::kBool)), 0);
-  const Sym place = search(seen, tracer.iota(count), true).unsqueeze(1);
-  const Shape strides = Layout::row_major(x.sizes()).strides;
-  std::vector<Sym> coordinates;
-  for (int64_t dim = 0; dim < x.rank(); ++dim)
-    coordinates.push_back(place / tracer.size(strides[dim]) % tracer.size(x.size(dim)));
-  return where(place < tracer.size(seen.size(0)), concatenate(coordinates, 1), Scalar(fill))
-      .copy(DType::kInt64, layout);
-}
-
 }  // namespace
 
 void add_searching(Table& table) {
@@ -140,8 +122,6 @@ void add_searching(Table& table) {
                         "*, bool assume_unique=False, bool invert=False) -> Tensor"),
             isin);
   table.add("aten::histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor", histc);
-  table.add("aten::nonzero_static(Tensor self, *, SymInt size, int fill_value=-1) -> Tensor",
-            nonzero_static);
 }
 
 }  // namespace fuseline::ops

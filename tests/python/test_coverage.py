@@ -1,0 +1,35 @@
+"""Which operators the table holds, and PyTorch's own samples for some of them."""
+
+import re
+
+import torch
+
+import list_operators
+from fuseline import _core
+from support import ROOT, run_python
+
+
+def test_core_aten_is_in_the_table_but_for_its_ffts():
+    def is_core(name):
+        kind, _, overload = name.removeprefix("aten::").partition(".")
+        return torch.Tag.core in getattr(getattr(torch.ops.aten, kind), overload or "default").tags
+
+    schemas = [schema for schema in torch._C._jit_get_all_schemas() if "aten::" in schema.name]
+    names = {f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas}
+    core = set(filter(is_core, names))
+    assert len(core) > 150
+    missing = core - {schema.partition("(")[0] for schema in _core.schemas()}
+    assert missing == {"aten::_fft_c2r", "aten::_fft_r2c"}
+
+
+def test_the_documented_list_is_current():
+    assert list_operators.PAGE.read_text() == list_operators.current_page(), "run `make operators`"
+
+
+def test_a_slice_of_opinfo_matches_eager():
+    """In a process of its own, since importing PyTorch's tests changes its global settings."""
+    script = f"import runpy; runpy.run_path({str(ROOT / 'tools/opinfo.py')!r}, run_name='__main__')"
+    dtypes = "float32,float64,int64,bool,bfloat16"
+    report = run_python(script, "--dtypes", dtypes, "--every", "15", "--samples", "2")
+    natives = re.findall(r"native=(\d+) .* WRONG=0", report)
+    assert len(natives) == 5 and sum(map(int, natives)) > 120, report
