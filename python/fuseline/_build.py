@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from fuseline import _core
@@ -59,21 +59,27 @@ class _Outline:
     shape: tuple[int, ...]
 
 
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(change, item) for item in value)
+    if type(value) is dict:
+        return {key: _mapped(change, item) for key, item in value.items()}
+    return change(value)
+
+
 def outline(value: Any) -> Any:
     """`value`, with only the dtypes and sizes of its tensors, so that it keeps no memory alive."""
-    if type(value) in (tuple, list):
-        return type(value)(map(outline, value))
-    return _Outline(value.dtype, value.shape) if hasattr(value, "__dlpack__") else value
+    return _mapped(lambda x: _Outline(x.dtype, x.shape) if hasattr(x, "__dlpack__") else x, value)
 
 
 def filled(value: Any) -> Any:
     """The reverse, with zeros."""
-    if type(value) in (tuple, list):
-        return type(value)(map(filled, value))
-    if not isinstance(value, _Outline):
-        return value
-    library = sys.modules["numpy" if hasattr(value.dtype, "kind") else "torch"]
-    return library.zeros(value.shape, dtype=value.dtype)
+
+    def zeros(form: _Outline) -> Any:
+        library = sys.modules["numpy" if hasattr(form.dtype, "kind") else "torch"]
+        return library.zeros(form.shape, dtype=form.dtype)
+
+    return _mapped(lambda x: zeros(x) if isinstance(x, _Outline) else x, value)
 
 
 def captured(source: Source, example: Any) -> tuple[_core.Graph, dict[str, Any]]:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "aot/assignments.h"
 #include "aot/c_text.h"
 #include "ir/arguments.h"
 #include "ops/state.h"
@@ -81,6 +82,7 @@ class FlatGraph::Builder {
     const bool has_example = !example.is<None>();
     if (type.is(Kind::kNone) || (type.is(Kind::kOptional) && !has_example)) return constant({});
     if (type.is(Kind::kOptional)) return flatten(name, type.element(), example, range);
+    if (example.is<Dict>()) return dict(name, type, example);
     if (example.items() || type.is(Kind::kTuple)) return container(name, type, example);
     if (type.is(Kind::kTensor) || example.is<Tensor>()) return tensor(name, type, example);
 
@@ -110,9 +112,22 @@ class FlatGraph::Builder {
                               example.items() ? (*example.items())[index] : Datum()));
     }
     const bool is_list = type.is(Kind::kList) || (!type.is(Kind::kTuple) && example.is<List>());
-    return graph_.create(is_list ? kListConstruct : "prim::TupleConstruct", items, {type.erased()})
-        ->insert_before(front_)
-        ->output();
+    return construct(is_list ? kListConstruct : "prim::TupleConstruct", items, type);
+  }
+
+  /// Its keys are built in.
+  Value* dict(const std::string& name, const Type& type, const Datum& example) {
+    std::vector<Value*> items;
+    for (const Datum& pair : *example.items()) {
+      const std::string place = fmt::format("{}.{}", name, items.size() / 2);
+      items.push_back(constant(pair.items()->front()));
+      items.push_back(flatten(place, element_type(element_type(type, 0), 1), pair.items()->back()));
+    }
+    return construct("prim::DictConstruct", items, type);
+  }
+
+  Value* construct(std::string_view kind, const std::vector<Value*>& items, const Type& type) {
+    return graph_.create(kind, items, {type.erased()})->insert_before(front_)->output();
   }
 
   Value* number(const std::string& name, const Type& type, Range declared) {
@@ -231,6 +246,7 @@ FlatGraph::FlatGraph(const Graph& source, const BuildOptions& options) : graph(s
     const auto is_it = [&, &name = name](const Value* input) { return input->name == name; };
     require(any_of(graph.inputs(), is_it), "the graph has no input '{}'", name);
   }
+  assign_in_place(graph);
   Builder(*this, options);
 }
 

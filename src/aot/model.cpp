@@ -92,7 +92,8 @@ void collect_outputs(const Arg& result, const std::string& path, const Region& r
                        region.translate(result.tensor().sizes())});
   } else if (result.is_sequence()) {
     for (size_t index = 0; index < result.items().size(); ++index) {
-      collect_outputs(result.items()[index],
+      const Arg& item = result.items()[index];
+      collect_outputs(result.kind() == Type::Kind::kDict ? item.items().back() : item,
                       fmt::format("{}{}{}", path, path.empty() ? "" : ".", index), region,
                       identifiers, outputs);
     }

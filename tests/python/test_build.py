@@ -211,6 +211,81 @@ def test_an_archive_gives_its_bounds_and_its_state(tmp_path):
     assert refusal(library, sample(7, 8), **{name: 7})[0] == SIZES
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(8, 8)
+        self.hidden, self.earlier = sample(8), sample(8)
+
+    def forward(self, x, extra: dict[str, torch.Tensor]):
+        y = torch.empty_like(x)
+        for step in range(x.size(0)):
+            self.earlier, self.hidden = self.hidden, self.cell(self.earlier + x[step]).tanh()
+            y[step] = self.hidden
+        halvings = 0
+        while bool(x.abs().sum() > 1):
+            x, halvings = x / 2, halvings + 1
+        if bool(extra["ids"].sum() == 13):
+            raise ValueError("unlucky")
+        return {"y": y, "picked": self.hidden[extra["ids"]]}, halvings
+
+
+@pytest.mark.parametrize("target", sorted({OWN, ARM}))
+def test_a_script_keeps_its_loops_exceptions_and_assignments(build, target):
+    model, ids = Recurrent().requires_grad_(False), torch.tensor([1, 2])
+    script = torch.jit.script(model)
+    library = build(script, sample(5, 8), {"ids": ids}, max={"x_0": 300}, target=target)
+    for n in (5, 0, 1, 300):
+        x = sample(n, 8)
+        want = map(torch.as_tensor, tree_leaves(model(x, {"ids": ids})))
+        assert_same_values(library(x, ids, x_0=n), list(want))
+    for bad, words in ([9, 0], "index 9 is out of range"), ([6, 7], "ValueError: unlucky"):
+        status, message = refusal(library, x, torch.tensor(bad), x_0=n)
+        assert status == DATA
+        assert words in message
+
+
+class Assigning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.other = torch.zeros(2), torch.zeros(2)
+
+    def forward(self, x):
+        self.last = x
+        return self.other + 1
+
+
+class Counting(Assigning):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class Sharing(Assigning):
+    def forward(self, x):
+        self.other.add_(x)
+        y, self.last = self.last * 2, self.other
+        return y
+
+
+@pytest.mark.parametrize(
+    ("kind", "x", "message"),
+    [
+        (Assigning, torch.ones(1), "needs last to keep its sizes"),
+        (Assigning, torch.ones(2).double(), "needs last to keep its sizes and its dtype"),
+        (Counting, torch.ones(2), "state can only be tensors"),
+        (Sharing, torch.ones(2), "may share memory"),
+    ],
+)
+def test_assignments_that_a_buffer_cannot_stand_for_are_refused(build, kind, x, message):
+    with pytest.raises(fuseline.Error, match=message):
+        build(torch.jit.script(kind()), x)
+
+
 def test_examples_give_what_the_types_lack(tmp_path):
     graph = fuseline.parse("""graph(%xs : Tensor[], %dim : int):
         %y : Tensor = aten::cat(%xs, %dim)
