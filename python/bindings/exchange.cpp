@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dlpack.h"
+#include "executor/foreign.h"
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -136,6 +137,13 @@ nb::handle imported_module(const char* name) {
   return PyDict_GetItemString(PyImport_GetModuleDict(), name);
 }
 
+std::shared_ptr<void> foreign_owner(nb::handle object) {
+  return {object.inc_ref().ptr(), [](void* held) {
+            const nb::gil_scoped_acquire acquire;
+            Py_DECREF(static_cast<PyObject*>(held));
+          }};
+}
+
 bool Exchange::is_tensor(nb::handle object) {
   return torch_tensor.has_instance(object) || numpy_array.has_instance(object);
 }
@@ -185,7 +193,16 @@ Tensor Exchange::import_tensor(nb::handle object) {
 
 Datum Exchange::import(nb::handle object, int depth) {
   require(depth < kMaxNesting, "an argument is nested more than {} deep", kMaxNesting);
-  if (is_tensor(object)) return import_tensor(object);
+  if (is_tensor(object)) {
+    try {
+      return import_tensor(object);
+    } catch (const Unsupported&) {
+      if (!takes_foreign || !torch_tensor.has_instance(object) ||
+          !nb::cast<bool>(object.attr("is_cpu")))
+        throw;
+      return foreign_handle(foreign_owner(object));
+    }
+  }
   if (object.is_none()) return {};
   if (PyBool_Check(object.ptr())) return object.is(Py_True);
   if (PyFloat_Check(object.ptr())) return PyFloat_AsDouble(object.ptr());
@@ -287,6 +304,7 @@ void Exchange::count_views(const Datum& output) {
 }
 
 nb::object Exchange::export_tensor(const Tensor& tensor) {
+  if (is_foreign(tensor)) return nb::borrow(static_cast<PyObject*>(tensor.data()));
   if (is_borrowed(tensor)) return view_of(static_cast<PyObject*>(tensor.owner().get()), tensor);
   const auto found = shared_.find(tensor.owner().get());
   if (found == shared_.end() || found->second.views == 1 || tensor.numel() == 0)

@@ -37,6 +37,9 @@ class Exchange {
   /// Tells PyTorch that an imported tensor was written, and gives it the layout of `now`.
   void apply_change(const Tensor& argument, const Tensor& now);
 
+  /// Whether a tensor of PyTorch's that the core cannot use is imported as a handle.
+  bool takes_foreign = false;
+
   /// Whether an imported tensor asks for gradients.
   bool wants_gradients = false;
 
@@ -65,6 +68,9 @@ class Exchange {
 };
 
 void bind_fallback(nb::module_& module);
+
+/// Keeps `object` alive, and may be let go without the GIL.
+std::shared_ptr<void> foreign_owner(nb::handle object);
 
 /// Null for None.
 std::shared_ptr<Fallback> as_fallback(nb::object object);

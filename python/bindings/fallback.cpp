@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "exchange.h"
+#include "executor/foreign.h"
 #include "executor/program.h"
 #include "passes/decompose.h"
 #include "passes/effects.h"
@@ -59,7 +60,7 @@ class PythonFallback : public Fallback {
     collect_tensors(Tuple{arguments}, given);
     // The caller's own tensors may be NumPy arrays.
     const Datum lent = map_leaves(Tuple{arguments}, [](const Datum& leaf) -> Datum {
-      if (!leaf.is<Tensor>()) return leaf;
+      if (!leaf.is<Tensor>() || is_foreign(leaf.as<Tensor>())) return leaf;
       const auto& tensor = leaf.as<Tensor>();
       return Tensor(tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(),
                     std::shared_ptr<void>(tensor.data(), [held = tensor.owner()](void*) {}));
@@ -68,6 +69,7 @@ class PythonFallback : public Fallback {
         node.kind, schema_text(node), whereabouts(node.source), Exchange().export_outputs({lent}));
     try {
       Exchange exchange;
+      exchange.takes_foreign = true;
       return *map_leaves(exchange.import(results), [&](const Datum& leaf) {
                 return leaf.is<Tensor>() ? Datum(kept(leaf.as<Tensor>(), given)) : leaf;
               }).items();
@@ -78,15 +80,20 @@ class PythonFallback : public Fallback {
   }
 
  private:
-  /// A view of an argument stays one, and all else is copied out of PyTorch's memory.
+  /// A view of an argument stays one, and all else keeps PyTorch's memory alive.
   static Tensor kept(const Tensor& result, const std::vector<Tensor>& arguments) {
+    if (is_foreign(result)) return result;
     for (const Tensor& argument : arguments) {
+      if (is_foreign(argument)) continue;
       const auto distance =
           reinterpret_cast<uintptr_t>(result.data()) - reinterpret_cast<uintptr_t>(argument.data());
       if (distance < static_cast<uintptr_t>(argument.span() * size_of(argument.dtype())))
         return {result.dtype(), result.sizes(), result.strides(), result.data(), argument.owner()};
     }
-    return result.clone();
+    // It may be a view of a foreign tensor, which a write must reach.
+    const nb::handle object = static_cast<PyObject*>(result.owner().get());
+    const std::shared_ptr<void> owner(result.data(), [held = foreign_owner(object)](void*) {});
+    return {result.dtype(), result.sizes(), result.strides(), result.data(), owner};
   }
 
   nb::object object_;

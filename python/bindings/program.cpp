@@ -79,6 +79,7 @@ class Dispatcher {
     const bool has_keywords = kwargs && PyDict_Size(kwargs.ptr()) > 0;
     if (only_) {
       if (follows_modes) follow_modes(self);
+      exchange.takes_foreign = takes_foreign;
       const std::shared_ptr<Program> program = only_;
       const nb::object keywords = has_keywords ? nb::borrow(kwargs) : nb::none();
       if (calling.is_valid()) {
@@ -124,6 +125,7 @@ class Dispatcher {
 
   std::shared_ptr<Program> last;
   size_t arity = 0;            ///< Of the only program.
+  bool takes_foreign = false;  ///< It has a fallback.
   bool follows_modes = false;  ///< It is a script, which obeys PyTorch's default dtype.
   nb::object calling;  ///< A `fuseline._calling.Calling`, if the only program's calls are nested.
   bool shares_threads = false;  ///< With PyTorch.
@@ -262,6 +264,7 @@ void bind_program(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
       .def(nb::init<std::shared_ptr<Program>>(), nb::arg("only").none())
       .def_rw("_last", &Dispatcher::last, nb::arg().none())
+      .def_rw("_takes_foreign", &Dispatcher::takes_foreign)
       .def_rw("_arity", &Dispatcher::arity)
       .def_rw("_follows_modes", &Dispatcher::follows_modes)
       .def("_replace_only", &Dispatcher::replace_only)

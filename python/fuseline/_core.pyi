@@ -131,6 +131,7 @@ class Dispatcher:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     _last: Compiled | None
     _arity: int
+    _takes_foreign: bool
     _follows_modes: bool
     def _replace_only(self, program: Compiled) -> None: ...
     _calling: object

@@ -163,6 +163,7 @@ class Program(Dispatcher):
         self._description = calling
         if self._only:
             self._arity, self._follows_modes = len(self._names), _is_script(calling)
+            self._takes_foreign = _is_script(calling) and not strict
         if calling and not calling.is_plain(self._names):
             self._calling = calling
 

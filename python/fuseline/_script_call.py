@@ -80,7 +80,7 @@ class Fallback:
         space, _, name = parsed.name.partition("::")
         packet = getattr(getattr(torch.ops, space), name)
         self._operators[schema] = getattr(packet, parsed.overload_name or "default")
-        if kind not in self._names:
+        if kind not in self._names and any("Tensor" in str(x.type) for x in parsed.returns):
             self._names.add(kind)
             warnings.warn(f"Fuseline runs these in PyTorch: {kind}", stacklevel=2)
 

@@ -23,6 +23,7 @@ struct Compiler {
 enum class Splitting : uint8_t {
   kAtNodes,       ///< It is split, and a branch or a loop is first tried as a region of its own.
   kInsideBlocks,  ///< It is such a region, so its blocks are split.
+  kEverywhere,    ///< It has foreign tensors, so no plan is tried, and each node stands alone.
   kNever,         ///< It is one operator, and refused.
 };
 

@@ -14,6 +14,13 @@ Binding& Function::scratch_binding() {
   return binding;
 }
 
+const Regions& Function::split_everywhere() {
+  const std::lock_guard lock(compiling_);
+  if (!stepwise_)
+    stepwise_ = std::make_unique<Regions>(source_, nullptr, compiler_, Splitting::kEverywhere);
+  return *stepwise_;
+}
+
 void Function::log_miss(const std::vector<Datum>& arguments) {
   if (!is_logging()) return;
   std::string reasons;

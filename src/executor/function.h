@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "executor/foreign.h"
 #include "executor/plan_cache.h"
 #include "ir/arguments.h"
 
@@ -26,6 +27,11 @@ class Function {
     return use(*find_or_compile(conformed, binding), binding, conformed);
   }
 
+  /// The way to run a call that has foreign tensors; null for any other.
+  const Regions* stepwise(const std::vector<Datum>& arguments) {
+    return compiler_.fallback && has_foreign(arguments) ? &split_everywhere() : nullptr;
+  }
+
   bool is_prepared(const std::vector<Datum>& arguments) {
     return static_cast<bool>(plans_.find(arguments, scratch_binding()));
   }
@@ -36,6 +42,7 @@ class Function {
   /// One for each thread, whose vectors keep their memory from call to call.
   static Binding& scratch_binding();
 
+  const Regions& split_everywhere();
   PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding);
   std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments);
   void log_miss(const std::vector<Datum>& arguments);
@@ -45,7 +52,8 @@ class Function {
   Splitting splitting_;
 
   std::mutex compiling_;
-  Variation variation_;  ///< Needs the lock.
+  Variation variation_;                ///< Needs the lock.
+  std::unique_ptr<Regions> stepwise_;  ///< Likewise.
   PlanCache plans_;
 };
 

@@ -46,17 +46,25 @@ struct Program::State {
         variables(graph),
         function(std::move(graph), compiler, Splitting::kAtNodes) {}
 
-  /// Calls `use` with the plan for `given`, its binding and all its arguments.
+  std::vector<Datum> run(const std::vector<Datum>& given, const ChangeListener& listener) {
+    if (const Regions* stepwise = function.stepwise(given))
+      return stepwise->run(conform_arguments(function.source(), given), listener);
+    return function.with_plan(
+        given, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
+          arena_bytes.store(plan.arena_bytes(binding), std::memory_order_relaxed);
+          return plan.run(binding, arguments, listener);
+        });
+  }
+
+  /// Calls `use` with the plan for `given` and the variables, its binding, and all its arguments.
   template <class Use>
   auto with_plan(const std::vector<Datum>& given, Use use) {
-    const auto note_and_use = [&](const Executable& plan, Binding& binding,
-                                  const std::vector<Datum>& arguments) {
-      arena_bytes.store(plan.arena_bytes(binding), std::memory_order_relaxed);
-      return use(plan, binding, arguments);
-    };
-    if (variables.empty()) return function.with_plan(given, note_and_use);
-    const std::lock_guard lock(variables.mutex);
-    return function.with_plan(variables.after(given), note_and_use);
+    std::unique_lock lock(variables.mutex, std::defer_lock);
+    if (!variables.empty()) lock.lock();
+    const std::vector<Datum> all = variables.after(given);
+    require<Unsupported>(!has_foreign(all),
+                         "a call with tensors that only PyTorch can use has no plan");
+    return function.with_plan(all, use);
   }
 
   std::shared_ptr<Fallback> fallback;
@@ -81,20 +89,22 @@ Program::~Program() = default;
 
 std::vector<Datum> Program::operator()(const std::vector<Datum>& arguments,
                                        const ChangeListener& listener) const {
-  return state_->with_plan(
-      arguments, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& all) {
-        if (state_->variables.empty()) return plan.run(binding, all, listener);
-        std::vector<Datum> outputs =
-            plan.run(binding, all, [&](const Tensor& before, const Tensor& now) {
-              if (listener && belongs_to(before, arguments)) listener(before, now);
-            });
-        state_->variables.take_from(outputs, arguments);
-        return outputs;
+  if (state_->variables.empty()) return state_->run(arguments, listener);
+  const std::lock_guard lock(state_->variables.mutex);
+  std::vector<Datum> outputs =
+      state_->run(state_->variables.after(arguments), [&](const Tensor& before, const Tensor& now) {
+        if (listener && belongs_to(before, arguments)) listener(before, now);
       });
+  state_->variables.take_from(outputs, arguments);
+  return outputs;
 }
 
 void Program::prepare(const std::vector<Datum>& arguments) const {
-  state_->with_plan(arguments, [](const Executable&, const Binding&, const std::vector<Datum>&) {});
+  if (has_foreign(arguments)) return;
+  state_->with_plan(arguments,
+                    [&](const Executable& plan, const Binding& binding, const std::vector<Datum>&) {
+                      state_->arena_bytes = plan.arena_bytes(binding);
+                    });
 }
 
 bool Program::is_prepared(const std::vector<Datum>& arguments) const {

@@ -28,7 +28,7 @@ bool any_within(const Node& node, const std::function<bool(const Node&)>& test) 
          });
 }
 
-bool is_foreign(const Node& node) {
+bool is_lacking(const Node& node) {
   return node.kind != kConstant && node.kind != kIf && node.kind != kLoop && !is_known(node);
 }
 
@@ -82,17 +82,18 @@ bool Regions::touches_shared_container(const Node& node) {
 }
 
 bool Regions::must_stand_alone(const Node& node) {
-  return &node == obstacle_ || any_within(node, [&](const Node& inner) {
-    return is_foreign(inner) || reads_data(inner) || inner.kind == "prim::Print" ||
-           touches_shared_container(inner);
-  });
+  return &node == obstacle_ || splitting_ == Splitting::kEverywhere ||
+         any_within(node, [&](const Node& inner) {
+           return is_lacking(inner) || reads_data(inner) || inner.kind == "prim::Print" ||
+                  touches_shared_container(inner);
+         });
 }
 
 Regions::Step Regions::step_for(const Node& node) {
   using enum Step::Kind;
   if (node.blocks().empty()) {
-    if (is_foreign(node)) {
-      compiler_.fallback->expect(node);
+    if (is_lacking(node)) {
+      if (splitting_ != Splitting::kEverywhere) compiler_.fallback->expect(node);
       return {kForeign, &node};
     }
     const auto is_number = [](const Value* output) {
@@ -104,14 +105,15 @@ Regions::Step Regions::step_for(const Node& node) {
     return {is_compiled ? kOperator : kHost, &node};
   }
   const auto needs_host = [&](const Node& inner) {
-    return is_foreign(inner) || touches_shared_container(inner);
+    return is_lacking(inner) || touches_shared_container(inner);
   };
   if (splitting_ == Splitting::kAtNodes && !any_within(node, needs_host)) {
     regions_.push_back(std::make_shared<Region>(outline({&node}, {}, Splitting::kInsideBlocks)));
     return {.kind = kRegion, .node = &node, .regions = {regions_.back()}};
   }
   Step step{kBlocks, &node};
-  const Splitting outer = std::exchange(splitting_, Splitting::kAtNodes);
+  const Splitting outer = splitting_;
+  if (outer == Splitting::kInsideBlocks) splitting_ = Splitting::kAtNodes;
   for (const Block* block : node.blocks()) step.blocks.push_back(split(*block));
   splitting_ = outer;
   return step;

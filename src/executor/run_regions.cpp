@@ -76,7 +76,7 @@ class Regions::Call {
 
   void run(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
-      switch (step.kind) {
+      switch (takes_foreign(step) ? Step::Kind::kForeign : step.kind) {
         case Step::Kind::kRegion:
           define(step.regions[0]->outputs, call(*step.regions[0], {}));
           break;
@@ -87,6 +87,21 @@ class Regions::Call {
       }
       for (const Value* value : step.spent) values_[value->id()] = {};
     }
+  }
+
+  bool takes_foreign(const Step& step) {
+    if (!regions_.compiler_.fallback ||
+        (step.kind != Step::Kind::kHost && step.kind != Step::Kind::kOperator))
+      return false;
+    const auto is_handle = [](const Arg& leaf) {
+      return leaf.is<Sym>() && leaf.tensor().rank() > kMaxRank;
+    };
+    return !effects_of(*step.node).has(kMovesItems) &&
+           any_of(step.node->inputs(), [&](const Value* input) {
+             const Held& place = held(input);
+             const Datum* plain = std::get_if<Datum>(&place);
+             return plain ? has_foreign({*plain}) : std::get<Arg>(place).any_leaf(is_handle);
+           });
   }
 
   void run_if(const Step& step) {
@@ -112,8 +127,13 @@ class Regions::Call {
   }
 
   std::vector<Datum> call(const Region& region, const std::vector<Datum>& answers) {
+    const ChangeListener listen = [&](const Tensor& before, const Tensor& now) {
+      note_change(region, before, now);
+    };
     auto given = mapped(region.inputs, [&](const Value* input) { return datum(input); });
     append(given, answers);
+    if (const Regions* stepwise = region.function->stepwise(given))
+      return stepwise->run(given, listen);
     return region.function->with_plan(
         given, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
           if (profile && timed_.insert(&region).second) {
@@ -121,9 +141,7 @@ class Regions::Call {
             append(profile->kernels, plan.profile(binding, arguments, seconds).kernels);
             binding = kept;
           }
-          return plan.run(binding, arguments, [&](const Tensor& before, const Tensor& now) {
-            note_change(region, before, now);
-          });
+          return plan.run(binding, arguments, listen);
         });
   }
 

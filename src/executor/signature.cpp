@@ -6,6 +6,7 @@
 
 #include "ir/arguments.h"
 #include "ops/state.h"
+#include "passes/identity.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -55,7 +56,9 @@ class Signature::Builder {
           const Variation& variation, Decomposer& decomposer)
       : signature_(signature), variation_(variation), decomposer_(decomposer) {
     for (const Datum& argument : arguments) collect_leaves(argument, leaves_);
-    if (writes(graph)) signature.overlaps_ = find_overlaps(leaves_);
+    if (writes(graph) ||
+        any_of(graph.body().all_nodes(), [](const Node* node) { return compares_tensors(*node); }))
+      signature.overlaps_ = find_overlaps(leaves_);
     run_lengths_ = run_lengths(leaves_, signature.overlaps_);
     is_fixed_ =
         variation.is_fixed() || any_of(run_lengths_, [](int64_t length) { return length > 0; });

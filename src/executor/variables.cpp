@@ -1,5 +1,6 @@
 #include "executor/variables.h"
 
+#include "executor/foreign.h"
 #include "interp/evaluator.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
@@ -85,7 +86,8 @@ std::vector<Datum> Variables::after(const std::vector<Datum>& arguments) const {
 void Variables::take_from(std::vector<Datum>& outputs, const std::vector<Datum>& arguments) {
   for (auto value = values_.rbegin(); value != values_.rend(); ++value, outputs.pop_back()) {
     *value = map_leaves(outputs.back(), [&](const Datum& leaf) {
-      return leaf.is<Tensor>() && belongs_to(leaf.as<Tensor>(), arguments)
+      return leaf.is<Tensor>() && !is_foreign(leaf.as<Tensor>()) &&
+                     belongs_to(leaf.as<Tensor>(), arguments)
                  ? Datum(leaf.as<Tensor>().clone())
                  : leaf;
     });

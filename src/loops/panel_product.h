@@ -28,7 +28,7 @@ class PanelProduct {
   Strip right_block(const Scope& scope, const Span& layers, const Span& columns);
 
   /// The most layers that a block may have.
-  static constexpr int64_t kMaxLayers = 576;
+  static constexpr int64_t kMaxLayers = 640;
 
  private:
   void gather_left(const Convolution& convolution);

@@ -4,6 +4,7 @@
 #include "ops/operator.h"
 #include "ops/real.h"
 #include "ops/state.h"
+#include "passes/identity.h"
 #include "passes/origin.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
@@ -223,6 +224,8 @@ void Decomposer::run_operator(const Node& node) {
         "{} changes a container that must exist while the program runs{}", node.kind,
         whereabouts(node.source));
   }
+  require<Undecided>(stands_.empty() || !compares_tensors(node),
+                     "which tensor it is depends on the path taken");
   try {
     define(node.outputs(), invoke(*this, node, current_inputs_));
   } catch (const ExecutionError& error) {

@@ -1,5 +1,6 @@
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
+#include "passes/identity.h"
 #include "passes/passes.h"
 #include "passes/replace.h"
 #include "passes/type_tracer.h"
@@ -38,7 +39,8 @@ class Inference {
   }
 
   std::optional<std::vector<Arg>> infer(const Node& node) {
-    if (!node.blocks().empty() || node.outputs().empty() || node.kind == kUninitialized)
+    if (!node.blocks().empty() || node.outputs().empty() || node.kind == kUninitialized ||
+        compares_tensors(node))
       return std::nullopt;
     // An earlier call may have left a constant with other sizes.
     if (node.kind == kConstant && aliases_.may_be_resized(node.output())) return std::nullopt;

@@ -3,6 +3,7 @@
 #include "passes/specialize.h"
 
 #include "ops/state.h"
+#include "passes/identity.h"
 #include "passes/passes.h"
 #include "passes/specializer.h"
 #include "support/ranges.h"
@@ -85,7 +86,9 @@ Arg Specializer::input_like(const Arg& pattern) {
   }
   if (pattern.is<Sym>()) {
     const Sym& tensor = pattern.tensor();
-    return tracer_.input(tensor.dtype(), tensor.storage().layout).view(tensor.layout());
+    const Sym memory = tracer_.input(tensor.dtype(), tensor.storage().layout);
+    return input_memories_.try_emplace(&tensor.storage(), memory)
+        .first->second.view(tensor.layout());
   }
   if (!pattern.is<Real>() || !pattern.real().traced) return pattern;
   Real number = pattern.real();
@@ -214,6 +217,10 @@ std::optional<Specializer::Args> Specializer::evaluate(const Node& node, const O
                                                        const Args& arguments) {
   const auto has_unknown = [](const Arg& argument) { return argument.any_leaf(is_unknown); };
   if (!op.has(kMovesItems) && any_of(arguments, has_unknown)) return std::nullopt;
+  const auto is_shared = [&](const Arg& argument) {
+    return argument.is<Sym>() && residual_.entry_of(argument).first->is_shared;
+  };
+  if (compares_tensors(node) && any_of(arguments, is_shared)) return std::nullopt;
   try {
     Args results = invoke(tracer_, node, arguments);
     const auto is_unstable = [](const Arg& result) { return result.any_leaf(has_changing_sizes); };

@@ -334,3 +334,15 @@ class Stateful(torch.nn.Module):
             + self.calls
             + sum(self.seen)
         )
+
+
+def spectrum(x: Tensor):
+    z = torch.fft.rfft(x * 2) * 3
+    if z.dim() > 1:
+        z = torch.cat([z, z.conj()])
+    return (z.abs() + 1).log(), z
+
+
+def same_or_not(x: Tensor, y: Tensor):
+    z = x if x.sum() > 0 else y
+    return x is y, z is x, x * 1 is x

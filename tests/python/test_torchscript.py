@@ -300,3 +300,22 @@ def test_control_flow_has_a_profile_and_a_report(function):
     program = compiled(function)
     assert program.profile(samples()[0]).seconds > 0
     assert "element-wise" in program.explain(samples()[0])
+
+
+@pytest.mark.filterwarnings("ignore:Fuseline runs these")
+def test_complex_tensors_pass_between_operators_that_run_in_pytorch():
+    program = fuseline.compile(torch.jit.script(scripts.spectrum))
+    for x in samples():
+        agree(scripts.spectrum, program, x)
+    assert "aten::log" not in program.fallbacks and "aten::cat" in program.fallbacks
+    program = fuseline.compile(torch.jit.script(scripts.branches_of_other_sizes))
+    agree(scripts.branches_of_other_sizes, program, torch.ones(3, 3))
+    program = fuseline.compile(torch.jit.script(scripts.containers))
+    agree(scripts.containers, program, torch.ones(2, dtype=torch.complex64))
+
+
+def test_identity_of_tensors():
+    program = compiled(scripts.same_or_not)
+    x, y = torch.ones(2), -torch.ones(2)
+    for pair in [(x, y), (y, x), (x, x), (y, y), (x, x.clone())]:
+        assert program(*pair) == scripts.same_or_not(*pair)

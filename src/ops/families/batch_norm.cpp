@@ -106,13 +106,24 @@ Arg in_mode(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
 Sym batch_norm(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
                const OptionalSym& mean, const OptionalSym& variance, bool trains,
                const Sym& momentum, const Sym& eps) {
-  if (x.sizes() == Shape{0}) return aten("clone", x);
+  // Eager looks at nothing else of an empty batch.
+  if (x.layout().is_empty()) return aten("clone", x);
   return RunningNorm(x, weight, bias, mean, variance).over_batch(trains, momentum, eps)[0];
 }
 
 Sym instance_norm(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
                   const OptionalSym& mean, const OptionalSym& variance, bool measures,
                   const Sym& momentum, const Sym& eps) {
+  // Eager converts the statistics, and back.
+  const DType dtype = weight.value_or(x).dtype();
+  if (mean && variance && mean->dtype() != dtype && is_floating(dtype)) {
+    const Sym own_mean = mean->to(dtype);
+    const Sym own_variance = variance->to(dtype);
+    Sym result = instance_norm(x, weight, bias, own_mean, own_variance, measures, momentum, eps);
+    if (measures) write(*mean, own_mean);
+    if (measures && !own_variance.shares_storage(*variance)) write(*variance, own_variance);
+    return result;
+  }
   const RunningNorm norm(x, weight, bias, mean, variance);
   return (measures ? norm.train(dims_between(2, x.rank()), momentum, eps) : norm.evaluate(eps))[0]
       .contiguous();

@@ -47,8 +47,20 @@ bool is_none(const Arg& value) {
 bool is_same(const Arg& a, const Arg& b) {
   if (is_none(a) || is_none(b)) return is_none(a) && is_none(b);
   if (a.kind() == Type::Kind::kBool && b.kind() == a.kind()) return a.integer() == b.integer();
-  if (a.is<Sym>() && b.is<Sym>() && &a.tensor() == &b.tensor()) return true;
-  fail<Unsupported>("only None and bools can be compared by identity");
+  require<Undecided>(!a.is<Unknown>() && !b.is<Unknown>(), "which value it is depends on the data");
+  if (a.is_sequence() && b.is_sequence() && !a.is_tuple()) return &a.items() == &b.items();
+  require<Unsupported>(a.is<Sym>() && b.is<Sym>(),
+                       "only None, bools, tensors, lists and dicts can be compared by identity");
+
+  // A tensor is known by the elements that it views.
+  const Sym& x = a.tensor();
+  const Sym& y = b.tensor();
+  if (!x.tracer().has_data()) return x.shares_storage(y) && x.layout() == y.layout();
+  const auto start = [](const Sym& tensor) {
+    return static_cast<char*>(tensor.storage().tensor.data()) +
+           pin(tensor.layout().offset) * size_of(tensor.dtype());
+  };
+  return start(x) == start(y) && x.sizes() == y.sizes() && x.layout().strides == y.layout().strides;
 }
 
 int depth_of(const Arg& value) {

@@ -134,7 +134,7 @@ class Transposition {
     if (any_of(runs, [](const Run& run) { return run.taps == 0; }))
       return x_.like(0).widened().copy(computation_dtype(x_.dtype()), Layout::row_major(phased));
 
-    // The weights as [group, filter, phases..., channel, taps...], with the taps in reverse.
+    // The weights as [group, filter, phases..., channel, taps...].
     const Shape& strides = weight_.layout().strides;
     Layout taps{{geometry_.groups, weight_.size(1)},
                 {channels * strides[0], strides[1]},
@@ -146,18 +146,27 @@ class Transposition {
     taps.sizes.push_back(channels);
     taps.strides.push_back(strides[0]);
 
+    // Later taps meet earlier inputs. Turning the positions around, and not the taps, lets the sums
+    // run in eager's order.
     Primitive::Window window{Dims(count_, 1)};
+    Sym input = x_;
     for (int64_t dim = 0; dim < count_; ++dim) {
       const Run& run = runs[dim];
       const int64_t period = geometry_.strides[dim] / common(dim);
       taps.sizes.push_back(sizes.emplace_back(run.taps));
-      taps.strides.push_back(strides[dim + 2] * -period);
-      taps.offset += strides[dim + 2] * (run.first_tap + (run.taps - 1) * period);
+      taps.strides.push_back(strides[dim + 2] * period);
+      taps.offset += strides[dim + 2] * run.first_tap;
       window.dilations.push_back(geometry_.dilations[dim] / common(dim));
-      window.before.push_back(run.lag + (run.taps - 1) * window.dilations.back());
-      window.after.push_back(pin(steps_[dim] - x_.size(dim + 2)) - run.lag);
+      window.after.push_back(run.lag + (run.taps - 1) * window.dilations.back());
+      const int64_t beyond = pin(steps_[dim] - x_.size(dim + 2)) - run.lag;
+      window.before.push_back(std::max<int64_t>(beyond, 0));
+      input = reversed(input.narrow(dim + 2, 0, x_.size(dim + 2) + std::min<int64_t>(beyond, 0)),
+                       dim + 2);
     }
-    return convolve(x_, weight_.view(taps).contiguous().reshape(sizes), window).reshape(phased);
+    Sym result =
+        convolve(input, weight_.view(taps).contiguous().reshape(sizes), window).reshape(phased);
+    for (int64_t dim = 0; dim < count_; ++dim) result = reversed(result, 2 + count_ + dim);
+    return result;
   }
 
   const Sym& x_;
