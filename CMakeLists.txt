@@ -22,10 +22,19 @@ include(cmake/Dependencies.cmake)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 
+# Nearly every file needs these headers, which take half of the compiler's and clang-tidy's time.
+function(precompile_headers target)
+  set(headers <algorithm> <cmath> <functional> <map> <mutex> <numeric> <set> <unordered_map>
+    <ir/graph.h> ${ARGN})
+  list(TRANSFORM headers REPLACE "(.*)>" "$<$<COMPILE_LANGUAGE:CXX>:\\1$<ANGLE-R>>")
+  target_precompile_headers(${target} PRIVATE ${headers})
+endfunction()
+
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp src/runtime/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(fuseline STATIC ${core_sources})
 add_library(Fuseline::fuseline ALIAS fuseline)
+precompile_headers(fuseline <ops/sym.h>)
 target_compile_features(fuseline PUBLIC cxx_std_20)
 target_include_directories(fuseline PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
@@ -54,6 +63,7 @@ set_source_files_properties(src/aot/c_text.cpp PROPERTIES
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(fuseline_cli ${cli_sources})
 set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH_USE_LINK_PATH ON)
+precompile_headers(fuseline_cli <filesystem>)
 target_compile_definitions(fuseline_cli PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fuseline_cli PRIVATE fuseline CLI11::CLI11 nlohmann_json::nlohmann_json)
 

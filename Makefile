@@ -12,18 +12,18 @@ CROSS_TESTS := attention convolution elementwise fusion kernels operators poolin
 	special_functions
 FORMATS := pt2 safetensors npy
 
-BUILD_PACKAGES := ccache clang-19 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
+BUILD_PACKAGES := ccache clang-22 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
 	llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
 # Built models are tested for AArch64 too, and on processors that lack their instructions.
 CROSS_PACKAGES := qemu-user \
 	$(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
-TEST_PACKAGES := $(CROSS_PACKAGES) gcc clang-format-19 clang-tidy-19 libgtest-dev llvm-19-tools python3-dev python3-venv
-SANITIZER_PACKAGES := libclang-rt-19-dev libgtest-dev llvm-19-tools
+TEST_PACKAGES := $(CROSS_PACKAGES) gcc clang-format-22 clang-tidy-22 libgtest-dev llvm-19-tools python3-dev python3-venv
+SANITIZER_PACKAGES := libclang-rt-22-dev libgtest-dev llvm-19-tools
 
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench architectures operators opinfo cross \
+.PHONY: demo test bench architectures operators opinfo nn-tables cross \
 	fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
@@ -43,13 +43,14 @@ bench: build
 	$(PYTHON) bench/graph_passes.py
 	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
+	$(PYTHON) bench/control_flow.py
 	$(PYTHON) bench/training.py
 	$(PYTHON) bench/peak_memory.py minilm resnet18
 
 wheel: packages $(VENV)/ready
 	$(PYTHON) -m pip install --quiet --group wheel
 	rm -rf build/plain dist
-	CC=clang-19 CXX=clang++-19 $(PYTHON) -m pip wheel . --no-deps --wheel-dir build/plain \
+	CC=clang-22 CXX=clang++-22 $(PYTHON) -m pip wheel . --no-deps --wheel-dir build/plain \
 		-C build-dir=build/wheel -C cmake.define.FUSELINE_PORTABLE=ON
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair build/plain/*.whl --wheel-dir dist
 
@@ -66,6 +67,9 @@ operators: build
 
 opinfo: build
 	$(PYTHON) tools/opinfo.py --dtypes float32,float64,int64,bool,bfloat16
+
+nn-tables: build
+	$(PYTHON) tools/nn_tables.py
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)
@@ -99,14 +103,14 @@ race: sanitizer-packages
 	build/race/tests/runtime_tests --gtest_brief=1 --gtest_repeat=10
 
 lint: build
-	clang-format-19 --dry-run --Werror $(CPP_FILES)
+	@clang-format-22 --dry-run --Werror $(CPP_FILES)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
-	run-clang-tidy-19 -p $(BUILD) -quiet -j $(shell nproc) '^$(CURDIR)/(src|python|tests)/'
+	run-clang-tidy-22 -p $(BUILD) -quiet -j $(shell nproc) '^$(CURDIR)/(src|python|tests)/'
 
 format: $(VENV)/ready
-	clang-format-19 -i $(CPP_FILES)
+	@clang-format-22 -i $(CPP_FILES)
 	$(PYTHON) -m ruff format .
 
 core: packages

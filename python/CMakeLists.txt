@@ -7,6 +7,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(_core PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
+precompile_headers(_core <nanobind/nanobind.h>)
 target_link_libraries(_core PRIVATE fuseline)
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 

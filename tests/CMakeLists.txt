@@ -4,6 +4,7 @@ find_program(FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(fuseline_tests ${test_sources})
 target_link_libraries(fuseline_tests PRIVATE fuseline GTest::gtest_main)
+precompile_headers(fuseline_tests <gtest/gtest.h>)
 add_test(NAME unit COMMAND fuseline_tests --gtest_brief=1)
 
 # A graph's first line gives the arguments for `fuseline opt`; the rest of its comments are checks.

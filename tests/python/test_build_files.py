@@ -54,7 +54,7 @@ def test_the_example_runs_and_the_header_suits_c_and_cpp(models, tmp_path):
     source, program = models / "sum_example.c", tmp_path / "example"
     run("cc", "-std=c99", *STRICT, source, "-L", models, "-lsum", "-o", program)
     assert run(program, env={"LD_LIBRARY_PATH": models}) == "output0: [2] starts with 1\n"
-    run("clang++-19", "-std=c++11", *STRICT, "-fsyntax-only", "-x", "c++", models / "wide.h")
+    run("clang++-22", "-std=c++11", *STRICT, "-fsyntax-only", "-x", "c++", models / "wide.h")
 
 
 def test_a_library_is_small_has_only_its_own_names_and_needs_only_libc(models):
