@@ -18,7 +18,7 @@ inline Tensor foreign_handle(std::shared_ptr<void> object) {
   return {DType::kUInt8, ones, ones, data, std::move(object)};
 }
 
-inline bool is_foreign(const Tensor& tensor) { return std::ssize(tensor.sizes()) > kMaxRank; }
+inline bool is_foreign(const Tensor& tensor) { return tensor.sizes().size() > kMaxRank; }
 
 inline bool has_foreign(const std::vector<Datum>& values) {
   return any_of(values, [](const Datum& value) {

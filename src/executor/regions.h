@@ -41,7 +41,7 @@ class Regions {
 
   struct Step {
     enum class Kind : uint8_t {
-      kRegion,
+      kRegion,    ///< The one of `regions` runs.
       kHost,      ///< `node` runs in the interpreter.
       kOperator,  ///< `node` runs as a region for each size that it reads, and one for its result.
       kForeign,   ///< `node` runs in the fallback.

@@ -94,7 +94,7 @@ class Regions::Call {
         (step.kind != Step::Kind::kHost && step.kind != Step::Kind::kOperator))
       return false;
     const auto is_handle = [](const Arg& leaf) {
-      return leaf.is<Sym>() && leaf.tensor().rank() > kMaxRank;
+      return leaf.is<Sym>() && leaf.tensor().sizes().size() > kMaxRank;
     };
     return !effects_of(*step.node).has(kMovesItems) &&
            any_of(step.node->inputs(), [&](const Value* input) {

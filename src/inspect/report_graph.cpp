@@ -127,7 +127,8 @@ class GraphView {
     Dot dot{y_ + kRowHeight / 2, colour, {}, dots_.size()};
     for (const Value* input : inputs) {
       // A block's inputs have no rows.
-      if (!is_drawn(input) || !dot_of_.contains(input) || contains(dot.sources, dot_of_.at(input))) continue;
+      if (!is_drawn(input) || !dot_of_.contains(input) || contains(dot.sources, dot_of_.at(input)))
+        continue;
       dots_[dot.sources.emplace_back(dot_of_.at(input))].last_user = dots_.size();
     }
     for (const Value* output : outputs) dot_of_[output] = dots_.size();

@@ -110,7 +110,8 @@ Decomposer::Slot Decomposer::slot_for(const Value& value, const Value& result) {
   Slot slot{Kind::kTensor, empty(dtype_of(value), *layout)};
   Stand& stand = stands_[slot.memory.storage().value];
   stand.node = outermost_;
-  if (!copies_results && (aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result))) stand.tag = empty(DType::kInt64, {});
+  if (!copies_results && (aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)))
+    stand.tag = empty(DType::kInt64, {});
   return slot;
 }
 
@@ -182,7 +183,8 @@ void Decomposer::let_stand_for(const Slot& slot, const Memories& memories) {
 
 void Decomposer::run_if(const Node& node) {
   const Sym condition = read(node.inputs())[0].as_tensor(*this);
-  const auto slots = mapped(node.outputs(), [&](const Value* output) { return slot_for(*output, *output); });
+  const auto slots =
+      mapped(node.outputs(), [&](const Value* output) { return slot_for(*output, *output); });
   settle();
   Node* branch = append_control(control::kIf, {condition});
   std::vector<Memories> sources[2];

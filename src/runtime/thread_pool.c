@@ -183,7 +183,7 @@ static void start_workers(FuselinePool* pool, int threads, size_t stack_bytes) {
 }
 
 static void post_job(FuselinePool* pool, FuselineTask task, void* const* arguments, int64_t count,
-                    int64_t grain, int threads) {
+                     int64_t grain, int threads) {
   pool->threads = threads;
   pool->task = task;
   pool->arguments = arguments;

@@ -25,11 +25,12 @@ TEST_F(GeneratedCode, AnErrorInAnyKernelReachesTheCaller) {
   machine.target.threads = 4;
   ASSERT_GT(lowering.plan.kernels.size(), 1);
   for (size_t index = 0; index < lowering.plan.kernels.size(); ++index) {
-    loops::Plan plan = lowering.plan;
-    plan.kernels[index].body.push_back({.kind = loops::Instruction::Kind::kLet,
-                                        .index = IntExpr::variable("bound", 2),
-                                        .start = IntExpr::variable("unbound", 2)});
-    EXPECT_THROW(LoadedCode(plan, {}, machine), InternalError);
+    std::vector<loops::Instruction>& body = lowering.plan.kernels[index].body;
+    body.push_back({.kind = loops::Instruction::Kind::kLet,
+                    .index = IntExpr::variable("bound", 2),
+                    .start = IntExpr::variable("unbound", 2)});
+    EXPECT_THROW(LoadedCode(lowering.plan, {}, machine), InternalError);
+    body.pop_back();
   }
   EXPECT_NE(LoadedCode(lowering.plan, {}, machine).entry(), nullptr);
 }

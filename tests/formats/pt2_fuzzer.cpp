@@ -64,7 +64,8 @@ void collect(Json& parent, std::string_view key, std::vector<Place>& places) {
 }
 
 void mutate(Json& entries, std::mt19937 random) {
-  constexpr int64_t kNumbers[] = {0, 1, 2, 3, 7, 9, 65, -1, 1 << 20, 1L << 48, INT64_MAX, INT64_MIN};
+  constexpr int64_t kNumbers[] = {0,  1,  2,       3,        7,         9,
+                                  65, -1, 1 << 20, 1L << 48, INT64_MAX, INT64_MIN};
   std::vector<Place> places;
   collect(entries, "", places);
   const Place place = places[random() % places.size()];

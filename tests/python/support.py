@@ -35,13 +35,13 @@ TOLERANCES = {
 }
 
 
-def run_python(code, *arguments, **variables):
+def run_python(code, *arguments, timeout=120, **variables):
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **variables}
     return subprocess.run(
         [sys.executable, "-c", code, *arguments],
         env=environment,
         check=True,
-        timeout=120,
+        timeout=timeout,
         capture_output=True,
         text=True,
     ).stdout

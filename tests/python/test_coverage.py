@@ -26,10 +26,20 @@ def test_the_documented_list_is_current():
     assert list_operators.PAGE.read_text() == list_operators.current_page(), "run `make operators`"
 
 
-def test_a_slice_of_opinfo_matches_eager():
+def run_tool(name, *arguments):
     """In a process of its own, since importing PyTorch's tests changes its global settings."""
-    script = f"import runpy; runpy.run_path({str(ROOT / 'tools/opinfo.py')!r}, run_name='__main__')"
+    script = f"import runpy; runpy.run_path({str(ROOT / 'tools' / name)!r}, run_name='__main__')"
+    return run_python(script, *arguments, timeout=900)
+
+
+def test_a_slice_of_opinfo_matches_eager():
     dtypes = "float32,float64,int64,bool,bfloat16"
-    report = run_python(script, "--dtypes", dtypes, "--every", "15", "--samples", "2")
+    report = run_tool("opinfo.py", "--dtypes", dtypes, "--every", "15", "--samples", "2")
     natives = re.findall(r"native=(\d+) .* WRONG=0", report)
     assert len(natives) == 5 and sum(map(int, natives)) > 120, report
+
+
+def test_a_slice_of_the_scripted_nn_tables_leaves_only_tensor_work():
+    report = run_tool("nn_tables.py", "--every", "7")
+    counts = {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", report)}
+    assert counts["cases"] == counts["clean"] == counts["native"] > 35, report

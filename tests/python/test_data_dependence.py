@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import assert_same
 
 import fuseline
+from support import assert_same
 
 X = torch.randn(4, 5, generator=torch.Generator().manual_seed(1))
 INTEGERS = torch.tensor([3, 1, 1, 0, 3, 3, 7])

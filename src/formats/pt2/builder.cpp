@@ -95,12 +95,14 @@ Value* compound(Builder& builder, std::string_view name, const Values& x) {
 
 void Builder::count(size_t parts) {
   spent_ += parts;
-  require(spent_ <= kMostParts, "its graph has more than {} nodes, values and dimensions", kMostParts);
+  require(spent_ <= kMostParts, "its graph has more than {} nodes, values and dimensions",
+          kMostParts);
 }
 
 Node* Builder::insert(std::string_view kind, const Values& inputs, const std::vector<Type>& types) {
   count(1 + inputs.size());
-  for (const Type& type : types) count(1 + (type.details().sizes ? type.details().sizes->size() : 0));
+  for (const Type& type : types)
+    count(1 + (type.details().sizes ? type.details().sizes->size() : 0));
   Node* node = graph.create(kind, inputs, types);
   node->source = source;
   return (open_.empty() ? &graph.body() : open_.back())->append(node);

@@ -25,7 +25,7 @@ class Weights {
   /// Where those tensors start, of the ones found so far, that may share elements with another.
   std::set<const void*> overlapping() const;
 
-private:
+ private:
   struct Storage {
     Tensor bytes;
     std::map<std::tuple<int64_t, DType, Dims, Dims>, Tensor> windows;  ///< By first byte.

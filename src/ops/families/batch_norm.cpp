@@ -165,9 +165,9 @@ void add_batch_norm(Table& table) {
   table.add(schema("_batch_norm_with_update", written, three + ", Tensor)"),
             in_mode<kReserve, true>);
   table.add(schema("_batch_norm_with_update_functional", read, three + ", Tensor" + next),
-            in_mode < kReserve | kFunctional, true >);
+            in_mode<kReserve | kFunctional, true>);
   table.add(schema("_batch_norm_impl_index", optional + mode, cudnn + three + ", Tensor, int)"),
-            native < kReserve | kBackend >);
+            native<kReserve | kBackend>);
 
   const std::vector<std::string> statistics{"running_mean", "running_var"};
   for (const char* name :

@@ -171,9 +171,9 @@ Arg multilabel_margin(const Sym& x, const Sym& target, int64_t reduction) {
   const Sym own = aten("gather", rows, 1, where(equal(classes, -1), 0, classes));
   const Sym gap = 1 - own.unsqueeze(2) + rows.unsqueeze(1);
   const Sym shortfalls = where((gap > 0) & is_listed.unsqueeze(2) & !is_own, gap, 0);
-  return Arg::tuple({finish_margins(shortfalls, x.rank() == 2 ? Shape{x.size(0)} : Shape{},
-                                    reduction, x.dtype()),
-                     is_own.to(x.dtype()).reshape(target.sizes())});
+  return Arg::tuple(
+      {finish_margins(shortfalls, x.rank() == 2 ? Shape{x.size(0)} : Shape{}, reduction, x.dtype()),
+       is_own.to(x.dtype()).reshape(target.sizes())});
 }
 
 constexpr std::string_view kWeighted =
@@ -184,14 +184,16 @@ void add_negative_likelihood(Table& table, std::string_view name, bool has_forwa
   table.add(fmt::format("aten::{}({}) -> Tensor", name, kWeighted),
             [](const Sym& x, const Sym& target, const OptionalSym& weight, int64_t reduction,
                const IntExpr& ignored) {
-              return negative_likelihood<least_rank, most_rank>(x, target, weight, reduction, ignored)
+              return negative_likelihood<least_rank, most_rank>(x, target, weight, reduction,
+                                                                ignored)
                   .items()[0];
             });
   if (!has_forward) return;
-  table.add(fmt::format("aten::{}_forward(Tensor self, Tensor target, Tensor? weight, int reduction, "
-                        "SymInt ignore_index) -> (Tensor output, Tensor total_weight)",
-                        name),
-            negative_likelihood<least_rank, most_rank>);
+  table.add(
+      fmt::format("aten::{}_forward(Tensor self, Tensor target, Tensor? weight, int reduction, "
+                  "SymInt ignore_index) -> (Tensor output, Tensor total_weight)",
+                  name),
+      negative_likelihood<least_rank, most_rank>);
 }
 
 }  // namespace

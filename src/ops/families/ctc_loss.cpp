@@ -75,10 +75,12 @@ Sym walk(const Sym& scores, const Sym& states, int64_t steps) {
   const Sym skip_cost = where(differ(states, earlier), scores.like(0), -INFINITY);
 
   const Layout layout = Layout::row_major({steps + 1, states.size(0), count + 2});
-  const Sym chances =
-      where(equal(tracer.iota(count + 2), 2), scores.like(0), -INFINITY).copy(scores.dtype(), layout);
+  const Sym chances = where(equal(tracer.iota(count + 2), 2), scores.like(0), -INFINITY)
+                          .copy(scores.dtype(), layout);
   for (int64_t step = 0; step < steps; ++step) {
-    const auto from = [&](int64_t back) { return slice_at(chances, 0, step).narrow(1, 2 - back, count); };
+    const auto from = [&](int64_t back) {
+      return slice_at(chances, 0, step).narrow(1, 2 - back, count);
+    };
     write(slice_at(chances, 0, step + 1).narrow(1, 2, count),
           log_of_sum({from(0), from(1), from(2) + skip_cost}) + slice_at(emitted, 0, step));
   }

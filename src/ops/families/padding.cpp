@@ -36,7 +36,8 @@ Sym pad_sequences(const std::vector<Sym>& sequences, bool has_batch_first, const
     sizes[0] = sequence.size(0);
     const IntExpr missing = longest - sizes[0];
     const IntExpr before = side == "left" ? missing : 0;
-    return padded(sequence.to(dtype).expand(sizes), 0, before, missing - before, fill).unsqueeze(dim);
+    return padded(sequence.to(dtype).expand(sizes), 0, before, missing - before, fill)
+        .unsqueeze(dim);
   };
   return concatenate(mapped(sequences, to_longest), dim).contiguous();
 }

@@ -55,7 +55,8 @@ Sym image_to_columns(const Sym& x, const Dims& kernel, const Dims& dilation, con
   const Patches patches({x.size(-2), x.size(-1)}, kernel, dilation, padding, stride);
   Sym canvas = x;
   for (const int dim : {0, 1})
-    canvas = padded(canvas, x.rank() - 2 + dim, patches.margins[dim], patches.margins[dim], x.like(0));
+    canvas =
+        padded(canvas, x.rank() - 2 + dim, patches.margins[dim], patches.margins[dim], x.like(0));
   const Sym windows = patches.of(canvas);
   return windows.copy(x.dtype(), Layout::row_major(windows.sizes()))
       .reshape(ending_in(x, 3, {x.size(-3) * patches.taps(), patches.count()}));
@@ -82,13 +83,14 @@ Sym columns_to_image(const Sym& x, const Shape& image, const Dims& kernel, const
   return sum.copy(x.dtype(), Layout::row_major(sum.sizes()));
 }
 
-/// Splits the last three dimensions of `x` into `split`, puts those in `order`, and merges them into
-/// `merged`. The result keeps the channels last if `x` has them so.
+/// Splits the last three dimensions of `x` into `split`, puts those in `order`, and merges them
+/// into `merged`. The result keeps the channels last if `x` has them so.
 Sym regroup(const Sym& x, const Shape& split, const Dims& order, const Shape& merged) {
   const int64_t first = x.rank() - 3;
   Dims dims = dims_between(0, first);
   for (const int64_t dim : order) dims.push_back(first + dim);
-  const Sym result = x.reshape(ending_in(x, 3, split)).permute(dims).reshape(ending_in(x, 3, merged));
+  const Sym result =
+      x.reshape(ending_in(x, 3, split)).permute(dims).reshape(ending_in(x, 3, merged));
   return result.copy(x.dtype(), suggested_layout({x}, result.sizes()));
 }
 
@@ -102,9 +104,10 @@ Sym pixel_shuffle(const Sym& x, int64_t factor) {
 }
 
 Sym pixel_unshuffle(const Sym& x, int64_t factor) {
-  require(x.rank() >= 3 && factor > 0 && factor <= INT32_MAX &&
-              decide_equal({floor_mod(x.size(-2), factor), floor_mod(x.size(-1), factor)}, Shape(2)),
-          "it needs a positive factor that divides the height and the width");
+  require(
+      x.rank() >= 3 && factor > 0 && factor <= INT32_MAX &&
+          decide_equal({floor_mod(x.size(-2), factor), floor_mod(x.size(-1), factor)}, Shape(2)),
+      "it needs a positive factor that divides the height and the width");
   const IntExpr height = floor_div(x.size(-2), factor);
   const IntExpr width = floor_div(x.size(-1), factor);
   return regroup(x, {x.size(-3), height, factor, width, factor}, {0, 2, 4, 1, 3},

@@ -62,12 +62,14 @@ struct Cell {
       return {((state[0].widened() - candidate) * keep + candidate).to(dtype)};
     }
     const Sym gates = carried + input;
-    if (kind != Kind::kLstm) return {(kind == Kind::kTanh ? tanh(gates) : larger(0, gates)).to(dtype)};
+    if (kind != Kind::kLstm)
+      return {(kind == Kind::kTanh ? tanh(gates) : larger(0, gates)).to(dtype)};
 
     const Sym memory = sigmoid(part(gates, 1)) * state[1].widened() +
                        sigmoid(part(gates, 0)) * tanh(part(gates, 2));
     const Sym output = (sigmoid(part(gates, 3)) * tanh(memory)).to(dtype);
-    return {output_weight ? project(output, *output_weight, {}).to(dtype) : output, memory.to(dtype)};
+    return {output_weight ? project(output, *output_weight, {}).to(dtype) : output,
+            memory.to(dtype)};
   }
 };
 
@@ -130,7 +132,11 @@ struct Stack {
     const auto optional = [&](bool is_there, int64_t place) {
       return is_there ? OptionalSym(own[place]) : std::nullopt;
     };
-    return {kind, own[0], own[1], optional(has_biases, 2), optional(has_biases, 3),
+    return {kind,
+            own[0],
+            own[1],
+            optional(has_biases, 2),
+            optional(has_biases, 3),
             optional(each > usual, usual)};
   }
 
@@ -150,9 +156,10 @@ struct Stack {
       const Sym outputs = room_for_outputs(x, width * directions());
       for (int64_t direction = 0; direction < directions(); ++direction) {
         const int64_t index = layer * directions() + direction;
-        const State state = sweep(
-            cell(index), x, mapped(first, [&](const Sym& part) { return slice_at(part, 0, index); }),
-            outputs.narrow(2, width * direction, width), direction == 1, running);
+        const State state =
+            sweep(cell(index), x,
+                  mapped(first, [&](const Sym& part) { return slice_at(part, 0, index); }),
+                  outputs.narrow(2, width * direction, width), direction == 1, running);
         for (size_t part = 0; part < state.size(); ++part)
           last[part].push_back(state[part].unsqueeze(0));
       }

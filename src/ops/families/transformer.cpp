@@ -40,7 +40,8 @@ Arg multi_head_attention(const Sym& query, const Sym& key, const Sym& value, con
                          const Sym& out_weight, const Sym& out_bias, const OptionalSym& mask,
                          bool gives_weights, bool averages, MaskType type) {
   require(query.rank() == 3 && decide_equal(query.size(2), width) &&
-              decide_equal(key.sizes(), query.sizes()) && decide_equal(value.sizes(), query.sizes()),
+              decide_equal(key.sizes(), query.sizes()) &&
+              decide_equal(value.sizes(), query.sizes()),
           "the query, key and value must all be [batch, tokens, {}]", width.str());
   require(decide_equal(in_weight.sizes(), {width * 3, width}) &&
               decide_equal(in_bias.sizes(), {width * 3}),

@@ -18,7 +18,8 @@ Sym max_unpool(const Sym& x, const Sym& places, const Shape& image) {
   check_sizes(sizes);
   const Shape flat = ending_in(x, count, {product(sizes_between(x, x.rank() - count, x.rank()))});
   const Sym zeros = x.like(0).expand(ending_in(x, count, {product(image)}));
-  const Sym result = aten("scatter", zeros, -1, places.reshape(flat), x.reshape(flat)).reshape(sizes);
+  const Sym result =
+      aten("scatter", zeros, -1, places.reshape(flat), x.reshape(flat)).reshape(sizes);
   return count == 2 ? result.copy(x.dtype(), suggested_layout({x}, sizes)) : result;
 }
 
@@ -35,13 +36,15 @@ Sym uneven_starts(const Sym& sample, int64_t slack, int64_t windows) {
 
 /// `samples` has a number in `[0, 1)` for each image, channel and pooled dimension.
 template <int count>
-Arg fractional_max_pool(const Sym& given, const Dims& kernel, const Dims& outputs, const Sym& samples) {
+Arg fractional_max_pool(const Sym& given, const Dims& kernel, const Dims& outputs,
+                        const Sym& samples) {
   spatial_dims(given, count);
   const Sym x = given.rank() == count + 2 ? given : given.unsqueeze(0);
   require(is_floating(x.dtype()) && samples.dtype() == x.dtype() && samples.rank() == 3 &&
               !decide_less(samples.size(0), x.size(0)) &&
               decide_equal(sizes_between(samples, 1, 3), {x.size(1), count}),
-          "it needs {} samples of the input's floating-point dtype for each image and channel", count);
+          "it needs {} samples of the input's floating-point dtype for each image and channel",
+          count);
 
   // The places have a dimension of windows, and later one of taps, for each pooled dimension.
   Tracer& tracer = x.tracer();
@@ -64,8 +67,8 @@ Arg fractional_max_pool(const Sym& given, const Dims& kernel, const Dims& output
   const Shape by_window{product(sizes), 1, taps};
   const Sym plane = x.reshape(ending_in(x, count, {product(sizes_between(x, 2, x.rank()))}));
   const Sym flat = places.reshape(ending_in(x, count, {product(sizes_between(places, 2, rank))}));
-  const std::vector<Sym> found =
-      aten_results("adaptive_max_pool1d", aten("gather", plane, 2, flat).reshape(by_window), Dims{1});
+  const std::vector<Sym> found = aten_results(
+      "adaptive_max_pool1d", aten("gather", plane, 2, flat).reshape(by_window), Dims{1});
   return Arg::tuple({found[0].reshape(sizes),
                      aten("gather", flat.reshape(by_window), 2, found[1]).reshape(sizes)});
 }
