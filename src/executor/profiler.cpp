@@ -21,6 +21,7 @@ constexpr size_t kMostCalls = 10'000;
 /// A step within a loop gets the sum of its trips.
 struct TimedContext : runtime::Context {
   float* seconds = nullptr;
+  int64_t* runs = nullptr;
   Clock::time_point mark = Clock::now();
 };
 
@@ -28,6 +29,7 @@ void mark_time(runtime::Context* context, int32_t step) {
   auto& timed = *static_cast<TimedContext*>(context);
   const Clock::time_point before = std::exchange(timed.mark, Clock::now());
   timed.seconds[step] += std::chrono::duration<float>(timed.mark - before).count();
+  ++timed.runs[step];
 }
 
 /// The inputs and constants that a graph of primitives writes.
@@ -123,15 +125,18 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
 
   const codegen::LoadedCode timed(*code_, plan, signature().symbols(), machine, mark_time);
   std::vector<float> times(plan.steps.size());
+  std::vector<int64_t> runs(plan.steps.size());
   const auto call = [&] {
     copies.restore();
     seed = 0;
     std::ranges::fill(times, 0);
+    std::ranges::fill(runs, 0);
     TimedContext context{{.arena = arena.get(),
                           .constants = constants.data(),
                           .threads = machine.target.threads,
                           .is_interrupted = interrupt_check},
-                         times.data()};
+                         times.data(),
+                         runs.data()};
     const int32_t status = timed.entry()(&context, binding.arguments.data(), binding.sizes.data());
     if (status != 0) report_failure(status, context);
   };
@@ -150,7 +155,8 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
   for (size_t step = 0; step < samples.size(); ++step) {
     const loops::Work& work = plan.steps[step].work;
     profile.kernels.push_back({work.schedule, operators_of(work, nodes), median(samples[step]),
-                               evaluate(work.operations), evaluate(work.bytes)});
+                               evaluate(work.operations) * runs[step],
+                               evaluate(work.bytes) * runs[step]});
   }
   return profile;
 }

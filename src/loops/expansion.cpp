@@ -74,7 +74,9 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
   } else if (primitive.kind == Primitive::Kind::kGather) {
     expr = expand_gather(node, primitive, demand);
   } else if (primitive.kind == Primitive::Kind::kCat) {
-    expr = expand_cat(node, primitive.dims[0], demand);
+    const int64_t dim = primitive.dims[0];
+    expr = can_clamp(node, dim, demand) ? expand_padding(node, dim, demand)
+                                        : expand_cat(node, dim, demand);
   } else if (primitive.kind == Primitive::Kind::kMatmul) {
     expr = expand_product(node, demand);
   } else if (primitive.kind == Primitive::Kind::kConvolution) {

@@ -102,6 +102,8 @@ class Fuser {
                                   const IntExpr& length);
   bool can_split(const Node& node, int64_t dim, const Demand& demand) const;
   Expr expand_cat(const Node& node, int64_t dim, const Demand& demand);
+  bool can_clamp(const Node& node, int64_t dim, const Demand& demand) const;
+  Expr expand_padding(const Node& node, int64_t dim, const Demand& demand);
 
   /// A reduction over one operand, or over the product of two.
   struct Reduction {

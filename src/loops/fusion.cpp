@@ -190,6 +190,10 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
     runs += count_runs(node, demand);
     is_covered |= estimated_points(demand.address.variables()) >= elements;
   }
+  const auto is_clamped = [&](const Demand& demand) {
+    return can_clamp(node, primitive.dims[0], demand);
+  };
+  if (primitive.kind == Kind::kCat && all_of(own.demands, is_clamped)) return true;
   if (!demands_agree(node, primitive)) return false;
 
   // Eager reports a bad index or divisor even in an element that nothing uses.
@@ -255,7 +259,8 @@ bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Deman
   }
   if (is_product(primitive)) return is_score(node, demand) || product_layout(node, demand);
   if (primitive.kind == Kind::kMap) return !strands_reductions(node, demand);
-  return primitive.kind != Kind::kCat || can_split(node, primitive.dims[0], demand);
+  return primitive.kind != Kind::kCat || can_split(node, primitive.dims[0], demand) ||
+         can_clamp(node, primitive.dims[0], demand);
 }
 
 int Fuser::buffer_of(const Value* value) {

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "loops/batch_slices.h"
 #include "loops/emitter.h"
 #include "loops/fusion.h"
 #include "loops/memory_plan.h"
@@ -282,6 +283,7 @@ Plan make_plan(Graph& primitives, const Target& target,
   if (any_of(primitives.nodes(), [](const Node* node) { return control::is_control(node->kind); }))
     return Planner(primitives, target).with_control(prepare);
   prepare(primitives);
+  if (slice_batches(primitives)) return Planner(primitives, target).with_control([](Graph&) {});
   return Planner(primitives, target).straight();
 }
 

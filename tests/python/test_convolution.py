@@ -158,6 +158,40 @@ def test_results_do_not_depend_on_the_threads():
     assert all(torch.equal(first, other) for other in others)
 
 
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = frozen(nn.Conv2d(3, 16, 3, padding=1), norm(16), nn.ReLU())
+        self.wide = frozen(nn.Conv2d(16, 48, 1), nn.SiLU(), nn.Conv2d(48, 48, 3, 1, 1, groups=48))
+        self.gate = frozen(nn.AdaptiveAvgPool2d(1), nn.Conv2d(48, 48, 1), nn.Sigmoid())
+        self.narrow = frozen(nn.Linear(48, 16))
+        self.head = frozen(nn.MaxPool2d(3, 8, 1), nn.Conv2d(16, 8, 3))
+
+    def forward(self, x, shift):
+        x = self.stem(x) + shift
+        y = self.wide(x)
+        y = x + self.narrow((y * self.gate(y)).movedim(1, -1)).movedim(-1, 1)
+        return self.head(y), x[:, 1:3], self.wide(y - y.mean(0)).flip(0)
+
+
+@pytest.mark.parametrize("batch", ["14", "batch"])
+def test_a_large_batch_runs_in_slices(batch):
+    side = 56 if batch == "14" else 96
+    model, inputs = Bottleneck(), (sample(14, 3, side, side), sample(14, 16, 1, 1))
+    sizes = [{0: torch.export.Dim("batch")}] * 2 if batch == "batch" else None
+    program = fuseline.compile(model, inputs, dynamic_shapes=sizes)
+    for count in [14, 5, 2] if sizes else [14]:
+        x, shift = (each[:count] for each in inputs)
+        assert_same(program(x, shift), model(x, shift))
+    assert program.stats.compilations == 1
+
+    graph = fuseline.capture(frozen(model.stem, model.wide, nn.AvgPool2d(8)), inputs[:1])
+    program = fuseline.compile(graph, inputs[:1])
+    assert program.stats.arena_bytes < 14 * 48 * side * side * 4
+    operations = sum(kernel.operations for kernel in program.profile(inputs[0]).kernels)
+    assert operations > 2 * 14 * side * side * (27 * 16 + 16 * 48 + 9 * 48)
+
+
 def test_one_plan_serves_all_batches_and_image_sizes(each_isa):
     model = frozen(
         *(nn.Conv2d(3, 32, 3, 2, 1), norm(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),

@@ -36,6 +36,19 @@ def test_other_dtypes(dtype):
     check(body, sample(2, 5, 8, 9, dtype=dtype))
 
 
+@cases("""
+    F.max_pool2d(x, 3, 2, 1)
+    F.max_pool2d(x.neg(), (2, 5), 1, (1, 2), (3, 1))
+    F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+    F.avg_pool2d(x, 4, 3, 0, ceil_mode=True)
+""")
+def test_padding_is_not_copied_if_the_channels_are_innermost(line, each_isa):
+    body, x = function_of(line, "x"), sample(2, 37, 9, 11).to(memory_format=torch.channels_last)
+    x[0, :, 0, 0], x[1, :, -1, -1] = NAN, INF
+    check(body, x)
+    assert fuseline.compile(body, (x,)).stats.arena_bytes < x.nbytes / 4
+
+
 def test_one_output_is_a_mean():
     check(
         function_of("F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool1d(x[0, 0, ..., :0], 1)", "x"),

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace fuseline::loops {
+
+/// Where a batch of convolutions' results would outgrow the cache, puts their layers in a loop that
+/// takes a few images at a time. `primitives` has no control flow, and its layouts are chosen.
+/// Returns whether it made a loop.
+bool slice_batches(Graph& primitives);
+
+}  // namespace fuseline::loops
