@@ -293,8 +293,9 @@ void Exchange::count_views(const Datum& output) {
   if (output.items()) {
     for (const Datum& item : *output.items()) count_views(item);
   }
-  if (!output.is<Tensor>() || is_borrowed(output.as<Tensor>())) return;
+  if (!output.is<Tensor>()) return;
   const auto& tensor = output.as<Tensor>();
+  if (is_borrowed(tensor) || is_foreign(tensor)) return;
   const char* block = static_cast<char*>(tensor.owner().get());
   Shared& shared = shared_[block];
   ++shared.views;

@@ -38,6 +38,19 @@ Graph own_copy(const Graph& graph, const Options& options) {
   return copy;
 }
 
+/// A foreign tensor is checked only for being a tensor.
+std::vector<Datum> conform_beside_foreign(const Graph& graph, const std::vector<Datum>& given) {
+  const auto stand_in = [](const Datum& leaf) -> Datum {
+    return has_foreign({leaf}) ? Tensor::empty(DType::kFloat32, {}) : leaf;
+  };
+  std::vector<Datum> conformed =
+      conform_arguments(graph, *map_leaves(Tuple{given}, stand_in).items());
+  for (size_t index = 0; index < given.size(); ++index) {
+    if (has_foreign({given[index]})) conformed[index] = given[index];
+  }
+  return conformed;
+}
+
 }  // namespace
 
 struct Program::State {
@@ -48,7 +61,7 @@ struct Program::State {
 
   std::vector<Datum> run(const std::vector<Datum>& given, const ChangeListener& listener) {
     if (const Regions* stepwise = function.stepwise(given))
-      return stepwise->run(conform_arguments(function.source(), given), listener);
+      return stepwise->run(conform_beside_foreign(function.source(), given), listener);
     return function.with_plan(
         given, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
           arena_bytes.store(plan.arena_bytes(binding), std::memory_order_relaxed);

@@ -29,6 +29,8 @@ INTEGERS = torch.tensor([3, 1, 1, 0, 3, 3, 7])
         lambda x: x.round().unique(return_inverse=True, return_counts=True),
         lambda x: (x > 0).unique_consecutive(return_inverse=True, return_counts=True),
         lambda x: (x[:, :1] > 0).unique_consecutive(return_counts=True, dim=0),
+        lambda x: (x.view(2, 2, 5) > 9).unique_consecutive(dim=-1),
+        lambda x: x.view(2, 2, 5).unique_consecutive(dim=2),
     ],
 )
 def test_sizes_that_depend_on_the_data_are_native(function):

@@ -1,6 +1,7 @@
 """The edits of `fuseline.minify`, and its tests of failure."""
 
 import itertools
+import random
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import fuseline
+from fuzz.control import script_case
 from minifying import has, haystack, kinds, sin_becomes_cos
 from support import DTYPES, cases, function_of, sample
 
@@ -157,6 +159,23 @@ def test_loop_is_cut_to_the_turn_that_fails():
     result = minify(NESTED, [torch.full((5,), 4.5), 9, True], "nan")
     assert kinds(result.graph) == ["aten::sqrt"] and result.inputs[0].item() < 0
     assert result.failure == "the first NaN comes from aten::sqrt"
+
+
+def test_generated_scripts_lose_all_but_the_control_flow_that_matters():
+    def loops_around_a_branch(graph, inputs):
+        bodies = [node.blocks[0] for node in graph.nodes if node.kind == "prim::Loop"]
+        return any("prim::If" in kinds(body) for body in bodies)
+
+    scripts = [script_case(random.Random(seed)) for seed in range(80)]
+    nested = [(graph, calls[0]) for graph, calls in scripts if loops_around_a_branch(graph, None)]
+    assert len(nested) >= 8
+    for graph, inputs in nested[:8]:
+        result = fuseline.minify(graph, inputs, loops_around_a_branch)
+        result.graph.lint()
+        assert kinds(result.graph) == ["prim::Loop", "prim::If"]
+
+        innermost = next(kind for kind in reversed(kinds(graph)) if kind.startswith("aten::"))
+        assert kinds(fuseline.minify(graph, inputs, has(innermost)).graph) == [innermost]
 
 
 def test_no_candidate_loops_for_ever():

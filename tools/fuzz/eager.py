@@ -1,5 +1,6 @@
 """Runs a graph in eager PyTorch."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,8 +71,10 @@ def evaluate(graph: fuseline.Graph, inputs: Sequence[Any], step: Step = apply) -
 
 def _run_script(graph: fuseline.Graph, inputs: Sequence[Any]) -> list[Any]:
     """TorchScript's own interpreter reads the graph's text."""
+    # Its parser lacks the form in which it prints a node without results.
+    text = re.sub(r"^( *) = ", r"\1", str(graph), flags=re.MULTILINE)
     try:
-        parsed: Any = torch._C.parse_ir(str(graph))
+        parsed: Any = torch._C.parse_ir(text)
         parsed.makeMultiOutputIntoTuple()
         function = torch._C._create_function_from_graph("f", parsed)
     except RuntimeError as error:

@@ -214,6 +214,14 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return any(tensor.dim() != 1 for tensor in list(tensors_in([*given.values()]))[1:])
         case "digamma" | "special_digamma" | "special_psi" | "polygamma" | "special_polygamma":
             return bool((given["self"] < 0).any())  # Its reflection loses digits near the poles.
+        case "i0" | "special_i0" | "special_modified_bessel_i0":  # It overflows on the way.
+            return bool((given["self"].double().abs() > 88).any())
+        case "nanmedian" if "dim" in given:  # Any position may stand for a row of NaNs.
+            return bool(given["self"].isnan().all(given["dim"]).any())
+        case "_local_scalar_dense":  # It takes the first of any number of elements.
+            return bool(given["self"].numel() != 1)
+        case "fft_rfftfreq":
+            return bool(given["n"] < 0)
         case "special_i1" | "special_i1e" | "special_modified_bessel_i1":
             return not given["self"].is_floating_point()  # No wider run shows its float32 error.
         case "cummax" | "cummin":

@@ -139,8 +139,10 @@ struct Runs {
 
 Arg unique_consecutive(const Sym& x, bool with_inverse, bool with_counts,
                        std::optional<int64_t> dim) {
-  const Runs runs(dim ? x.transpose(0, *dim) : flat(x));
-  const Sym values = dim ? pick(x, x.wrap(*dim), runs.starts) : pick(flat(x), 0, runs.starts);
+  const Sym slices = dim ? aten("movedim", x, *dim, 0) : flat(x);
+  const Runs runs(slices);
+  const Sym picked = aten("contiguous", pick(slices, 0, runs.starts));
+  const Sym values = dim ? aten("movedim", picked, 0, *dim) : picked;
   const Sym inverse = dim ? runs.numbers : runs.numbers.reshape(x.sizes());
   return Arg::tuple({values, dim || with_inverse ? inverse : zeros(x, 0),
                      dim || with_counts ? runs.lengths : zeros(x, 0)});

@@ -114,18 +114,6 @@ Arg copy_of_view(const Invocation& call) {
   return views.is_sequence() ? Arg::list(mapped(views.items(), copied)) : copied(views);
 }
 
-bool is_contiguous(const Sym& x, int64_t format) {
-  // ATen's numbers for the channels-last formats are two less than their ranks.
-  const bool is_plain = format < 2;
-  if (is_plain ? x.layout().is_empty() : x.rank() != format + 2) return is_plain;
-  const Shape wanted = formatted(x.layout(), is_plain ? 0 : format).strides;
-  for (int64_t dim = 0; dim < x.rank(); ++dim) {
-    if (!decide_equal(x.layout().strides[dim], wanted[dim]) && !decide_equal(x.size(dim), 1))
-      return false;
-  }
-  return true;
-}
-
 void add_functional_views(Table& table) {
   table.add(
       unary("alias_copy detach_copy t_copy squeeze_copy") +
@@ -184,12 +172,6 @@ void add_strided(Table& table) {
   table.add(
       "aten::storage_offset(Tensor self) -> int aten::sym_storage_offset(Tensor self) -> SymInt",
       [](const Sym& x) { return x.layout().offset; });
-  table.add("aten::is_contiguous(Tensor self) -> bool",
-            [](const Sym& x) { return is_contiguous(x, 0); });
-  table.add(
-      "aten::is_contiguous.memory_format(Tensor self, MemoryFormat memory_format) -> bool "
-      "aten::sym_is_contiguous(Tensor self, MemoryFormat memory_format=0) -> SymBool",
-      is_contiguous);
 }
 
 }  // namespace fuseline::ops

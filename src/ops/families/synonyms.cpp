@@ -19,7 +19,6 @@ Arg same_as(const Invocation& call) {
 }
 
 void add_special_names(Table& table) {
-  table.add(unary("special_expit"), same_as<"sigmoid">, kElementwise);
   table.add("aten::special_round(Tensor self, *, int decimals=0) -> Tensor", same_as<"round">,
             kElementwise);
   table.add("aten::special_logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",

@@ -13,12 +13,13 @@ const Sym& with_dimensions(const Sym& x) {
 
 Arg as_list(const Shape& shape) { return Arg::list({shape.begin(), shape.end()}); }
 
-bool is_contiguous(const Sym& x, Invocation& call) {
-  const Layout wanted =
-      formatted(x.layout(), call.arguments.size() > 1 ? pin(call.arguments[1].integer()) : 0);
-  for (int64_t dim = 0; dim < x.rank() && !x.layout().is_empty(); ++dim) {
-    if (!decide_equal(x.size(dim), 1) &&
-        !decide_equal(x.layout().strides[dim], wanted.strides[dim]))
+bool is_contiguous(const Sym& x, int64_t format) {
+  // ATen's numbers for the channels-last formats are two less than their ranks.
+  const bool is_plain = format < 2;
+  if (is_plain ? x.layout().is_empty() : x.rank() != format + 2) return is_plain;
+  const Shape wanted = formatted(x.layout(), is_plain ? 0 : format).strides;
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (!decide_equal(x.layout().strides[dim], wanted[dim]) && !decide_equal(x.size(dim), 1))
       return false;
   }
   return true;
@@ -92,9 +93,11 @@ void add_sizes(Table& table) {
   table.add("aten::numel(Tensor self) -> int aten::sym_numel(Tensor self) -> SymInt",
             [](const Sym& x) { return x.layout().numel(); });
   table.add("aten::dim(Tensor self) -> int", [](const Sym& x) { return x.rank(); });
+  table.add("aten::is_contiguous(Tensor self) -> bool",
+            [](const Sym& x) { return is_contiguous(x, 0); });
   table.add(
-      "aten::is_contiguous(Tensor self) -> bool "
-      "aten::is_contiguous.memory_format(Tensor self, MemoryFormat memory_format) -> bool",
+      "aten::is_contiguous.memory_format(Tensor self, MemoryFormat memory_format) -> bool "
+      "aten::sym_is_contiguous(Tensor self, MemoryFormat memory_format=0) -> SymBool",
       is_contiguous);
   table.add("aten::is_same_size(Tensor self, Tensor other) -> bool",
             [](const Sym& a, const Sym& b) { return decide_equal(a.sizes(), b.sizes()); });
