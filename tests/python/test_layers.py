@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseline
-from support import NAN, assert_same, cases, check, function_of, sample
+from support import INF, NAN, assert_same, cases, check, function_of, sample
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,17 @@ def test_grid_sample(mode):
         return planes if mode == "bicubic" else [*planes, F.grid_sample(x, grid, mode, *ways[0])]
 
     check(body, sample(2, 3, 4, 5, 6).double(), sample(2, 2, 3, 7, 3).double() * 1.5)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample_at_places_that_are_not_finite(padding):
+    def body(x, grid):
+        pairs = (x, grid), (x[:, :, 0], grid[:, 0, ..., :2])
+        return [F.grid_sample(*pair, "bilinear", padding, True) for pair in pairs]
+
+    grid = torch.zeros(1, 1, 1, 3, 3)
+    grid[..., 0] = torch.tensor([NAN, INF, -INF])
+    check(body, sample(1, 2, 3, 3, 3), grid)
 
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d, nn.InstanceNorm1d])

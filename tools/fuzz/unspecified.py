@@ -218,8 +218,16 @@ def _is_accident(stem: str, given: dict[str, Any]) -> bool:
             return bool((given["self"].double().abs() > 88).any())
         case "nanmedian" if "dim" in given:  # Any position may stand for a row of NaNs.
             return bool(given["self"].isnan().all(given["dim"]).any())
-        case "_local_scalar_dense":  # It takes the first of any number of elements.
+        case "local_scalar_dense":  # It takes the first of any number of elements.
             return bool(given["self"].numel() != 1)
+        case "special_zeta":  # It multiplies 0 by an infinity on the way.
+            return any((x.double().abs() > 1e15).any() for x in tensors_in([*given.values()]))
+        case "lshift" | "rshift" if "b" in given:  # C++ leaves a negative count undefined.
+            return bool(given["b"] < 0)
+        case "kthvalue":  # A shortcut takes any dtype.
+            return bool(given["self"].dim() == 0)
+        case "tensor":
+            return bool(given["requires_grad"])
         case "fft_rfftfreq":
             return bool(given["n"] < 0)
         case "special_i1" | "special_i1e" | "special_modified_bessel_i1":

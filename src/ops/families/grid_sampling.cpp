@@ -41,15 +41,19 @@ struct Axis {
   int64_t padding;
   bool aligns_corners;
   Rounding r;
+  bool is_plane;
 
   /// Eager's kernel for planes rounds once here, and that for volumes twice.
-  Sym in_elements(const Sym& place, bool is_plane) const {
+  Sym in_elements(const Sym& place) const {
     if (aligns_corners) return r(r(place + 1) * (r(size - 1) / 2));
     if (is_plane && !is_half(r.dtype)) return fma(place + 1, size / 2, size.like(-0.5));
     return r(r(r(place + 1) * (r(size) / 2)) - 0.5);
   }
 
-  Sym clipped(const Sym& place) const { return smaller(larger(place, 0), size - 1); }
+  /// A NaN goes to the start of a plane, and to the end of a volume.
+  Sym clipped(const Sym& place) const {
+    return is_plane ? smaller(larger(place, 0), size - 1) : larger(smaller(place, size - 1), 0);
+  }
 
   double margin() const { return aligns_corners ? 0 : 0.5; }
   Sym period() const { return 2 * r(aligns_corners ? size - 1 : size); }
@@ -172,9 +176,12 @@ Sampling sampling_of(int64_t rank, const Sym& x, const Sym& grid, int64_t interp
   for (int64_t dim = 2; dim < x.rank(); ++dim) {
     require(!decide_equal(x.size(dim), 0), "dimension {} must not be empty", dim);
     const Sym number = widened_float(slice_at(grid, -1, x.rank() - 1 - dim)).unsqueeze(1);
-    const Axis axis{
-        x.tracer().size(x.size(dim)).to(number.dtype()), padding, aligns_corners, {x.dtype()}};
-    const Sym place = axis.in_elements(number, count == 2);
+    const Axis axis{x.tracer().size(x.size(dim)).to(number.dtype()),
+                    padding,
+                    aligns_corners,
+                    {x.dtype()},
+                    count == 2};
+    const Sym place = axis.in_elements(number);
     sampling.taps.push_back(axis.taps(place, interpolation));
     sampling.slopes.push_back(axis.slopes(place, interpolation));
   }
