@@ -32,7 +32,19 @@ endfunction()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp src/runtime/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
-add_library(fuseline STATIC ${core_sources})
+
+# Half of the code only reads, describes or reports. Optimised for size, it builds a third faster.
+set(cold_folders "/src/(aot|formats|inspect|minify|ops/families)/")
+set(cold_sources ${core_sources})
+list(FILTER cold_sources INCLUDE REGEX ${cold_folders})
+list(FILTER core_sources EXCLUDE REGEX ${cold_folders})
+add_library(fuseline_cold OBJECT ${cold_sources})
+precompile_headers(fuseline_cold <ops/compose.h>)
+target_compile_options(fuseline_cold PRIVATE $<$<CONFIG:Release>:-Os>)
+target_include_directories(fuseline_cold PRIVATE src)
+target_link_libraries(fuseline_cold PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+
+add_library(fuseline STATIC ${core_sources} $<TARGET_OBJECTS:fuseline_cold>)
 add_library(Fuseline::fuseline ALIAS fuseline)
 precompile_headers(fuseline <ops/sym.h>)
 target_compile_features(fuseline PUBLIC cxx_std_20)

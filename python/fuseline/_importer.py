@@ -186,7 +186,8 @@ class Importer:
     def _inline(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
         self.values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         self.add_calls(node for node in graph.nodes if node.op == "call_function")
-        return list(fx.node.map_arg(graph.output_node().args[0], self.values.__getitem__))
+        results: Any = graph.output_node().args[0]
+        return list(fx.node.map_arg(results, self.values.__getitem__))
 
     def _truth(self, node: fx.Node, condition: Any) -> Value:
         return self._insert(node, "aten::Bool", [condition], [True]).outputs[0]

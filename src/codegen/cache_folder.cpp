@@ -138,8 +138,10 @@ int64_t CacheFolder::evict() const {
   }
   closedir(listing);
 
-  // A quarter is freed at once, so that the next listing is far off.
-  std::ranges::sort(entries, {}, &Entry::used);
+  // A quarter is freed at once, so that the next listing is far off. Names settle ties, so that two
+  // who evict at once take the same files.
+  std::ranges::sort(entries, {},
+                    [](const Entry& entry) { return std::tie(entry.used, entry.name); });
   for (const Entry& entry : entries) {
     if (total * kBlockBytes <= capacity_ / 4 * 3) break;
     unlinkat(folder_, entry.name.c_str(), 0);

@@ -1,7 +1,13 @@
+import gc
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all that PyTorch has imported.
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,8 @@ def test_random_programs_match_eager(tmp_path):
     run = python("-m", "fuzz", "--programs", "450", "--output", tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
     compared, total = map(int, re.search(r"(\d+) of (\d+) overloads", run.stdout).groups())
-    assert compared > total * 0.7, run.stdout
+    beyond = int(re.search(r"(\d+) are forms that PyTorch lacks", run.stdout)[1])
+    assert compared > (total - beyond) * 0.7, run.stdout
     assert "calls that both refuse" in run.stdout
 
 

@@ -73,6 +73,12 @@ def test_keys_are_computed_with_what_comes_before():
     assert kernels == ["element-wise", "sort", "element-wise"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_histogram_of_16_bit_floats_has_eagers_edges(dtype):
+    x = sample(200, dtype=dtype)
+    assert torch.equal(fuseline.compile(lambda x: x.histc(100, -2, 2))(x), x.histc(100, -2, 2))
+
+
 def test_bad_data_fails():
     check_failure("x.quantile(v * 0 + 2)", "q must be between 0 and 1")
     check_failure("n.histc()", "not finite")

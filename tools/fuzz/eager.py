@@ -80,7 +80,7 @@ def _run_script(graph: fuseline.Graph, inputs: Sequence[Any]) -> list[Any]:
     except RuntimeError as error:
         raise Unspecified("TorchScript cannot read the graph") from error
     try:
-        with torch.jit.optimized_execution(False):
+        with torch.jit._fuser.optimized_execution(False):
             return [function(*inputs)]
     except (*REFUSALS, torch.jit.Error) as error:
         raise Refused(graph.nodes[-1], error) from error

@@ -94,7 +94,9 @@ Sym histc(const Sym& given, int64_t bins, double first, double last) {
   high = (high + margin).to(given.dtype()).widened();
 
   const Sym is_inside = (x >= low) & (x <= high);
-  const Sym place = (x - low) * Scalar(bins) / (high - low);
+  // Eager rounds each step to the tensor's dtype, which moves the edges.
+  const auto step = [&](const Sym& value) { return value.to(given.dtype()).widened(); };
+  const Sym place = step(step(step(x - low) * step(x.like(bins))) / step(high - low));
   const Sym bin = clamp(where(is_inside, place, 0).to(DType::kInt64), 0, Scalar(bins - 1));
   const Sym counts = bin.like(0).copy(DType::kInt64, Layout::row_major({bins}));
   slices(counts, 0, bin).write(is_inside.to(DType::kInt64), kAdd);
