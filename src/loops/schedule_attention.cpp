@@ -179,6 +179,14 @@ class AttentionSchedule {
     return builder_.fold(kLarger, builder_.get(largest), 1);
   }
 
+  /// A mask such as -100 gives denormal weights, on which some processors multiply 50 times slower.
+  Register unless_negligible(const Register& exponent) {
+    if (emitter_.target.exact) return exponent;
+    const Register least = number(dtype_ == DType::kFloat64 ? -700 : -80);
+    return builder_.apply(kWhere,
+                          {builder_.apply(kLess, {exponent, least}), number(-INFINITY), exponent});
+  }
+
   void exponentiate(const IntExpr& row, const Span& keys, Register largest) {
     Register before;
     if (has_blocks_) {
@@ -189,7 +197,7 @@ class AttentionSchedule {
     const Register shift = builder_.apply(
         kWhere, {builder_.apply(kEqual, {largest, number(-INFINITY)}), number(0), largest});
     const auto below = [&](const Register& x) {
-      return builder_.apply(kExp, {builder_.apply(kSub, {x, shift})});
+      return builder_.apply(kExp, {unless_negligible(builder_.apply(kSub, {x, shift}))});
     };
 
     const Register total = builder_.variable(Scalar(0).to(dtype_), lanes_);

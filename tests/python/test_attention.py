@@ -95,3 +95,17 @@ def test_sibling_projections_are_one_product():
 
     check(body, x := sample(2, 11, 40))
     assert kernels_of(body, x) == ["matmul", "attention"]
+
+
+def test_weights_that_would_be_denormal_are_dropped_unless_exact():
+    def body(scores, v):
+        return scores.softmax(-1) @ v
+
+    scores, v = torch.zeros(8, 32), torch.zeros(32, 16)
+    scores[:, 1], scores[:, 2], v[1, 0], v[2, 1] = -79, -95, 1e30, 1e30
+    want = body(scores.double(), v.double()).float()
+    assert_same(fuseline.compile(body)(scores, v), want)
+    assert fuseline.compile(body)(scores, v)[0, 1] == 0
+    torch.testing.assert_close(
+        fuseline.compile(body, exact=True)(scores, v), want, atol=0, rtol=0.01
+    )
