@@ -91,7 +91,9 @@ class Fallback:
         operator = self._operators[schema]
         keywords = [x.name for x in operator._schema.arguments[: len(arguments)] if x.kwarg_only]
         split = len(arguments) - len(keywords)
-        tensors = [(x, x.shape) for x in arguments if isinstance(x, torch.Tensor)]
+        tensors = [
+            (x, x.shape) for x in arguments if isinstance(x, torch.Tensor) and not x.is_nested
+        ]
         try:
             with torch.no_grad():
                 result = operator(

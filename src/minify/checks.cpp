@@ -59,6 +59,7 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
   };
   if (has_blocks(graph) || !all_of(inputs, is_plain) || shares_memory(inputs)) return std::nullopt;
 
+  bool has_control = false;  // An operator may bring some, and the interpreter lacks it.
   const auto run = [&](Data memory) {
     Decomposer decomposer;
     const std::vector<Arg> results =
@@ -66,6 +67,8 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
                          const auto& tensor = input.as<Tensor>();
                          return Arg(decomposer.tensor_input(tensor.dtype(), Layout::of(tensor)));
                        }));
+    has_control = decomposer.has_control;
+    if (has_control) return Data();
     for (size_t index = 0; index < count; ++index)
       passes::kPrimitivePasses[index].run(decomposer.primitives);
     if (decomposer.needs_seed())
@@ -80,7 +83,8 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
     const auto size = [](const IntExpr& value) { return pin(value); };
     return mapped(results, [&](const Arg& result) { return result.to_datum(view, size); });
   };
-  return observe(run, inputs, seed);
+  Observation seen = observe(run, inputs, seed);
+  return has_control ? std::nullopt : std::optional(std::move(seen));
 }
 
 /// What the case gives after the stages that `check` asks for.

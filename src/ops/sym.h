@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -113,6 +114,11 @@ class Tracer {
 
   /// Makes the run fail with `message` unless the bool `condition`, of no dimensions, holds.
   virtual void check(const Sym& condition, const std::string& message);
+
+  /// Runs `trip` for each number below `count`, which is positive. It may be traced only once, so
+  /// trips pass values on by writing them, to tensors whose `literal` is not set.
+  using Trip = std::function<void(const IntExpr&)>;
+  virtual void loop(const IntExpr& count, const Trip& trip);
 
   /// An int64 that is new in each call, and the number of random draws so far.
   virtual Sym seed();

@@ -191,6 +191,10 @@ void Tracer::check(const Sym& condition, const std::string& message) {
   require<ExecutionError>(read(condition).integer() != 0, "{}", message);
 }
 
+void Tracer::loop(const IntExpr& count, const Trip& trip) {
+  for (int64_t number = 0; number < (has_data() ? pin(count) : 1); ++number) trip(number);
+}
+
 Sym Tracer::seed() { return literal(0); }
 
 void Tracer::pin_floats(uint64_t /*inputs*/) { fail<Undecided>("a float input is not known"); }

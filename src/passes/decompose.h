@@ -49,6 +49,7 @@ class Decomposer : public Tracer {
 
   IntExpr read_integer(const Sym& tensor) override;
   void check(const Sym& condition, const std::string& message) override;
+  void loop(const IntExpr& count, const Trip& trip) override;
 
   Graph primitives;
   bool has_control = false;  ///< Of the kinds in `ops/control.h`.

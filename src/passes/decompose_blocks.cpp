@@ -59,6 +59,14 @@ void Decomposer::check(const Sym& condition, const std::string& message) {
   within(*primitives.add_block(branch), [&] { raise(message + whereabouts(current_->source)); });
 }
 
+void Decomposer::loop(const IntExpr& count, const Trip& trip) {
+  settle();
+  const IntExpr counter = runtime_symbol(symbols_++, count);
+  Node* node = append_control(control::kLoop, {});
+  node->attributes = {{"counter", counter}, {"trips", count}};
+  within(*primitives.add_block(node), [&] { trip(counter); });
+}
+
 /// Makes all memory hold what has been written to it, and the seed count the draws so far.
 void Decomposer::settle() {
   if (seed_ && draws > 0)

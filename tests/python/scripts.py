@@ -343,6 +343,11 @@ def spectrum(x: Tensor):
     return (z.abs() + 1).log(), z
 
 
+def tells_types(x: Tensor):
+    pair = (x, x)
+    return isinstance(x, (list, tuple)), isinstance([x], list), isinstance(pair, (list, tuple))
+
+
 def same_or_not(x: Tensor, y: Tensor):
     z = x if x.sum() > 0 else y
     return x is y, z is x, x * 1 is x

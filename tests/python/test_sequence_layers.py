@@ -21,8 +21,9 @@ def module_of(line, dtype=torch.float64):
     nn.RNN(5, 6, nonlinearity="relu")
     nn.RNN(5, 6, bias=False, batch_first=True)
 """)
-def test_layers(line):
-    check(module_of(line), sample(4, 3, 5, dtype=torch.float64))
+@pytest.mark.parametrize("size", [4, 11])
+def test_layers(line, size):
+    check(module_of(line), sample(size, size - 1, 5, dtype=torch.float64))
 
 
 @cases("""
@@ -40,9 +41,15 @@ def test_narrower_dtypes(dtype):
     check(module_of("nn.GRU(5, 20)", dtype), sample(6, 5, dtype=dtype))
 
 
-def test_the_steps_share_their_kernels():
-    plan = plan_of(fuseline.capture(module_of("nn.LSTM(5, 6)"), (sample(50, 3, 5).double(),)))
-    assert len(re.findall(r"^kernel\d+:", plan, re.MULTILINE)) <= 8
+def test_a_long_sequence_is_a_loop_and_one_plan_serves_all_lengths():
+    lstm = module_of("nn.LSTM(5, 6, 2, bidirectional=True)")
+    graph = fuseline.capture(lstm, (sample(50, 3, 5).double(),))
+    assert len(re.findall(r"^  +kernel\d+\(", plan_of(graph), re.MULTILINE)) < 40
+    graph.inputs[0].type = "Double(steps, 3, 5)"
+    program = fuseline.compile(graph)
+    for steps in (20, 1, 20_000):
+        assert_same(program(x := sample(steps, 3, 5).double()), lstm(x))
+    assert program.stats.compilations == 1
 
 
 def test_an_lstm_in_core_aten():

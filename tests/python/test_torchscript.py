@@ -319,3 +319,15 @@ def test_identity_of_tensors():
     x, y = torch.ones(2), -torch.ones(2)
     for pair in [(x, y), (y, x), (x, x), (y, y), (x, x.clone())]:
         assert program(*pair) == scripts.same_or_not(*pair)
+
+
+def test_isinstance_of_bare_containers():
+    assert compiled(scripts.tells_types)(torch.ones(1)) == (False, True, True)
+
+
+@pytest.mark.filterwarnings("ignore:Fuseline runs these")
+def test_an_encoder_that_nests_its_padded_batch():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    script = torch.jit.script(torch.nn.TransformerEncoder(layer, 2).eval())
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    agree(script, fuseline.compile(script), torch.randn(2, 5, 8), None, padding)

@@ -301,6 +301,9 @@ void add_containers(Table& table) {
                                                                const std::string& text) {
     Scanner scanner(text, "a tuple of types");
     return any_of(parse_type(scanner).elements(), [&](const Type& type) {
+      if (type.str() == "list") return value.kind() == Type::Kind::kList;
+      if (type.str() == "tuple") return value.kind() == Type::Kind::kTuple;
+      if (type.str() == "dict") return value.kind() == Type::Kind::kDict;
       require<Unsupported>(!type.is(Type::Kind::kOther), "{} cannot be asked for", type.str());
       return type.admits(value.erased_type());
     });

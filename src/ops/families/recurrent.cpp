@@ -3,7 +3,6 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
-#include "ops/families/recurrence.h"
 
 namespace fuseline::ops {
 namespace {
@@ -12,6 +11,9 @@ using OptionalSym = std::optional<Sym>;
 
 /// What a cell carries from step to step: its output, and for an LSTM also its memory.
 using State = std::vector<Sym>;
+
+/// A longer sequence, or one of an open length, is a loop in the plan.
+constexpr int64_t kMostUnrolledSteps = 8;
 
 enum class Kind : uint8_t { kTanh, kRelu, kGru, kLstm };
 
@@ -94,16 +96,30 @@ Arg one_step(const Sym& x, const Arg& state, const Sym& input_weight, const Sym&
 /// `outputs`, and returns the last state. A sequence keeps its state where it is not `running`.
 State sweep(const Cell& cell, const Sym& x, State state, const Sym& outputs, bool is_reversed,
             const OptionalSym& running) {
-  const int64_t steps = count_steps(x.size(0));
+  const IntExpr steps = x.size(0);
+  require(decide_less(0, steps), "the sequence must not be empty");
   const Sym inputs = cell.project_input(x);
-  for (int64_t done = 0; done < steps; ++done) {
-    const int64_t time = is_reversed ? steps - 1 - done : done;
+  const auto advance = [&](const IntExpr& done) {
+    const IntExpr time = is_reversed ? steps - 1 - done : done;
     State next = cell.step(slice_at(inputs, 0, time), state);
     for (size_t part = 0; running && part < state.size(); ++part)
       next[part] = where(slice_at(*running, 0, time).unsqueeze(1), next[part], state[part]);
     write(slice_at(outputs, 0, time), next[0]);
-    state = next;
+    return next;
+  };
+  if (steps.is_constant() && pin(steps) <= kMostUnrolledSteps) {
+    for (int64_t done = 0; done < pin(steps); ++done) state = advance(done);
+    return state;
   }
+
+  for (Sym& part : state) {
+    part = part.copy(part.dtype(), Layout::row_major(part.sizes()));
+    part.storage().literal.reset();
+  }
+  x.tracer().loop(steps, [&](const IntExpr& done) {
+    const State next = advance(done);
+    for (size_t part = 0; part < state.size(); ++part) write(state[part], next[part]);
+  });
   return state;
 }
 
