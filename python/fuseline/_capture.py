@@ -19,6 +19,7 @@ from fuseline._dynamic_shapes import Declaration, Sizes, export_specification, r
 from fuseline._flatten import flatten, written_inputs
 from fuseline._importer import Importer, is_plain, makes_tensors, type_text
 from fuseline._numbers import symbolic_square_root
+from fuseline._recurrences import recurrences_by_their_sizes
 
 # The copy of a weight: Fuseline's own, or PyTorch's where only PyTorch can use it.
 _Copy = Weight | torch.Tensor
@@ -290,7 +291,10 @@ def _export(
 ) -> torch.export.ExportedProgram:
     with torch.no_grad(), without_collection():
         try:
-            return torch.export.export(module, inputs, dynamic_shapes=specification, strict=False)
+            with recurrences_by_their_sizes():
+                return torch.export.export(
+                    module, inputs, dynamic_shapes=specification, strict=False
+                )
         except Unsupported:
             raise
         except Exception as failure:

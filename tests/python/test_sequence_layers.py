@@ -45,11 +45,26 @@ def test_a_long_sequence_is_a_loop_and_one_plan_serves_all_lengths():
     lstm = module_of("nn.LSTM(5, 6, 2, bidirectional=True)")
     graph = fuseline.capture(lstm, (sample(50, 3, 5).double(),))
     assert len(re.findall(r"^  +kernel\d+\(", plan_of(graph), re.MULTILINE)) < 40
-    graph.inputs[0].type = "Double(steps, 3, 5)"
-    program = fuseline.compile(graph)
-    for steps in (20, 1, 20_000):
+    program = fuseline.compile(lstm, dynamic_shapes=({0: torch.export.Dim("steps", min=1)},))
+    for steps in (20, 2, 20_000):
         assert_same(program(x := sample(steps, 3, 5).double()), lstm(x))
     assert program.stats.compilations == 1
+
+
+def test_a_layer_within_a_branch():
+    gru = module_of("nn.GRU(5, 5, batch_first=True)")
+    weights = [weight.detach() for weight in gru.parameters()]
+
+    def layer(x):
+        return torch.gru(x, x[None, :, 0] * 0, weights, True, 1, 0.0, False, False, True)[
+            0
+        ].contiguous()
+
+    def body(x):
+        return torch.cond(x.sum() > 0, layer, torch.neg, (x,))
+
+    x = sample(2, 12, 5).double().abs()
+    assert_same(fuseline.compile(body)(x), gru(x)[0].contiguous())
 
 
 def test_an_lstm_in_core_aten():
