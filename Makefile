@@ -12,12 +12,12 @@ CROSS_TESTS := attention convolution elementwise fusion kernels operators poolin
 	special_functions
 FORMATS := pt2 safetensors npy
 
-BUILD_PACKAGES := ccache clang-22 cmake libcli11-dev libdlpack-dev libfmt-dev libzip-dev libzstd-dev \
-	llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
+BUILD_PACKAGES := ccache clang-22 cmake g++ libcli11-dev libdlpack-dev libfmt-dev libzip-dev \
+	libzstd-dev llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
 # Built models are tested for AArch64 too, and on processors that lack their instructions.
 CROSS_PACKAGES := qemu-user \
 	$(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
-TEST_PACKAGES := $(CROSS_PACKAGES) gcc clang-format-22 clang-tidy-22 libgtest-dev llvm-19-tools python3-dev python3-venv
+TEST_PACKAGES := $(CROSS_PACKAGES) clang-format-22 clang-tidy-22 libgtest-dev llvm-19-tools python3-dev python3-venv
 SANITIZER_PACKAGES := libclang-rt-22-dev libgtest-dev llvm-19-tools
 
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
@@ -45,6 +45,7 @@ bench: build
 	$(PYTHON) bench/dynamic_sizes.py
 	$(PYTHON) bench/control_flow.py
 	$(PYTHON) bench/training.py
+	$(PYTHON) bench/deploy.py
 	$(PYTHON) bench/peak_memory.py minilm resnet18
 
 wheel: packages $(VENV)/ready

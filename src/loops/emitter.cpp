@@ -126,8 +126,7 @@ void Emitter::parallel(const std::vector<Tiling>& tilings,
         const int64_t block = tilings[axis].block;
         const IntExpr position = builder.let(blocks[axis], counts[axis]) * block;
         span.start += position;
-        span.length =
-            floor_mod(span.length, block) == 0 ? block : min(block, span.length - position);
+        span.length = block_length(span.length, block, position);
         if (block == 1) scope = scope.at(span, 0);
       }
       body(scope, piece);

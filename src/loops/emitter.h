@@ -139,6 +139,11 @@ class Emitter {
 /// The least power of two that is at least `count`, but no more than `most`.
 int lanes_for(const IntExpr& count, int most);
 
+/// The length of the block that begins at `start`, where `all` is cut into blocks of `size`.
+inline IntExpr block_length(const IntExpr& all, int64_t size, const IntExpr& start) {
+  return floor_mod(all, size) == 0 ? size : min(size, all - start);
+}
+
 // The schedules, a file each.
 void schedule_elementwise(Emitter& emitter);
 void schedule_reduction(Emitter& emitter);

@@ -99,7 +99,7 @@ Strip PanelProduct::right_block(const Scope& scope, const Span& layers, const Sp
     const auto for_each_tile = [&](const IntExpr& all, const auto& body) {
       const int lanes = tile_.lanes;
       builder_.loop(ceil_div(all, lanes), [&](const IntExpr& index) {
-        body(index * lanes, floor_mod(all, lanes) == 0 ? lanes : min(lanes, all - index * lanes));
+        body(index * lanes, block_length(all, lanes, index * lanes));
       });
     };
     for_each_tile(columns.length, [&](const IntExpr& first, const IntExpr& count) {
@@ -158,8 +158,7 @@ void PanelProduct::multiply(const Scope& scope, const Span& rows, const Span& co
   builder_.loop(product(outer), [&](const IntExpr& block) {
     Shape start = Layout::row_major(outer).coordinates(block);
     start.back() *= length;
-    if (outer.back() != 1)
-      inner.back() = floor_mod(run, length) == 0 ? length : min(length, run - start.back());
+    if (outer.back() != 1) inner.back() = block_length(run, length, start.back());
     const Layout whole =
         Layout::row_major(mapped(depth_, [](const IntExpr& axis) { return axis.extent(); }));
     const Span layers{product_.depth, 0, recombined(whole.address(start)), product(inner)};

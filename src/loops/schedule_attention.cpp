@@ -103,9 +103,8 @@ class AttentionSchedule {
   /// Calls `body` for each stretch of `span` that is as wide as the tile.
   void for_each_panel(const Span& span, int width, const std::function<void(const Span&)>& body) {
     builder_.loop(ceil_div(span.length, width), [&](const IntExpr& index) {
-      const IntExpr rest = span.length - index * width;
       body({span.axis, 0, span.start + index * width,
-            floor_mod(span.length, width) == 0 ? width : min(width, rest)});
+            block_length(span.length, width, index * width)});
     });
   }
 

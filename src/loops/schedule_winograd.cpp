@@ -125,8 +125,7 @@ class WinogradSchedule {
       const IntExpr& all = filter_.extent();
       builder_.loop(ceil_div(all, tile_.width()), [&](const IntExpr& panel) {
         const IntExpr start = panel * tile_.width();
-        const IntExpr length =
-            floor_mod(all, tile_.width()) == 0 ? tile_.width() : min(tile_.width(), all - start);
+        const IntExpr length = block_length(all, tile_.width(), start);
         convolve(scope, patches, block, {filter_, 0, start, length}, {memory, 0, stride});
       });
     });
@@ -196,7 +195,7 @@ class WinogradSchedule {
 
     builder_.loop(ceil_div(channels_, chunk), [&](const IntExpr& index) {
       const IntExpr first = index * chunk;
-      const IntExpr count = channels_ % chunk == 0 ? chunk : min(chunk, channels_ - first);
+      const IntExpr count = block_length(channels_, chunk, first);
       builder_.loop(side, [&](const IntExpr& row) {
         std::vector<Strip> inputs;
         for (int column = 0; column < side; ++column) {
@@ -266,7 +265,7 @@ class WinogradSchedule {
     const Shape at = coordinates_of(patch);
     const auto inside = [&](int dim) {
       const IntExpr& all = convolution_.slides[dim].outputs;
-      return floor_mod(all, outputs) == 0 ? outputs : min(outputs, all - at[dim + 1] * outputs);
+      return block_length(all, outputs, at[dim + 1] * outputs);
     };
     scope.bindings.emplace_back(emitter_.nest.axes[0], 0);
     builder_.loop(inside(0), [&](const IntExpr& row) {

@@ -1,5 +1,7 @@
 #include "ops/families/convolution.h"
 
+#include "ops/families/axes.h"
+
 namespace fuseline::ops {
 namespace {
 
@@ -28,9 +30,7 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
   if (bias) {
     require(decide_equal(bias->sizes(), {result.size(1)}),
             "it needs a bias for each of {} channels", result.size(1).str());
-    Sym addend = bias->widened();
-    while (addend.rank() < result.rank() - 1) addend = addend.unsqueeze(-1);
-    result = result + addend;
+    result = result + extended(bias->widened(), result.rank() - 1);
   }
 
   // Eager has no channels-last kernel for volumes of float64 or integers.

@@ -2,6 +2,7 @@
 // tensor of images to one of outputs, and the weight's gradient is the same product of those two.
 
 #include "ops/compose.h"
+#include "ops/families/axes.h"
 #include "ops/families/convolution.h"
 #include "ops/families/gradients.h"
 
@@ -57,7 +58,7 @@ Sym correlation(const Sym& images, const Sym& outputs, const Shape& sizes,
 
   // With one filter in each group, a matrix product would have no use for its tile.
   if (sizes[0] == geometry.groups) {
-    while (factors.rank() < patches.rank()) factors = factors.unsqueeze(-1);
+    factors = extended(factors, patches.rank());
     return summed(patches * factors, dims_between(0, rank - 1)).permute(channels_second);
   }
   const IntExpr places = product({factors.sizes().begin(), factors.sizes().end() - 1});

@@ -1,5 +1,6 @@
 // Reading and writing elements by tensors of indices.
 
+#include "ops/families/axes.h"
 #include "ops/families/data_sizes.h"
 #include "ops/families/selection.h"
 
@@ -64,8 +65,7 @@ Sym index_put(const Sym& x, const Arg& list, const Sym& values, bool accumulate)
         mask.rank() <= x.rank() &&
             decide_equal(mask.sizes(), Shape(x.sizes().begin(), x.sizes().begin() + mask.rank())),
         "the mask must have the tensor's leading sizes");
-    while (mask.rank() < x.rank()) mask = mask.unsqueeze(-1);
-    return write(x, where(mask, values.reshape({}).to(x.dtype()), x));
+    return write(x, where(extended(mask, x.rank()), values.reshape({}).to(x.dtype()), x));
   }
   by_list(x, list).write(values, accumulate ? ScalarOp::kAdd : ScalarOp::kCast);
   return x;

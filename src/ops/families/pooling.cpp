@@ -29,12 +29,6 @@ Sym reduce_taps(ScalarOp op, const Sym& windows, int64_t rank) {
   return reduce(op, windows, taps).drop(taps);
 }
 
-/// `x` with a dimension of size 1 for each that `windows` has more.
-Sym beside(Sym x, const Sym& windows) {
-  while (x.rank() < windows.rank()) x = x.unsqueeze(-1);
-  return x;
-}
-
 /// Where windows lie along one dimension.
 struct Slide {
   int64_t dim;
@@ -95,7 +89,8 @@ Sym flat_positions(const Sym& x, int64_t count) {
 Arg greatest(const Sym& x, int64_t count, const Sym& windows, const Sym& places) {
   const Sym value = reduce_taps(kMaximum, windows, x.rank());
   const Sym first = reduce_taps(
-      kMinimum, where(equal(windows, beside(value, windows)), places, Scalar(INT64_MAX)), x.rank());
+      kMinimum, where(equal(windows, extended(value, windows.rank())), places, Scalar(INT64_MAX)),
+      x.rank());
   const Sym last_nan = reduce_taps(kMaximum, where(isnan(windows), places, 0), x.rank());
   return Arg::tuple({laid_out_like(x, count, value, x.dtype()),
                      laid_out_like(x, count, where(isnan(value), last_nan, first), DType::kInt64)});

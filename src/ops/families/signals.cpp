@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "ops/compose.h"
+#include "ops/families/axes.h"
 #include "ops/families/factories.h"
 
 namespace fuseline::ops {
@@ -92,7 +93,7 @@ Sym doubled_areas(const Sym& y, const Arg& spacing, int64_t dim) {
   Sym x = spacing.tensor();
   if (x.rank() == 1) {
     require(decide_equal(x.size(0), y.size(dim)), "it needs one position for each sample");
-    while (x.rank() < y.rank() - dim) x = x.unsqueeze(-1);
+    x = extended(x, y.rank() - dim);
   }
   while (x.rank() < y.rank()) x = x.unsqueeze(0);
   return aten("mul", ends(y, dim, "add"), ends(x, dim, "sub"));
