@@ -38,6 +38,8 @@ _CONVERSIONS = {
 def _source_mark(node: Any) -> str:
     """A script has one place for a node. A trace has a stack, of which the user's frame is best."""
     text = node.sourceRange()
+    if not text.strip() and (uses := [use for x in node.outputs() for use in x.uses()]):
+        text = uses[0].user.sourceRange()  # As for `isinstance` and `x.dtype`.
     if scripted := re.search(r'File "(.*)", line (\d+)', text):
         return ":".join(scripted.groups())
     frames = re.findall(r"^(.*)\((\d+)\): ", text, re.MULTILINE)

@@ -348,6 +348,10 @@ def tells_types(x: Tensor):
     return isinstance(x, (list, tuple)), isinstance([x], list), isinstance(pair, (list, tuple))
 
 
+def same_dtype(x: Tensor, y: Tensor):
+    return x.to(y.dtype)
+
+
 def same_or_not(x: Tensor, y: Tensor):
     z = x if x.sum() > 0 else y
     return x is y, z is x, x * 1 is x

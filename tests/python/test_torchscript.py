@@ -331,3 +331,9 @@ def test_an_encoder_that_nests_its_padded_batch():
     script = torch.jit.script(torch.nn.TransformerEncoder(layer, 2).eval())
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     agree(script, fuseline.compile(script), torch.randn(2, 5, 8), None, padding)
+
+
+def test_a_node_without_a_place_takes_that_of_its_user():
+    graph = fuseline.capture(torch.jit.script(scripts.same_dtype))
+    assert all("scripts.py" in node.source for node in graph.nodes if node.kind == "prim::dtype")
+    assert "prim::dtype" in kinds(graph)
