@@ -44,6 +44,14 @@ std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
 /// The request's graph, with its weights mapped. If their file fails later, so does the command.
 Graph load_mapped(const Request& request);
 
+/// Throws `UsageError` if writing `output` would replace one of the files that `request` reads.
+void require_no_input_at(const std::string& output, const Request& request);
+
+/// Makes a signal that would end the process wait until its temporary files are removed, and then
+/// ends the process by that signal.
+void defer_signals();
+void raise_deferred_signal();
+
 /// What compiling took and gave, as a line.
 std::string compilation_text(const Stats& stats);
 

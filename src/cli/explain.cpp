@@ -7,6 +7,7 @@
 namespace fuseline::cli {
 
 int explain(const ExplainRequest& request) {
+  require_no_input_at(request.output, request);
   const Graph graph = load_mapped(request);
   const Program program(graph, request.options);
   const std::string page =

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 
 #include "cli/commands.h"
 #include "formats/graph_file.h"
@@ -15,6 +16,20 @@ Graph load_mapped(const Request& request) {
     _exit(1);
   });
   return load(request.file, Loading::kMap);
+}
+
+void require_no_input_at(const std::string& output, const Request& request) {
+  namespace fs = std::filesystem;
+  std::error_code absent;
+  if (!fs::is_regular_file(output, absent)) return;
+  std::vector<std::string> inputs = files_of_model(request.file);
+  inputs.push_back(request.inputs_file);
+  for (const std::string& input : request.inputs) inputs.push_back(split_assignment(input).second);
+  for (const std::string& input : inputs) {
+    require<UsageError>(!fs::equivalent(output, input, absent),
+                        "{} is an input of this command, and would be lost; choose another output",
+                        output);
+  }
 }
 
 }  // namespace fuseline::cli

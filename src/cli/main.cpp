@@ -185,11 +185,14 @@ int main(int argc, char** argv) {
   // Passing a limit on the size of files is then an error like a full disk, and is cleaned up.
   std::signal(SIGXFSZ, SIG_IGN);
   fuseline::cli::report_lack_of_memory_at_termination();
+  fuseline::cli::defer_signals();
   try {
     const int status = fuseline::cli::dispatch(argc, argv);
+    fuseline::cli::raise_deferred_signal();
     fuseline::require(std::fflush(stdout) == 0, "cannot write to the standard output");
     return status;
   } catch (const std::exception& error) {
+    fuseline::cli::raise_deferred_signal();
     return fuseline::cli::report(error);
   }
 }

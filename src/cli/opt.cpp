@@ -1,3 +1,4 @@
+#include <filesystem>
 #include "cli/commands.h"
 #include "codegen/codegen.h"
 #include "executor/lowering.h"
@@ -57,6 +58,12 @@ std::string pass_list() {
 int opt(const OptRequest& request) {
   require<UsageError>(!request.dot || request.stage == "graph" || request.stage == "primitives",
                       "--dot draws the stages graph and primitives, not {}", request.stage);
+  // A graph may be optimised in place. Nothing else stands for the input.
+  const bool is_in_place = request.stage == "graph" && !request.dot &&
+                           std::filesystem::weakly_canonical(request.output) ==
+                               std::filesystem::weakly_canonical(request.file);
+  if (!is_in_place) require_no_input_at(request.output, request);
+  require_no_input_at(request.hooks.reproducer, request);
   passes::PassManager<Graph> manager = manager_for(request);
   Graph graph = load(request.file);
 

@@ -41,6 +41,7 @@ void write_outputs(const std::string& path, const Leaves& leaves) {
 }  // namespace
 
 int run(const RunRequest& request) {
+  require_no_input_at(request.output, request);
   const Graph graph = load_mapped(request);
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <filesystem>
 
+#include <set>
 #include "formats/other_files.h"
 #include "formats/pt2.h"
 #include "formats/safetensors.h"
@@ -14,16 +15,71 @@
 namespace fuseline {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr std::string_view kVersionMark = "# fuseline ir ";
 constexpr int kVersion = 1;
 
-std::string weights_path(const std::string& path) {
-  return std::filesystem::path(path).replace_extension(".safetensors");
+/// The second line of a saved graph that has weights. Their file then names the graph's file in its
+/// metadata, under `kOwnerKey`.
+constexpr std::string_view kWeightsMark = "# with weights of its own";
+constexpr const char* kOwnerKey = "fuseline_graph";
+
+std::string_view leading_comments(std::string_view text) {
+  return text.substr(0, text.find("graph"));
+}
+
+bool has_mark(std::string_view text, std::string_view mark) {
+  return leading_comments(text).find(mark) != std::string_view::npos;
+}
+
+/// Text with the mark keeps any extension but `.ir`, so that `net.v1` and `net.v2` have a file
+/// each.
+std::string weights_path(const std::string& path, std::string_view text) {
+  const bool keeps_extension = has_mark(text, kWeightsMark) && !path.ends_with(".ir");
+  return keeps_extension ? path + ".safetensors"
+                         : fs::path(path).replace_extension(".safetensors").string();
+}
+
+std::vector<Node*> named_weights(const Graph& graph) {
+  std::vector<Node*> nodes = graph.body().all_nodes();
+  std::erase_if(nodes, [](const Node* node) {
+    return node->kind != kConstant || !node->find_attribute("weight");
+  });
+  return nodes;
+}
+
+/// Whether the file `weights` was written by saving a graph as `path`, so that the next may replace
+/// it. Any other, such as a checkpoint, is not ours to lose.
+bool belongs_to_graph(const std::string& weights, const std::string& path) {
+  std::error_code absent;
+  if (!fs::is_regular_file(weights, absent)) return false;
+  try {
+    const SafetensorsIndex index = read_safetensors_index(InputFile(weights));
+    const auto owner = index.metadata.find(kOwnerKey);
+    const bool has_owner = owner != index.metadata.end();
+    if (has_owner && owner->second == fs::path(path).filename()) return true;
+
+    // The two files may have been renamed, or be from a release that marked neither.
+    if (!fs::is_regular_file(path, absent)) return false;
+    const InputFile file(path);
+    const std::string_view text = file.bytes();
+    if (!has_mark(text, kVersionMark) || has_mark(text, kWeightsMark) != has_owner ||
+        weights_path(path, text) != weights)
+      return false;
+    const Graph graph = parse(text);
+    std::set<std::string> names;
+    for (const Node* node : named_weights(graph))
+      names.insert(node->attribute("weight").as<std::string>());
+    return names == index.names;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 /// Text without the mark is PyTorch's, or typed by hand.
 void check_version(std::string_view text, const std::string& path) {
-  const std::string_view comments = text.substr(0, text.find("graph"));
+  const std::string_view comments = leading_comments(text);
   const size_t mark = comments.find(kVersionMark);
   if (mark == std::string_view::npos) return;
   int version = 0;
@@ -83,12 +139,11 @@ Graph read_ir(const InputFile& file, Loading loading) {
   check_version(file.bytes(), path);
   Graph graph = parse(file.bytes(), path);
 
-  std::optional<NamedTensors> weights;
-  for (Node* node : graph.body().all_nodes()) {
-    if (node->kind != kConstant || !node->find_attribute("weight")) continue;
-    if (!weights) weights = read_safetensors(InputFile(weights_path(path), loading));
-    bind_weight(*node, *weights, weights_path(path));
-  }
+  const std::vector<Node*> nodes = named_weights(graph);
+  if (nodes.empty()) return graph;
+  const std::string beside = weights_path(path, file.bytes());
+  const NamedTensors weights = read_safetensors(InputFile(beside, loading));
+  for (Node* node : nodes) bind_weight(*node, weights, beside);
   return graph;
 }
 
@@ -101,17 +156,38 @@ Model load_model(const std::string& path, Loading loading) {
 
 Graph load(const std::string& path, Loading loading) { return load_model(path, loading).graph; }
 
+std::vector<std::string> files_of_model(const std::string& path) {
+  std::error_code absent;
+  if (!fs::is_regular_file(path, absent)) return {};
+  const InputFile file(path);
+  const bool has_weights =
+      !ZipArchive::is_one(file.bytes()) && file.bytes().find("weight") != std::string_view::npos;
+  if (!has_weights) return {path};
+  return {path, weights_path(path, file.bytes())};
+}
+
 void save(const Graph& graph, const std::string& path) {
-  require(weights_path(path) != path && !path.ends_with(".pt2"),
+  require(!path.ends_with(".safetensors") && !path.ends_with(".pt2"),
           "a graph is saved as NAME.ir, not as {}", path);
   graph.lint();
   const Graph copy = graph.clone();
   const NamedTensors weights = name_weights(copy);
-  const std::string text = fmt::format("{}{}\n{}", kVersionMark, kVersion, copy.str());
+  const std::string marks = fmt::format("{}{}\n{}", kVersionMark, kVersion,
+                                        weights.empty() ? "" : fmt::format("{}\n", kWeightsMark));
 
-  PendingFile file(path, {text});
-  if (!weights.empty()) write_safetensors(weights_path(path), weights).commit();
+  const std::string beside = weights_path(path, kWeightsMark);
+  const bool replaces_weights = belongs_to_graph(beside, path);
+  std::error_code ignored;
+  require(weights.empty() || replaces_weights || !fs::is_regular_file(beside, ignored),
+          "saving {} would overwrite {}, which was not saved with it; choose another name, or move "
+          "that file",
+          path, beside);
+
+  PendingFile file(path, {marks, copy.str()});
+  if (!weights.empty())
+    write_safetensors(beside, weights, {{kOwnerKey, fs::path(path).filename()}}).commit();
   file.commit();
+  if (weights.empty() && replaces_weights) fs::remove(beside, ignored);
 }
 
 }  // namespace fuseline

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "formats/input_file.h"
 #include "ir/graph.h"
@@ -22,7 +23,11 @@ struct Model {
 Model load_model(const std::string& path, Loading loading = Loading::kCopy);
 Graph load(const std::string& path, Loading loading = Loading::kCopy);
 
-/// Writes IR text and its weights. A failure while writing leaves the files that were there.
+/// The files that loading `path` may read.
+std::vector<std::string> files_of_model(const std::string& path);
+
+/// Writes IR text and its weights. A failure while writing leaves the files that were there. It
+/// refuses to replace a file of weights that was not saved with a graph of this name.
 void save(const Graph& graph, const std::string& path);
 
 }  // namespace fuseline

@@ -5,14 +5,17 @@
 #include <algorithm>
 #include <cstring>
 
+#include <deque>
 #include "formats/json.h"
 #include "support/error.h"
 #include "support/ranges.h"
+#include "tensor/evictable_memory.h"
 
 namespace fuseline {
 namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr const char* kMetadata = "__metadata__";
 
 struct Entry {
   std::string name;
@@ -36,14 +39,28 @@ Entry read_entry(const std::string& name, const Json& fields, int64_t data_bytes
   return {name, *dtype, sizes, {begin, end}};
 }
 
-/// The format has no checksum, but its tensors fill the data exactly, which shows most damage.
-std::vector<Entry> read_header(std::string_view text, int64_t data_bytes) {
+struct Header {
   std::vector<Entry> entries;
+  std::map<std::string, std::string> metadata;
+  std::string_view data;
+};
+
+/// The format has no checksum, but its tensors fill the data exactly, which shows most damage.
+Header parse_header(std::string_view text, std::string_view data) {
+  const auto data_bytes = std::ssize(data);
+  std::vector<Entry> entries;
+  std::map<std::string, std::string> metadata;
   try {
     const Json header = parse_json(text);
     require(header.is_object(), "its header is not a JSON object");
     for (const auto& [name, fields] : header.get_ref<const Json::object_t&>()) {
-      if (name != "__metadata__") entries.push_back(read_entry(name, fields, data_bytes));
+      if (name != kMetadata) {
+        entries.push_back(read_entry(name, fields, data_bytes));
+        continue;
+      }
+      for (const auto& [key, value] : fields.items()) {
+        if (value.is_string()) metadata[key] = text_of(value);
+      }
     }
   } catch (const Json::exception& error) {
     fail("its header is damaged: {}", cause_of(error));
@@ -57,33 +74,42 @@ std::vector<Entry> read_header(std::string_view text, int64_t data_bytes) {
     filled = entry.offsets.second;
   }
   require(filled == data_bytes, "it has {} bytes after its last tensor", data_bytes - filled);
-  return entries;
+  return {entries, metadata, data};
 }
 
-NamedTensors read_contents(const InputFile& file) {
-  std::string_view bytes = file.bytes();
+Header read_header(std::string_view bytes) {
   uint64_t length = 0;
   require(bytes.size() >= sizeof length, "it is too short for a safetensors file");
   std::memcpy(&length, bytes.data(), sizeof length);
   bytes.remove_prefix(sizeof length);
   require(length <= bytes.size(), "it is cut short, or not a safetensors file");
   require(length <= kMaxHeaderBytes, "its header has more than {} bytes", kMaxHeaderBytes);
-
-  const std::string_view data = bytes.substr(length);
-  NamedTensors tensors;
-  for (const Entry& entry : read_header(bytes.substr(0, length), std::ssize(data)))
-    tensors[entry.name] =
-        file.tensor_at(data.data() + entry.offsets.first, entry.dtype, entry.sizes);
-  return tensors;
+  return parse_header(bytes.substr(0, length), bytes.substr(length));
 }
 
 }  // namespace
 
 NamedTensors read_safetensors(const InputFile& file) {
-  return file.naming_errors([&] { return read_contents(file); });
+  return file.naming_errors([&] {
+    const Header header = read_header(file.bytes());
+    NamedTensors tensors;
+    for (const Entry& entry : header.entries) {
+      tensors[entry.name] =
+          file.tensor_at(header.data.data() + entry.offsets.first, entry.dtype, entry.sizes);
+    }
+    return tensors;
+  });
 }
 
-PendingFile write_safetensors(const std::string& path, const NamedTensors& tensors) {
+SafetensorsIndex read_safetensors_index(const InputFile& file) {
+  const Header header = file.naming_errors([&] { return read_header(file.bytes()); });
+  SafetensorsIndex index{.metadata = header.metadata};
+  for (const Entry& entry : header.entries) index.names.insert(entry.name);
+  return index;
+}
+
+PendingFile write_safetensors(const std::string& path, const NamedTensors& tensors,
+                              const std::map<std::string, std::string>& metadata) {
   // Wider elements go first, which keeps every tensor aligned.
   std::vector<std::pair<std::string, Tensor>> ordered;
   for (const auto& [name, tensor] : tensors) ordered.emplace_back(name, tensor.contiguous());
@@ -93,14 +119,16 @@ PendingFile write_safetensors(const std::string& path, const NamedTensors& tenso
   });
 
   Json header = Json::object();
+  if (!metadata.empty()) header[kMetadata] = metadata;
   std::vector<std::string_view> pieces(2);
+  std::deque<TensorLease> leases;
   size_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
     const size_t bytes = tensor.numel() * size_of(tensor.dtype());
     header[name] = {{"dtype", info(tensor.dtype()).safetensors_name},
                     {"shape", tensor.sizes()},
                     {"data_offsets", {offset, offset + bytes}}};
-    pieces.emplace_back(static_cast<const char*>(tensor.data()), bytes);
+    pieces.emplace_back(static_cast<const char*>(leases.emplace_back(tensor).data()), bytes);
     offset += bytes;
   }
 

@@ -18,11 +18,12 @@ Dims element_bits(const Tensor& tensor) {
 
 bool identical_tensors(const Tensor& a, const Tensor& b) {
   if (a.dtype() != b.dtype() || a.sizes() != b.sizes() || a.strides() != b.strides()) return false;
-  return a.data() == b.data() || (a.numel() <= kSmallTensor && element_bits(a) == element_bits(b));
+  return a.address() == b.address() ||
+         (a.numel() <= kSmallTensor && element_bits(a) == element_bits(b));
 }
 
 size_t hash_tensor(const Tensor& tensor) {
-  if (tensor.numel() > kSmallTensor) return std::hash<void*>()(tensor.data());
+  if (tensor.numel() > kSmallTensor) return std::hash<void*>()(tensor.address());
   size_t seed = 0;
   for (const int64_t bits : element_bits(tensor)) seed = hash_combine(seed, bits);
   return seed;

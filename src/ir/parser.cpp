@@ -1,6 +1,7 @@
 #include "ir/parser.h"
 
 #include "support/error.h"
+#include "support/ranges.h"
 #include "support/scoped_table.h"
 
 namespace fuseline {
@@ -26,6 +27,8 @@ class Parser {
           "PyTorch's executor fuses it");
     }
     if (!scanner_.at_end()) scanner_.fail_expecting("the end of the text");
+    // Text may hold names that are not valid UTF-8.
+    for (Value* value : outside_ascii_) value->name = as_name(value->name);
     return std::move(graph_);
   }
 
@@ -58,7 +61,9 @@ class Parser {
     if (find_value(definition.name, hash)) {
       scanner_.fail_at(definition.position, fmt::format("%{} is defined twice", definition.name));
     }
-    visible_.push(hash, graph_.add_result(node, definition.type, std::string(definition.name)));
+    Value* value = graph_.add_result(node, definition.type, std::string(definition.name));
+    visible_.push(hash, value);
+    if (any_of(definition.name, [](char c) { return c & 0x80; })) outside_ascii_.push_back(value);
   }
 
   void parse_inputs(Node* node) {
@@ -155,6 +160,7 @@ class Parser {
   Scanner scanner_;
   Graph graph_;
   ScopedTable<Value*> visible_;
+  std::vector<Value*> outside_ascii_;
 };
 
 }  // namespace

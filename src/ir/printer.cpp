@@ -46,11 +46,7 @@ class Printer {
   /// A name goes to the first value that asks for it. The others get a number.
   void choose_names(const std::vector<const Value*>& values) {
     std::unordered_set<std::string> taken(values.size());
-    const auto stem = [](const Value* value) {
-      std::string name = value->name;
-      std::replace_if(name.begin(), name.end(), [](char c) { return !is_name_character(c); }, '_');
-      return name;
-    };
+    const auto stem = [](const Value* value) { return as_name(value->name); };
     for (const Value* value : values) {
       if (!value->name.empty() && taken.insert(stem(value)).second)
         names_[value->id()] = stem(value);

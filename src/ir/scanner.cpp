@@ -1,6 +1,7 @@
 #include "ir/scanner.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 
 #include "ir/graph.h"
@@ -28,7 +29,33 @@ int count_lines(std::string_view text, size_t begin, size_t end) {
   return lines;
 }
 
+/// The bytes of the character that `text` starts with, or 0 if that is not valid UTF-8.
+size_t character_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return 1;
+  const size_t length = std::countl_one(lead);
+  if (lead < 0xC2 || lead > 0xF4 || length > text.size() ||
+      !std::ranges::all_of(text.substr(1, length - 1), is_continuation))
+    return 0;
+  // These exclude forms that are too long, surrogates, and code points past the last.
+  const auto second = static_cast<unsigned char>(text[1]);
+  const bool is_excluded = (lead == 0xE0 && second < 0xA0) || (lead == 0xED && second >= 0xA0) ||
+                           (lead == 0xF0 && second < 0x90) || (lead == 0xF4 && second >= 0x90);
+  return is_excluded ? 0 : length;
+}
+
 }  // namespace
+
+std::string as_name(std::string_view text) {
+  std::string name;
+  name.reserve(text.size());
+  while (!text.empty()) {
+    const size_t length = character_length(text);
+    name += length > 0 && is_name_character(text[0]) ? text.substr(0, length) : "_";
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return name;
+}
 
 Scanner::Scanner(std::string_view text, std::string origin)
     : text_(text), origin_(std::move(origin)) {

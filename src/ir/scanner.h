@@ -11,11 +11,16 @@ namespace fuseline {
 
 constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-/// What the names of values, types and attributes consist of.
+/// What the names of values, types and attributes consist of. Outside ASCII, this is the first byte
+/// of a character from `À` on.
 constexpr bool is_name_character(char c) {
   return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' || c == '.' ||
          static_cast<unsigned char>(c) >= 0xC3;
 }
+
+/// `text`, with an underscore for each character that a name cannot have and for each byte that is
+/// not valid UTF-8.
+std::string as_name(std::string_view text);
 
 /// The characters that a string writes as a backslash and a letter, and those letters.
 inline constexpr std::string_view kEscaped = "\\\"\a\b\f\n\r\t\v";

@@ -20,8 +20,7 @@ void prepare_inputs(const Case& example) {
   for (size_t index = 0; index < example.inputs.size(); ++index) {
     Value& input = *example.graph.inputs()[index];
     const Datum& argument = example.inputs[index];
-    std::ranges::replace_if(input.name, [](char c) { return !is_name_character(c); }, '_');
-    const std::string stem = input.name.empty() ? "input" : input.name;
+    const std::string stem = input.name.empty() ? "input" : as_name(input.name);
     const auto is_free = [&](const std::string& name) {
       const auto is_item = [](const auto& a, const auto& b) { return a.starts_with(b + "."); };
       return !any_of(taken, [&](const std::string& other) {
@@ -58,9 +57,6 @@ void CaseFiles::save(const Case& example) const {
   PendingFile arguments = write_arguments(inputs, copy.graph, copy.inputs);
   fuseline::save(copy.graph, graph);
   arguments.commit();
-  // The weights of an earlier, larger case.
-  if (!any_of(copy.graph.body().all_nodes(), [](const Node* node) { return is_weight(*node); }))
-    fs::remove(fs::path(graph).replace_extension(".safetensors"), error);
 }
 
 std::vector<Datum> load_inputs(const std::string& path, const Graph& graph) {

@@ -1,6 +1,8 @@
 #include "support/files.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -10,6 +12,7 @@
 #include <filesystem>
 #include <memory>
 
+#include <linux/limits.h>
 #include "support/error.h"
 
 namespace fuseline {
@@ -19,6 +22,40 @@ struct Closer {
   void operator()(std::FILE* file) const { std::fclose(file); }
 };
 using File = std::unique_ptr<std::FILE, Closer>;
+
+/// Gives `file` the owner and the permissions of the file at `path`, whose status is `old`.
+bool copy_access(const std::string& path, const struct stat& old, int file) {
+  // Only root may give a file away. If even the group must change, the new one gets no rights.
+  const bool keeps_group = fchown(file, old.st_uid, old.st_gid) == 0 ||
+                           fchown(file, static_cast<uid_t>(-1), old.st_gid) == 0;
+  constexpr const char* kAccessList = "system.posix_acl_access";
+  std::string list(XATTR_SIZE_MAX, '\0');
+  const ssize_t length = getxattr(path.c_str(), kAccessList, list.data(), list.size());
+  if (length < 0) fremovexattr(file, kAccessList);
+  if (length >= 0 && fsetxattr(file, kAccessList, list.data(), length, 0) != 0) return false;
+  // Some file systems have no permissions, and say so.
+  return fchmod(file, old.st_mode & (keeps_group ? 0777 : 0707)) == 0 || errno == EPERM ||
+         errno == ENOTSUP;
+}
+
+/// Creates `temporary`, which nobody can open who cannot open the file at `path`. Null on failure.
+File create_replacement(const std::string& temporary, const std::string& path) {
+  struct stat old{};
+  const bool replaces = stat(path.c_str(), &old) == 0;
+  unlink(temporary.c_str());
+  const int number =
+      open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : 0666);
+  File file(number < 0 ? nullptr : fdopen(number, "wb"));
+  return file && replaces && !copy_access(path, old, number) ? nullptr : std::move(file);
+}
+
+bool write_pieces(std::FILE* file, const std::vector<std::string_view>& pieces) {
+  for (const std::string_view piece : pieces) {
+    throw_if_interrupted();
+    if (std::fwrite(piece.data(), 1, piece.size(), file) != piece.size()) return false;
+  }
+  return std::fflush(file) == 0;
+}
 
 }  // namespace
 
@@ -31,10 +68,10 @@ std::string read_file(const std::string& path, size_t most) {
   if (fstat(fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode)) {
     bytes.reserve(status.st_size);
   }
-  char piece[1 << 16];
-  while (const size_t count = std::fread(piece, 1, sizeof piece, file.get())) {
+  std::string piece(size_t{1} << 16, '\0');
+  while (const size_t count = std::fread(piece.data(), 1, piece.size(), file.get())) {
     require(count <= most - bytes.size(), "cannot read {}: it has more than {} bytes", path, most);
-    bytes.append(piece, count);
+    bytes.append(piece, 0, count);
   }
   if (std::ferror(file.get())) fail("cannot read {}: {}", path, std::strerror(errno));
   return bytes;
@@ -51,17 +88,16 @@ PendingFile::PendingFile(std::string path, const std::vector<std::string_view>& 
   static std::atomic<int> serial;
   if (!is_stream) temporary_ = fmt::format("{}.{}-{}.partial", path_, getpid(), serial++);
 
-  const File file(std::fopen((is_stream ? path_ : temporary_).c_str(), "wb"));
-  bool written = file != nullptr;
-  for (const std::string_view piece : pieces) {
-    written = written && std::fwrite(piece.data(), 1, piece.size(), file.get()) == piece.size();
+  try {
+    const File file =
+        is_stream ? File(std::fopen(path_.c_str(), "wb")) : create_replacement(temporary_, path_);
+    if (!file || !write_pieces(file.get(), pieces) ||
+        (!is_stream && fsync(fileno(file.get())) != 0))
+      fail<ExecutionError>("cannot write {}: {}", path_, std::strerror(errno));
+  } catch (...) {
+    std::remove(temporary_.c_str());
+    throw;
   }
-  if (written && std::fflush(file.get()) == 0 && (is_stream || fsync(fileno(file.get())) == 0))
-    return;
-
-  const int cause = errno;
-  std::remove(temporary_.c_str());
-  fail<ExecutionError>("cannot write {}: {}", path_, std::strerror(cause));
 }
 
 PendingFile::~PendingFile() { std::remove(temporary_.c_str()); }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace fuseline {
 
@@ -14,7 +15,7 @@ namespace fuseline {
 std::string read_file(const std::string& path, size_t most = SIZE_MAX);
 
 /// A file that is written beside its destination and takes its place only on `commit`, so that a
-/// failure leaves what was there before.
+/// failure leaves what was there before. It takes over that file's owner and permissions.
 class PendingFile {
  public:
   PendingFile(std::string path, const std::vector<std::string_view>& pieces);
@@ -25,6 +26,7 @@ class PendingFile {
   void commit();
 
  private:
+  TemporaryMark mark_;
   std::string path_;
   std::string temporary_;
 };

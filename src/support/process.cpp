@@ -43,7 +43,14 @@ Process::Process(Command command) : log_(folder_.path() + "/output") {
   std::vector<char*> words;
   for (std::string& word : command) words.push_back(word.data());
   words.push_back(nullptr);
-  const int error = posix_spawnp(&id_, words[0], &files, &attributes, words.data(), environ);
+  std::string own_folder = "TMPDIR=" + folder_.path();
+  std::vector<char*> variables{own_folder.data()};
+  for (char** variable = environ; *variable; ++variable) {
+    if (!std::string_view(*variable).starts_with("TMPDIR=")) variables.push_back(*variable);
+  }
+  variables.push_back(nullptr);
+  const int error =
+      posix_spawnp(&id_, words[0], &files, &attributes, words.data(), variables.data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   require<ExecutionError>(error == 0, "cannot run {}: {}", command[0], std::strerror(error));
@@ -68,6 +75,7 @@ Process::Ending Process::wait(const Limits& limits) const {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
     if (elapsed.count() > limits.seconds) return {-SIGKILL, true, read_file(log_)};
     if (limits.poll) limits.poll();
+    throw_if_interrupted();
     std::this_thread::sleep_for(pause);
   }
 }

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "support/interrupt.h"
+
 namespace fuseline {
 
 /// A new folder, which is removed with this object.
@@ -20,10 +22,12 @@ class TemporaryFolder {
   const std::string& path() const { return path_; }
 
  private:
+  TemporaryMark mark_;
   std::string path_;
 };
 
-/// A child in a process group of its own, which ends with this object.
+/// A child in a process group of its own, which ends with this object. Its `TMPDIR` is a folder
+/// that is then removed, since a child that is killed cannot clean up.
 class Process {
  public:
   /// A program and its arguments. No shell reads them.
