@@ -24,7 +24,8 @@ inline std::string kernel_name(size_t index) { return "kernel" + std::to_string(
 /// Emits integer expressions, given the values of their variables and symbols.
 class Indices {
  public:
-  /// `sizes` points to the values of `symbols`.
+  /// `sizes`, an argument of the function, points to the values of `symbols`, which must outlive
+  /// this.
   Indices(Builder& builder, const Shape& symbols, llvm::Value* sizes);
 
   void bind(const IntExpr& variable, llvm::Value* value) { values_[variable] = value; }
@@ -35,7 +36,11 @@ class Indices {
  private:
   llvm::Value* emit(const AtomPtr& atom);
 
+  llvm::Value* load_symbol(const IntExpr& symbol);
+
   Builder& builder_;
+  const Shape& symbols_;
+  llvm::Value* sizes_;
   std::map<IntExpr, llvm::Value*, IntExpr::Order> values_;
 };
 
@@ -46,7 +51,8 @@ llvm::Value* context_field(Builder& builder, llvm::Value* context, size_t offset
 llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Type* result,
                                const std::vector<llvm::Type*>& parameters);
 
-/// The kernel as `void (int64 begin, int64 end, context, sizes, parameters...)`.
+/// The kernel as `void (int64 begin, int64 end, context, sizes, parameters...)`. One that needs
+/// scratch memory takes that last.
 llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
                             std::string_view name);
 

@@ -12,18 +12,25 @@ std::pair<Vec, Vec> matched(Builder& builder, llvm::Value* a, llvm::Value* b) {
 
 }  // namespace
 
-Indices::Indices(Builder& builder, const Shape& symbols, llvm::Value* sizes) : builder_(builder) {
-  llvm::Type* type = builder.getInt64Ty();
-  for (size_t index = 0; index < symbols.size(); ++index) {
-    bind(symbols[index], builder.CreateLoad(type, builder.CreateConstGEP1_64(type, sizes, index)));
-  }
+Indices::Indices(Builder& builder, const Shape& symbols, llvm::Value* sizes)
+    : builder_(builder), symbols_(symbols), sizes_(sizes) {}
+
+/// A plan may have thousands of symbols, so each is loaded at its first use, where the function
+/// starts.
+llvm::Value* Indices::load_symbol(const IntExpr& symbol) {
+  const auto found = std::ranges::find(symbols_, symbol);
+  require<InternalError>(found != symbols_.end(), "the variable {} is not bound", symbol.str());
+  llvm::BasicBlock& entry = builder_.GetInsertBlock()->getParent()->getEntryBlock();
+  llvm::IRBuilder<> at_start(&entry, entry.begin());
+  llvm::Type* type = at_start.getInt64Ty();
+  return at_start.CreateLoad(type,
+                             at_start.CreateConstGEP1_64(type, sizes_, found - symbols_.begin()));
 }
 
 llvm::Value* Indices::emit(const AtomPtr& atom) {
   if (atom->kind <= Atom::Kind::kVariable) {
-    const auto found = values_.find(IntExpr(atom));
-    require<InternalError>(found != values_.end(), "the variable {} is not bound", atom->name);
-    return found->second;
+    llvm::Value*& value = values_[IntExpr(atom)];
+    return value = value ? value : load_symbol(IntExpr(atom));
   }
   llvm::Value* left = emit(atom->left);
   const auto [a, b] = matched(builder_, left, emit(atom->right));

@@ -9,9 +9,6 @@ namespace {
 
 using Kind = Expr::Kind;
 
-/// Each piece of a nest is a loop of its own in the generated code.
-constexpr int64_t kMaxPieces = 32;
-
 }  // namespace
 
 Layout leading_dims(const Layout& layout, int64_t count) {
@@ -165,15 +162,20 @@ bool Fuser::can_split(const Node& node, int64_t dim, const Demand& demand) const
 }
 
 Expr Fuser::expand_cat(const Node& node, int64_t dim, const Demand& demand) {
+  return choose_part(node.inputs(), dim, coordinates_of(layout_of(*node.output()), demand), demand);
+}
+
+/// The element at `coordinates` of `parts` side by side.
+Expr Fuser::choose_part(std::span<Value* const> parts, int64_t dim, const Shape& coordinates,
+                        const Demand& demand) {
   Draft& draft = drafts_[demand.nest];
-  const Shape coordinates = coordinates_of(layout_of(*node.output()), demand);
   const IntExpr shift = coordinates[dim].constant_term();
   const std::optional<Stretch> whole = stretch_of(demand, coordinates[dim]);
   const IntExpr extent = whole ? whole->variable.extent() : 1;
 
   Expr choice{.kind = Kind::kChoice, .index = whole ? whole->axis : 0};
   IntExpr end = -shift;
-  for (const Value* part : node.inputs()) {
+  for (const Value* part : parts) {
     // The part lies at `[start, end)` of the variable, whose values are `[0, extent)`.
     const Layout source = layout_of(*part);
     const IntExpr start = std::exchange(end, end + source.sizes[dim]);

@@ -6,6 +6,7 @@
 // choice, and `expansion.cpp` turns a primitive at an address into expressions and further demands.
 
 #include <map>
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -19,6 +20,9 @@ class Fuser {
   FusedGraph run();
 
  private:
+  /// Each piece of a nest is a loop of its own in the generated code.
+  static constexpr int64_t kMaxPieces = 32;
+
   struct Demand {
     int nest;
     int expr;  ///< A placeholder, until the value's turn comes.
@@ -102,6 +106,9 @@ class Fuser {
                                   const IntExpr& length);
   bool can_split(const Node& node, int64_t dim, const Demand& demand) const;
   Expr expand_cat(const Node& node, int64_t dim, const Demand& demand);
+  Expr choose_part(std::span<Value* const> parts, int64_t dim, const Shape& coordinates,
+                   const Demand& demand);
+  void place_wide_cat(const Node& node, int64_t dim);
   bool can_clamp(const Node& node, int64_t dim, const Demand& demand) const;
   Expr expand_padding(const Node& node, int64_t dim, const Demand& demand);
 

@@ -143,6 +143,10 @@ struct Nest {
   std::optional<Attention> attention;
   std::optional<Sorting> sorting;  ///< Such a nest does nothing else.
 
+  /// Runtime symbols that its addresses use, and the values that they get before it runs.
+  using Assignments = std::vector<std::pair<IntExpr, IntExpr>>;
+  Assignments assignments;
+
   std::vector<Expr> exprs;
   std::vector<Store> stores;
   std::vector<const Node*> nodes;  ///< The primitives that it computes.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fuseline
-from support import check, function_of, sample
+from support import check, function_of, plan_of, sample
 
 
 @pytest.mark.parametrize(
@@ -86,3 +86,26 @@ def test_a_cat_of_many_parts():
         lambda x: torch.cat([x[index : index + 2] * index for index in range(50)]).exp() + 1,
         sample(60, 3) / 50,
     )
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_wide_cat_is_stored_by_kernels_of_bounded_size(dim, is_open):
+    def graph_of(count):
+        sizes = (f"n{i}" if is_open else 1 + i % 4 for i in range(count))
+        types = [f"Float({size}, 5)" if dim == 0 else f"Float(5, {size})" for size in sizes]
+        return fuseline.parse(f"""graph({", ".join(f"%x{i} : {t}" for i, t in enumerate(types))}):
+          %dim : int = prim::Constant[value={dim}]()
+          %parts : Tensor[] = prim::ListConstruct({", ".join(f"%x{i}" for i in range(count))})
+          %y : Tensor = aten::cat(%parts, %dim)
+          return (%y)""")
+
+    def longest_kernel(count):
+        return max(map(len, plan_of(graph_of(count)).split("\nkernel")[1:]))
+
+    assert longest_kernel(200) < 1.5 * longest_kernel(70)
+    program = fuseline.compile(graph_of(70))
+    for shift in range(1 + is_open):
+        parts = [sample(1 + (i + shift) % 4, 5).transpose(0, dim).contiguous() for i in range(70)]
+        assert program(*parts).equal(torch.cat(parts, dim))
+    assert program.stats.compilations == 1
