@@ -327,10 +327,12 @@ void Emitter::prefetch_block(const Scope& scope, const Span& rows, const Span& c
   });
 }
 
-int Emitter::constant(const Tensor& tensor) {
+int Emitter::add_constant(const Tensor& tensor) {
   buffers.push_back({.kind = Buffer::Kind::kConstant, .dtype = tensor.dtype(), .constant = tensor});
-  return memory_of(static_cast<int>(buffers.size()) - 1);
+  return static_cast<int>(buffers.size()) - 1;
 }
+
+int Emitter::constant(const Tensor& tensor) { return memory_of(add_constant(tensor)); }
 
 int Emitter::zeros(DType dtype, int64_t count) {
   return constant(Tensor::from(dtype, {count}, std::vector<Scalar>(count)));

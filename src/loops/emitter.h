@@ -95,6 +95,9 @@ class Emitter {
   /// Fetches what `finish_block` will read and write for these rows, unless all of it is small.
   void prefetch_block(const Scope& scope, const Span& rows, const Span& columns);
 
+  /// The buffer of a new constant of the plan, for use in several kernels.
+  int add_constant(const Tensor& tensor);
+
   /// Memory for a new constant of the plan, and for one of `count` zeros.
   int constant(const Tensor& tensor);
   int zeros(DType dtype, int64_t count);

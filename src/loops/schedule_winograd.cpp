@@ -1,14 +1,15 @@
 // Convolutions of 3 by 3 taps by Winograd's method, on square patches of the result:
 //
-//   for each patch, in parallel: transform its inputs
+//   for each patch, in parallel: transform its inputs, and note whether they are unsafe
 //   for each panel of filters and block of patches, in parallel:
 //     for each point: multiply the patches' channels by the transformed weights, in tiles
+//     for each unsafe patch: convolve it directly (see `winograd_patches.h`)
 //     for each patch: transform the products, compute what follows, and store
 //
 // If there are many blocks, each transforms its own inputs, which then stay in the cache.
 
 #include "loops/panel_product.h"
-#include "loops/winograd.h"
+#include "loops/winograd_patches.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
 
@@ -26,8 +27,7 @@ constexpr int64_t kMaxBlockBytes = 512 << 10;
 constexpr int64_t kLeastBlockPatches = 16;
 constexpr int64_t kLeastBlocksPerThread = 4;
 
-/// The channels that are transformed together.
-constexpr int64_t kChunk = 64;
+constexpr int64_t kChunk = WinogradPatches::kChunk;
 
 /// Roughly the cycles of a core, if `patches` each take `points` products for a pair of a channel
 /// and a filter. Weights come from memory, so a method with more points needs more patches to pay.
@@ -43,11 +43,6 @@ double cycles_for(int64_t patches, int64_t points, int64_t channels, int64_t fil
       transforms ? static_cast<double>(patches * points * (channels + filters)) : 0;
   return std::max(arithmetic, memory) + std::min(arithmetic, memory) / 4 +
          moved / kTransformedPerCycle;
-}
-
-Shape count_patches(const Convolution& convolution, int outputs) {
-  return {convolution.image.extent(), ceil_div(convolution.slides[0].outputs, outputs),
-          ceil_div(convolution.slides[1].outputs, outputs)};
 }
 
 /// The outputs to a side of the fastest method, or 0 if that is the plain one.
@@ -67,7 +62,7 @@ int choose_method(const Nest& nest) {
   double least = cycles_for(estimate(nest.axes[1].extent()), 9, channels, filters, false);
   for (const int outputs : {2, 4}) {
     const double cycles =
-        cycles_for(estimate(product(count_patches(convolution, outputs))),
+        cycles_for(estimate(product(WinogradPatches::count(convolution, outputs))),
                    Winograd::with_outputs(outputs).points(), channels, filters, true);
     if (cycles < least) best = outputs;
     least = std::min(least, cycles);
@@ -83,13 +78,14 @@ class WinogradSchedule {
         product_(emitter.nest.contraction.value()),
         convolution_(emitter.nest.convolution.value()),
         method_(Winograd::with_outputs(outputs)),
-        patches_(Layout::row_major(count_patches(convolution_, outputs))),
-        patch_(IntExpr::variable("patch", patches_.numel())),
         filter_(emitter.nest.axes.back()),
         channels_(pin(convolution_.channel.extent())),
         tile_(Tile::choose(emitter.target, kDType, filter_.extent())),
-        weights_(pack_panels(product_.weights.value(), {1, tile_.width(), outputs},
-                             emitter.target.threads)) {}
+        panels_(pack_panels(product_.weights.value(), {1, tile_.width(), outputs},
+                            emitter.target.threads)),
+        weights_(panels_.tensor),
+        patches_(emitter, method_, panels_.channel_energies),
+        patch_(IntExpr::variable("patch", patches_.layout().numel())) {}
 
   void emit() {
     const int threads = emitter_.target.threads;
@@ -108,6 +104,9 @@ class WinogradSchedule {
   }
 
  private:
+  using Inspection =
+      std::function<void(const std::vector<Register>&, const IntExpr&, const Lanes&)>;
+
   /// Points lie a little more than their size apart, so that they fall in other sets of the cache.
   static IntExpr spaced(const IntExpr& elements) {
     constexpr int64_t kLine = kCacheLine / size_of(kDType);
@@ -117,16 +116,18 @@ class WinogradSchedule {
   void emit_in_one(int64_t block) {
     const IntExpr stride = spaced(block * channels_);
     const int memory = builder_.scratch(kDType, pin(stride) * method_.points());
+    const Strip flags{builder_.scratch(DType::kInt64, block)};
     emitter_.parallel({{patch_, block}}, [&](Scope& scope, const std::vector<Span>& spans) {
       const Span& patches = spans[0];
       builder_.loop(patches.length, [&](const IntExpr& index) {
-        transform_patch(patches.start + index, {memory, index * channels_, stride});
+        transform_patch(patches.start + index, {memory, index * channels_, stride},
+                        {flags.memory, index});
       });
       const IntExpr& all = filter_.extent();
       builder_.loop(ceil_div(all, tile_.width()), [&](const IntExpr& panel) {
         const IntExpr start = panel * tile_.width();
         const IntExpr length = block_length(all, tile_.width(), start);
-        convolve(scope, patches, block, {filter_, 0, start, length}, {memory, 0, stride});
+        convolve(scope, patches, block, {filter_, 0, start, length}, {memory, 0, stride}, flags);
       });
     });
   }
@@ -135,9 +136,14 @@ class WinogradSchedule {
     const IntExpr stride = spaced(patch_.extent() * channels_);
     const auto buffer = static_cast<int>(emitter_.buffers.size());
     emitter_.buffers.push_back({Buffer::Kind::kTemporary, kDType, stride * method_.points()});
+    emitter_.buffers.push_back({Buffer::Kind::kTemporary, DType::kInt64, patch_.extent()});
+    const auto flags_from = [&](const Span& patches) {
+      return Strip{emitter_.memory_of(buffer + 1), patches.start};
+    };
     emitter_.parallel({{patch_}}, [&](Scope&, const std::vector<Span>& spans) {
       transform_patch(spans[0].start,
-                      {emitter_.memory_of(buffer), spans[0].start * channels_, stride});
+                      {emitter_.memory_of(buffer), spans[0].start * channels_, stride},
+                      flags_from(spans[0]));
     });
     emitter_.set_total_cycles(estimate(patch_.extent()) * method_.points() * channels_ / 2);
     emitter_.start_next_kernel();
@@ -145,27 +151,23 @@ class WinogradSchedule {
     emitter_.parallel({{filter_, tile_.width()}, {patch_, block}},
                       [&](Scope& scope, const std::vector<Span>& spans) {
                         convolve(scope, spans[1], block, spans[0],
-                                 {emitter_.memory_of(buffer), spans[1].start * channels_, stride});
+                                 {emitter_.memory_of(buffer), spans[1].start * channels_, stride},
+                                 flags_from(spans[1]));
                       });
   }
 
-  Shape coordinates_of(const IntExpr& patch) {
-    Shape coordinates = patches_.coordinates(patch);
-    for (size_t dim = 0; dim < coordinates.size(); ++dim)
-      coordinates[dim] = builder_.let(coordinates[dim], patches_.sizes[dim]);
-    return coordinates;
-  }
-
-  /// Applies `transform` to the vectors at each offset in `span` of the `from` strips.
+  /// Applies `transform` to the vectors at each offset in `span` of the `from` strips. `inspect` is
+  /// shown them too, with their offset.
   template <class Transform>
   void transform_lines(const std::vector<Strip>& from, const Strip& to, const IntExpr& length,
-                       Transform transform, int64_t ahead = 0) {
+                       Transform transform, int64_t ahead = 0, const Inspection& inspect = {}) {
     const int lanes = lanes_for(length, emitter_.target.lanes(kDType));
     const IntExpr axis = IntExpr::variable("channel", length);
     emitter_.vectorized({}, {axis, 0, 0, length}, lanes, lanes, [&](Scope& step) {
       const IntExpr offset = step.resolve(axis);
       const auto values =
           mapped(from, [&](const Strip& line) { return builder_.load(line, offset, step.lanes); });
+      if (inspect) inspect(values, offset, step.lanes);
       IntExpr address = to.start + offset;
       for (const Register& result : (method_.*transform)(builder_, values)) {
         builder_.store(to.memory, address, result, step.lanes);
@@ -184,47 +186,42 @@ class WinogradSchedule {
     return lines;
   }
 
-  /// `to` has a row of channels for each point.
-  void transform_patch(const IntExpr& patch, const Strip& to) {
+  /// `to` has a row of channels for each point, and `flag` is told whether the patch is unsafe.
+  void transform_patch(const IntExpr& patch, const Strip& to, const Strip& flag) {
     const bool is_shared = builder_.kernel.memories[to.memory].elements == 0;
     const int side = method_.side();
     const int64_t chunk = std::min(channels_, kChunk);
     const int half = builder_.scratch(kDType, method_.points() * kChunk);
-    const int zeros = emitter_.zeros(kDType, kChunk);
-    const Shape at = coordinates_of(patch);
+    const Shape at = patches_.coordinates_of(patch);
+    const WinogradPatches::Energies energies = patches_.start_measuring();
 
     builder_.loop(ceil_div(channels_, chunk), [&](const IntExpr& index) {
       const IntExpr first = index * chunk;
       const IntExpr count = block_length(channels_, chunk, first);
       builder_.loop(side, [&](const IntExpr& row) {
         std::vector<Strip> inputs;
-        for (int column = 0; column < side; ++column) {
-          const Slide& down = convolution_.slides[0];
-          const Slide& across = convolution_.slides[1];
-          const IntExpr y = down.place(at[1] * method_.outputs(), row);
-          const IntExpr x = across.place(at[2] * method_.outputs(), column);
-          const IntExpr address = substitute(product_.left.address, {{convolution_.image, at[0]},
-                                                                     {convolution_.channel, first},
-                                                                     {down.position, y},
-                                                                     {across.position, x}});
-          inputs.push_back(
-              builder_.anchor({emitter_.memory_of(product_.left.buffer), address},
-                              {{x, across.position.extent()}, {y, down.position.extent()}}, zeros));
-        }
+        inputs.reserve(side);
+        for (int column = 0; column < side; ++column)
+          inputs.push_back(patches_.input(at, row, column, first));
         transform_lines(inputs, {half, row * side * kChunk, kChunk}, count,
-                        &Winograd::transform_inputs);
+                        &Winograd::transform_inputs, 0,
+                        [&](const auto& values, const IntExpr& offset, const Lanes& lanes) {
+                          patches_.measure(energies, values, first + offset, lanes);
+                        });
       });
+      patches_.measure_centres(energies, at, first, count);
       builder_.loop(side, [&](const IntExpr& column) {
         transform_lines(lines_of(half, column * kChunk, side * kChunk),
                         {to.memory, to.start + column * to.stride + first, to.stride * side}, count,
                         &Winograd::transform_inputs, is_shared ? channels_ : 0);
       });
     });
+    builder_.store(flag.memory, flag.start, patches_.is_unsafe(energies), {});
   }
 
   /// `inputs` has the block's patches for each point.
   void convolve(const Scope& scope, const Span& patches, int64_t block, const Span& filters,
-                const Strip& inputs) {
+                const Strip& inputs, const Strip& flags) {
     const int width = tile_.width();
     const IntExpr stride = spaced(block * width);
     const int products = builder_.scratch(kDType, pin(stride) * method_.points());
@@ -245,12 +242,15 @@ class WinogradSchedule {
                 .sums = {products, point * stride, width},
                 .prefetches = is_worth_prefetching(weights_)});
     });
+    patches_.redo_unsafe(tile_, patches, flags, filters, {products, 0, stride});
     builder_.loop(patches.length, [&](const IntExpr& index) {
-      finish_patch(scope, patches.start + index, filters, {products, index * width, stride});
+      finish_patch(scope, patches.start + index, filters, {products, index * width, stride},
+                   {flags.memory, flags.start + index});
     });
   }
 
-  void finish_patch(Scope scope, const IntExpr& patch, const Span& filters, const Strip& products) {
+  void finish_patch(Scope scope, const IntExpr& patch, const Span& filters, const Strip& products,
+                    const Strip& flag) {
     const int side = method_.side();
     const int outputs = method_.outputs();
     const int64_t width = tile_.width();
@@ -262,7 +262,7 @@ class WinogradSchedule {
                       {half, column * width, side * width}, width, &Winograd::transform_products);
     });
 
-    const Shape at = coordinates_of(patch);
+    const Shape at = patches_.coordinates_of(patch);
     const auto inside = [&](int dim) {
       const IntExpr& all = convolution_.slides[dim].outputs;
       return block_length(all, outputs, at[dim + 1] * outputs);
@@ -271,6 +271,13 @@ class WinogradSchedule {
     builder_.loop(inside(0), [&](const IntExpr& row) {
       transform_lines(lines_of(half, row * side * width, width), line, width,
                       &Winograd::transform_products);
+      patches_.when_unsafe(flag, 0, [&] {
+        const Lanes lanes = Lanes::of(tile_.lanes, tile_.lanes);
+        fill(builder_, tile_, line, outputs, [&](const IntExpr& column, int filter) {
+          const IntExpr point = row * outputs + column;
+          return builder_.load(products, point * products.stride + filter + lanes.variable, lanes);
+        });
+      });
       const IntExpr first =
           convolution_.rows().address({at[0], at[1] * outputs + row, at[2] * outputs});
       emitter_.finish_block(scope, line, {emitter_.nest.axes[1], 0, first, inside(1)}, filters,
@@ -283,12 +290,13 @@ class WinogradSchedule {
   const Contraction& product_;
   const Convolution& convolution_;
   const Winograd& method_;
-  Layout patches_;
-  IntExpr patch_;
   const IntExpr& filter_;
   int64_t channels_;
   Tile tile_;
-  Tensor weights_;
+  Panels panels_;
+  const Tensor& weights_;
+  WinogradPatches patches_;
+  IntExpr patch_;
 };
 
 }  // namespace

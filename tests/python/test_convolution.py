@@ -1,5 +1,6 @@
 """Convolutions and the layouts around them, against eager and the interpreter."""
 
+import copy
 import re
 
 import pytest
@@ -9,7 +10,18 @@ from torch import nn
 
 import fuseline
 from fuzz.memory import fenced
-from support import INF, NAN, assert_same, cases, check, function_of, kernels_of, plan_of, sample
+from support import (
+    INF,
+    NAN,
+    assert_same,
+    assert_same_values,
+    cases,
+    check,
+    function_of,
+    kernels_of,
+    plan_of,
+    sample,
+)
 
 
 def weight(*sizes, dtype=torch.float32):
@@ -237,3 +249,34 @@ def test_a_pretrained_resnet_gives_the_classes_of_eager():
         got, want = fuseline.compile(model, strict=True)(images).logits, model(images).logits
     assert got.argmax(1).tolist() == want.argmax(1).tolist()
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize(
+    ("sizes", "filters", "padding"),
+    [((2, 24, 45, 50), 40, 1), ((1, 136, 13, 14), 72, 1), ((1, 96, 7, 7), 96, 0)],
+)
+def test_missing_data_reaches_only_its_own_outputs(sizes, filters, padding):
+    """Rasters mark it by a NaN or by a huge number. One channel has larger units than the rest."""
+    layer = torch.nn.Conv2d(sizes[1], filters, 3, padding=padding)
+    model = torch.nn.Sequential(layer, torch.nn.BatchNorm2d(filters)).eval().requires_grad_(False)
+    model[1].weight.uniform_(0.5, 1)
+    layer.weight[:, 0] /= 1e5
+    clean = sample(*sizes)
+    clean[:, 0] *= 1e5
+    assert "winograd" in kernels_of(model, clean)
+    program = fuseline.compile(model)
+    for value in float("nan"), float("inf"), -3.4e38, 1e9, -9999:
+        x = clean.clone()
+        x[0, 5, 0, 0] = x[-1, -1, -1, -2] = x[0, 1, sizes[2] // 2, 3] = value
+        got, want = program(x), copy.deepcopy(model).double()(x.double()).float()
+        is_reached = F.max_pool2d((x != clean).any(1, keepdim=True).float(), 3, 1, padding) > 0
+        assert_same_values(got.masked_fill(is_reached, 0), want.masked_fill(is_reached, 0))
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def test_an_infinite_weight_reaches_only_its_own_filter():
+    layer, x = torch.nn.Conv2d(32, 32, 3).requires_grad_(False), sample(1, 32, 30, 30)
+    layer.weight[3, 4, 1, 2] = float("inf")
+    assert "winograd" in kernels_of(layer, x)
+    assert_same_values(fuseline.compile(layer)(x), layer(x))
