@@ -123,9 +123,13 @@ void Fuser::decide(const Node& node) {
     if (is_write(node)) place_write(node, Primitive::of(node));
     return;
   }
-  if (layout_of(*node.output()).is_empty() || (own.buffer < 0 && own.demands.empty())) return;
-
+  if (layout_of(*node.output()).is_empty()) return;
   const Primitive primitive = Primitive::of(node);
+  if (own.buffer < 0 && own.demands.empty()) {
+    if (primitive.is_check) store(node, primitive);
+    return;
+  }
+
   if (primitive.kind == Kind::kSort) return place_sort(node, primitive);
   if (own.buffer >= 0 || !is_worth_inlining(node, primitive)) return store(node, primitive);
   for (const Demand& demand : own.demands) expand(node, primitive, demand);
@@ -197,9 +201,8 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
   if (!demands_agree(node, primitive)) return false;
 
   // Eager reports a bad index or divisor even in an element that nothing uses.
-  const bool may_fail =
-      primitive.kind == Kind::kGather || can_fail(primitive.op, dtype_of(*node.output()));
-  if (may_fail && !is_covered) return false;
+  if (primitive.may_fail(node.inputs().size(), dtype_of(*node.output())) && !is_covered)
+    return false;
   return runs <= elements || own.cost <= kCheapCost;
 }
 
@@ -233,6 +236,8 @@ std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive&
 }
 
 void Fuser::store(const Node& node, const Primitive& primitive) {
+  if (primitive.kind == Kind::kCat && std::ssize(node.inputs()) > kMaxPieces)
+    return place_wide_cat(node, primitive.dims[0]);
   const int buffer = buffer_of(node.output());
   std::optional<Demand> writer = find_host(node, primitive);
   if (!writer)

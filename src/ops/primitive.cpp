@@ -87,6 +87,13 @@ std::string Primitive::node_kind() const {
 }
 
 std::vector<Attribute> Primitive::attributes() const {
+  if (is_check) {
+    Primitive plain = *this;
+    plain.is_check = false;
+    std::vector<Attribute> all = plain.attributes();
+    all.push_back({std::string(kCheckAttribute), Datum(1)});
+    return all;
+  }
   switch (kind) {
     case Kind::kLiteral:
       return {{"value", is_floating(literal.dtype()) ? Datum(literal.real()) : literal.integer()}};
@@ -115,9 +122,12 @@ std::vector<Attribute> Primitive::attributes() const {
 Primitive Primitive::of(const Node& node) {
   const std::string_view name = std::string_view(node.kind).substr(kPrefix.size());
   const auto* named = std::find(std::begin(kKindNames), std::end(kKindNames), name);
-  if (named == std::end(kKindNames)) return {Kind::kMap, scalar_op_named(name)};
+  const bool is_check = node.find_attribute(kCheckAttribute) != nullptr;
+  if (named == std::end(kKindNames))
+    return {.kind = Kind::kMap, .op = scalar_op_named(name), .is_check = is_check};
 
-  Primitive primitive{static_cast<Kind>(named - std::begin(kKindNames))};
+  Primitive primitive{.kind = static_cast<Kind>(named - std::begin(kKindNames)),
+                      .is_check = is_check};
   if (primitive.kind == Kind::kLiteral) {
     const Datum& value = node.attribute("value");
     const Scalar literal = value.is<double>() ? Scalar(value.as<double>()) : value.as<int64_t>();

@@ -139,6 +139,14 @@ struct Primitive {
   SortMethod method = SortMethod::kStable;
   std::string complaint;  ///< What a gather says of a bad index, if not that it is one.
 
+  /// It runs for the error that it may raise, although nothing uses its result.
+  bool is_check = false;
+
+  /// Whether it can fail on its data, given the number of its operands and its result's dtype.
+  bool may_fail(size_t operands, DType dtype) const {
+    return kind == Kind::kGather || (kind == Kind::kWrite && operands > 2) || can_fail(op, dtype);
+  }
+
   /// As a graph's node has it: `fl::exp`, `fl::reduce[op="add", dims=[1]]`.
   std::string node_kind() const;
   std::vector<Attribute> attributes() const;
@@ -162,6 +170,9 @@ inline bool is_kind(const Node& node, Primitive::Kind kind) {
   return node.kind == Primitive{kind}.node_kind();
 }
 inline bool is_write(const Node& node) { return is_kind(node, Primitive::Kind::kWrite); }
+
+/// The attribute of a node whose primitive `is_check`.
+inline constexpr std::string_view kCheckAttribute = "check";
 
 /// Whether `node` multiplies a float32 or float64 tensor by a factor for each index of its first
 /// dimension.

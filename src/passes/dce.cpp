@@ -1,4 +1,5 @@
 #include "passes/alias_analysis.h"
+#include "passes/data_checks.h"
 #include "passes/passes.h"
 #include "support/ranges.h"
 
@@ -50,6 +51,7 @@ class Sweeper {
     if (!all_of(node.outputs(), is_unused)) return false;
     if (has_effects(node) && !is_settled_assertion(node) && (repeats || !only_writes_unread(node)))
       return false;
+    if (checks_data(node)) return false;
     node.erase();
     changed = true;
     return true;

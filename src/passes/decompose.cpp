@@ -4,8 +4,10 @@
 #include "ops/operator.h"
 #include "ops/real.h"
 #include "ops/state.h"
+#include "passes/data_checks.h"
 #include "passes/identity.h"
 #include "passes/origin.h"
+#include "support/interrupt.h"
 #include "support/ranges.h"
 #include "tensor/guards.h"
 
@@ -39,7 +41,7 @@ Sym Decomposer::seed() {
 Sym Decomposer::constant(const Tensor& tensor) {
   // Tied weights are one memory, which matters if it is written.
   const Layout layout = Layout::of(tensor);
-  for (auto [known, end] = constants_.equal_range(tensor.data()); known != end; ++known) {
+  for (auto [known, end] = constants_.equal_range(tensor.address()); known != end; ++known) {
     if (known->second.layout() == layout && known->second.dtype() == tensor.dtype())
       return known->second;
   }
@@ -52,7 +54,7 @@ Sym Decomposer::constant(const Tensor& tensor) {
                     .layout = layout,
                     .value = value,
                     .tensor = tensor});
-  return constants_.emplace(tensor.data(), result)->second;
+  return constants_.emplace(tensor.address(), result)->second;
 }
 
 Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& inputs,
@@ -61,9 +63,9 @@ Node* Decomposer::append(const Primitive& primitive, const std::vector<Value*>& 
   node->attributes = primitive.attributes();
 
   // What can fail at run time also keeps the arguments, which the message will need.
-  const bool has_indices =
-      primitive.kind == Kind::kGather || (primitive.kind == Kind::kWrite && inputs.size() > 2);
-  const bool may_fail = has_indices || can_fail(primitive.op, dtype_of(*node->output()));
+  const bool may_fail = primitive.may_fail(inputs.size(), dtype_of(*node->output()));
+  if (may_fail && checks_arguments(primitive, current_inputs_))
+    checks_[current_place_].push_back(node);
   if (current_) {
     const std::string arguments = may_fail ? Arg::tuple(current_inputs_).str() : "";
     node->source = current_->source;
@@ -249,6 +251,7 @@ bool Decomposer::run(const Block& block) {
         current_place_ += static_cast<int>(inner->all_nodes().size());
       continue;
     }
+    throw_if_interrupted();
     if (!block.owner()) outermost_ = node;
     current_ = node;
     ++current_place_;
@@ -284,6 +287,7 @@ std::vector<Arg> Decomposer::run(const Graph& graph, const std::vector<Arg>& arg
   for (Written& memory : in_order_) {
     if (is_outside(memory)) flush(memory);
   }
+  keep_unused_checks(primitives, mapped(checks_, [](const auto& entry) { return entry.second; }));
   values_ = current_inputs_ = {};
   aliases_.reset();
   return results;

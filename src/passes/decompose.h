@@ -142,6 +142,7 @@ class Decomposer : public Tracer {
   const Node* current_ = nullptr;
   int current_place_ = -1;
   std::vector<Arg> current_inputs_;
+  std::map<int, std::vector<Node*>> checks_;  ///< Those of each operator's data, by its place.
   int floats_ = 0;
   uint64_t pinned_ = 0;
 

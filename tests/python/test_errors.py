@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import fuseline
 from fuseline import ExecutionError, InvalidProgram, Unsupported
-from support import sample
+from support import assert_same_values, cases, function_of, sample
 
 
 def one_node(call, constants=""):
@@ -233,3 +233,21 @@ def test_a_float_input_must_fit_the_integers_that_it_fills():
     assert program(torch.arange(2), 3.0).tolist() == [3, 3]
     with pytest.raises(fuseline.InvalidProgram, match="without overflow"):
         program(torch.arange(2), float("inf"))
+
+
+@cases("""
+    (x[i], x + 1)[1]
+    (x.gather(0, i).sin(), x + 1)[1]
+    (F.embedding(i, x[:, None]), x + 1)[1]
+    (x.scatter(0, i, 1.0), x + 1)[1]
+    (x.clone().index_add_(0, i, x[:2]), x + 1)[1]
+    (i // (i - 9), x + 1)[1]
+    torch.zeros_like(x.index_select(0, i))
+    x[i][:1] + 1
+""")
+def test_a_bad_index_or_divisor_is_an_error_even_if_the_result_is_unused(line):
+    function, x, good = function_of(line, "xi"), sample(4), torch.tensor([1, 2])
+    program = fuseline.compile(function)
+    assert_same_values(program(x, good), function(x, good))
+    with pytest.raises(fuseline.ExecutionError, match="out of range|division by zero"):
+        program(x, torch.tensor([1, 9]))
