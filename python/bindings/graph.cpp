@@ -9,7 +9,6 @@
 #include "formats/graph_file.h"
 #include "ir/parser.h"
 #include "ops/operator.h"
-#include "runtime/runtime.h"
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -65,23 +64,6 @@ Datum owned(nb::handle object) {
   require(!value.items() || !Type::of(value).holds_tensor() || value.items()->empty(),
           "a constant list cannot hold tensors; use prim::ListConstruct");
   return Exchange::is_tensor(object) ? value.as<Tensor>().clone() : value;
-}
-
-/// Most of a large copy's time goes to page faults, which threads can take side by side.
-Tensor snapshot(const Tensor& source, int threads) {
-  static constexpr int64_t kPiece = 2 << 20;
-  Tensor copy = Tensor::empty(source.dtype(), source.sizes(), source.strides());
-  int64_t bytes = source.span() * size_of(source.dtype());
-  void* const arguments[] = {copy.data(), source.data(), &bytes};
-  runtime::parallel_for(
-      [](void* const* given, int64_t begin, int64_t end) {
-        const int64_t start = begin * kPiece;
-        const int64_t length = std::min(end * kPiece, *static_cast<int64_t*>(given[2])) - start;
-        std::copy_n(static_cast<char*>(given[1]) + start, length,
-                    static_cast<char*>(given[0]) + start);
-      },
-      arguments, (bytes + kPiece - 1) / kPiece, 1, threads);
-  return copy;
 }
 
 NodeHandle place(const GraphHandle& self, Node* node, const std::optional<NodeHandle>& before) {
@@ -217,17 +199,6 @@ void bind_parts(nb::module_& module) {
 
 void bind_graph(nb::module_& module) {
   bind_parts(module);
-  nb::class_<Weight>(module, "Weight")
-      .def(
-          "__init__",
-          [](Weight* self, nb::handle tensor, std::optional<int> threads) {
-            static const int processors = runtime::default_thread_count();
-            Exchange exchange;
-            new (self) Weight{
-                snapshot(exchange.import(tensor).as<Tensor>(), threads.value_or(processors))};
-          },
-          "tensor"_a, "threads"_a.none() = 1);
-
   nb::class_<GraphHandle>(module, "Graph", "A program as a graph of operators.")
       .def("__init__", [](GraphHandle* self) { new (self) GraphHandle{GraphHandle::of({})}; })
       .def("__str__",

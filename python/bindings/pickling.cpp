@@ -13,6 +13,7 @@
 #include "exchange.h"
 #include "ir/parser.h"
 #include "support/error.h"
+#include "tensor/evictable_memory.h"
 
 namespace fuseline::python {
 namespace {
@@ -25,14 +26,14 @@ using GraphState = std::pair<nb::bytes, nb::list>;
 
 /// Equal for two windows on the same elements.
 auto identity_of(const Tensor& tensor) {
-  return std::tuple(reinterpret_cast<intptr_t>(tensor.data()), info(tensor.dtype()).aten_code,
+  return std::tuple(reinterpret_cast<intptr_t>(tensor.address()), info(tensor.dtype()).aten_code,
                     tensor.sizes(), tensor.strides());
 }
 
 WeightState state_of(const Weight& weight) {
   const Tensor& tensor = weight.tensor;
   return {info(tensor.dtype()).aten_code, tensor.sizes(), tensor.strides(),
-          nb::bytes(tensor.data(), tensor.span() * size_of(tensor.dtype()))};
+          nb::bytes(TensorLease(tensor).data(), tensor.span() * size_of(tensor.dtype()))};
 }
 
 void restore_weight(Weight* self, const WeightState& state) {
@@ -42,8 +43,8 @@ void restore_weight(Weight* self, const WeightState& state) {
   const Tensor stored(*dtype, sizes, strides, nullptr);
   require(std::cmp_equal(bytes.size(), stored.span() * size_of(*dtype)),
           "a pickled weight is damaged");
-  new (self) Weight{Tensor::empty(*dtype, sizes, strides)};
-  std::copy_n(bytes.c_str(), bytes.size(), static_cast<char*>(self->tensor.data()));
+  new (self) Weight{Tensor::empty_weight(*dtype, sizes, strides)};
+  std::copy_n(bytes.c_str(), bytes.size(), static_cast<char*>(self->tensor.address()));
 }
 
 /// A constant without a name gets an empty one, which keeps its elements out of the text. Tied

@@ -1,7 +1,10 @@
 """Captures Python code with `torch.export`, as a function of tensors and symbolic ints."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +17,11 @@ from fuseline._assignments import Assignments, memory_of
 from fuseline._assumptions import Assumptions
 from fuseline._call import IMMUTABLE, Call, Template, as_tensor, parameter_names, posing_as_int
 from fuseline._collector import without_collection
-from fuseline._core import Graph, InvalidProgram, Unsupported, Weight
+from fuseline._core import Graph, InvalidProgram, Lease, Unsupported, Weight, lend
 from fuseline._dynamic_shapes import Declaration, Sizes, export_specification, relate
 from fuseline._flatten import flatten, written_inputs
 from fuseline._importer import Importer, is_plain, makes_tensors, type_text
+from fuseline._module_copy import copy_module
 from fuseline._numbers import symbolic_square_root
 from fuseline._recurrences import recurrences_by_their_sizes
 
@@ -35,6 +39,17 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         return self.body(*inputs)
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    return (
+        tensor.untyped_storage().data_ptr() if is_plain(tensor) and tensor.numel() else id(tensor)
+    )
+
+
+def _cloned(tensor: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(tensor.clone(), False) if is_parameter else tensor.clone()
 
 
 def _contents(value: object) -> object:
@@ -136,24 +151,39 @@ class Source:
         self.copies: dict[object, tuple[torch.Tensor, _Copy]] = {}
         self._weights: dict[str, _Copy] = {}
         self._is_state: dict[int, bool] = {}
+        # By the keys of the user's tensors: a weak reference to each, and what stands for it.
+        self._originals: dict[object, tuple[Callable[[], Any], torch.Tensor]] = {}
+        self._memories: dict[int, int] = {}  # Where each copy came from, by its id.
         if self.module is not None:
-            self._copy_weights(self.module)
+            self._copy_module(self.module)
 
     @property
     def _forward(self) -> Callable[..., Any]:
         function = self.function
         return function.forward if isinstance(function, torch.nn.Module) else function
 
+    def _bound_to(self, root: torch.nn.Module | None) -> Callable[..., Any]:
+        """The module or its method, for a copy of the module."""
+        function: Any = self.function
+        if root is None or root is self.module:
+            return self.function
+        return root if function is self.module else types.MethodType(function.__func__, root)
+
     def __getstate__(self) -> dict[str, Any]:
         """Addresses and ids mean nothing in another process."""
         copies = [(*pair, self._is_state.get(id(pair[1]))) for pair in self.copies.values()]
-        return {**vars(self), "copies": copies, "_is_state": None}
+        memories = [self._memories.get(id(copy)) for _, copy in self.copies.values()]
+        state = {"copies": copies, "_is_state": None, "_originals": {}, "_memories": memories}
+        return {**vars(self), **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         copies = state["copies"]
         self.copies = {key_of(tensor): (tensor, copy) for tensor, copy, _ in copies}
         self._is_state = {id(copy): known for _, copy, known in copies if known is not None}
+        memories = zip(copies, state.get("_memories", []), strict=False)
+        self._memories = {id(copy): number for (_, copy, _), number in memories if number}
+        self._originals = {}
 
     def unnamed_state(self) -> set[object]:
         """The keys of the tensors that calls write, and that are no attribute of the module."""
@@ -174,7 +204,15 @@ class Source:
             self._dynamic_shapes = None
         return self._declaration
 
+    def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor in the copy of the module, if code has reached the one in the user's."""
+        reference, stand_in = self._originals.get(key_of(tensor), (lambda: None, None))
+        original = reference()
+        return stand_in if original is not None and key_of(original) == key_of(tensor) else None
+
     def _copy(self, tensor: torch.Tensor) -> _Copy:
+        if (stand_in := self.stand_in_for(tensor)) is not None:
+            tensor = stand_in
         plain, key = is_plain(tensor), key_of(tensor)
         if key not in self.copies:
             self.copies[key] = (
@@ -183,7 +221,25 @@ class Source:
             )
         return self.copies[key][1]
 
-    def _copy_weights(self, root: torch.nn.Module) -> None:
+    def _make_stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor like the user's, on the memory of the program's copy."""
+        if not is_plain(tensor) or tensor.is_neg() or tensor.numel() == 0:
+            return tensor
+        if (known := self.stand_in_for(tensor)) is None:
+            weight = Weight(tensor, self._threads)
+            known = lend(weight)
+            self.copies[key_of(known)] = known, weight
+            self._originals[key_of(tensor)] = weakref.ref(tensor), known
+            self._memories[id(weight)] = _address_of(tensor)
+        stand_in = known.detach()
+        if isinstance(tensor, torch.nn.Parameter):
+            stand_in = torch.nn.Parameter(stand_in, tensor.requires_grad)
+        vars(stand_in).update(vars(tensor))
+        return stand_in
+
+    def _copy_module(self, original: torch.nn.Module) -> None:
+        root = copy_module(original, self._make_stand_in)
+        self.function, self.module = self._bound_to(root), root
         for path, module in root.named_modules(prefix="root", remove_duplicate=False):
             for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
                 for leaf in pytree.tree_leaves(value):
@@ -219,14 +275,26 @@ class Source:
     def _check_state(self, capture: Capture) -> None:
         """A plan that only reads a weight may fold it, and would not see another plan's write."""
         written = {id(capture.weights[node][1]) for node in capture.written & set(capture.weights)}
-        memory = {id(copy): memory_of(tensor) for tensor, copy in self.copies.values()}
+        memory = {
+            id(copy): self._memories.get(id(copy)) or _address_of(tensor)
+            for tensor, copy in self.copies.values()
+        }
         for name, copy in capture.weights.values():
             if id(copy) not in memory:
                 continue
-            if any(memory[other] is memory[id(copy)] for other in written - {id(copy)}):
+            if any(memory[other] == memory[id(copy)] for other in written - {id(copy)}):
                 raise Unsupported(f"{name} shares its memory with another weight that is written")
             if self._is_state.setdefault(id(copy), id(copy) in written) != (id(copy) in written):
                 raise Unsupported(f"{name} is written by some calls, and only read by others")
+
+    @contextlib.contextmanager
+    def _weights_in_memory(self) -> Iterator[None]:
+        """Python code may read the stand-ins, whose elements are evicted once they are packed."""
+        leases = [Lease(copy) for _, copy in self.copies.values() if isinstance(copy, Weight)]
+        try:
+            yield
+        finally:
+            leases.clear()
 
     @staticmethod
     def take_apart(argument: object) -> tuple[object, list[Any]]:
@@ -255,14 +323,14 @@ class Source:
         examples = tuple(as_tensor(call.leaves[place]) for place in places)
         results: list[Template] = []
 
-        def body(*given: Any) -> tuple[Any, ...]:
+        def body(*given: Any, root: torch.nn.Module | None = self.module) -> tuple[Any, ...]:
             values = relate(dict(zip(places, given, strict=True)), sizes)
             values = {place: posing_as_int(value) for place, value in values.items()}
             arguments = call.with_values(values, keep_identity=not is_final)
             before = _contents(arguments)
-            assignments = Assignments(self.module)
+            assignments = Assignments(root)
             with assignments.watching(), symbolic_square_root():
-                result = self.function(*arguments[0], **arguments[1])
+                result = self._bound_to(root)(*arguments[0], **arguments[1])
             if _contents(arguments) != before:
                 raise Unsupported("the call changes a list, a dict or a `.data` that it is given")
             template, computed = Template.of(result)
@@ -270,7 +338,8 @@ class Source:
             return assignments.write_back(computed)
 
         specification = export_specification(dict(zip(places, examples, strict=True)), sizes)
-        exported = _export(_Flat(self.module, body), examples, specification)
+        with self._weights_in_memory():
+            exported = _export(_Flat(self.module, body), examples, specification)
         with torch.no_grad():
             graph = flatten(exported.graph_module)
         capture = Capture(graph, call, places, self._bind_weights(exported, graph), results[-1])
@@ -306,7 +375,9 @@ def _export(
             ) from cause
         # Running it for real tells a wrong program from one that export cannot follow.
         try:
-            module(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs))
+            # The module's tensors are the program's state.
+            copy = copy_module(module, _cloned)
+            module.body(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs), root=copy.root)
         except Unsupported:
             raise
         except Exception as failure:

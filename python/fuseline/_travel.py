@@ -13,14 +13,18 @@ import torch.utils._pytree as pytree
 
 from fuseline._assignments import memory_of
 from fuseline._capture import Source, key_of
-from fuseline._core import Compiled, Unsupported, Weight, share, source_of
+from fuseline._core import Compiled, Lease, Unsupported, Weight, lend, source_of
 from fuseline._entries import Entry
 from fuseline._importer import is_plain
 from fuseline._pickling import Pickler
 
 
 def _memory_of(weight: Weight, is_own: bool) -> Any:
-    return share(Weight(share(weight)) if is_own else weight).untyped_storage()
+    lease = Lease(weight)
+    memory = lend(weight).untyped_storage()
+    memory = memory.clone() if is_own else memory
+    del lease
+    return memory
 
 
 def _memory_with(data: bytes) -> Any:
@@ -78,8 +82,6 @@ class _Packer(Pickler):
             for tensor, copy in source.copies.values()
             if isinstance(copy, Weight) and _fills_its_memory(tensor)
         }
-        parameters = source.module.parameters() if source.module else []
-        self._parameters = {memory_of(x) for x in parameters if not torch.nn.parameter.is_lazy(x)}
 
     def persistent_id(self, value: object) -> int | None:
         if not isinstance(value, Weight):
@@ -102,6 +104,14 @@ class _Packer(Pickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         """Tensors that share their memory still do afterwards."""
+        if (stand_in := self._source.stand_in_for(tensor)) is not None:
+            kind = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
+            return _tensor, (
+                memory_of(stand_in),
+                tensor.dtype,
+                (0, tensor.shape, tensor.stride()),
+                *kind,
+            )
         if tensor is not self._source.copies.get(key_of(tensor), [None])[0]:
             self.reached.add(key_of(tensor))
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -112,8 +122,9 @@ class _Packer(Pickler):
     def _reduce_memory(self, memory: torch.UntypedStorage) -> Any:
         if memory not in self._weight_of:
             return _memory_with, (torch.empty(0, dtype=torch.uint8).set_(memory).numpy().tobytes(),)
-        # Code that export cannot follow is run, which must not reach the program's state.
-        return _memory_of, (self._weight_of[memory], memory not in self._parameters)
+        # Only the stand-ins in the module lie on the program's own memory.
+        weight = self._weight_of[memory]
+        return _memory_of, (weight, memory.data_ptr() != lend(weight).data_ptr())
 
 
 class _Unpacker(pickle.Unpickler):
@@ -131,7 +142,9 @@ def pack(
     """A capture that has fallbacks holds traced tensors, and is left to be made again."""
     file = io.BytesIO()
     packer = _Packer(file, source, (threads, True, exact))
-    packer.dump((source, [entry for entry in entries if entry.compiled]))
+    packer.dump(
+        (source, [entry for entry in entries if entry.compiled and not entry.bakes_offsets])
+    )
     if source.unnamed_state() - packer.reached:
         raise Unsupported(
             "the program cannot be pickled, since it writes a tensor that it reaches only through "

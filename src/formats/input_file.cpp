@@ -34,8 +34,8 @@ Tensor InputFile::tensor_at(const char* start, DType dtype, const Dims& sizes,
       reinterpret_cast<uintptr_t>(start) % std::max(size_of(dtype), alignment) == 0;
   if (mapping_ && loading_ == Loading::kMap && is_aligned && count >= kLeastMappedBytes)
     return mapping_->tensor_at(start, dtype, sizes);
-  Tensor tensor = Tensor::empty(dtype, sizes);
-  std::memcpy(tensor.data(), start, count);
+  Tensor tensor = Tensor::empty_weight(dtype, sizes, row_major_strides(sizes));
+  std::memcpy(tensor.address(), start, count);
   release({start, count});
   return tensor;
 }

@@ -93,8 +93,8 @@ Tensor ZipArchive::bytes(const std::string& name) {
   const Entry entry = admit(name, kMaxElements);
   const Dims sizes{static_cast<int64_t>(entry.size)};
   if (entry.comp_method != ZIP_CM_STORE || entry.size == 0) {
-    Tensor tensor = Tensor::empty(DType::kUInt8, sizes);
-    read(entry, static_cast<char*>(tensor.data()));
+    Tensor tensor = Tensor::empty_weight(DType::kUInt8, sizes, {1});
+    read(entry, static_cast<char*>(tensor.address()));
     return tensor;
   }
   read(entry, nullptr);

@@ -5,10 +5,14 @@
 #include <mutex>
 #include <tuple>
 
-#include "loops/tile.h"
+#include <deque>
+#include <numeric>
 #include "loops/winograd.h"
 #include "runtime/runtime.h"
+#include "support/fork.h"
 #include "support/ranges.h"
+#include "tensor/evictable_memory.h"
+#include "tensor/layout.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline::loops {
@@ -17,17 +21,18 @@ namespace {
 /// Columns that are copied together. Their rows may all fall in one set of L1, which has 8 ways.
 constexpr int64_t kStreams = 8;
 
-/// Channels that are transformed together, on the stack.
+/// Channels that are transformed together.
 constexpr int64_t kChunkChannels = 32;
-constexpr int64_t kMaxWinogradWidth =
-    int64_t{Tile::kMaxVectors} * kAvx512.vector_bytes / sizeof(float);
+
+/// Steps of the depth that stay in the cache while their columns are filled in.
+constexpr int64_t kBlockDepth = 512;
 
 constexpr int64_t kLeastTaskElements = 1 << 15;
 
 /// Keeps the source alive, so that its address cannot come to mean other weights.
 struct Packed {
   Weights source;
-  Tensor panels;
+  Panels panels;
 };
 
 Tensor dims_of(const Tensor& tensor, size_t first, size_t last) {
@@ -46,7 +51,8 @@ std::vector<Scalar> factors_of(const Weights& weights, size_t batch_dims) {
   return weights.scale->view(sizes, weights.scale->strides()).values();
 }
 
-/// `T` is the weights' own type if they are scaled, and else any type of their size.
+/// `T` is the weights' own type if they are scaled, and else any type of their size. It does not
+/// hold the weights, which must be leased while it packs them.
 template <class T>
 class Packer {
  public:
@@ -56,33 +62,57 @@ class Packer {
         factors_(mapped(factors_of(weights, packing.batch_dims),
                         [](const Scalar& factor) { return static_cast<T>(factor.real()); })) {
     for (const Tensor& part : weights.parts) {
-      parts_.push_back({static_cast<const T*>(part.data()), columns_, part.sizes().back(),
+      parts_.push_back({static_cast<T*>(part.address()), columns_, part.sizes().back(),
                         part.strides().back(), dims_of(part, 0, packing.batch_dims).offsets(),
                         dims_of(part, packing.batch_dims, part.sizes().size() - 1).offsets()});
       columns_ += part.sizes().back();
     }
   }
 
-  void run(int threads) {
-    void* const self = this;
-    const int64_t each = panels_.strides().end()[-3];
-    runtime::parallel_for(
-        [](void* const* arguments, int64_t begin, int64_t end) {
-          for (int64_t panel = begin; panel < end; ++panel)
-            static_cast<const Packer*>(*arguments)->pack(panel);
-        },
-        &self, panels_.numel() / each, (kLeastTaskElements + each - 1) / each, threads);
+  /// Returns the channels' energies, for Winograd's method.
+  std::vector<double> pack(int threads) const {
+    const int64_t channels = packing_.winograd > 0 ? std::ssize(parts_[0].depth) / 9 : 0;
+    std::vector<float> by_panel(count_panels() * channels);
+    for_each_panel(threads, [&](int64_t panel) {
+      packing_.winograd > 0 ? transform(panel, &by_panel[panel * channels]) : pack_panel(panel);
+    });
+    std::vector<double> energies(channels);
+    for (size_t index = 0; index < by_panel.size(); ++index)
+      energies[index % channels] += by_panel[index];
+    return energies;
+  }
+
+  /// Writes the weights of one part back to where they came from.
+  void unpack(size_t part, int threads) const {
+    for_each_panel(threads, [&](int64_t panel) { unpack_panel(panel, parts_[part]); });
   }
 
  private:
   struct Part {
-    const T* data;
+    T* data;
     int64_t first;
     int64_t columns;
     int64_t column_stride;
     Dims batches;
     Dims depth;
   };
+
+  int64_t panel_elements() const { return panels_.strides().end()[-3]; }
+  int64_t count_panels() const { return panels_.numel() / panel_elements(); }
+  T* start_of(int64_t panel) const {
+    return static_cast<T*>(panels_.data()) + panel * panel_elements();
+  }
+
+  void for_each_panel(int threads, std::function<void(int64_t)> body) const {
+    void* const argument = &body;
+    runtime::parallel_for(
+        [](void* const* arguments, int64_t begin, int64_t end, void*) {
+          for (int64_t panel = begin; panel < end; ++panel)
+            (*static_cast<decltype(body)*>(*arguments))(panel);
+        },
+        &argument, count_panels(), (kLeastTaskElements + panel_elements() - 1) / panel_elements(),
+        threads);
+  }
 
   /// Copies `count` steps of the depth from `start` on, for all the columns of a panel.
   void copy(int64_t panel, int64_t start, int64_t count, T* to) const {
@@ -124,37 +154,86 @@ class Packer {
     }
   }
 
-  void pack(int64_t panel) const {
-    T* to = static_cast<T*>(panels_.data()) + panel * panels_.strides().end()[-3];
+  void pack_panel(int64_t panel) const {
     const auto depth = std::ssize(parts_[0].depth);
-    if (packing_.winograd == 0) {
-      // A stretch at a time, which stays in the cache while its columns are filled in.
-      constexpr int64_t kStretch = 512;
-      for (int64_t start = 0; start < depth; start += kStretch)
-        copy(panel, start, std::min(kStretch, depth - start), to + start * packing_.width);
-    } else if constexpr (std::is_same_v<T, float>) {
-      const Winograd& method = Winograd::with_outputs(packing_.winograd);
-      const int64_t channels = depth / 9;
-      constexpr int64_t kRun = kChunkChannels * kMaxWinogradWidth;
-      float taps[9 * kRun];
-      for (int64_t start = 0; start < channels; start += kChunkChannels) {
-        const int64_t count = std::min(kChunkChannels, channels - start);
-        for (int64_t tap = 0; tap < 9; ++tap)
-          copy(panel, tap * channels + start, count, taps + tap * kRun);
-        method.transform_taps(taps, kRun, count * packing_.width, to + start * packing_.width,
-                              channels * packing_.width);
+    for (int64_t start = 0; start < depth; start += kBlockDepth) {
+      copy(panel, start, std::min(kBlockDepth, depth - start),
+           start_of(panel) + start * packing_.width);
+    }
+  }
+
+  void unpack_panel(int64_t panel, const Part& part) const {
+    const int64_t width = packing_.width;
+    const int64_t batch = panel / panels_.sizes().end()[-3];
+    const int64_t first = panel % panels_.sizes().end()[-3] * width;
+    const int64_t end = std::min(first + width, part.first + part.columns);
+    const auto depth = std::ssize(part.depth);
+    for (int64_t start = 0; start < depth; start += kBlockDepth) {
+      for (int64_t column = std::max(first, part.first); column < end; ++column) {
+        const T* from = start_of(panel) + column - first;
+        T* to = part.data + part.batches[batch] + (column - part.first) * part.column_stride;
+        for (int64_t k = start; k < std::min(start + kBlockDepth, depth); ++k)
+          to[part.depth[k]] = from[k * width];
       }
     }
   }
 
-  const Packing& packing_;
-  const Tensor& panels_;
+  /// Packs a panel for Winograd's method, and gives its share of each channel's energy.
+  void transform(int64_t panel, float* energies) const {
+    if constexpr (std::is_same_v<T, float>) {
+      const Winograd& method = Winograd::with_outputs(packing_.winograd);
+      const int64_t channels = std::ssize(parts_[0].depth) / 9;
+      const int64_t width = packing_.width;
+      const int64_t run = kChunkChannels * width;
+      std::vector<float> taps(9 * run);
+      std::vector<float> squares(run);
+      for (int64_t start = 0; start < channels; start += kChunkChannels) {
+        const int64_t count = std::min(kChunkChannels, channels - start);
+        std::ranges::fill(squares, 0);
+        for (int64_t tap = 0; tap < 9; ++tap) {
+          float* tap_weights = &taps[tap * run];
+          copy(panel, tap * channels + start, count, tap_weights);
+          for (int64_t index = 0; index < count * width; ++index)
+            squares[index] += tap_weights[index] * tap_weights[index];
+        }
+        for (int64_t channel = 0; channel < count; ++channel) {
+          const float* row = &squares[channel * width];
+          energies[start + channel] = std::reduce(row, row + width);
+        }
+        method.transform_taps(taps.data(), run, count * width, start_of(panel) + start * width,
+                              channels * width);
+      }
+    }
+  }
+
+  Packing packing_;
+  Tensor panels_;
   std::vector<T> factors_;
   std::vector<Part> parts_;
   int64_t columns_ = 0;
 };
 
-std::shared_ptr<Packed> make_packed(const Weights& weights, const Packing& packing, int threads) {
+/// Whether the elements of `tensor` fill its extent, each in a place of its own.
+bool is_dense(const Tensor& tensor) {
+  Layout layout = Layout::of(tensor);
+  for (IntExpr& stride : layout.strides) stride = std::abs(stride.constant_term());
+  return layout.dense_order().has_value();
+}
+
+template <class T>
+Panels pack_as(const Weights& weights, const Packing& packing, const Tensor& panels, int threads) {
+  const std::deque<TensorLease> leases(weights.parts.begin(), weights.parts.end());
+  const auto packer = std::make_shared<Packer<T>>(weights, packing, panels);
+  std::vector<double> energies = packer->pack(threads);
+  for (size_t part = 0; part < leases.size(); ++part) {
+    release_pages(weights.parts[part]);
+    if (!weights.scale && packing.winograd == 0 && is_dense(weights.parts[part]))
+      leases[part].allow_eviction([=] { packer->unpack(part, threads); });
+  }
+  return {panels, std::move(energies)};
+}
+
+Panels make_panels(const Weights& weights, const Packing& packing, int threads) {
   const Tensor& first = weights.parts.front();
   int64_t columns = 0;
   for (const Tensor& part : weights.parts) columns += part.sizes().back();
@@ -164,18 +243,15 @@ std::shared_ptr<Packed> make_packed(const Weights& weights, const Packing& packi
   Dims sizes = dims_of(first, 0, packing.batch_dims).sizes();
   append(sizes, Dims{(columns + packing.width - 1) / packing.width, depth, packing.width});
   const Tensor panels = Tensor::empty(first.dtype(), sizes);
-  const auto pack_as = [&](auto element) {
-    Packer<decltype(element)>(weights, packing, panels).run(threads);
-  };
   switch (first.dtype()) {
-    case DType::kFloat32: pack_as(float()); break;
-    case DType::kFloat64: pack_as(double()); break;
-    case DType::kInt64: pack_as(int64_t()); break;
-    case DType::kInt32: pack_as(int32_t()); break;
-    default: size_of(first.dtype()) == 2 ? pack_as(uint16_t()) : pack_as(uint8_t());
+    case DType::kFloat32: return pack_as<float>(weights, packing, panels, threads);
+    case DType::kFloat64: return pack_as<double>(weights, packing, panels, threads);
+    case DType::kInt64: return pack_as<int64_t>(weights, packing, panels, threads);
+    case DType::kInt32: return pack_as<int32_t>(weights, packing, panels, threads);
+    default:
+      return size_of(first.dtype()) == 2 ? pack_as<uint16_t>(weights, packing, panels, threads)
+                                         : pack_as<uint8_t>(weights, packing, panels, threads);
   }
-  for (const Tensor& part : weights.parts) release_pages(part);
-  return std::make_shared<Packed>(Packed{weights, panels});
 }
 
 /// Each plan derives the scale anew, so that counts by its values, and the rest by where it lies.
@@ -183,7 +259,7 @@ Dims key_of(const Weights& weights, const Packing& packing) {
   Dims key{static_cast<int64_t>(weights.dtype()), static_cast<int64_t>(packing.batch_dims),
            packing.width, packing.winograd, std::ssize(weights.parts)};
   for (const Tensor& part : weights.parts) {
-    append(key, Dims{reinterpret_cast<intptr_t>(part.data()), std::ssize(part.sizes())});
+    append(key, Dims{reinterpret_cast<intptr_t>(part.address()), std::ssize(part.sizes())});
     append(key, part.sizes());
     append(key, part.strides());
   }
@@ -194,18 +270,22 @@ Dims key_of(const Weights& weights, const Packing& packing) {
 
 }  // namespace
 
-Tensor pack_panels(const Weights& weights, const Packing& packing, int threads) {
+Panels pack_panels(const Weights& weights, const Packing& packing, int threads) {
   static std::mutex mutex;
   static std::map<Dims, std::weak_ptr<Packed>> in_use;
 
+  const ForkGuard guard;
   const std::lock_guard lock(mutex);
   std::erase_if(in_use, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<Packed>& entry = in_use[key_of(weights, packing)];
   std::shared_ptr<Packed> packed = entry.lock();
-  if (!packed) entry = packed = make_packed(weights, packing, threads);
+  if (!packed)
+    entry = packed =
+        std::make_shared<Packed>(Packed{weights, make_panels(weights, packing, threads)});
 
-  const Tensor& panels = packed->panels;
-  return {panels.dtype(), panels.sizes(), panels.strides(), panels.data(), packed};
+  const Tensor& panels = packed->panels.tensor;
+  return {{panels.dtype(), panels.sizes(), panels.strides(), panels.data(), packed},
+          packed->panels.channel_energies};
 }
 
 }  // namespace fuseline::loops

@@ -24,9 +24,16 @@ struct Packing {
   int winograd = 0;
 };
 
+struct Panels {
+  Tensor tensor;
+
+  /// For Winograd's method: the sum of the squares of each input channel's weights.
+  std::vector<double> channel_energies;
+};
+
 /// Rearranges the matrices as `[batch..., panel, depth, width]`, with zeros after the last column.
 /// While a result is in use, the same request gets it again, so all plans of a program share their
-/// packed weights.
-Tensor pack_panels(const Weights& weights, const Packing& packing, int threads);
+/// packed weights. Weights that can be unpacked again exactly are evicted.
+Panels pack_panels(const Weights& weights, const Packing& packing, int threads);
 
 }  // namespace fuseline::loops

@@ -30,7 +30,8 @@ PanelProduct::PanelProduct(Emitter& emitter, const Contraction& product, IntExpr
   if (convolution) gather_left(*convolution);
   if (product.weights) {
     packed_ = pack_panels(*product.weights, {product.weight_axes.size(), tile_.width()},
-                          emitter.target.threads);
+                          emitter.target.threads)
+                  .tensor;
     packed_memory_ = emitter.constant(*packed_);
   }
 }

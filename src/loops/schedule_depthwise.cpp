@@ -41,10 +41,10 @@ class DepthwiseSchedule {
         block_(block_size(pin(channel_.extent()), kMaxBlockChannels, lanes_)),
         zeros_(emitter.zeros(dtype_, lanes_)) {
     // Packed, the taps of a vector of channels lie together.
-    weights_ =
-        product_.weights
-            ? emitter.constant(pack_panels(*product_.weights, {1, lanes_}, emitter.target.threads))
-            : emitter.memory_of(product_.right.buffer);
+    weights_ = product_.weights
+                   ? emitter.constant(
+                         pack_panels(*product_.weights, {1, lanes_}, emitter.target.threads).tensor)
+                   : emitter.memory_of(product_.right.buffer);
   }
 
   void emit() {

@@ -12,6 +12,10 @@ namespace {
 using namespace ops;
 using enum ScalarOp;
 
+/// Beside a sum of this many products, one more costs nothing. So the scale is applied to the sum,
+/// and the packed weights can stand in for the originals.
+constexpr int64_t kLeastUnscaledDepth = 256;
+
 /// Follows the maps after a convolution for as long as they amount to `scale * x + shift`.
 class Chain {
  public:
@@ -104,11 +108,19 @@ bool fold_norms(Graph& graph) {
     const Sym shift = chain.shift.to(dtype);
     if (!chain.scales || !is_finite(scale) || !is_finite(shift)) continue;
 
-    // The weights are multiplied as they are packed, which spares a copy of them.
-    const Sym scaled = editor.unfolded(weight) * editor.unfolded(leading(scale, weight.rank()));
-    const Sym result = editor.emit(Primitive::of(*node), {editor.read(node->inputs()[0]), scaled},
-                                   dtype, layout_of(*node->output()));
-    editor.replace(chain.end, result + leading(shift, weight.rank() - 1));
+    const Sym input = editor.read(node->inputs()[0]);
+    const auto convolve = [&](const Sym& filters) {
+      return editor.emit(Primitive::of(*node), {input, filters}, dtype, layout_of(*node->output()));
+    };
+    const Sym bias = leading(shift, weight.rank() - 1);
+    if (pin(weight.layout().numel()) >= kLeastUnscaledDepth * pin(weight.size(0))) {
+      const Sym sums = convolve(editor.unfolded(weight));
+      editor.replace(chain.end, apply(kFma, {sums, leading(scale, weight.rank() - 1), bias}));
+    } else {
+      // The weights are multiplied as they are packed, which spares a copy of them.
+      const Sym factors = editor.unfolded(leading(scale, weight.rank()));
+      editor.replace(chain.end, convolve(editor.unfolded(weight) * factors) + bias);
+    }
     changed = true;
   }
   if (changed) dce(graph);

@@ -51,9 +51,10 @@ std::shared_ptr<void> owner_of_window(const Tensor& tensor, void* start) {
 
 void release_pages(const Tensor& tensor) {
   if (!std::get_deleter<KeepsMapping>(tensor.owner()) || tensor.numel() == 0) return;
-  const size_t before = reinterpret_cast<uintptr_t>(tensor.data()) % sysconf(_SC_PAGESIZE);
-  madvise(static_cast<char*>(tensor.data()) - before,
-          before + tensor.span() * size_of(tensor.dtype()), MADV_DONTNEED);
+  const Tensor extent = tensor.extent();
+  const size_t before = reinterpret_cast<uintptr_t>(extent.data()) % sysconf(_SC_PAGESIZE);
+  madvise(static_cast<char*>(extent.data()) - before,
+          before + extent.span() * size_of(tensor.dtype()), MADV_DONTNEED);
 }
 
 }  // namespace fuseline

@@ -5,6 +5,7 @@
 #include "support/error.h"
 #include "support/ranges.h"
 #include "tensor/buffer_pool.h"
+#include "tensor/evictable_memory.h"
 
 namespace fuseline {
 namespace {
@@ -72,9 +73,23 @@ Tensor Tensor::empty(DType dtype, const Dims& sizes) {
 
 Tensor Tensor::empty(DType dtype, const Dims& sizes, const Dims& strides) {
   require(sizes.size() == strides.size(), "a tensor needs as many strides as sizes");
-  const std::shared_ptr<void> block = allocate_elements(dtype, span_of(sizes, strides));
-  return {dtype, sizes, strides, block.get(), block};
+  const int64_t span = span_of(sizes, strides);
+  const std::shared_ptr<void> block = allocate_elements(dtype, span);
+  Tensor tensor(dtype, sizes, strides, block.get(), block);
+  tensor.provenance.storage_size = span;
+  return tensor;
 }
+
+Tensor Tensor::empty_weight(DType dtype, const Dims& sizes, const Dims& strides) {
+  const int64_t bytes = Tensor(dtype, sizes, strides, nullptr).span() * size_of(dtype);
+  if (bytes < EvictableMemory::kLeastBytes) return empty(dtype, sizes, strides);
+  const auto memory = std::make_shared<EvictableMemory>(bytes);
+  Tensor tensor(dtype, sizes, strides, memory->start(), {memory, memory->start()});
+  tensor.evictable_ = memory.get();
+  return tensor;
+}
+
+void Tensor::pin() const { evictable_->pin(); }
 
 Tensor Tensor::from(DType dtype, const Dims& sizes, const std::vector<Scalar>& values) {
   require(count_elements(sizes) == std::ssize(values), "{} values do not fill the sizes [{}]",
@@ -87,7 +102,39 @@ Tensor Tensor::from(DType dtype, const Dims& sizes, const std::vector<Scalar>& v
 int64_t Tensor::span() const { return span_of(sizes_, strides_); }
 
 Tensor Tensor::view(Dims sizes, Dims strides, int64_t offset) const {
-  return {dtype_, std::move(sizes), std::move(strides), address(offset), owner_};
+  Tensor result =
+      reinterpreted(dtype_, std::move(sizes), std::move(strides), offset * size_of(dtype_), owner_);
+  result.provenance = provenance;
+  result.provenance.storage_offset += offset;
+  return result;
+}
+
+Tensor Tensor::reinterpreted(DType dtype, Dims sizes, Dims strides, int64_t bytes,
+                             std::shared_ptr<void> owner) const {
+  Tensor result(dtype, std::move(sizes), std::move(strides), static_cast<char*>(data_) + bytes,
+                std::move(owner));
+  result.evictable_ = evictable_;
+  return result;
+}
+
+Tensor Tensor::extent() const {
+  int64_t lowest = 0;
+  for (size_t dim = 0; dim < sizes_.size(); ++dim)
+    lowest += std::min<int64_t>(strides_[dim], 0) * (sizes_[dim] - 1);
+  const Dims distances = mapped(strides_, [](int64_t stride) { return std::abs(stride); });
+  return view({span_of(sizes_, distances)}, {1}, lowest);
+}
+
+Tensor Tensor::storage() const {
+  const int64_t offset = provenance.storage_offset;
+  // PyTorch gives an empty tensor no address, so the rest of its storage cannot be found.
+  return view({data_ ? std::max(provenance.storage_size, offset + span()) : 0}, {1}, -offset);
+}
+
+bool Tensor::is_same_object(const Tensor& other) const {
+  return (owner_ || data_) && data_ == other.data_ && owner_ == other.owner_ &&
+         provenance.object == other.provenance.object && dtype_ == other.dtype_ &&
+         sizes_ == other.sizes_ && strides_ == other.strides_;
 }
 
 Dims Tensor::offsets() const {
@@ -109,7 +156,8 @@ std::vector<Scalar> Tensor::values() const {
 
 Tensor Tensor::clone() const {
   Tensor copy = empty(dtype_, sizes_, strides_);
-  if (numel() > 0) std::memcpy(copy.data_, data_, span() * size_of(dtype_));
+  if (numel() > 0) std::memcpy(copy.data_, TensorLease(*this).data(), span() * size_of(dtype_));
+  copy.provenance.is_excerpt = provenance.is_excerpt || provenance.storage_offset != 0;
   return copy;
 }
 
@@ -124,7 +172,7 @@ void Tensor::assign(const Tensor& source) const {
   const Dims to = offsets();
   const Dims from = source.offsets();
   for (size_t index = 0; index < to.size(); ++index) {
-    std::memmove(address(to[index]), source.address(from[index]), size_of(dtype_));
+    std::memmove(element(to[index]), source.element(from[index]), size_of(dtype_));
   }
 }
 

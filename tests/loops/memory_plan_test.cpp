@@ -37,10 +37,10 @@ TEST(MemoryPlan, BuffersAliveAtOnceDoNotOverlap) {
 
 TEST(Packing, PadsPanelsAndSharesThem) {
   const Tensor weights = Tensor::from(DType::kInt32, {2, 3}, {1, 2, 3, 4, 5, 6});
-  const Tensor panels = pack_panels({{weights}}, {0, 2}, 1);
+  const Tensor panels = pack_panels({{weights}}, {0, 2}, 1).tensor;
   const auto* data = static_cast<const int32_t*>(panels.data());
   EXPECT_EQ(std::vector(data, data + panels.numel()), (std::vector{1, 2, 4, 5, 3, 0, 6, 0}));
-  EXPECT_EQ(pack_panels({{weights}}, {0, 2}, 1).data(), panels.data());
+  EXPECT_EQ(pack_panels({{weights}}, {0, 2}, 1).tensor.data(), panels.data());
 }
 
 }  // namespace

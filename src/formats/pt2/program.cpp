@@ -222,7 +222,7 @@ class ProgramImporter {
     if (overlapping.empty()) return;
     const AliasAnalysis aliases(builder_.graph);
     for (const auto& [name, value] : stored_) {
-      const void* start = value->constant()->as<Tensor>().data();
+      const void* start = value->constant()->as<Tensor>().address();
       require<Unsupported>(!overlapping.contains(start) || !aliases.may_be_written(value),
                            "{} is written, and shares its memory with another weight", name);
     }

@@ -9,7 +9,7 @@ namespace {
 int64_t fixed(const Json& size) { return integer_of(size.at("as_int")); }
 
 const char* end_of(const Tensor& tensor) {
-  return static_cast<const char*>(tensor.data()) + tensor.span() * size_of(tensor.dtype());
+  return static_cast<const char*>(tensor.address()) + tensor.span() * size_of(tensor.dtype());
 }
 
 }  // namespace
@@ -38,8 +38,8 @@ std::set<const void*> Weights::overlapping() const {
     const Tensor* furthest = nullptr;
     for (const auto& [place, window] : storage.windows) {
       if (window.numel() == 0) continue;
-      if (furthest && window.data() < end_of(*furthest))
-        starts.insert({window.data(), furthest->data()});
+      if (furthest && window.address() < end_of(*furthest))
+        starts.insert({window.address(), furthest->address()});
       if (!furthest || end_of(window) > end_of(*furthest)) furthest = &window;
     }
   }
@@ -69,8 +69,10 @@ Tensor Weights::read(const Entry& entry) {
   const auto [window, is_new] =
       storage.windows.try_emplace({offset * width, *dtype, sizes, strides});
   if (is_new) {
-    void* start = static_cast<char*>(storage.bytes.data()) + offset * width;
-    window->second = {*dtype, sizes, strides, start, owner_of_window(storage.bytes, start)};
+    void* start = static_cast<char*>(storage.bytes.address()) + offset * width;
+    window->second = storage.bytes.reinterpreted(*dtype, sizes, strides, offset * width,
+                                                 owner_of_window(storage.bytes, start));
+    window->second.provenance.is_excerpt = offset != 0;
   }
   return window->second;
 }

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "tensor/tensor.h"
+
+namespace fuseline {
+
+/// The memory of a large weight. Kernels read most weights from a packed copy, so the original is
+/// given back to the system and unpacked again if it is ever needed. Nobody has to know of this:
+/// `Tensor::data` brings the elements back for good, and a `TensorLease` for a while.
+class EvictableMemory {
+ public:
+  static constexpr int64_t kLeastBytes = 256 << 10;
+
+  /// Throws `OutOfMemory` when memory has run out.
+  explicit EvictableMemory(size_t bytes);
+  EvictableMemory(const EvictableMemory&) = delete;
+  EvictableMemory& operator=(const EvictableMemory&) = delete;
+  ~EvictableMemory();
+
+  char* start() const { return start_; }
+
+  /// Restores all, and evicts nothing from now on.
+  void pin();
+
+ private:
+  friend class TensorLease;
+
+  /// From its first byte to the one after its last.
+  using Range = std::pair<char*, char*>;
+
+  struct Backup {
+    std::function<void()> restore;
+    bool is_evicted = false;
+  };
+
+  void restore(const Range& range);
+  void evict();
+
+  char* start_;
+  size_t bytes_;
+  std::atomic<bool> is_pinned_ = false;
+
+  std::mutex mutex_;
+  std::map<Range, Backup> backups_;
+  int leases_ = 0;
+};
+
+/// Keeps the elements of any tensor readable while it lives, without pinning them.
+class TensorLease {
+ public:
+  explicit TensorLease(Tensor tensor);
+  TensorLease(const TensorLease&) = delete;
+  TensorLease& operator=(const TensorLease&) = delete;
+  ~TensorLease();
+
+  const void* data() const { return tensor_.address(); }
+
+  /// Lets the tensor be evicted after the last lease, since `restore` can write all of its span
+  /// again. That function must not hold the tensor.
+  void allow_eviction(std::function<void()> restore) const;
+
+ private:
+  EvictableMemory::Range range() const;
+
+  Tensor tensor_;
+};
+
+}  // namespace fuseline
