@@ -12,6 +12,7 @@
 #include "support/files.h"
 #include "support/process.h"
 #include "support/ranges.h"
+#include "support/stack.h"
 
 namespace fuseline {
 namespace {
@@ -120,7 +121,7 @@ std::vector<std::string> publish(const std::vector<Product>& products, const fs:
     }
     for (PendingFile& file : files) file.commit();
     return paths;
-  } catch (const Error&) {
+  } catch (...) {
     for (const fs::path& part : made) fs::remove(part, error);
     throw;
   }
@@ -147,7 +148,9 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
   graph.lint();
   require_known_operators(graph);
 
-  const Model model(FlatGraph(graph, options), machine, options.name);
+  std::optional<Model> compiled;
+  with_large_stack([&] { compiled.emplace(FlatGraph(graph, options), machine, options.name); });
+  const Model& model = compiled.value();
   const Sources sources(model, options.name, platform);
   std::vector<Product> products = Workshop(platform, options.name).make_libraries(model, sources);
   products.push_back({options.name + ".h", sources.header});

@@ -253,6 +253,7 @@ class Coverer {
       if (kind == Role::kPort && pattern.is<Sym>())
         flat_.inputs[index].is_written |= lowering.decomposer.is_written(pattern.tensor());
     }
+    model_.scratch_bytes = std::max(model_.scratch_bytes, lowering.plan.scratch_bytes);
     model_.arena_bytes = std::max(
         model_.arena_bytes, at_most(made.region->translate(lowering.plan.arena_bytes),
                                     variant.conditions, "the memory for intermediate results"));

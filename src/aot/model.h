@@ -44,7 +44,8 @@ struct Model {
   std::vector<Variant> variants;
   std::vector<Refusal> refusals;
   int64_t arena_bytes = 0;
-  Dims first_point;  ///< The sizes that the first variant was made for.
+  int64_t scratch_bytes = 0;  ///< For each thread.
+  Dims first_point;           ///< The sizes that the first variant was made for.
 
   /// False if there may be sizes that neither a variant nor a refusal covers.
   bool is_complete = true;

@@ -155,7 +155,8 @@ class Writer {
 Sources::Sources(const Model& model, const std::string& name, const Platform& platform) {
   Writer writer(model, name, weights);
   const FlatGraph& flat = model.flat;
-  context_bytes = loops::kCacheLine + kFieldBytes + writer.state_bytes + padded(model.arena_bytes);
+  context_bytes = loops::kCacheLine + kFieldBytes + writer.state_bytes + model.scratch_bytes +
+                  padded(model.arena_bytes);
 
   // A run keeps a few numbers on the stack for each buffer, size and dimension.
   const auto words = static_cast<int64_t>(
@@ -172,6 +173,7 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
                                                      {"most_dims", writer.most_dims},
                                                      {"field_bytes", kFieldBytes},
                                                      {"state_bytes", writer.state_bytes},
+                                                     {"scratch_bytes", model.scratch_bytes},
                                                      {"context_bytes", context_bytes},
                                                      {"stack_bytes", stack_bytes}};
   for (const auto& [key, number] : numbers) values[key] = std::to_string(number);

@@ -2,6 +2,7 @@
 
 // The way from a plan to machine code. This header, unlike most others here, needs no LLVM.
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -23,6 +24,10 @@ struct Machine {
   /// and AVX-512 is used only if it is the one named. Throws `Unsupported` on an x86 processor
   /// without AVX2, FMA and F16C.
   static Machine host();
+
+  /// The processor that LLVM describes by this name and these features.
+  static Machine of(const std::string& triple, const std::string& cpu,
+                    std::map<std::string, bool> features);
 
   /// Any processor that has the instruction set `avx2`, `avx512` or `neon`, under Linux.
   static Machine any_with(std::string_view instructions);

@@ -27,13 +27,18 @@ class KernelEmitter {
         values_(kernel.body.size()) {
     unsigned next = kFirstBuffer;
     for (const loops::Memory& memory : kernel.memories) {
-      // No kernel writes what it reads through another parameter.
-      if (memory.elements == 0) function.addParamAttr(next, llvm::Attribute::NoAlias);
-      memories_.push_back(
-          memory.elements == 0
-              ? function.getArg(next++)
-              : builder.allocate(stored_type(builder, memory.dtype), memory.elements));
+      if (memory.elements == 0) {
+        memories_.push_back(function.getArg(next++));
+      } else if (memory.offset) {
+        memories_.push_back(builder.CreatePtrAdd(function.getArg(function.arg_size() - 1),
+                                                 builder.getInt64(*memory.offset)));
+      } else {
+        memories_.push_back(builder.allocate(stored_type(builder, memory.dtype), memory.elements));
+      }
     }
+    // No kernel writes what it reads through another parameter.
+    for (unsigned index = kFirstBuffer; index < function.arg_size(); ++index)
+      function.addParamAttr(index, llvm::Attribute::NoAlias);
   }
 
   /// Emits instructions up to the end of the present loop, or of the kernel.
@@ -285,6 +290,7 @@ llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const
   for (const loops::Memory& memory : kernel.memories) {
     if (memory.elements == 0) parameters.push_back(builder.getPtrTy());
   }
+  if (kernel.scratch_bytes > 0) parameters.push_back(builder.getPtrTy());
   llvm::Function* function = start_function(builder, name, builder.getVoidTy(), parameters);
   KernelEmitter(builder, kernel, symbols, *function).emit_block();
   builder.CreateRetVoid();

@@ -28,20 +28,37 @@ bool is_shared(const loops::Kernel& kernel) {
 }
 
 std::vector<llvm::Type*> task_parameters(Builder& builder) {
-  return {builder.getPtrTy(), builder.getInt64Ty(), builder.getInt64Ty()};
+  return {builder.getPtrTy(), builder.getInt64Ty(), builder.getInt64Ty(), builder.getPtrTy()};
 }
 
 /// The kernel as a `runtime::Task`, whose array holds the context, the sizes and the parameters.
-llvm::Function* emit_task(Builder& builder, llvm::Function* kernel, std::string_view name) {
+llvm::Function* emit_task(Builder& builder, llvm::Function* kernel, bool takes_scratch,
+                          std::string_view name) {
   llvm::Function* task =
       start_function(builder, name, builder.getVoidTy(), task_parameters(builder));
   std::vector<llvm::Value*> arguments{task->getArg(1), task->getArg(2)};
-  for (int64_t index = 0; arguments.size() < kernel->arg_size(); ++index) {
+  for (int64_t index = 0; arguments.size() + takes_scratch < kernel->arg_size(); ++index) {
     arguments.push_back(load_pointer(builder, slot(builder, task->getArg(0), index)));
   }
+  if (takes_scratch) arguments.push_back(task->getArg(3));
   builder.CreateCall(kernel, arguments);
   builder.CreateRetVoid();
   return task;
+}
+
+/// Thousands of smaller steps still end within a moment.
+bool may_take_long(const loops::Step& step) { return step.work.bytes.range().high >= 64 << 10; }
+
+/// A function of the context that returns what its `is_interrupted` does, or 0 if it has none.
+llvm::Function* emit_poll(Builder& builder) {
+  llvm::Function* poll =
+      start_function(builder, "poll", builder.getInt32Ty(), {builder.getPtrTy()});
+  llvm::Value* check = load_pointer(
+      builder, context_field(builder, poll->getArg(0), offsetof(Context, is_interrupted)));
+  builder.rarely(builder.CreateIsNull(check), [&] { builder.CreateRet(builder.getInt32(0)); });
+  builder.CreateRet(
+      builder.CreateCall(llvm::FunctionType::get(builder.getInt32Ty(), false), check));
+  return poll;
 }
 
 class EntryEmitter {
@@ -91,6 +108,7 @@ class EntryEmitter {
       case kRun:
         emit_step(number, plan_.steps[number], plan_.kernels[plan_.steps[number].kernel]);
         if (reports_steps) report_step(number);
+        if (may_take_long(plan_.steps[number]) && &action != &plan_.actions.back()) poll();
         return;
       case kAssign: return assign(action.symbol, value_of(action.value));
       case kLoad: return assign(action.symbol, load(builder_.getInt64Ty()));
@@ -99,16 +117,24 @@ class EntryEmitter {
       case kSkipFrom:
         return skip_if(builder_.CreateICmpSGE(value_of(action.symbol), value_of(action.value)),
                        number);
-      case kRepeat: {
-        llvm::Value* check = field(builder_.getPtrTy(), offsetof(Context, is_interrupted));
-        skip_if(builder_.CreateIsNull(check), number);
-        llvm::Value* answer =
-            builder_.CreateCall(llvm::FunctionType::get(builder_.getInt32Ty(), false), check);
-        skip_if(builder_.CreateIsNull(answer), number);
-        return fail_with(kFuselineInterrupted);
-      }
+      case kRepeat: poll(); return skip_if(builder_.getTrue(), number);
       case kRaise: return fail_with(static_cast<int>(plan_.steps.size()) + number + 1);
     }
+  }
+
+  /// Ends the call if the host wants that.
+  void poll() {
+    if (!interrupted_) {
+      const llvm::IRBuilderBase::InsertPointGuard guard(builder_);
+      poll_ = emit_poll(builder_);
+      interrupted_ = llvm::BasicBlock::Create(builder_.getContext(), "", entry_);
+      llvm::ReturnInst::Create(builder_.getContext(), builder_.getInt32(kFuselineInterrupted),
+                               interrupted_);
+    }
+    llvm::BasicBlock* next = builder_.new_block();
+    builder_.CreateCondBr(builder_.CreateIsNull(builder_.CreateCall(poll_, {entry_->getArg(0)})),
+                          next, interrupted_);
+    builder_.SetInsertPoint(next);
   }
 
   void continue_in(llvm::BasicBlock* block) {
@@ -155,14 +181,15 @@ class EntryEmitter {
       for (int64_t index = 0; index < std::ssize(pointers); ++index) {
         builder_.CreateStore(pointers[index], slot(builder_, task_arguments_, index));
       }
-      const std::vector<llvm::Value*> arguments{
-          callable(step, task_parameters(builder_)), task_arguments_, items,
-          builder_.getInt64(kernel.grain),
-          field(builder_.getInt32Ty(), offsetof(Context, threads))};
+      const std::vector<llvm::Value*> arguments{callable(step, task_parameters(builder_)),
+                                                task_arguments_, items,
+                                                builder_.getInt64(kernel.grain)};
       builder_.CreateCall(procedure(types_of(arguments)),
                           field(builder_.getPtrTy(), offsetof(Context, launch)), arguments);
     } else {
       pointers.insert(pointers.begin(), {builder_.getInt64(0), items});
+      if (kernel.scratch_bytes > 0)
+        pointers.push_back(field(builder_.getPtrTy(), offsetof(Context, scratch)));
       builder_.CreateCall(callable(step, types_of(pointers)), pointers);
     }
 
@@ -219,6 +246,8 @@ class EntryEmitter {
   Indices indices_;
   std::map<int, llvm::BasicBlock*> targets_;
   llvm::Value* task_arguments_;
+  llvm::Function* poll_ = nullptr;
+  llvm::BasicBlock* interrupted_ = nullptr;
 };
 
 }  // namespace
@@ -242,8 +271,9 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
 llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
                               std::string_view name) {
   if (!is_shared(kernel)) return emit_kernel(builder, kernel, symbols, name);
-  return emit_task(
-      builder, emit_kernel(builder, kernel, symbols, fmt::format("{}{}", name, kBodySuffix)), name);
+  return emit_task(builder,
+                   emit_kernel(builder, kernel, symbols, fmt::format("{}{}", name, kBodySuffix)),
+                   kernel.scratch_bytes > 0, name);
 }
 
 void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,

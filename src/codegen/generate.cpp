@@ -1,46 +1,21 @@
 #include "codegen/generate.h"
 
 #include <llvm/IR/DiagnosticInfo.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <numeric>
-#include <thread>
 #include <utility>
 
 #include "codegen/emit.h"
 #include "codegen/kernel_cache.h"
 #include "codegen/objects.h"
 #include "codegen/translation.h"
+#include "support/fork.h"
+#include "support/interrupt.h"
 
 namespace fuseline::codegen {
 namespace {
-
-/// While one lives, `fork` waits. A child would find locks, LLVM's among them, that are held by
-/// threads that it does not have.
-class ForkGuard {
- public:
-  ForkGuard() {
-    const std::lock_guard lock(gate);
-    ++living;
-  }
-  ForkGuard(const ForkGuard&) = delete;
-  ForkGuard& operator=(const ForkGuard&) = delete;
-  ~ForkGuard() { --living; }
-
- private:
-  static void close_gate() {
-    gate.lock();
-    while (living > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  static void open_gate() { gate.unlock(); }
-
-  static inline std::mutex gate;
-  static inline std::atomic<int> living = 0;
-  static inline const int kRegistered = pthread_atfork(close_gate, open_gate, open_gate);
-};
 
 /// Runs `job` on each of `[0, count)`, starting them in that order. Throws the error of the first
 /// that fails.
@@ -50,6 +25,8 @@ void run_in_order(size_t count, int threads, const std::function<void(size_t)>& 
   auto work = [&] {
     for (size_t index = next++; index < count; index = next++) {
       try {
+        throw_if_interrupted();
+        const ForkGuard guard;
         job(index);
       } catch (...) {
         errors[index] = std::current_exception();
@@ -58,8 +35,8 @@ void run_in_order(size_t count, int threads, const std::function<void(size_t)>& 
     }
   };
   void* const argument = &work;
-  runtime::parallel_for([](void* const* arguments, int64_t,
-                           int64_t) { (*static_cast<decltype(work)*>(*arguments))(); },
+  runtime::parallel_for([](void* const* arguments, int64_t, int64_t,
+                           void*) { (*static_cast<decltype(work)*>(*arguments))(); },
                         &argument, static_cast<int64_t>(count), 1, threads);
 
   for (const std::exception_ptr& error : errors) {
@@ -134,8 +111,10 @@ PlanObject generate_object(const loops::Plan& plan, const Shape& symbols, const 
 
 std::vector<std::string> generate_separately(const loops::Plan& plan, const Shape& symbols,
                                              const Machine& machine) {
-  const ForkGuard guard;
-  const KernelCache cache;
+  const KernelCache cache = [] {
+    const ForkGuard guard;
+    return KernelCache();
+  }();
   const size_t entry = plan.kernels.size();
 
   // The largest go first, so that the threads end together.
@@ -146,14 +125,14 @@ std::vector<std::string> generate_separately(const loops::Plan& plan, const Shap
   });
 
   std::vector<std::string> objects(order.size());
+  const Shape all_symbols = plan.with_runtime_symbols(symbols);
   run_in_order(order.size(), machine.target.threads, [&](size_t turn) {
     const size_t index = order[turn];
     TranslationUnit unit(machine);
     if (index == entry) {
       emit_entry(unit.builder(), plan, symbols);
     } else {
-      emit_callable(unit.builder(), plan.kernels[index], plan.with_runtime_symbols(symbols),
-                    kKernelName)
+      emit_callable(unit.builder(), plan.kernels[index], all_symbols, kKernelName)
           ->setLinkage(llvm::Function::ExternalLinkage);
     }
     objects[index] = object_of(unit, machine, cache);

@@ -11,6 +11,7 @@
 #include "codegen/emit.h"
 #include "codegen/generate.h"
 #include "support/error.h"
+#include "support/fork.h"
 
 namespace fuseline::codegen {
 namespace {
@@ -104,6 +105,7 @@ struct LoadedCode::Memory : llvm::RTDyldMemoryManager {
 
 LoadedCode::LoadedCode(const loops::Plan& plan, const Shape& symbols, const Machine& machine) {
   const std::vector<std::string> objects = generate_separately(plan, symbols, machine);
+  const ForkGuard guard;
   memory_ = std::make_unique<Memory>(objects);
   for (size_t index = 0; index < plan.kernels.size(); ++index)
     memory_->callees[kernel_name(index)] = memory_->load(objects[index], kKernelName);
@@ -114,6 +116,7 @@ LoadedCode::LoadedCode(const loops::Plan& plan, const Shape& symbols, const Mach
 LoadedCode::LoadedCode(const LoadedCode& original, const loops::Plan& plan, const Shape& symbols,
                        const Machine& machine, void (*listener)(runtime::Context*, int32_t step)) {
   const std::string object = generate_reporting_entry(plan, symbols, machine);
+  const ForkGuard guard;
   memory_ = std::make_unique<Memory>(std::vector{object});
   memory_->callees = original.memory_->callees;
   memory_->callees[std::string(kListenerName)] = reinterpret_cast<void*>(listener);

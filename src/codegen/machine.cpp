@@ -11,20 +11,10 @@ namespace fuseline::codegen {
 namespace {
 
 Machine detect() {
-  Machine machine{llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), "",
-                  loops::kNeon, false};
-  llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
-  for (const auto& feature : features) {
-    machine.features += (feature.second ? "+" : "-") + feature.first().str() + ",";
-  }
-  if (!llvm::Triple(machine.triple).isX86()) return machine;
-
-  require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
-                       "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
-  machine.has_avx512 = features["avx512bw"] && features["avx512dq"] && features["avx512vl"];
-  machine.target = machine.has_avx512 ? loops::kAvx512 : loops::kAvx2;
-  if (!machine.has_avx512) machine.features += "-avx512f";
-  return machine;
+  std::map<std::string, bool> features;
+  for (const auto& feature : llvm::sys::getHostCPUFeatures())
+    features[feature.first().str()] = feature.second;
+  return Machine::of(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), features);
 }
 
 loops::Target target_named(std::string_view name) {
@@ -35,6 +25,25 @@ loops::Target target_named(std::string_view name) {
 }
 
 }  // namespace
+
+Machine Machine::of(const std::string& triple, const std::string& cpu,
+                    std::map<std::string, bool> features) {
+  Machine machine{triple, cpu, "", loops::kNeon, false};
+  for (const auto& [name, is_on] : features) machine.features += (is_on ? "+" : "-") + name + ",";
+  if (!llvm::Triple(triple).isX86()) {
+    // A processor's name implies these even where the system has turned them off, which LLVM does
+    // not report. The schedules use only NEON.
+    machine.features += "-sve,-sve2,-sme";
+    return machine;
+  }
+
+  require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
+                       "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
+  machine.has_avx512 = features["avx512bw"] && features["avx512dq"] && features["avx512vl"];
+  machine.target = machine.has_avx512 ? loops::kAvx512 : loops::kAvx2;
+  if (!machine.has_avx512) machine.features += "-avx512f";
+  return machine;
+}
 
 Machine Machine::host() {
   // Asking the processor is slow in a virtual machine.

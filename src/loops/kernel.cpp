@@ -4,12 +4,16 @@
 
 #include <numeric>
 
+#include "loops/target.h"
 #include "support/ranges.h"
 
 namespace fuseline::loops {
 namespace {
 
 using Kind = Instruction::Kind;
+
+/// Scratch space on the stack needs no register for its address, but a thread may have little.
+constexpr int64_t kMaxStackBytes = 12 << 10;
 
 std::string name(const Register& value) { return fmt::format("r{}", value.id); }
 
@@ -70,7 +74,7 @@ Lanes Lanes::of(int count, const IntExpr& active) {
 std::string Kernel::str() const {
   std::string text = fmt::format("  {} items, at least {} to a task\n", items.str(), grain);
   for (size_t index = 0; index < memories.size(); ++index) {
-    const auto [dtype, elements] = memories[index];
+    const auto [dtype, elements, offset] = memories[index];
     text += fmt::format("  m{} : {}{}\n", index, name_of(dtype),
                         elements > 0 ? fmt::format("[{}] scratch", elements) : "*");
   }
@@ -98,7 +102,13 @@ int KernelBuilder::parameter(int buffer, DType dtype) {
 }
 
 int KernelBuilder::scratch(DType dtype, int64_t elements) {
-  kernel.memories.push_back({dtype, elements});
+  const int64_t bytes = (elements * size_of(dtype) + kCacheLine - 1) / kCacheLine * kCacheLine;
+  Memory& memory = kernel.memories.emplace_back(Memory{dtype, elements});
+  if (stack_bytes_ + bytes <= kMaxStackBytes) {
+    stack_bytes_ += bytes;
+  } else {
+    memory.offset = std::exchange(kernel.scratch_bytes, kernel.scratch_bytes + bytes);
+  }
   return static_cast<int>(kernel.memories.size()) - 1;
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -82,16 +83,20 @@ struct Instruction {
   int fallback = -1;
 };
 
-/// A parameter of a kernel, or if it has a size, scratch space on the stack.
+/// A parameter of a kernel, or if it has a size, scratch space.
 struct Memory {
   DType dtype;
   int64_t elements = 0;
+
+  /// Its place in the thread's scratch memory, in bytes. Without one, it is on the stack.
+  std::optional<int64_t> offset;
 };
 
 /// A function that runs any range of its items. Items are independent of each other.
 struct Kernel {
   std::vector<Memory> memories;
   std::vector<Instruction> body;
+  int64_t scratch_bytes = 0;  ///< For each thread.
   IntExpr items;
   int64_t grain = 1;  ///< The fewest items that are worth handing to another thread.
 
@@ -170,6 +175,7 @@ class KernelBuilder {
 
   std::map<int, int> parameters_;
   int loops_ = 0;
+  int64_t stack_bytes_ = 0;
 };
 
 }  // namespace fuseline::loops

@@ -10,6 +10,7 @@
 #include "loops/stretch.h"
 #include "loops/work.h"
 #include "ops/control.h"
+#include "support/interrupt.h"
 #include "support/ranges.h"
 
 namespace fuseline::loops {
@@ -43,6 +44,16 @@ Check describe_check(const Node* origin) {
   return {primitive.kind == Primitive::Kind::kMap ? std::string(kZeroDivisionError)
                                                   : primitive.complaint,
           origin->source.scope, whereabouts(origin->source)};
+}
+
+/// A weight that is read as it is, such as a tied embedding, should not be evicted when it is
+/// packed.
+void pin_loaded_constants(const FusedGraph& fused) {
+  for (const Nest& nest : fused.nests) {
+    for (const Expr& expr : nest.exprs) {
+      if (expr.kind == Expr::Kind::kLoad) fused.buffers[expr.buffer].constant.data();
+    }
+  }
 }
 
 IntExpr size_in(const Node& node, std::string_view attribute) {
@@ -113,6 +124,7 @@ class Planner {
   /// `outer` has the memory of each input, and then of each output.
   void add_steps(const Graph& graph, const std::vector<int>& outer) {
     FusedGraph fused = fuse(graph);
+    pin_loaded_constants(fused);
     std::map<int, int> memories;
     const auto memory_of = [&](int index) {
       const Buffer& buffer = fused.buffers[index];
@@ -133,6 +145,11 @@ class Planner {
     const size_t first = plan_.steps.size();
     double cycles = 0;
     for (const Nest& nest : fused.nests) {
+      throw_if_interrupted();
+      for (const auto& [symbol, value] : nest.assignments) {
+        if (!contains(plan_.runtime_symbols, symbol)) plan_.runtime_symbols.push_back(symbol);
+        add({.kind = kAssign, .symbol = symbol, .value = value});
+      }
       Emitter emitter(nest, fused.buffers, target_);
       const auto [name, emit] = schedule_for(nest, target_);
       emit(emitter);
@@ -157,6 +174,7 @@ class Planner {
       Kernel& kernel = kernels[index];
       if (cycles * target_.vector_bytes < kLeastSharedWork && kernel.items.is_constant())
         kernel.grain = std::max<int64_t>(kernel.items.constant_term(), 1);
+      plan_.scratch_bytes = std::max(plan_.scratch_bytes, kernel.scratch_bytes);
       const auto [place, is_new] = kernels_.try_emplace(kernel.str(), plan_.kernels.size());
       if (is_new) plan_.kernels.push_back(std::move(kernel));
       plan_.steps[first + index].kernel = place->second;

@@ -71,6 +71,7 @@ struct Plan {
   std::vector<Action> actions;
   std::vector<Tensor> constants;
   IntExpr arena_bytes;
+  int64_t scratch_bytes = 0;  ///< The most that a kernel needs for each thread.
 
   Shape runtime_symbols;            ///< Kernels find their values after those of the sizes.
   std::vector<std::string> raises;  ///< The messages.

@@ -16,7 +16,7 @@ static_assert(static_cast<int>(SortMethod::kStable) == kFuselineStable &&
               static_cast<int>(SortMethod::kSelect) == kFuselineSelect);
 
 /// Rows that need more scratch memory than this each have their own in the arena.
-constexpr int64_t kMaxStackBytes = 512 << 10;
+constexpr int64_t kMaxScratchBytes = 512 << 10;
 
 // Roughly, for each key.
 constexpr int64_t kHeapCycles = 2;
@@ -35,7 +35,7 @@ void schedule_sort(Emitter& emitter) {
                          provably_at_most(sorting.count * kFuselineHeapRatio, sorting.length);
   const IntExpr room = uses_heap ? sorting.count * 2 : sorting.length * 4;
   Strip scratch{};
-  if (room.is_constant() && room.constant_term() * size_of(DType::kInt64) <= kMaxStackBytes) {
+  if (room.is_constant() && room.constant_term() * size_of(DType::kInt64) <= kMaxScratchBytes) {
     scratch.memory = builder.scratch(DType::kInt64, room.constant_term());
   } else {
     emitter.buffers.push_back({Buffer::Kind::kTemporary, DType::kInt64, count_points(axes) * room});

@@ -23,7 +23,7 @@ class SeedSequence {
 /// Says that a plan has ended with `seed`, and made `draws` from it.
 void continue_seeds(int64_t seed, int64_t draws);
 
-/// Lets a host supply the seeds. Where it returns false, they come from a fixed sequence.
+/// Lets a host supply the seeds. Where it returns false, they differ in each process.
 void set_seed_source(bool (*source)(int64_t& seed));
 
 /// While it lives, every call on this thread gets the same seed, so that runs can be compared.

@@ -20,11 +20,13 @@ extern "C" {
 
 enum { kFuselineMaxThreads = 256 };
 
-/// Runs the items `[begin, end)` of a kernel. The first argument is the call's context.
-typedef void (*FuselineTask)(void* const* arguments, int64_t begin, int64_t end);
+/// Runs the items `[begin, end)` of a job. A kernel's first argument is the call's context, and
+/// `scratch` is memory that no other thread is using.
+typedef void (*FuselineTask)(void* const* arguments, int64_t begin, int64_t end, void* scratch);
 
+/// Runs all items of a kernel.
 typedef void (*FuselineLaunch)(FuselineTask task, void* const* arguments, int64_t count,
-                               int64_t grain, int32_t threads);
+                               int64_t grain);
 
 /// Runs `task` over `[0, count)` on at most `threads` threads, the caller among them, in pieces of
 /// at least `grain` items. The workers are the process's, and start when they are first needed.
@@ -32,6 +34,11 @@ typedef void (*FuselineLaunch)(FuselineTask task, void* const* arguments, int64_
 /// take the caller's floating-point mode.
 FUSELINE_LINKAGE void fuseline_parallel_for(FuselineTask task, void* const* arguments,
                                             int64_t count, int64_t grain, int32_t threads);
+
+/// The same for a kernel, with the threads of its context. The caller gets the context's scratch
+/// memory, and each worker as much of its own.
+FUSELINE_LINKAGE void fuseline_launch(FuselineTask task, void* const* arguments, int64_t count,
+                                      int64_t grain);
 
 /// The host's own threads. It calls `member` on up to `threads` of them, each with its number and
 /// the caller as 0, and waits for them. It returns 0 if it declines, having called nothing.
@@ -43,16 +50,28 @@ FUSELINE_LINKAGE void fuseline_offer_team(FuselineTeam team);
 /// Workers that belong to one caller at a time, and end when it says so.
 typedef struct FuselinePool FuselinePool;
 
-/// Starts `threads - 1` workers, each with at least `stack_bytes` of stack. Null if it cannot.
-FUSELINE_LINKAGE FuselinePool* fuseline_open_pool(int threads, size_t stack_bytes);
+/// Starts `threads - 1` workers, each with this much stack and scratch memory. Null if it cannot.
+FUSELINE_LINKAGE FuselinePool* fuseline_open_pool(int threads, size_t stack_bytes,
+                                                  size_t scratch_bytes);
 FUSELINE_LINKAGE void fuseline_close_pool(FuselinePool* pool);
 
-/// As `fuseline_parallel_for`, on the threads of `pool`; without one, on the caller.
+/// As `fuseline_parallel_for`, on the threads of `pool`; without one, on the caller. That gets
+/// `scratch`.
 FUSELINE_LINKAGE void fuseline_share_work(FuselinePool* pool, FuselineTask task,
-                                          void* const* arguments, int64_t count, int64_t grain);
+                                          void* const* arguments, int64_t count, int64_t grain,
+                                          void* scratch);
 
 /// The processors that this process may use, by its affinity mask and its cgroup's quota.
 FUSELINE_LINKAGE int fuseline_count_processors(void);
+
+/// An affinity mask with room for as many processors as Linux supports.
+typedef struct FuselineProcessors {
+  uint64_t words[8192 / 64];
+} FuselineProcessors;
+
+/// Finds the processors that this thread may use, and returns their number or else 0. If OpenMP has
+/// bound the thread to one of its places, it finds those of all its places.
+FUSELINE_LINKAGE int fuseline_find_processors(FuselineProcessors* allowed);
 
 /// Which positions a sort gives: those of the least keys...
 typedef enum FuselineSortMethod {
@@ -77,8 +96,10 @@ FUSELINE_LINKAGE FuselineSort fuseline_sort;
 /// The state of one call. Generated code reads and writes these fields by their offsets.
 typedef struct FuselineContext {
   void* arena FUSELINE_INITIALLY(nullptr);
+  void* scratch FUSELINE_INITIALLY(nullptr);
+  int64_t scratch_bytes FUSELINE_INITIALLY(0);
   void* const* constants FUSELINE_INITIALLY(nullptr);
-  FuselineLaunch launch FUSELINE_INITIALLY(&fuseline_parallel_for);
+  FuselineLaunch launch FUSELINE_INITIALLY(&fuseline_launch);
   int32_t threads FUSELINE_INITIALLY(1);
 
   /// Set to 1 by the first check that fails, which alone then fills in the fields after it.
@@ -89,7 +110,8 @@ typedef struct FuselineContext {
 
   FuselineSort* sort FUSELINE_INITIALLY(&fuseline_sort);
 
-  /// If there is one, it is asked after each trip of a loop, and ends the call unless it returns 0.
+  /// If there is one, it is asked after each large kernel and each iteration of a loop, and ends
+  /// the call unless it returns 0.
   int (*is_interrupted)(void) FUSELINE_INITIALLY(nullptr);
 } FuselineContext;
 

@@ -45,8 +45,10 @@ enum {
   kFutexWait = 128,
   kFutexWake = 129,
 
-  /// For the process's workers, which run any kernel, and LLVM.
+  /// For the process's workers, which also run LLVM.
   kSharedStackBytes = 8 << 20,
+
+  kScratchAlignment = 4096,
 };
 
 typedef struct Share {
@@ -62,6 +64,14 @@ typedef struct Worker {
   pthread_t thread;
 } Worker;
 
+typedef struct Job {
+  FuselineTask task;
+  void* const* arguments;
+  int64_t count;
+  int64_t grain;
+  void* scratch;  ///< The caller's.
+} Job;
+
 struct FuselinePool {
   _Alignas(64) _Atomic bool busy;
   _Atomic bool is_closing;
@@ -70,11 +80,14 @@ struct FuselinePool {
   int64_t spin_microseconds;
 
   _Alignas(64) _Atomic uint32_t door;
-  FuselineTask task;
-  void* const* arguments;
-  int64_t grain;
   int threads;
+  Job job;
   uint64_t mode;
+
+  /// It has `scratch_bytes` for each of the first `scratch_workers`.
+  char* scratch;
+  size_t scratch_bytes;
+  int scratch_workers;
 
   Share shares[kFuselineMaxThreads];
   Worker workers[kFuselineMaxThreads];
@@ -93,16 +106,19 @@ static void futex(_Atomic uint32_t* word, int operation, uint32_t value) {
 }
 
 static void work(FuselinePool* pool, int self) {
+  const Job* job = &pool->job;
+  void* scratch =
+      self == 0 || !pool->scratch ? job->scratch : pool->scratch + (self - 1) * pool->scratch_bytes;
   for (int turn = 0; turn < pool->threads; ++turn) {
     Share* share = &pool->shares[(self + turn) % pool->threads];
     int64_t begin = atomic_load_explicit(&share->next, memory_order_relaxed);
     while (begin < share->end) {
       const int64_t part = (share->end - begin) / kPieceDivisor;
-      const int64_t end = smaller(share->end, begin + (part > pool->grain ? part : pool->grain));
+      const int64_t end = smaller(share->end, begin + (part > job->grain ? part : job->grain));
       if (!atomic_compare_exchange_weak_explicit(&share->next, &begin, end, memory_order_relaxed,
                                                  memory_order_relaxed))
         continue;
-      pool->task(pool->arguments, begin, end);
+      job->task(job->arguments, begin, end, scratch);
       begin = atomic_load_explicit(&share->next, memory_order_relaxed);
     }
   }
@@ -166,6 +182,8 @@ static void start_workers(FuselinePool* pool, int threads, size_t stack_bytes) {
   pthread_attr_init(&attributes);
   pthread_attr_getstacksize(&attributes, &usual_bytes);
   if (usual_bytes < stack_bytes) pthread_attr_setstacksize(&attributes, stack_bytes);
+  FuselineProcessors allowed;
+  const bool has_mask = fuseline_find_processors(&allowed) > 0;
 
   // Signals are for the host's threads.
   sigset_t all;
@@ -177,28 +195,42 @@ static void start_workers(FuselinePool* pool, int threads, size_t stack_bytes) {
     worker->pool = pool;
     if (pthread_create(&worker->thread, &attributes, serve, worker) != 0) break;
     pthread_setname_np(worker->thread, "fuseline");
+    if (has_mask) pthread_setaffinity_np(worker->thread, sizeof allowed, (cpu_set_t*)&allowed);
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
 }
 
-static void post_job(FuselinePool* pool, FuselineTask task, void* const* arguments, int64_t count,
-                     int64_t grain, int threads) {
+/// No job may be running. Returns false if memory has run out.
+static bool reserve_scratch(FuselinePool* pool, int workers, size_t bytes) {
+  if (bytes == 0 || (bytes <= pool->scratch_bytes && workers <= pool->scratch_workers)) return true;
+  if (bytes < pool->scratch_bytes) bytes = pool->scratch_bytes;
+  if (workers < pool->scratch_workers) workers = pool->scratch_workers;
+  bytes += -bytes % kScratchAlignment;
+  char* scratch = aligned_alloc(kScratchAlignment, workers * bytes);
+  if (!scratch) return false;
+  free(pool->scratch);
+  pool->scratch = scratch;
+  pool->scratch_bytes = bytes;
+  pool->scratch_workers = workers;
+  return true;
+}
+
+static void run_alone(const Job* job) { job->task(job->arguments, 0, job->count, job->scratch); }
+
+static void post_job(FuselinePool* pool, const Job* job, int threads) {
   pool->threads = threads;
-  pool->task = task;
-  pool->arguments = arguments;
-  pool->grain = grain;
+  pool->job = *job;
   pool->mode = floating_point_mode();
   for (int thread = 0; thread < threads; ++thread) {
     Share* share = &pool->shares[thread];
-    atomic_store_explicit(&share->next, count * thread / threads, memory_order_relaxed);
-    share->end = count * (thread + 1) / threads;
+    atomic_store_explicit(&share->next, job->count * thread / threads, memory_order_relaxed);
+    share->end = job->count * (thread + 1) / threads;
   }
 }
 
-static void run_job(FuselinePool* pool, FuselineTask task, void* const* arguments, int64_t count,
-                    int64_t grain, int threads) {
-  post_job(pool, task, arguments, count, grain, threads);
+static void run_job(FuselinePool* pool, const Job* job, int threads) {
+  post_job(pool, job, threads);
   atomic_store_explicit(&pool->door, kOpen, memory_order_release);
   for (int thread = 1; thread < threads; ++thread) invite(&pool->workers[thread]);
   work(pool, 0);
@@ -211,12 +243,13 @@ static void run_job(FuselinePool* pool, FuselineTask task, void* const* argument
   }
 }
 
-FuselinePool* fuseline_open_pool(int threads, size_t stack_bytes) {
+FuselinePool* fuseline_open_pool(int threads, size_t stack_bytes, size_t scratch_bytes) {
   FuselinePool* pool = aligned_alloc(_Alignof(FuselinePool), sizeof *pool);
   if (!pool) return NULL;
   memset(pool, 0, sizeof *pool);
   start_workers(pool, threads, stack_bytes);
-  if (pool->started + 1 == threads) return pool;
+  if (pool->started + 1 == threads && reserve_scratch(pool, threads - 1, scratch_bytes))
+    return pool;
   fuseline_close_pool(pool);
   return NULL;
 }
@@ -227,15 +260,17 @@ void fuseline_close_pool(FuselinePool* pool) {
   pool->is_closing = true;
   for (int thread = 1; thread <= living; ++thread) invite(&pool->workers[thread]);
   for (int thread = 1; thread <= living; ++thread) pthread_join(pool->workers[thread].thread, NULL);
+  free(pool->scratch);
   free(pool);
 }
 
 void fuseline_share_work(FuselinePool* pool, FuselineTask task, void* const* arguments,
-                         int64_t count, int64_t grain) {
+                         int64_t count, int64_t grain, void* scratch) {
+  const Job job = {task, arguments, count, grain, scratch};
   if (pool && count >= 2 * grain) {
-    run_job(pool, task, arguments, count, grain, (int)smaller(pool->started + 1, count / grain));
+    run_job(pool, &job, (int)smaller(pool->started + 1, count / grain));
   } else {
-    task(arguments, 0, count);
+    run_alone(&job);
   }
 }
 
@@ -257,26 +292,42 @@ static void forget_workers(void) {
     shared_pool.workers[thread].asleep = false;
   shared_pool.started = 0;
   shared_pool.door = 0;
+  // Another thread may have been replacing it.
+  shared_pool.scratch = NULL;
+  shared_pool.scratch_bytes = 0;
+  shared_pool.scratch_workers = 0;
   shared_pool.busy = false;
 }
 
-void fuseline_parallel_for(FuselineTask task, void* const* arguments, int64_t count, int64_t grain,
-                           int32_t threads) {
+static void run_on_shared_pool(const Job* job, int threads, size_t scratch_bytes) {
   FuselinePool* pool = &shared_pool;
-  const int wanted = (int)smaller(smaller(threads, count / grain), kFuselineMaxThreads);
+  const int wanted = (int)smaller(smaller(threads, job->count / job->grain), kFuselineMaxThreads);
   if (wanted < 2 || atomic_exchange_explicit(&pool->busy, true, memory_order_acquire)) {
-    task(arguments, 0, count);
+    run_alone(job);
     return;
   }
   static bool watches_forks;
   if (!watches_forks) watches_forks = pthread_atfork(NULL, NULL, forget_workers) == 0;
 
+  const int helped = reserve_scratch(pool, wanted - 1, scratch_bytes) ? wanted : 1;
+
   // A team is always asked for all its threads, since OpenMP ends those that a job leaves out.
   const FuselineTeam team = offered_team;
-  if (team) post_job(pool, task, arguments, count, grain, wanted);
+  if (team) post_job(pool, job, helped);
   if (!team || !team(work_as_member, threads)) {
-    if (pool->started + 1 < wanted) start_workers(pool, wanted, kSharedStackBytes);
-    run_job(pool, task, arguments, count, grain, (int)smaller(wanted, pool->started + 1));
+    if (pool->started + 1 < helped) start_workers(pool, helped, kSharedStackBytes);
+    run_job(pool, job, (int)smaller(helped, pool->started + 1));
   }
   atomic_store_explicit(&pool->busy, false, memory_order_release);
+}
+
+void fuseline_parallel_for(FuselineTask task, void* const* arguments, int64_t count, int64_t grain,
+                           int32_t threads) {
+  run_on_shared_pool(&(Job){task, arguments, count, grain, NULL}, threads, 0);
+}
+
+void fuseline_launch(FuselineTask task, void* const* arguments, int64_t count, int64_t grain) {
+  const FuselineContext* context = arguments[0];
+  run_on_shared_pool(&(Job){task, arguments, count, grain, context->scratch}, context->threads,
+                     context->scratch_bytes);
 }

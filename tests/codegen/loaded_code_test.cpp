@@ -42,5 +42,17 @@ TEST_F(GeneratedCode, APlanIsAlsoOneObjectFile) {
   EXPECT_EQ(object, generate(lowering.plan, {}, machine, Format::kObject));
 }
 
+TEST(Machine, UsesNoSveThatAProcessorsNameImplies) {
+  const Machine machine = Machine::of("aarch64-unknown-linux-gnu", "neoverse-v1", {{"neon", true}});
+  // NEON cannot multiply vectors of int64, and SVE can.
+  const Lowering lowering(parse("graph(%x : Long(64)):\n %y = aten::mul(%x, %x)\n return (%y)"),
+                          {Tensor::empty(DType::kInt64, {64})}, machine.target);
+  const auto uses_sve = [&](const Machine& each) {
+    return generate(lowering.plan, {}, each, Format::kAssembly).find("z0.") != std::string::npos;
+  };
+  EXPECT_FALSE(uses_sve(machine));
+  EXPECT_TRUE(uses_sve({machine.triple, machine.cpu, "+neon", machine.target}));
+}
+
 }  // namespace
 }  // namespace fuseline::codegen

@@ -195,7 +195,11 @@ def test_random_numbers_follow_the_seed_and_the_reset(build):
     library.reset()
     assert library(x)[0].equal(first)
     library.seed(1)
-    assert not any(map(library(x)[0].equal, (first, second)))
+    assert not any(map((seeded := library(x)[0]).equal, (first, second)))
+    other = build(torch.rand_like, x)
+    assert not other(x)[0].equal(first)
+    other.seed(1)
+    assert other(x)[0].equal(seeded)
 
 
 def test_an_archive_gives_its_bounds_and_its_state(tmp_path):

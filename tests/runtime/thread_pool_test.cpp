@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <functional>
@@ -13,7 +14,7 @@ namespace {
 
 void for_each(int64_t count, int64_t grain, int threads, std::function<void(int64_t)> body) {
   void* arguments[] = {&body};
-  const Task task = [](void* const* given, int64_t begin, int64_t end) {
+  const Task task = [](void* const* given, int64_t begin, int64_t end, void*) {
     for (int64_t item = begin; item < end; ++item) (*static_cast<decltype(body)*>(given[0]))(item);
   };
   parallel_for(task, arguments, count, grain, threads);
@@ -41,17 +42,34 @@ TEST(ThreadPool, ServesSeveralCallersAtOnce) {
 
 TEST(ThreadPool, OneOfItsOwnEndsWhetherItsWorkersSpinOrSleep) {
   for (int round = 0; round < 50; ++round) {
-    FuselinePool* pool = fuseline_open_pool(2 + round % 3, 1 << 20);
+    FuselinePool* pool = fuseline_open_pool(2 + round % 3, 1 << 20, 64);
     ASSERT_NE(pool, nullptr);
     std::vector<int> runs(round);
     void* arguments[] = {runs.data()};
-    const Task task = [](void* const* given, int64_t begin, int64_t end) {
+    const Task task = [](void* const* given, int64_t begin, int64_t end, void*) {
       for (int64_t item = begin; item < end; ++item) ++static_cast<int*>(given[0])[item];
     };
-    fuseline_share_work(pool, task, arguments, round, 2);
+    fuseline_share_work(pool, task, arguments, round, 2, nullptr);
     EXPECT_EQ(runs, std::vector<int>(round, 1));
     std::this_thread::sleep_for(std::chrono::milliseconds(round % 2));
     fuseline_close_pool(pool);
+  }
+}
+
+TEST(ThreadPool, GivesEachThreadScratchMemoryOfItsOwn) {
+  for (const int64_t count : {1000, 100'000, 10}) {
+    std::vector<int64_t> own(count);
+    Context context{.scratch = own.data(), .scratch_bytes = 8 * count, .threads = 4};
+    void* arguments[] = {&context};
+    const Task task = [](void* const* given, int64_t begin, int64_t, void* scratch) {
+      const int64_t words = static_cast<Context*>(given[0])->scratch_bytes / 8;
+      std::fill_n(static_cast<int64_t*>(scratch), words, begin);
+      std::this_thread::yield();
+      EXPECT_EQ(
+          std::count(static_cast<int64_t*>(scratch), static_cast<int64_t*>(scratch) + words, begin),
+          words);
+    };
+    context.launch(task, arguments, 200, 1);
   }
 }
 
