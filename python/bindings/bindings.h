@@ -25,5 +25,6 @@ void bind_passes(nb::module_& module);
 void bind_pickling();
 void bind_program(nb::module_& module);
 void bind_profile(nb::module_& module);
+void bind_weights(nb::module_& module);
 
 }  // namespace fuseline::python

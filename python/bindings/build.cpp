@@ -8,12 +8,16 @@
 #include "bindings.h"
 #include "exchange.h"
 #include "executor/program.h"
+#include "gil.h"
 
 namespace fuseline::python {
 
 void bind_build(nb::module_& module) {
   using Bounds = std::map<std::string, int64_t>;
-  module.def("source_of", [](const Program& program) { return GraphHandle::of(program.source()); });
+  module.def("source_of", [](const Program& program) {
+    const WithoutGil released;
+    return GraphHandle::of(program.source());
+  });
   module.def("build", [](const GraphHandle& handle, const std::filesystem::path& folder,
                          const std::string& name, const Bounds& min, const Bounds& max,
                          const nb::dict& examples, const std::string& target,
@@ -24,7 +28,7 @@ void bind_build(nb::module_& module) {
       options.examples[nb::cast<std::string>(input)] = exchange.import(value);
     BuildReport report;
     {
-      const nb::gil_scoped_release release;
+      const WithoutGil released;
       report = build(*handle.graph, folder, options);
     }
     nb::list notes;

@@ -68,7 +68,9 @@ struct Key {
 /// Takes a call's arguments apart into its key and its tensors, in the order of PyTorch's pytrees.
 class Flattener {
  public:
-  Flattener(nb::handle program, Exchange& exchange) : program_(program), exchange_(exchange) {
+  /// `with_offsets` needs an exchange that `reads_storage`.
+  Flattener(nb::handle program, Exchange& exchange, bool with_offsets)
+      : program_(program), exchange_(exchange), with_offsets_(with_offsets) {
     key.words.reserve(32);
     tensors.reserve(4);
     held_.reserve(4);
@@ -129,6 +131,7 @@ class Flattener {
     const auto& tensor = tensors.emplace_back(exchange_.import_tensor(object)).as<Tensor>();
     key.add(static_cast<int64_t>(tensor.dtype()));
     key.add(std::ssize(tensor.sizes()));
+    if (with_offsets_) key.add(tensor.provenance.storage_offset);
     for (size_t dim = 0; dim < tensor.sizes().size(); ++dim) {
       key.add(tensor.sizes()[dim], Key::Role::kLayout);
       key.add(tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim], Key::Role::kLayout);
@@ -137,6 +140,7 @@ class Flattener {
 
   nb::handle program_;
   Exchange& exchange_;
+  bool with_offsets_;
   std::vector<nb::object> held_;  ///< Another thread may take them out of their containers.
 };
 

@@ -6,6 +6,7 @@
 
 #include "dlpack.h"
 #include "executor/foreign.h"
+#include "gil.h"
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -81,9 +82,9 @@ Tensor borrow(nb::handle object, const DLTensor& from) {
 }
 
 /// Through the Python protocols, which is slower than `torch_api`.
-Tensor borrow_slowly(nb::handle object, nb::handle exporter) {
+std::optional<Tensor> try_to_borrow(nb::handle object, nb::handle exporter) {
   nb::ndarray<nb::ro> array;
-  if (!nb::try_cast(exporter, array, false)) refuse(object, "dtype");
+  if (!nb::try_cast(exporter, array, false)) return std::nullopt;
   return borrow(object, {const_cast<void*>(array.data()),
                          {static_cast<DLDeviceType>(array.device_type()), 0},
                          static_cast<int>(array.ndim()),
@@ -91,6 +92,21 @@ Tensor borrow_slowly(nb::handle object, nb::handle exporter) {
                          const_cast<int64_t*>(array.shape_ptr()),
                          const_cast<int64_t*>(array.stride_ptr()),
                          0});
+}
+
+Tensor borrow_slowly(nb::handle object, nb::handle exporter) {
+  std::optional<Tensor> tensor = try_to_borrow(object, exporter);
+  if (!tensor) refuse(object, "dtype");
+  return *std::move(tensor);
+}
+
+/// Whether forward-mode differentiation is under way.
+bool is_in_dual_level() {
+  static PyObject* const level = PyUnicode_InternFromString("_current_level");
+  static PyObject* const variables =
+      PyModule_GetDict(nb::module_::import_("torch.autograd.forward_ad").release().ptr());
+  PyObject* now = PyDict_GetItem(variables, level);
+  return !now || PyLong_AsLong(now) >= 0;
 }
 
 bool is_borrowed(const Tensor& tensor) { return tensor.owner().use_count() == 0; }
@@ -139,7 +155,7 @@ nb::handle imported_module(const char* name) {
 
 std::shared_ptr<void> foreign_owner(nb::handle object) {
   return {object.inc_ref().ptr(), [](void* held) {
-            const nb::gil_scoped_acquire acquire;
+            const WithGil gil;
             Py_DECREF(static_cast<PyObject*>(held));
           }};
 }
@@ -151,6 +167,7 @@ bool Exchange::is_tensor(nb::handle object) {
 Tensor Exchange::import_torch(nb::handle object) {
   static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
   static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  has_torch_tensors_ = true;
   wants_gradients |= nb::getattr(object, requires_grad).is(Py_True);
   if (nb::steal(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(Py_True)) {
     object = copies_.emplace_back(object.attr("resolve_neg")());
@@ -173,11 +190,12 @@ Tensor Exchange::import_torch(nb::handle object) {
 Tensor Exchange::import_array(nb::handle object) {
   const bool is_plain = nb::cast<bool>(object.attr("flags").attr("aligned")) &&
                         nb::cast<bool>(object.attr("dtype").attr("isnative"));
-  if (is_plain) {
-    Tensor tensor = borrow_slowly(object, object);
+  // A field of a record may have strides that are no whole elements, and is then not exported.
+  if (std::optional<Tensor> tensor = is_plain ? try_to_borrow(object, object) : std::nullopt) {
     if (!nb::cast<bool>(object.attr("flags").attr("writeable")))
       unwritable_.push_back(object.ptr());
-    if (all_of(tensor.strides(), [](int64_t stride) { return stride >= 0; })) return tensor;
+    if (all_of(tensor->strides(), [](int64_t stride) { return stride >= 0; }))
+      return *std::move(tensor);
   }
   object = copies_.emplace_back(
       object.attr("astype")(object.attr("dtype").attr("newbyteorder")("="), "C"));
@@ -188,7 +206,15 @@ Tensor Exchange::import_array(nb::handle object) {
 Tensor Exchange::import_tensor(nb::handle object) {
   const bool is_torch = torch_tensor.has_instance(object);
   if (library_ == Library::kUnknown) library_ = is_torch ? Library::kTorch : Library::kNumpy;
-  return is_torch ? import_torch(object) : import_array(object);
+  Tensor tensor = is_torch ? import_torch(object) : import_array(object);
+  if (reads_storage && is_torch) {
+    // It may have been copied.
+    const nb::handle source = static_cast<PyObject*>(tensor.owner().get());
+    tensor.provenance = {nb::cast<int64_t>(source.attr("storage_offset")()),
+                         nb::cast<int64_t>(source.attr("untyped_storage")().attr("nbytes")()) /
+                             size_of(tensor.dtype())};
+  }
+  return tensor;
 }
 
 Datum Exchange::import(nb::handle object, int depth) {
@@ -252,12 +278,13 @@ nb::object Exchange::export_new(const Tensor& tensor) const {
 nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
   const Tensor whole = import_tensor(base);
   if (whole.data() == tensor.data() && whole.sizes() == tensor.sizes() &&
-      whole.strides() == tensor.strides()) {
+      whole.strides() == tensor.strides() &&
+      !(is_borrowed(tensor) && tensor.provenance.object != 0)) {
     return nb::borrow(base);
   }
   if (!torch_tensor.has_instance(base)) {
     const auto release = [held = base.inc_ref()](void*) {
-      const nb::gil_scoped_acquire acquire;
+      const WithGil gil;
       held.dec_ref();
     };
     nb::object view =
@@ -285,8 +312,19 @@ void Exchange::apply_change(const Tensor& argument, const Tensor& now) {
     require<Unsupported>(!is_reshaped, "a NumPy array cannot be reshaped in place");
     return;
   }
+  changed_.push_back(object);
   if (is_reshaped) object.attr("as_strided_")(now.sizes(), now.strides());
   imported_module("torch._C").attr("_increment_version")(nb::make_tuple(object));
+}
+
+nb::object Exchange::guard_derivatives(nb::object result, nb::handle args,
+                                       nb::handle kwargs) const {
+  if (!wants_gradients && !(has_torch_tensors_ && is_in_dual_level())) return result;
+  if (wants_gradients && !is_in_dual_level() &&
+      imported_module("torch._C").attr("is_grad_enabled")().is(Py_False))
+    return result;
+  const nb::object guard = nb::module_::import_("fuseline._derivatives").attr("guard");
+  return guard(result, nb::make_tuple(args, kwargs ? kwargs : nb::none()), changed_);
 }
 
 void Exchange::count_views(const Datum& output) {
@@ -308,8 +346,10 @@ nb::object Exchange::export_tensor(const Tensor& tensor) {
   if (is_foreign(tensor)) return nb::borrow(static_cast<PyObject*>(tensor.data()));
   if (is_borrowed(tensor)) return view_of(static_cast<PyObject*>(tensor.owner().get()), tensor);
   const auto found = shared_.find(tensor.owner().get());
-  if (found == shared_.end() || found->second.views == 1 || tensor.numel() == 0)
+  const bool is_alone = found == shared_.end() || found->second.views == 1;
+  if (tensor.numel() == 0 || (is_alone && tensor.provenance.storage_offset == 0))
     return export_new(tensor);
+  if (is_alone) return view_of(export_new(tensor.storage()), tensor);
   Shared& shared = found->second;
   if (!shared.base)
     shared.base =

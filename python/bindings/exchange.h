@@ -37,8 +37,14 @@ class Exchange {
   /// Tells PyTorch that an imported tensor was written, and gives it the layout of `now`.
   void apply_change(const Tensor& argument, const Tensor& now);
 
+  /// `result` of a call with these arguments, made so that no derivative is dropped unnoticed.
+  nb::object guard_derivatives(nb::object result, nb::handle args, nb::handle kwargs) const;
+
   /// Whether a tensor of PyTorch's that the core cannot use is imported as a handle.
   bool takes_foreign = false;
+
+  /// Whether an imported tensor is asked where it lies in its storage, which takes some time.
+  bool reads_storage = false;
 
   /// Whether an imported tensor asks for gradients.
   bool wants_gradients = false;
@@ -62,7 +68,9 @@ class Exchange {
   nb::object view_of(nb::handle base, const Tensor& tensor);
 
   Library library_ = Library::kUnknown;
+  bool has_torch_tensors_ = false;
   std::vector<nb::object> copies_;
+  std::vector<nb::handle> changed_;
   std::vector<const void*> unwritable_;
   std::map<const void*, Shared> shared_;
 };

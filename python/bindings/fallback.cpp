@@ -6,6 +6,7 @@
 #include "exchange.h"
 #include "executor/foreign.h"
 #include "executor/program.h"
+#include "gil.h"
 #include "passes/decompose.h"
 #include "passes/effects.h"
 #include "support/ranges.h"
@@ -45,17 +46,17 @@ class PythonFallback : public Fallback {
   PythonFallback(const PythonFallback&) = delete;
   PythonFallback& operator=(const PythonFallback&) = delete;
   ~PythonFallback() override {
-    const nb::gil_scoped_acquire acquire;
+    const WithGil gil;
     object_.reset();
   }
 
   void expect(const Node& node) override {
-    const nb::gil_scoped_acquire acquire;
+    const WithGil gil;
     object_.attr("expect")(node.kind, schema_text(node), whereabouts(node.source));
   }
 
   std::vector<Datum> run(const Node& node, const std::vector<Datum>& arguments) override {
-    const nb::gil_scoped_acquire acquire;
+    const WithGil gil;
     std::vector<Tensor> given;
     collect_tensors(Tuple{arguments}, given);
     // The caller's own tensors may be NumPy arrays.
@@ -105,10 +106,6 @@ std::shared_ptr<Fallback> as_fallback(nb::object object) {
   return object.is_none() ? nullptr : std::make_shared<PythonFallback>(std::move(object));
 }
 
-void bind_fallback(nb::module_& module) {
-  module.def("is_supported", is_supported);
-  module.def("share",
-             [](const Weight& weight) { return Exchange().export_outputs({weight.tensor}); });
-}
+void bind_fallback(nb::module_& module) { module.def("is_supported", is_supported); }
 
 }  // namespace fuseline::python

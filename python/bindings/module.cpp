@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "exchange.h"
 #include "fuseline/fuseline.h"
+#include "gil.h"
 #include "ops/operator.h"
 #include "ops/state.h"
 #include "passes/complexity.h"
@@ -50,6 +51,7 @@ void bind_errors(nb::module_& module) {
 
 nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
   Exchange exchange;
+  exchange.reads_storage = true;
   const std::vector<Datum> arguments = exchange.import_all(args);
   const Graph graph = handle.graph->clone();  // Another thread may edit the original.
   std::vector<Tensor> tensors;
@@ -58,10 +60,10 @@ nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
 
   std::vector<Datum> outputs;
   {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     outputs = interpret(graph, arguments);
   }
-  return exchange.export_outputs(outputs);
+  return exchange.guard_derivatives(exchange.export_outputs(outputs), args, {});
 }
 
 /// Each operator's schema, with the traits that the program generator asks about.
@@ -88,6 +90,7 @@ NB_MODULE(_core, module) {
   // Hosts such as Dynamo keep programs until the process ends.
   nb::set_leak_warnings(false);
   bind_errors(module);
+  bind_weights(module);
   bind_graph(module);
   bind_interrupts();
   bind_minify(module);

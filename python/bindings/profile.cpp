@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "exchange.h"
+#include "gil.h"
 #include "inspect/report.h"
 #include "inspect/report_parts.h"
 #include "support/files.h"
@@ -22,8 +23,9 @@ nb::object decoded(const std::string& text) {
 template <class Use>
 auto with_arguments(const nb::tuple& objects, Use use) {
   Exchange exchange;
+  exchange.reads_storage = true;
   const std::vector<Datum> arguments = exchange.import_all(objects);
-  const nb::gil_scoped_release release;
+  const WithoutGil released;
   return use(arguments);
 }
 

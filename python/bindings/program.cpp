@@ -7,9 +7,11 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <cxxabi.h>
 #include "bindings.h"
 #include "call_key.h"
 #include "exchange.h"
+#include "gil.h"
 #include "openmp.h"
 #include "ops/seed.h"
 #include "support/error.h"
@@ -19,7 +21,7 @@
 namespace fuseline::python {
 namespace {
 
-/// A capture of Python code, as `fuseline._captures.Entry` describes it.
+/// A capture of Python code, as `fuseline._entries.Entry` describes it.
 struct Capture {
   Capture(nb::object made, Key of_call)
       : entry(std::move(made)),
@@ -81,17 +83,21 @@ class Dispatcher {
       if (follows_modes) follow_modes(self);
       exchange.takes_foreign = takes_foreign;
       const std::shared_ptr<Program> program = only_;
+      exchange.reads_storage = program->observes_storage();
+      const nb::tuple given = args;
       const nb::object keywords = has_keywords ? nb::borrow(kwargs) : nb::none();
       if (calling.is_valid()) {
         args = nb::cast<nb::tuple>(calling.attr("flatten")(args, keywords));
       } else if (has_keywords || args.size() != arity) {
         args = nb::cast<nb::tuple>(self.attr("_order")(args, keywords));
       }
-      return finish(self, program, calling.is_valid() ? calling : nb::none(),
-                    exchange.import_all(args), exchange, runs);
+      nb::object result = finish(program, calling.is_valid() ? calling : nb::none(),
+                                 exchange.import_all(args), exchange, runs);
+      return runs ? exchange.guard_derivatives(std::move(result), given, kwargs) : result;
     }
 
-    Flattener flat(self, exchange);
+    exchange.reads_storage = observes_storage_;
+    Flattener flat(self, exchange, bakes_offsets_);
     flat.add_call(args, kwargs);
     const auto keywords = [&] { return has_keywords ? nb::borrow(kwargs) : nb::dict(); };
 
@@ -99,22 +105,32 @@ class Dispatcher {
     std::shared_ptr<Capture> capture =
         find(flat.key, [&](const Capture& other) { return other.has_plan(flat); });
     if (!capture) capture = find_or_add(self, flat.key, args, keywords());
+    // The capture may be the first to depend on what this call has not looked up.
+    if (observes_storage_ && !exchange.reads_storage) return call(self, args, kwargs, runs);
     capture->used_at = ++clock_;
-    if (!capture->program) {
-      if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
-      return capture->rebuild(args, keywords(), runs);
+    nb::object result;
+    if (capture->program) {
+      if (last != capture->program) last = capture->program;
+      capture->insert_integers(flat);
+      result = finish(capture->program, capture->rebuild, flat.tensors, exchange, runs);
+    } else {
+      result = capture->rebuild(args, keywords(), runs);
     }
-    if (last != capture->program) last = capture->program;
-    capture->insert_integers(flat);
-    return finish(self, capture->program, capture->rebuild, flat.tensors, exchange, runs);
+    return runs ? exchange.guard_derivatives(std::move(result), args, kwargs) : result;
   }
 
   /// Takes in a capture that was made elsewhere, for a call with arguments like these.
   void adopt(nb::handle self, nb::object entry, const nb::tuple& args, const nb::dict& kwargs) {
+    const nb::object compiled = entry.attr("compiled");
+    bakes_offsets_ |= nb::cast<bool>(entry.attr("bakes_offsets"));
+    observes_storage_ |=
+        bakes_offsets_ || (!compiled.is_none() && nb::cast<Program&>(compiled).observes_storage());
     Exchange exchange;
-    Flattener flat(self, exchange);
+    exchange.reads_storage = observes_storage_;
+    Flattener flat(self, exchange, bakes_offsets_);
     flat.add_call(args, kwargs);
     captures_.emplace_back(flat.key.hash, std::make_shared<Capture>(std::move(entry), flat.key));
+    captures_.back().second->used_at = ++clock_;
   }
 
   std::vector<nb::object> entries() const {
@@ -160,9 +176,9 @@ class Dispatcher {
       for (const auto& [hash, other] : captures_) {
         if (hash == key.hash && other->key.is_related(key)) relatives.append(other->entry);
       }
-      capture = std::make_shared<Capture>(self.attr("_capture")(args, kwargs, relatives), key);
-      capture->used_at = ++clock_;
-      captures_.emplace_back(key.hash, capture);
+      adopt(self, self.attr("_capture")(args, kwargs, relatives), args,
+            nb::borrow<nb::dict>(kwargs));
+      capture = captures_.back().second;
       if (captures_.size() > kMostCaptures) evict(self);
     };
     if (!capture) self.attr("_exclusively")(nb::cpp_function(add_if_missing));
@@ -177,14 +193,12 @@ class Dispatcher {
     self.attr("_retire")(evicted->entry);
   }
 
-  static nb::object finish(nb::handle self, const std::shared_ptr<Program>& program,
-                           nb::handle rebuild, const std::vector<Datum>& arguments,
-                           Exchange& exchange, bool runs) {
-    if (runs && exchange.wants_gradients) self.attr("_warn_of_gradients")();
+  static nb::object finish(const std::shared_ptr<Program>& program, nb::handle rebuild,
+                           const std::vector<Datum>& arguments, Exchange& exchange, bool runs) {
     std::vector<Datum> outputs;
     std::vector<std::pair<Tensor, Tensor>> changes;
     {
-      const nb::gil_scoped_release release;
+      const WithoutGil released;
       if (runs) {
         outputs = (*program)(arguments, [&](const Tensor& argument, const Tensor& now) {
           exchange.require_writable(argument);
@@ -204,11 +218,15 @@ class Dispatcher {
   std::vector<std::pair<size_t, std::shared_ptr<Capture>>> captures_;  ///< By their keys' hashes.
   int64_t clock_ = 0;
   Modes modes_{};
+
+  // Most programs need not know where their arguments lie in their storages, and do not ask.
+  bool observes_storage_ = false;
+  bool bakes_offsets_ = false;  ///< Python code has read an offset, so keys must hold them.
 };
 
 /// A draw from PyTorch's generator, so that `torch.manual_seed` governs Fuseline's numbers too.
 bool seed_from_torch(int64_t& seed) {
-  const nb::gil_scoped_acquire acquire;
+  const WithGil gil;
   const nb::handle torch = imported_module("torch");
   if (torch)
     seed = nb::cast<int64_t>(
@@ -226,6 +244,8 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
           .ptr();
     } catch (const nb::python_error&) {
       throw;
+    } catch (const abi::__forced_unwind&) {
+      sleep_until_exit();
     } catch (...) {
       nb::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); })();
     }
@@ -252,7 +272,11 @@ void bind_program(nb::module_& module) {
           },
           nb::arg("graph"), nb::arg("threads").none(), nb::arg("shares_state") = false,
           nb::arg("exact") = false, nb::arg("fallback") = nb::none())
-      .def_prop_ro("graph", [](const Program& self) { return GraphHandle::of(self.graph()); })
+      .def_prop_ro("graph",
+                   [](const Program& self) {
+                     const WithoutGil released;
+                     return GraphHandle::of(self.graph());
+                   })
       .def_prop_ro("stats", [](const Program& self) {
         const Stats stats = self.stats();
         return nb::make_tuple(stats.kernels, stats.compilations, stats.compile_seconds,

@@ -36,7 +36,8 @@ def as_tensor(value: Any) -> Any:
         return value.detach().resolve_neg()
     if not isinstance(value, np.ndarray):
         return value
-    if not (value.flags.aligned and value.dtype.isnative and min(value.strides, default=0) >= 0):
+    has_plain_strides = all(step >= 0 and step % value.itemsize == 0 for step in value.strides)
+    if not (value.flags.aligned and value.dtype.isnative and has_plain_strides):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It may be read-only, and is not written.

@@ -16,6 +16,8 @@ from fuseline._dynamic_shapes import Size, Sizes, size_name
 class Entry:
     """A capture as the dispatcher keeps it, without its FX graph."""
 
+    bakes_offsets = False  # Whether the code has asked for a tensor's storage offset.
+
     def __init__(
         self, capture: Capture, call: Call, varied: set[Measure], refused: set[Measure]
     ) -> None:

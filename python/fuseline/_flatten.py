@@ -13,14 +13,15 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fuseline._assignments import share_memory
 from fuseline._core import Unsupported
 from fuseline._effects import written_parameters
 from fuseline._importer import (
     CONTROL_FLOW,
+    counts_from_storage,
     in_schema_order,
     is_native,
     known_overloads,
-    needs_storage_offset,
     source_mark,
 )
 from fuseline._numbers import depends_on_data, has_symbols, present_value
@@ -46,6 +47,13 @@ def _layouts(value: object, measure: Callable[[Any], Any]) -> list[object]:
     ]
 
 
+def _counts_from(node: fx.Node, stand_ins: list[Any]) -> bool:
+    """Whether it takes an offset into the storage of a stand-in, which the real input may lack."""
+    if not counts_from_storage(node):
+        return False
+    return any(share_memory(node.all_input_nodes[0].meta["val"], each) for each in stand_ins)
+
+
 def _trace(node: fx.Node, mode: Any, measure: Callable[[Any], Any]) -> fx.GraphModule | None:
     """Decomposes a call on stand-ins for its inputs, whose sizes `measure` gives."""
     target: Any = node.target
@@ -69,7 +77,7 @@ def _trace(node: fx.Node, mode: Any, measure: Callable[[Any], Any]) -> fx.GraphM
             inner.meta["native"] = inner.op != "get_attr" and (
                 inner.op != "call_function" or is_native(inner)
             )
-            if not inner.meta["native"]:
+            if not inner.meta["native"] or _counts_from(inner, stand_ins):
                 return None
         result = fx.node.map_arg(traced.graph.output_node().args, lambda x: x.meta.get("val"))
         is_alike = _layouts(result, measure) == _layouts(node.meta.get("val"), measure)
@@ -81,8 +89,6 @@ def _trace(node: fx.Node, mode: Any, measure: Callable[[Any], Any]) -> fx.GraphM
 def _decompose(node: fx.Node) -> fx.GraphModule | None:
     """PyTorch's decomposition of a call, as a function of its input nodes, if that is native."""
     if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("unbacked_bindings"):
-        return None
-    if needs_storage_offset(node):
         return None
     examples = [given.meta.get("val") for given in node.all_input_nodes]
     if depends_on_data([example for example in examples if not isinstance(example, torch.Tensor)]):

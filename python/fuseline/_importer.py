@@ -230,13 +230,13 @@ class Importer:
         return made
 
 
-def needs_storage_offset(node: fx.Node) -> bool:
-    """For Fuseline an input's storage starts at its first element, as `as_strided` would show."""
+def counts_from_storage(node: fx.Node) -> bool:
+    """Whether the call takes an offset into a tensor's storage, as `as_strided` may."""
     target: Any = node.target
-    if not any(parameter.name == "storage_offset" for parameter in target._schema.arguments[-1:]):
+    if not isinstance(target, torch._ops.OpOverload) or not target._schema.arguments:
         return False
-    tensor, *_, offset = in_schema_order(target, node.args, node.kwargs)
-    return offset is not None and present_value(tensor.meta["val"].storage_offset()) != 0
+    is_offset = target._schema.arguments[-1].name == "storage_offset"
+    return is_offset and in_schema_order(target, node.args, node.kwargs)[-1] is not None
 
 
 def is_native(node: fx.Node) -> bool:
@@ -253,8 +253,8 @@ def is_native(node: fx.Node) -> bool:
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not all(map(is_plain, tensors)):
         return False
-    if needs_storage_offset(node):
-        return False
+    if counts_from_storage(node):
+        return True  # A trial would lack the rest of the storage.
     if depends_on_data(examples) or any(isinstance(example, list | tuple) for example in examples):
         return True  # It cannot be tried here.
 

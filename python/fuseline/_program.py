@@ -325,14 +325,6 @@ class Program(Dispatcher):
         each = [self._retired, *(Stats(*part.stats) for part in entry.parts)]
         self._retired = Stats(*map(sum, zip(*each, strict=True)))
 
-    def _warn_of_gradients(self) -> None:
-        if sys.modules["torch"].is_grad_enabled():
-            message = (
-                "an input requires a gradient, but fuseline.compile records none; to train, use "
-                'torch.compile(model, backend="fuseline")'
-            )
-            warnings.warn(message, stacklevel=2)
-
 
 def _of_code(packed: tuple[bytes, list[Weight]], options: _Options, fallbacks: set[str]) -> Program:
     import torch

@@ -23,7 +23,7 @@ _RENAMED = {
     "aten::index.Tensor_hacked_twin": "aten::index",
     "aten::index_put.hacked_twin": "aten::index_put",
     "aten::index_put_.hacked_twin": "aten::index_put_",
-    "aten::cpu": "prim::data",
+    "aten::cpu": "aten::lift_fresh",
     "prim::NumToTensor.bool": "prim::NumToTensor",
 }
 # The parameters of TorchScript's own forms of `to`, after the tensor.

@@ -13,7 +13,7 @@ namespace fuseline {
 struct Compiler {
   codegen::Machine machine = codegen::Machine::host();
   Fallback* fallback = nullptr;
-  BufferPool arenas{0, SIZE_MAX / 2};
+  BufferPool arenas;
 
   std::atomic<int64_t> compilations = 0;
   std::atomic<double> seconds = 0;

@@ -2,6 +2,7 @@
 
 #include "ops/seed.h"
 #include "passes/origin.h"
+#include "support/hash.h"
 #include "support/interrupt.h"
 #include "support/ranges.h"
 
@@ -37,7 +38,7 @@ void Executable::add_stats(Stats& stats) const {
   stats.kernels += std::ssize(lowering_.plan.steps);
   std::map<const void*, int64_t> distinct;
   for (const Tensor& constant : lowering_.plan.constants)
-    distinct[constant.data()] = constant.span() * size_of(constant.dtype());
+    distinct[constant.address()] = constant.span() * size_of(constant.dtype());
   for (const auto& [data, bytes] : distinct) stats.weight_bytes += bytes;
 }
 
@@ -50,7 +51,30 @@ void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
                            before.tensor().layout() != after.tensor().layout())) {
     changes_.emplace_back(place, after.tensor());
   }
+  if (before.is<Sym>()) places_.try_emplace(before.tensor().object, place);
   place += before.is<Sym>() || before.is<Real>();
+}
+
+Provenance Executable::provenance_of(const Sym& result, const void* data, int place,
+                                     const Binding& binding, uint64_t& call) const {
+  const auto distance_from = [&](const void* start) {
+    return (static_cast<const char*>(data) - static_cast<const char*>(start)) /
+           size_of(result.dtype());
+  };
+  if (place >= std::ssize(binding.tensors)) {
+    const IntExpr& elements = outputs_[place - binding.tensors.size()].elements;
+    return {distance_from(binding.arguments[place]), signature().evaluate(elements, binding), false,
+            result.object};
+  }
+  const Tensor& input = *binding.tensors[place];
+  Provenance provenance = input.provenance;
+  provenance.storage_offset += distance_from(input.address());
+
+  // A view of an argument is another object in each call.
+  static std::atomic<uint64_t> calls = 0;
+  if (call == 0) call = calls.fetch_add(1, std::memory_order_relaxed) + 1;
+  provenance.object = hash_combine(hash_combine(0, call), result.object);
+  return provenance;
 }
 
 void Executable::report_failure(int status, const runtime::Context& context) const {
@@ -84,26 +108,37 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     return block;
   });
 
+  uint64_t call = 0;
   const auto view = [&](const Sym& result) {
     const int place = lowering_.decomposer.place_of(result);
     const auto inputs = std::ssize(binding.tensors);
     const Layout& layout = result.layout();
     void* data = static_cast<char*>(binding.arguments[place]) +
                  evaluate(layout.offset) * size_of(result.dtype());
-    return Tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate),
-                  data, place < inputs ? binding.tensors[place]->owner() : blocks[place - inputs]);
+    // A result that is one of the arguments stays that object.
+    const auto same = place < inputs ? places_.find(result.object) : places_.end();
+    const int source = same == places_.end() ? place : same->second;
+    Tensor tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate),
+                  data, place < inputs ? binding.tensors[source]->owner() : blocks[place - inputs]);
+    tensor.provenance = same != places_.end() ? binding.tensors[source]->provenance
+                                              : provenance_of(result, data, place, binding, call);
+    return tensor;
   };
   for (const auto& [place, now] : changes_) {
     if (listener) listener(*binding.tensors[place], view(now));
   }
 
-  const int64_t bytes = arena_bytes(binding);
-  runtime::Context context{.arena = bytes > 0 ? arenas.take(bytes) : nullptr,
+  const int64_t scratch_bytes = lowering_.plan.scratch_bytes;
+  const int64_t bytes = scratch_bytes + arena_bytes(binding);
+  char* memory = bytes > 0 ? static_cast<char*>(arenas.take(bytes)) : nullptr;
+  runtime::Context context{.arena = memory + scratch_bytes,
+                           .scratch = memory,
+                           .scratch_bytes = scratch_bytes,
                            .constants = constants_.data(),
                            .threads = compiler_.machine.target.threads,
                            .is_interrupted = interrupt_check.load(std::memory_order_relaxed)};
   const int32_t status = code_->entry()(&context, binding.arguments.data(), binding.sizes.data());
-  if (context.arena) arenas.give_back(context.arena);
+  if (memory) arenas.give_back(memory);
   if (status != 0) report_failure(status, context);
   if (lowering_.decomposer.needs_seed()) continue_seeds(seed, lowering_.decomposer.draws);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -41,6 +42,10 @@ class Executable {
   };
 
   void find_changes(const Arg& before, const Arg& after, int& place);
+
+  /// What a result that lies at `data` in the memory number `place` is, beyond its elements.
+  Provenance provenance_of(const Sym& result, const void* data, int place, const Binding& binding,
+                           uint64_t& call) const;
   [[noreturn]] void report_failure(int status, const runtime::Context& context) const;
 
   Compiler& compiler_;
@@ -52,6 +57,9 @@ class Executable {
 
   /// The tensors among the arguments that a call changes, by their places, as it leaves them.
   std::vector<std::pair<int, Sym>> changes_;
+
+  /// The place of each tensor among the arguments, by its `Sym::object`.
+  std::map<uint64_t, int> places_;
 };
 
 }  // namespace fuseline

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
 #include "executor/foreign.h"
 #include "executor/plan_cache.h"
 #include "ir/arguments.h"
+#include "support/fork.h"
 
 namespace fuseline {
 
@@ -20,7 +20,7 @@ class Function {
   /// Calls `use` with the plan for `given`, its binding, and the arguments that this points into.
   template <class Use>
   auto with_plan(const std::vector<Datum>& given, Use use) {
-    Binding& binding = scratch_binding();
+    BorrowedBinding binding;
     if (const PlanCache::Lease plan = plans_.find(given, binding))
       return use(*plan, binding, given);
     const std::vector<Datum> conformed = conform_arguments(source_, given);
@@ -33,14 +33,21 @@ class Function {
   }
 
   bool is_prepared(const std::vector<Datum>& arguments) {
-    return static_cast<bool>(plans_.find(arguments, scratch_binding()));
+    BorrowedBinding binding;
+    return static_cast<bool>(plans_.find(arguments, binding));
   }
 
   PlanCache::Lease last_plan() { return plans_.last(); }
 
  private:
-  /// One for each thread, whose vectors keep their memory from call to call.
-  static Binding& scratch_binding();
+  /// Takes over the vectors of this thread's last binding, and so allocates nothing. A call that
+  /// starts within another, as from a signal handler, gets vectors of its own.
+  struct BorrowedBinding : Binding {
+    BorrowedBinding();
+    BorrowedBinding(const BorrowedBinding&) = delete;
+    BorrowedBinding& operator=(const BorrowedBinding&) = delete;
+    ~BorrowedBinding();
+  };
 
   const Regions& split_everywhere();
   PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding);
@@ -51,7 +58,7 @@ class Function {
   Compiler& compiler_;
   Splitting splitting_;
 
-  std::mutex compiling_;
+  LongMutex compiling_;
   Variation variation_;                ///< Needs the lock.
   std::unique_ptr<Regions> stepwise_;  ///< Likewise.
   PlanCache plans_;

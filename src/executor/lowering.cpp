@@ -3,6 +3,7 @@
 #include "ops/operator.h"
 #include "passes/passes.h"
 #include "passes/primitive_passes.h"
+#include "support/fork.h"
 #include "support/log.h"
 #include "support/ranges.h"
 
@@ -37,11 +38,12 @@ Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
                    const loops::Target& target, const Variation& variation,
                    const passes::Watcher& watcher, const std::function<void(Lowering&)>& start)
     : signature(source, arguments, variation, decomposer), optimized(source.clone()) {
+  const ForkGuard guard;
   if (start) start(*this);
   optimize_for(optimized, signature, watcher);
   if (!has_fallback) require_known_operators(optimized);
 
-  inputs = mapped(signature.patterns(), [](const Arg& pattern) { return pattern.detached(); });
+  inputs = Arg::tuple(signature.patterns()).map_tensors(std::identity()).items();
   try {
     passes::run_watched(
         "decompose",

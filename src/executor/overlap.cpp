@@ -1,6 +1,7 @@
 #include "executor/overlap.h"
 
 #include <algorithm>
+#include <map>
 
 namespace fuseline {
 
@@ -22,6 +23,21 @@ std::vector<Placement> find_overlaps(const std::vector<const Tensor*>& tensors) 
     end = std::max(end, start + tensors[index]->span() * size_of(tensors[index]->dtype()));
   }
   return placements;
+}
+
+std::vector<int> find_twins(const std::vector<const Tensor*>& tensors) {
+  std::vector<int> twins;
+  std::multimap<const void*, int> originals;
+  for (const Tensor* tensor : tensors) {
+    int& twin = twins.emplace_back(twins.size());
+    if (!tensor) continue;
+    const auto [first, end] = originals.equal_range(tensor->address());
+    const auto found = std::find_if(first, end, [&](const auto& other) {
+      return tensors[other.second]->is_same_object(*tensor);
+    });
+    twin = found != end ? found->second : originals.emplace(tensor->address(), twin)->second;
+  }
+  return twins;
 }
 
 }  // namespace fuseline

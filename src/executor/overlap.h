@@ -17,4 +17,7 @@ struct Placement {
 /// A placement for each of `tensors`, of which some may be null.
 std::vector<Placement> find_overlaps(const std::vector<const Tensor*>& tensors);
 
+/// For each of `tensors`, the first that is the same object, which is often itself.
+std::vector<int> find_twins(const std::vector<const Tensor*>& tensors);
+
 }  // namespace fuseline

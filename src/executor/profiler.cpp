@@ -46,7 +46,8 @@ std::set<const Value*> written_memory(const Graph& primitives) {
 
 bool overlap(const Tensor& a, const Tensor& b) {
   const auto starts_within = [](const Tensor& inner, const Tensor& outer) {
-    return reinterpret_cast<uintptr_t>(inner.data()) - reinterpret_cast<uintptr_t>(outer.data()) <
+    return reinterpret_cast<uintptr_t>(inner.address()) -
+               reinterpret_cast<uintptr_t>(outer.address()) <
            static_cast<uintptr_t>(outer.span() * size_of(outer.dtype()));
   };
   return starts_within(a, b) || starts_within(b, a);
@@ -105,6 +106,7 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
     return block;
   });
   const std::shared_ptr<void> arena = allocate_elements(DType::kUInt8, arena_bytes(binding));
+  const std::shared_ptr<void> scratch = allocate_elements(DType::kUInt8, plan.scratch_bytes);
 
   Copies copies;
   const std::set<const Value*> written = written_memory(primitives);
@@ -132,6 +134,8 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
     std::ranges::fill(times, 0);
     std::ranges::fill(runs, 0);
     TimedContext context{{.arena = arena.get(),
+                          .scratch = scratch.get(),
+                          .scratch_bytes = plan.scratch_bytes,
                           .constants = constants.data(),
                           .threads = machine.target.threads,
                           .is_interrupted = interrupt_check},

@@ -56,6 +56,7 @@ std::vector<Datum> conform_beside_foreign(const Graph& graph, const std::vector<
 struct Program::State {
   State(Graph graph, std::shared_ptr<Fallback> given)
       : fallback(std::move(given)),
+        observes_storage(fuseline::observes_storage(graph)),
         variables(graph),
         function(std::move(graph), compiler, Splitting::kAtNodes) {}
 
@@ -82,6 +83,7 @@ struct Program::State {
 
   std::shared_ptr<Fallback> fallback;
   Compiler compiler;
+  bool observes_storage;
   Variables variables;
   Function function;
   std::atomic<int64_t> arena_bytes = 0;
@@ -90,6 +92,7 @@ struct Program::State {
 Program::Program(const Graph& graph, const Options& options) {
   const int threads = options.threads ? *options.threads : runtime::default_thread_count();
   require(threads >= 1, "the number of threads must be at least 1, not {}", threads);
+  const ForkGuard guard;
   state_ = std::make_unique<State>(own_copy(graph, options), options.fallback);
   state_->compiler.machine.target.threads = threads;
   state_->compiler.machine.target.exact = options.exact;
@@ -125,6 +128,8 @@ bool Program::is_prepared(const std::vector<Datum>& arguments) const {
   const std::lock_guard lock(state_->variables.mutex);
   return state_->function.is_prepared(state_->variables.after(arguments));
 }
+
+bool Program::observes_storage() const { return state_->observes_storage; }
 
 Graph Program::source() const {
   const std::lock_guard lock(state_->variables.mutex);

@@ -70,6 +70,9 @@ class Program {
   /// Whether there is a plan for `arguments` as they are.
   bool is_prepared(const std::vector<Datum>& arguments) const;
 
+  /// Whether results depend on the storage offsets and sizes in the arguments' `provenance`.
+  bool observes_storage() const;
+
   /// The optimised graph of the last call; before any, the graph as given.
   Graph graph() const;
 

@@ -8,7 +8,9 @@
 
 #include "executor/function.h"
 #include "ops/state.h"
+#include "passes/identity.h"
 #include "passes/memory_flow.h"
+#include "support/fork.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -56,7 +58,11 @@ bool reads_data(const Node& node) {
 }  // namespace
 
 Regions::Regions(const Graph& graph, const Node* obstacle, Compiler& compiler, Splitting splitting)
-    : graph_(graph), obstacle_(obstacle), compiler_(compiler), splitting_(splitting) {
+    : graph_(graph),
+      obstacle_(obstacle),
+      compiler_(compiler),
+      splitting_(splitting),
+      compares_tensors_(compares_tensors(graph)) {
   MemoryFlow flow(graph);
   std::set<uint32_t> written[2];
   for (const MemoryFlow::Write& write : flow.writes)
@@ -83,7 +89,7 @@ bool Regions::touches_shared_container(const Node& node) {
 
 bool Regions::must_stand_alone(const Node& node) {
   return &node == obstacle_ || splitting_ == Splitting::kEverywhere ||
-         any_within(node, [&](const Node& inner) {
+         (compares_tensors_ && !node.blocks().empty()) || any_within(node, [&](const Node& inner) {
            return is_lacking(inner) || reads_data(inner) || inner.kind == "prim::Print" ||
                   touches_shared_container(inner);
          });
@@ -105,7 +111,7 @@ Regions::Step Regions::step_for(const Node& node) {
     return {is_compiled ? kOperator : kHost, &node};
   }
   const auto needs_host = [&](const Node& inner) {
-    return is_lacking(inner) || touches_shared_container(inner);
+    return compares_tensors_ || is_lacking(inner) || touches_shared_container(inner);
   };
   if (splitting_ == Splitting::kAtNodes && !any_within(node, needs_host)) {
     regions_.push_back(std::make_shared<Region>(outline({&node}, {}, Splitting::kInsideBlocks)));
@@ -218,6 +224,7 @@ Regions::Region Regions::outline(const std::vector<const Node*>& nodes, std::opt
 
 std::shared_ptr<const Regions::Region> Regions::region_with_answers(const Step& step,
                                                                     size_t answers) const {
+  const ForkGuard guard;
   const std::lock_guard lock(mutex_);
   if (answers == step.regions.size()) {
     regions_.push_back(std::make_shared<Region>(outline({step.node}, answers, Splitting::kNever)));
@@ -227,6 +234,7 @@ std::shared_ptr<const Regions::Region> Regions::region_with_answers(const Step& 
 }
 
 void Regions::add_stats(Stats& stats) const {
+  const ForkGuard guard;
   const std::lock_guard lock(mutex_);
   for (const auto& region : regions_) {
     if (const PlanCache::Lease plan = region->function->last_plan()) plan->add_stats(stats);

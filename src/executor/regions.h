@@ -69,13 +69,14 @@ class Regions {
   const Node* obstacle_;
   Compiler& compiler_;
   Splitting splitting_;
+  bool compares_tensors_;  ///< Then no block is compiled, since its results would be copies.
 
   std::vector<bool> is_written_;  ///< By `Value::id()`: its elements may be written.
   std::vector<bool> is_shared_;   ///< Likewise: it is a container that may be written.
   std::vector<Tensor> constants_;
   std::vector<Step> steps_;
 
-  mutable std::mutex mutex_;  ///< For `Step::regions`, and the list of all.
+  mutable std::mutex mutex_;  ///< Needs a `ForkGuard`. For `Step::regions`, and the list of all.
   mutable std::vector<std::shared_ptr<const Region>> regions_;
 };
 

@@ -7,6 +7,7 @@
 #include "interp/evaluator.h"
 #include "ops/seed.h"
 #include "ops/state.h"
+#include "support/fork.h"
 #include "support/interrupt.h"
 #include "support/ranges.h"
 
@@ -137,19 +138,14 @@ class Regions::Call {
     return region.function->with_plan(
         given, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
           if (profile && timed_.insert(&region).second) {
-            const Binding kept = binding;
             append(profile->kernels, plan.profile(binding, arguments, seconds).kernels);
-            binding = kept;
           }
           return plan.run(binding, arguments, listen);
         });
   }
 
   void note_change(const Region& region, const Tensor& before, const Tensor& now) {
-    const auto is_before = [&](const Tensor& other) {
-      return other.data() == before.data() && other.sizes() == before.sizes() &&
-             other.strides() == before.strides();
-    };
+    const auto is_before = [&](const Tensor& other) { return other.is_same_object(before); };
     for (const Tensor& argument : arguments_) {
       if (argument.owner() == before.owner())
         listener_(argument, is_before(argument) ? now : argument);
@@ -221,6 +217,7 @@ Profile Regions::profile(const std::vector<Datum>& arguments, double seconds) co
   Call call(*this, *map_leaves(Tuple{arguments}, copy).items(), nobody);
   call.profile = &profile;
   {
+    const ForkGuard guard;
     const std::lock_guard lock(mutex_);
     call.seconds = seconds / static_cast<double>(regions_.size() + 1);
   }

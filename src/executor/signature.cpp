@@ -3,8 +3,10 @@
 #include "executor/signature.h"
 
 #include <numeric>
+#include <set>
 
 #include "ir/arguments.h"
+#include "ops/operator.h"
 #include "ops/state.h"
 #include "passes/identity.h"
 #include "support/ranges.h"
@@ -22,20 +24,42 @@ void collect_leaves(const Datum& argument, std::vector<const Tensor*>& leaves) {
   for (const Datum& item : *argument.items()) collect_leaves(item, leaves);
 }
 
-/// For each tensor that starts a run of several, the elements in that run; else 0.
-Dims run_lengths(const std::vector<const Tensor*>& leaves, const std::vector<Placement>& overlaps) {
-  Dims lengths(leaves.size());
+/// For each of `memories` that starts a run of several, the elements in that run; else 0.
+Dims run_lengths(const std::vector<Tensor>& memories, const std::vector<Placement>& overlaps) {
+  Dims lengths(memories.size());
   for (int index = 0; index < std::ssize(overlaps); ++index) {
     const auto [first, byte] = overlaps[index];
     if (first == index) continue;
-    const DType dtype = leaves[index]->dtype();
+    const DType dtype = memories[index].dtype();
     require<Unsupported>(
-        leaves[first]->dtype() == dtype && byte % size_of(dtype) == 0,
+        memories[first].dtype() == dtype && byte % size_of(dtype) == 0,
         "a program that writes cannot take overlapping tensors of different dtypes");
     lengths[first] = std::max(
-        {lengths[first], leaves[first]->span(), byte / size_of(dtype) + leaves[index]->span()});
+        {lengths[first], memories[first].span(), byte / size_of(dtype) + memories[index].span()});
   }
   return lengths;
+}
+
+bool reshapes_in_place(const Graph& graph) {
+  return any_of(graph.body().all_nodes(), [](const Node* node) {
+    const Operator* op = find_operator(*node);
+    return op && op->has(kResizes);
+  });
+}
+
+/// Whether a result may be a view of an input or of another result.
+bool returns_view(const Graph& graph) {
+  std::set<const Value*> bases(graph.inputs().begin(), graph.inputs().end());
+  bases.insert(graph.outputs().begin(), graph.outputs().end());
+  return any_of(graph.outputs(), [&](const Value* value) {
+    for (const Operator* op = nullptr; (op = find_operator(*value->node()));) {
+      const std::vector<Parameter>& parameters = op->schema.arguments;
+      if (parameters.empty() || !parameters[0].aliased) break;
+      value = value->node()->inputs()[0];
+      if (bases.contains(value)) return true;
+    }
+    return false;
+  });
 }
 
 /// From the smallest stride to the largest. A dimension of size 1 lies inside its equal.
@@ -56,14 +80,15 @@ class Signature::Builder {
           const Variation& variation, Decomposer& decomposer)
       : signature_(signature), variation_(variation), decomposer_(decomposer) {
     for (const Datum& argument : arguments) collect_leaves(argument, leaves_);
-    if (writes(graph) ||
-        any_of(graph.body().all_nodes(), [](const Node* node) { return compares_tensors(*node); }))
-      signature.overlaps_ = find_overlaps(leaves_);
-    run_lengths_ = run_lengths(leaves_, signature.overlaps_);
+    if (observes_storage(graph)) signature.margins_ = mapped(leaves_, Margins::of);
+    if (writes(graph)) signature.overlaps_ = signature.overlaps_of(leaves_);
+    if (compares_tensors(graph) || reshapes_in_place(graph)) signature.twins_ = find_twins(leaves_);
+    find_runs();
     is_fixed_ =
         variation.is_fixed() || any_of(run_lengths_, [](int64_t length) { return length > 0; });
-    // At size 1, eager makes views where the general case copies, which a write would show.
-    least_ = writes(graph) ? 2 : 1;
+    // At size 1, eager makes views where the general case copies, which a write or the caller
+    // would see.
+    least_ = writes(graph) || returns_view(graph) ? 2 : 1;
 
     const DeclaredRanges ranges(graph);
     for (const auto& [name, value] : named_sizes(graph, arguments)) named_[name] = value;
@@ -81,6 +106,23 @@ class Signature::Builder {
   }
 
  private:
+  /// A plan's input is a run of memory where a tensor overlaps others, or shows a part of its
+  /// storage.
+  void find_runs() {
+    const std::vector<Margins>& margins = signature_.margins_;
+    const std::vector<Tensor> memories = mapped(leaves_, [&](const Tensor* leaf) {
+      return !leaf ? Tensor() : margins.empty() ? *leaf : leaf->storage();
+    });
+    run_lengths_ = run_lengths(memories, signature_.overlaps_);
+    for (size_t leaf = 0; leaf < margins.size(); ++leaf) {
+      require<Unsupported>(margins[leaf].before >= 0,
+                           "the program counts from the start of a storage, which is not known of "
+                           "an empty slice or of a slice that was kept as state");
+      if (margins[leaf] == Margins() || first_of_run(leaf) != leaf) continue;
+      run_lengths_[leaf] = std::max(run_lengths_[leaf], memories[leaf].span());
+    }
+  }
+
   /// A new symbol that is `value` in this call, or `value` itself if no symbol can stand for it.
   IntExpr symbol(std::string name, int64_t value, Range range = {1, INT64_MAX}) {
     range.low = std::max(range.low, least_);
@@ -132,9 +174,12 @@ class Signature::Builder {
       const auto& tensor = leaf.as<Tensor>();
       const int64_t length = run_lengths_[first_of_run(inputs_.size())];
       const Type& declared = type.is(Type::Kind::kOptional) ? type.element() : type;
-      return inputs_.emplace_back(decomposer_.tensor_input(
+      const Sym input = decomposer_.tensor_input(
           tensor.dtype(),
-          length > 0 ? Layout::row_major({length}) : layout_of(tensor, declared.details())));
+          length > 0 ? Layout::row_major({length}) : layout_of(tensor, declared.details()));
+      const size_t twin =
+          signature_.twins_.empty() ? inputs_.size() : signature_.twins_[inputs_.size()];
+      return inputs_.emplace_back(twin < inputs_.size() ? Arg(inputs_[twin]) : Arg(input));
     });
   }
 
@@ -221,7 +266,9 @@ class Signature::Builder {
     for (size_t leaf = 0; leaf < leaves_.size(); ++leaf) {
       if (run_lengths_[first_of_run(leaf)] == 0) continue;
       Layout layout = Layout::of(*leaves_[leaf]);
-      layout.offset = signature_.overlaps_[leaf].byte / size_of(leaves_[leaf]->dtype());
+      if (!signature_.overlaps_.empty())
+        layout.offset = signature_.overlaps_[leaf].byte / size_of(leaves_[leaf]->dtype());
+      if (!signature_.margins_.empty()) layout.offset += signature_.margins_[leaf].before;
       inputs_[leaf].reshape_in_place(inputs_[first_of_run(leaf)].tensor().view(layout));
     }
   }

@@ -21,7 +21,8 @@ struct Binding {
 
 /// The calls that a plan is right for: the dtypes, sizes and strides of tensors, the structure of
 /// containers, the values of all other arguments but floats, and what was assumed on the way. If
-/// the graph writes, also how the tensors overlap.
+/// the graph writes, also how the tensors overlap; if it observes storages, where they lie in
+/// those.
 class Signature {
  public:
   /// Starts from one call. A size stays symbolic where `graph` names it or leaves the outermost one
@@ -62,6 +63,18 @@ class Signature {
     int64_t factor = 0;
   };
 
+  /// The elements of a tensor's storage that lie before and after it.
+  struct Margins {
+    int64_t before = 0;
+    int64_t after = 0;
+
+    static Margins of(const Tensor* tensor);
+    bool operator==(const Margins&) const = default;
+  };
+
+  /// How the memory that a plan is given for each of `tensors` overlaps that of the others.
+  std::vector<Placement> overlaps_of(const std::vector<const Tensor*>& tensors) const;
+
   int64_t evaluate_symbolic(const IntExpr& size, const Binding& binding) const;
 
   Variation variation_;
@@ -71,6 +84,12 @@ class Signature {
   Shape symbols_;
   std::vector<Equation> equations_;  ///< Each needs only the symbols of those before it.
   std::vector<Placement> overlaps_;  ///< Empty unless the graph writes.
+
+  /// Empty unless the graph can tell one object from two: by `is`, or by reshaping in place.
+  std::vector<int> twins_;
+
+  /// Empty unless the graph observes storages. A plan's input is then a whole storage.
+  std::vector<Margins> margins_;
   std::shared_ptr<std::vector<Guard>> guards_ = std::make_shared<std::vector<Guard>>();
   uint64_t pinned_floats_ = 0;
 

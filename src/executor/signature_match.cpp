@@ -1,5 +1,6 @@
 // What each call does with a signature. It allocates nothing, unless it is asked for words.
 
+#include <deque>
 #include "executor/signature.h"
 #include "ir/printer.h"
 #include "support/ranges.h"
@@ -72,11 +73,24 @@ class Signature::Matcher {
     for (const Equation& equation : signature_.equations_) {
       if (!solve(equation)) return false;
     }
-    if (!signature_.overlaps_.empty() && find_overlaps(binding_.tensors) != signature_.overlaps_)
+    if (!signature_.overlaps_.empty() &&
+        signature_.overlaps_of(binding_.tensors) != signature_.overlaps_)
       return differs([] { return "the tensors overlap in another way"; });
-    return all_of(*signature_.guards_, [&](const Guard& guard) {
+    if (!signature_.twins_.empty() && find_twins(binding_.tensors) != signature_.twins_)
+      return differs([] { return "other tensors are one object"; });
+    for (size_t place = 0; place < signature_.margins_.size(); ++place) {
+      const Tensor* tensor = binding_.tensors[place];
+      if (Margins::of(tensor) != signature_.margins_[place]) {
+        return differs(
+            [&] { return signature_.leaf_names_[place] + " lies elsewhere in its storage"; });
+      }
+      if (tensor) binding_.arguments[place] = tensor->storage().data();
+    }
+    const auto holds = [&](const Guard& guard) {
       return guard.accepts(evaluation_.of(guard.expr)) || differs([&] { return violated(guard); });
-    });
+    };
+    return all_of(*signature_.guards_, holds) &&
+           (!evaluation_.overflows || differs([] { return "its conditions overflow 64 bits"; }));
   }
 
   std::conditional_t<explains, std::string, None> reason;
@@ -229,6 +243,22 @@ class Signature::Matcher {
   Binding& binding_;
   Evaluation evaluation_;
 };
+
+/// `before` is negative if the start of the storage cannot be reached.
+Signature::Margins Signature::Margins::of(const Tensor* tensor) {
+  if (!tensor) return {};
+  const int64_t before = tensor->provenance.storage_offset;
+  if (tensor->provenance.is_excerpt || (before > 0 && !tensor->address())) return {-1};
+  return {before, tensor->storage().span() - before - tensor->span()};
+}
+
+std::vector<Placement> Signature::overlaps_of(const std::vector<const Tensor*>& tensors) const {
+  if (margins_.empty()) return find_overlaps(tensors);
+  std::deque<Tensor> storages;
+  return find_overlaps(mapped(tensors, [&](const Tensor* tensor) -> const Tensor* {
+    return tensor ? &storages.emplace_back(tensor->storage()) : nullptr;
+  }));
+}
 
 bool Signature::match(const std::vector<Datum>& arguments, Binding& binding) const {
   return Matcher<false>(*this, binding).match(arguments);

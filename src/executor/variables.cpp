@@ -84,7 +84,8 @@ std::vector<Datum> Variables::after(const std::vector<Datum>& arguments) const {
 }
 
 void Variables::take_from(std::vector<Datum>& outputs, const std::vector<Datum>& arguments) {
-  for (auto value = values_.rbegin(); value != values_.rend(); ++value, outputs.pop_back()) {
+  std::vector<Datum> values(values_.size());
+  for (auto value = values.rbegin(); value != values.rend(); ++value, outputs.pop_back()) {
     *value = map_leaves(outputs.back(), [&](const Datum& leaf) {
       return leaf.is<Tensor>() && !is_foreign(leaf.as<Tensor>()) &&
                      belongs_to(leaf.as<Tensor>(), arguments)
@@ -92,6 +93,8 @@ void Variables::take_from(std::vector<Datum>& outputs, const std::vector<Datum>&
                  : leaf;
     });
   }
+  const ForkGuard guard;
+  values_.swap(values);
 }
 
 Graph Variables::present_graph() const {

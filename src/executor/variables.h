@@ -1,10 +1,10 @@
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "ir/graph.h"
+#include "support/fork.h"
 
 namespace fuseline {
 
@@ -28,7 +28,7 @@ class Variables {
   Graph present_graph() const;
 
   /// Calls that share variables take turns.
-  mutable std::mutex mutex;
+  mutable LongMutex mutex;
 
  private:
   Graph original_;

@@ -258,7 +258,10 @@ Scalar Evaluator::read(const Sym& tensor) { return tensor_of(tensor).at(0); }
 
 Tensor Evaluator::tensor_of(const Sym& tensor) {
   const Layout& layout = tensor.layout();
-  return tensor.storage().tensor.view(pin(layout.sizes), pin(layout.strides), pin(layout.offset));
+  Tensor result =
+      tensor.storage().tensor.view(pin(layout.sizes), pin(layout.strides), pin(layout.offset));
+  result.provenance.object = tensor.object;
+  return result;
 }
 
 Datum Evaluator::datum_of(const Arg& value) {

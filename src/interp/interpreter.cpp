@@ -5,6 +5,7 @@
 #include "ops/operator.h"
 #include "ops/state.h"
 #include "support/error.h"
+#include "support/fork.h"
 #include "support/interrupt.h"
 #include "support/ranges.h"
 
@@ -19,12 +20,13 @@ class Interpreter {
       : values_(graph.value_count()), reads_(graph.value_count()), watcher_(watcher) {}
 
   Args to_args(const std::vector<Datum>& data) {
-    return mapped(data, [&](const Datum& datum) { return Arg::from(datum, evaluator_); });
+    return Arg::from(Tuple{data}, evaluator_).items();
   }
 
   Args run(const Block& block, const Args& inputs) {
     define(block.inputs(), inputs);
     for (const Node* node : block.nodes()) {
+      throw_if_interrupted();
       Args arguments = read(*node);
       if (node->kind == kIf) {
         define(node->outputs(), run(*node->blocks()[is_true(arguments[0]) ? 0 : 1], {}));
@@ -93,6 +95,7 @@ class Interpreter {
 }  // namespace
 
 std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments) {
+  const ForkGuard guard;
   source.lint();
   require_known_operators(source);
   const Graph graph = source.clone();

@@ -116,7 +116,7 @@ std::string PythonLiterals::text(const Datum& datum) const {
     return datum.is<List>() ? "[" + join(items, std::identity()) + "]" : python_tuple(items);
   }
   for (const auto& [tensor, text] : tensors_) {
-    if (tensor.data() == datum.as<Tensor>().data() && datum.identical(tensor)) return text;
+    if (tensor.address() == datum.as<Tensor>().address() && datum.identical(tensor)) return text;
   }
   fail<InternalError>("the tensor {} was not announced", datum.as<Tensor>().str());
 }

@@ -1,5 +1,7 @@
 #include "ops/argument.h"
 
+#include <atomic>
+#include <map>
 #include "ir/graph.h"
 #include "ir/printer.h"
 #include "support/error.h"
@@ -9,6 +11,18 @@
 namespace fuseline {
 
 using Kind = Type::Kind;
+
+Arg::Arg(Sym value) {
+  static std::atomic<uint64_t> objects = 0;
+  value.object = objects.fetch_add(1, std::memory_order_relaxed) + 1;
+  value_ = std::make_shared<Sym>(std::move(value));
+}
+
+Arg Arg::existing(Sym tensor) {
+  Arg result;
+  result.value_ = std::make_shared<Sym>(std::move(tensor));
+  return result;
+}
 
 Arg::Arg(const std::vector<Sym>& tensors) : Arg(list({tensors.begin(), tensors.end()})) {}
 
@@ -51,8 +65,16 @@ Arg Arg::from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf) 
 }
 
 Arg Arg::from(const Datum& datum, Tracer& tracer) {
-  return from(datum, [&](const Datum& leaf) {
-    return leaf.is<Tensor>() ? Arg(tracer.constant(leaf.as<Tensor>())) : Arg(leaf.as<double>());
+  std::multimap<const void*, std::pair<const Tensor*, Arg>> seen;
+  return from(datum, [&](const Datum& leaf) -> Arg {
+    if (!leaf.is<Tensor>()) return leaf.as<double>();
+    const auto& tensor = leaf.as<Tensor>();
+    for (auto [other, end] = seen.equal_range(tensor.address()); other != end; ++other) {
+      if (other->second.first->is_same_object(tensor)) return other->second.second;
+    }
+    Sym constant = tracer.constant(tensor);
+    constant.object = tensor.provenance.object;
+    return seen.emplace(tensor.address(), std::pair(&tensor, existing(constant)))->second.second;
   });
 }
 
@@ -96,12 +118,26 @@ const T& Arg::get(std::string_view wanted) const {
 
 const Sym& Arg::tensor() const { return *get<std::shared_ptr<Sym>>("a tensor"); }
 
-void Arg::reshape_in_place(const Sym& view) const { *get<std::shared_ptr<Sym>>("a tensor") = view; }
+void Arg::reshape_in_place(const Sym& view) const {
+  Sym& self = *get<std::shared_ptr<Sym>>("a tensor");
+  const uint64_t object = self.object;
+  self = view;
+  self.object = object;
+}
 
-Arg Arg::detached() const {
-  if (!is_sequence()) return is<Sym>() ? Arg(tensor()) : *this;
-  auto copies = mapped(items(), [](const Arg& item) { return item.detached(); });
-  return container(kind(), std::move(copies));
+Arg Arg::map_tensors(const std::function<Sym(const Sym&)>& replacement) const {
+  std::map<const Sym*, Arg> replaced;
+  const std::function<Arg(const Arg&)> visit = [&](const Arg& value) {
+    if (value.is_sequence()) return container(value.kind(), mapped(value.items(), visit));
+    if (!value.is<Sym>()) return value;
+    const auto [place, is_new] = replaced.try_emplace(&value.tensor());
+    if (is_new) {
+      place->second = existing(value.tensor());
+      place->second.reshape_in_place(replacement(value.tensor()));
+    }
+    return place->second;
+  };
+  return visit(*this);
 }
 
 const Real& Arg::real() const { return get<Real>("a number"); }

@@ -56,11 +56,14 @@ class Arg {
   Arg(Real value) : value_(std::move(value)) {}
   Arg(std::string value) : value_(std::move(value)) {}
   Arg(Device value) : value_(std::move(value)) {}
-  Arg(Sym value) : value_(std::make_shared<Sym>(std::move(value))) {}
+  Arg(Sym value);
   Arg(Element value) : value_(std::move(value)) {}
   Arg(Unknown value) : value_(value) {}
   Arg(const std::vector<Sym>& tensors);
   Arg(const Scalar& number);
+
+  /// `tensor` as the object that it already is.
+  static Arg existing(Sym tensor);
 
   /// Copies of a container share its items, as in Python. Those of a dict are pairs.
   static Arg container(Type::Kind kind, std::vector<Arg> items);
@@ -105,8 +108,9 @@ class Arg {
   /// Whether `test` holds for anything within it that is not a container.
   bool any_leaf(const std::function<bool(const Arg&)>& test) const;
 
-  /// A copy whose tensors and lists are objects of their own.
-  Arg detached() const;
+  /// A copy with each tensor replaced. One that occurs twice is still one afterwards, and
+  /// reshaping it leaves the original alone.
+  Arg map_tensors(const std::function<Sym(const Sym&)>& replacement) const;
 
   /// The value of a bool, an int or a float, to which the plan is then tied.
   Scalar number() const;

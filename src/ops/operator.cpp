@@ -159,6 +159,11 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
   } else if (!schema.results.empty()) {
     results = {result};
   }
+  // An in-place operator returns the very object that it wrote.
+  if (results.size() == 1 && results[0].is<Sym>() && schema.results.size() == 1 &&
+      schema.results[0].written && schema.arguments[0].written && inputs[0].is<Sym>() &&
+      !op.has(kReadsType))
+    results[0] = inputs[0];
   require(results.size() == count, "it has {} results, but the graph names {}", results.size(),
           count);
   return results;

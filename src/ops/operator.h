@@ -26,6 +26,7 @@ enum Traits : uint16_t {
   kResizes = 64,       ///< Changes the sizes or strides of the argument that it writes.
   kReadsData = 128,    ///< Elements of a tensor may become a number, or the size of a result.
   kMovesItems = 256,   ///< It looks at no item of a container, and at nothing that it puts there.
+  kSeesStorage = 512,  ///< Its result or last argument is an offset into a tensor's storage.
 };
 
 constexpr Traits operator|(Traits a, Traits b) { return static_cast<Traits>(int{a} | int{b}); }

@@ -40,6 +40,17 @@ bool writes(const Graph& graph) {
   });
 }
 
+bool observes_storage(const Graph& graph) {
+  return any_of(graph.body().all_nodes(), [](const Node* node) {
+    const Operator* op = find_operator(*node);
+    if (!op || !op->has(kSeesStorage)) return false;
+    // Without the offset that comes last, a view starts where its tensor does.
+    const std::vector<Parameter>& parameters = op->schema.arguments;
+    return parameters.size() == 1 || (node->inputs().size() == parameters.size() &&
+                                      !node->inputs().back()->type.is(Type::Kind::kNone));
+  });
+}
+
 void copy_state(const Graph& graph, const std::function<bool(const Value*)>& may_be_written) {
   // Each original is kept until the end, so that its address stays its own.
   std::map<std::tuple<void*, DType, Dims, Dims>, std::pair<Tensor, Tensor>> copies;
@@ -50,7 +61,7 @@ void copy_state(const Graph& graph, const std::function<bool(const Value*)>& may
       if (!value || !value->is<Tensor>()) continue;
       const Tensor tensor = value->as<Tensor>();
       const auto [place, is_new] =
-          copies.try_emplace({tensor.data(), tensor.dtype(), tensor.sizes(), tensor.strides()});
+          copies.try_emplace({tensor.address(), tensor.dtype(), tensor.sizes(), tensor.strides()});
       if (is_new) place->second = {tensor, tensor.clone()};
       release_pages(tensor);
       attribute.value = Datum(place->second.second);

@@ -25,6 +25,9 @@ Datum detached(const Datum& datum, const std::vector<Tensor>& constants);
 /// Whether one of the table's operators in `graph` writes to a tensor.
 bool writes(const Graph& graph);
 
+/// Whether the graph asks where a tensor starts within its storage, or counts from that start.
+bool observes_storage(const Graph& graph);
+
 /// Gives the tensor constants that `may_be_written` picks memory of their own, so that writing them
 /// leaves the graphs that shared them as they were. Those that were one tensor stay one.
 void copy_state(const Graph& graph, const std::function<bool(const Value*)>& may_be_written);

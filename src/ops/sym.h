@@ -74,6 +74,9 @@ class Sym {
   /// A number of this tensor's dtype.
   Sym like(const Scalar& value) const;
 
+  /// As `Provenance::object`. Each `Arg` that is made of a tensor is a new object.
+  uint64_t object = 0;
+
  private:
   std::shared_ptr<const Storage> storage_;
   Layout layout_;
@@ -100,6 +103,9 @@ class Tracer {
   /// The one element of `tensor`. Only a tracer that `has_data` has it.
   virtual Scalar read(const Sym& tensor);
   virtual bool has_data() const { return false; }
+
+  /// Whether a tensor's offset counts from the start of its storage in PyTorch. A type lacks it.
+  virtual bool knows_offsets() const { return true; }
 
   /// The one element of an int64 `tensor`, for arithmetic. In a plan it is a runtime symbol.
   virtual IntExpr read_integer(const Sym& tensor);
@@ -161,7 +167,7 @@ Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& afte
 Sym bit_cast(const Sym& x, DType dtype);
 
 /// `x` in the sizes of both, unless the bool `is_bad` holds anywhere: then the call fails with
-/// `complaint`, provided that the result is used.
+/// `complaint`.
 Sym checked(const Sym& x, const Sym& is_bad, std::string complaint);
 
 /// The position of each element along `dim`, as a tensor of `x`'s sizes.

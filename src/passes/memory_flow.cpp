@@ -1,6 +1,7 @@
 #include "passes/memory_flow.h"
 
 #include "ops/state.h"
+#include "passes/identity.h"
 #include "support/ranges.h"
 
 namespace fuseline {
@@ -148,6 +149,7 @@ bool MemoryFlow::visit_container(const Node& node) {
 }
 
 void MemoryFlow::visit_operator(const Node& node, const Effects& effects) {
+  if (compares_tensors(node)) append(compared_, node.inputs());
   const std::vector<Parameter>& parameters = effects.schema->arguments;
   const auto is_aliased = [](const Parameter& parameter) { return parameter.aliased; };
   const bool has_marks = any_of(parameters, is_aliased);
@@ -249,6 +251,8 @@ void MemoryFlow::find_returned(const Graph& graph) {
   for (const Value* output : graph.outputs()) {
     if (facts[output->id()].is_mutable) reach(output->id());
   }
+  // Like the caller, `is` can tell two equal tensors from one.
+  for (const Value* operand : compared_) reach(operand->id());
 
   // Where writes store references, any member of a class may come to hold any other.
   for (uint32_t id = 0; id < facts.size(); ++id) {

@@ -74,6 +74,7 @@ class MemoryFlow {
   uint32_t position_ = 0;
   std::vector<std::pair<uint32_t, uint32_t>> sources_;  ///< Results, and what they derive from.
   std::unordered_map<const void*, uint32_t> constants_;
+  std::vector<const Value*> compared_;  ///< By identity.
 };
 
 /// Whether `node` only puts values into a list or a tuple.

@@ -5,6 +5,7 @@
 #include "passes/passes.h"
 #include "passes/specialize.h"
 #include "passes/watcher.h"
+#include "support/interrupt.h"
 #include "support/ranges.h"
 
 namespace fuseline::passes {
@@ -83,6 +84,7 @@ constexpr Entry kPasses[] = {
 
 bool run_watched(std::string name, const std::function<bool(Graph&)>& pass, Graph& graph,
                  const Watcher& watcher) {
+  throw_if_interrupted();
   const auto start = std::chrono::steady_clock::now();
   const bool changed = pass(graph);
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;

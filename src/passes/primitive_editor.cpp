@@ -45,7 +45,7 @@ bool PrimitiveEditor::is_exposed(const Value* value) const {
 }
 
 bool PrimitiveEditor::is_weight(const Sym& x) {
-  return x.storage().tensor.data() != nullptr && x.layout().is_constant();
+  return x.storage().tensor.address() != nullptr && x.layout().is_constant();
 }
 
 Tensor PrimitiveEditor::elements_of(const Sym& weight) {

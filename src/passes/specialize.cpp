@@ -6,6 +6,7 @@
 #include "passes/identity.h"
 #include "passes/passes.h"
 #include "passes/specializer.h"
+#include "support/interrupt.h"
 #include "support/ranges.h"
 
 namespace fuseline::passes {
@@ -79,16 +80,20 @@ bool Specializer::is_exhausted() const {
   return lessons_.steps > kMostSteps + 8 * std::ssize(values_);
 }
 
-Arg Specializer::input_like(const Arg& pattern) {
-  if (pattern.is_sequence()) {
-    return Arg::container(
-        pattern.kind(), mapped(pattern.items(), [&](const Arg& item) { return input_like(item); }));
-  }
-  if (pattern.is<Sym>()) {
-    const Sym& tensor = pattern.tensor();
+Specializer::Args Specializer::inputs_like(const Args& patterns) {
+  const Arg tensors = Arg::tuple(patterns).map_tensors([&](const Sym& tensor) {
     const Sym memory = tracer_.input(tensor.dtype(), tensor.storage().layout);
     return input_memories_.try_emplace(&tensor.storage(), memory)
         .first->second.view(tensor.layout());
+  });
+  return with_own_floats(tensors).items();
+}
+
+Arg Specializer::with_own_floats(const Arg& pattern) {
+  if (pattern.is_sequence()) {
+    return Arg::container(pattern.kind(), mapped(pattern.items(), [&](const Arg& item) {
+                            return with_own_floats(item);
+                          }));
   }
   if (!pattern.is<Real>() || !pattern.real().traced) return pattern;
   Real number = pattern.real();
@@ -159,9 +164,11 @@ Value* Specializer::hand_over(const Arg& known, const Type& declared) {
 
 std::vector<Value*> Specializer::run(const std::vector<Node*>& nodes, const Args* patterns) {
   const Graph& graph = residual_.graph();
+  knows_inputs_ = patterns != nullptr;
+  const Args inputs = patterns ? inputs_like(*patterns) : Args();
   for (size_t index = 0; index < graph.inputs().size(); ++index) {
     Value* input = graph.inputs()[index];
-    define(input, patterns ? input_like((*patterns)[index]) : any_value_of(input), input);
+    define(input, patterns ? inputs[index] : any_value_of(input), input);
   }
   // A weight is one tensor, however often its node is passed.
   for (const Node* node : graph.body().all_nodes()) {
@@ -183,6 +190,7 @@ std::vector<Value*> Specializer::run(const std::vector<Node*>& nodes, const Args
 bool Specializer::run(const std::vector<Node*>& nodes) {
   return all_of(nodes, [&](const Node* node) {
     ++lessons_.steps;
+    throw_if_interrupted();
     if (node->kind == kIf) return run_if(*node);
     if (node->kind == kLoop) return run_loop(*node);
     if (node->kind != kConstant) return run_operator(*node);
@@ -218,7 +226,7 @@ std::optional<Specializer::Args> Specializer::evaluate(const Node& node, const O
   const auto has_unknown = [](const Arg& argument) { return argument.any_leaf(is_unknown); };
   if (!op.has(kMovesItems) && any_of(arguments, has_unknown)) return std::nullopt;
   const auto is_shared = [&](const Arg& argument) {
-    return argument.is<Sym>() && residual_.entry_of(argument).first->is_shared;
+    return argument.is<Sym>() && (!knows_inputs_ || residual_.entry_of(argument).first->is_shared);
   };
   if (compares_tensors(node) && any_of(arguments, is_shared)) return std::nullopt;
   try {

@@ -80,7 +80,8 @@ class Specializer {
   /// The values of a block's outputs, or nothing if it always raises.
   using Outcome = std::optional<Args>;
 
-  Arg input_like(const Arg& pattern);
+  Args inputs_like(const Args& patterns);
+  Arg with_own_floats(const Arg& pattern);
   Arg any_value_of(Value* value);
   Args read(const std::vector<Value*>& values) const;
   void define(const Value* value, Arg known, Value* residual = nullptr);
@@ -121,6 +122,7 @@ class Specializer {
   std::unordered_map<const void*, Origin> origins_;
   std::set<const void*> merged_;  ///< Containers whose items a branch has passed on.
 
+  bool knows_inputs_ = false;  ///< Else any two of them may be one object.
   int64_t tensor_nodes_ = 0;
   int64_t unknowns_ = 0;
 

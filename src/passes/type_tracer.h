@@ -26,6 +26,8 @@ class TypeTracer : public Tracer {
 
   Sym constant(const Tensor& tensor) override { return input(tensor.dtype(), Layout::of(tensor)); }
 
+  bool knows_offsets() const override { return false; }
+
   /// The elements in the largest primitive's result so far.
   int64_t largest = 0;
 

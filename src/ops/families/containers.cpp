@@ -52,15 +52,13 @@ bool is_same(const Arg& a, const Arg& b) {
   require<Unsupported>(a.is<Sym>() && b.is<Sym>(),
                        "only None, bools, tensors, lists and dicts can be compared by identity");
 
-  // A tensor is known by the elements that it views.
   const Sym& x = a.tensor();
   const Sym& y = b.tensor();
-  if (!x.tracer().has_data()) return x.shares_storage(y) && x.layout() == y.layout();
-  const auto start = [](const Sym& tensor) {
-    return static_cast<char*>(tensor.storage().tensor.data()) +
-           pin(tensor.layout().offset) * size_of(tensor.dtype());
-  };
-  return start(x) == start(y) && x.sizes() == y.sizes() && x.layout().strides == y.layout().strides;
+  if (x.object != y.object || x.sizes() != y.sizes() || x.layout().strides != y.layout().strides)
+    return false;
+  if (x.shares_storage(y)) return x.layout().offset == y.layout().offset;
+  // Tensors that come from outside have no number, and are told apart by their owners.
+  return x.storage().tensor.is_same_object(y.storage().tensor);
 }
 
 int depth_of(const Arg& value) {

@@ -30,8 +30,23 @@ Layout given_layout(const Shape& sizes, const Shape& strides, const IntExpr& off
   return layout;
 }
 
-Sym as_strided(const Sym& x, const Shape& sizes, const Shape& strides,
+/// `x`, with an offset that counts from the start of its storage in PyTorch. A plan's inputs have
+/// that already.
+Sym within_storage(const Sym& x) {
+  const Tensor& memory = x.storage().tensor;
+  const Provenance& provenance = memory.provenance;
+  require<Unsupported>(
+      !provenance.is_excerpt && (provenance.storage_offset == 0 || x.tracer().has_data()),
+      "the program has only a part of this weight's storage; give the weight memory of its own");
+  if (!x.tracer().has_data()) return x;
+  Layout layout = x.layout();
+  layout.offset += provenance.storage_offset;
+  return x.tracer().constant(memory.storage()).view(layout);
+}
+
+Sym as_strided(const Sym& given, const Shape& sizes, const Shape& strides,
                const std::optional<IntExpr>& offset) {
+  const Sym x = offset ? within_storage(given) : given;
   const Layout layout = given_layout(sizes, strides, offset.value_or(x.layout().offset));
   // Eager's storage may hold more than an input shows.
   require<Unsupported>(layout.is_empty() || !decide_less(span_of(x.storage().layout),
@@ -44,8 +59,9 @@ Sym as_strided(const Sym& x, const Shape& sizes, const Shape& strides,
 Arg as_strided_in_place(const Arg& self, const Shape& sizes, const Shape& strides,
                         const std::optional<IntExpr>& offset) {
   const Sym view = as_strided(self.tensor(), sizes, strides, offset);
-  require<Unsupported>(decide_equal(view.layout().offset, self.tensor().layout().offset),
-                       "moving a tensor within its storage is not supported");
+  require<Unsupported>(
+      !offset || decide_equal(*offset, within_storage(self.tensor()).layout().offset),
+      "moving a tensor within its storage is not supported");
   self.reshape_in_place(view);
   return self;
 }
@@ -94,7 +110,9 @@ std::string_view stem_of(const Invocation& call) {
 Sym scatter_into_view(const Sym& x, const Sym& source, const Invocation& call) {
   const bool sees_storage =
       stem_of(call) == "as_strided" && without_repeats(x).sizes() == x.sizes();
-  const Sym result = sees_storage ? with_own_storage(x) : with_own_elements(x);
+  const Sym result =
+      !sees_storage ? with_own_elements(x)
+                    : with_own_storage(call.arguments.back().is<None>() ? x : within_storage(x));
   std::vector<Arg> arguments(call.arguments.begin() + 1, call.arguments.end());
   arguments[0] = result;
   const Sym part = call_aten(x.tracer(), stem_of(call), arguments).tensor();
@@ -117,8 +135,6 @@ Arg copy_of_view(const Invocation& call) {
 void add_functional_views(Table& table) {
   table.add(
       unary("alias_copy detach_copy t_copy squeeze_copy") +
-          "aten::as_strided_copy(Tensor self, SymInt[] size, SymInt[] stride, "
-          "SymInt? storage_offset=None) -> Tensor "
           "aten::diagonal_copy(Tensor self, int offset=0, int dim1=0, int dim2=1) -> Tensor "
           "aten::expand_copy(Tensor self, SymInt[] size, *, bool implicit=False) -> Tensor "
           "aten::narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor "
@@ -137,8 +153,14 @@ void add_functional_views(Table& table) {
           "aten::view_copy(Tensor self, SymInt[] size) -> Tensor",
       copy_of_view);
   table.add(
+      "aten::as_strided_copy(Tensor self, SymInt[] size, SymInt[] stride, "
+      "SymInt? storage_offset=None) -> Tensor",
+      copy_of_view, kSeesStorage);
+  table.add(
       "aten::as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, "
-      "SymInt? storage_offset=None) -> Tensor "
+      "SymInt? storage_offset=None) -> Tensor",
+      scatter_into_view, kSeesStorage);
+  table.add(
       "aten::diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> "
       "Tensor "
       "aten::select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor "
@@ -155,11 +177,11 @@ void add_strided(Table& table) {
   table.add(
       "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, "
       "SymInt? storage_offset=None) -> Tensor(a)",
-      as_strided);
+      as_strided, kSeesStorage);
   table.add(
       "aten::as_strided_(Tensor(a!) self, SymInt[] size, SymInt[] stride, "
       "SymInt? storage_offset=None) -> Tensor(a!)",
-      as_strided_in_place, kResizes);
+      as_strided_in_place, kResizes | kSeesStorage);
   add_functional_views(table);
 
   table.add(factory("empty_strided", "SymInt[] size, SymInt[] stride"), empty_strided);
@@ -171,7 +193,11 @@ void add_strided(Table& table) {
 
   table.add(
       "aten::storage_offset(Tensor self) -> int aten::sym_storage_offset(Tensor self) -> SymInt",
-      [](const Sym& x) { return x.layout().offset; });
+      [](const Sym& x) {
+        require<Undecided>(x.tracer().knows_offsets(), "a type does not tell the offset");
+        return within_storage(x).layout().offset;
+      },
+      kSeesStorage);
 }
 
 }  // namespace fuseline::ops

@@ -56,7 +56,9 @@ void add_conjugates(Table& table) {
   table.add(
       for_each_name("real conj", "aten::{0}(Tensor(a) self) -> Tensor(a)") + unary("conj_physical"),
       same_as<"resolve_conj">, kMayAlias);
-  table.add(for_each_name("mH adjoint", "aten::{0}(Tensor(a) self) -> Tensor(a)"), same_as<"mT">);
+  table.add(
+      for_each_name("mH adjoint", "aten::{0}(Tensor(a) self) -> Tensor(a)"),
+      [](const Arg& x) { return x.tensor().rank() == 0 ? x : Arg(x.tensor().transpose(-2, -1)); });
   table.add("aten::matrix_H(Tensor(a) self) -> Tensor(a)", [](const Sym& x) {
     require(x.rank() == 0 || x.rank() == 2, "it needs a matrix");
     return x.transpose(0, -1);
