@@ -1,9 +1,13 @@
-"""Measures the peak memory of `fuseline run`, beside 1.3 x the packed weights + arena + 100 MB.
+"""Measures the memory of a model, beside 1.3 x the packed weights + arena + 100 MB.
+
+That is the peak of `fuseline run`, and what Python has gained once it holds only the program.
 
 usage: peak_memory.py [NAME ...] [--command build/dev/fuseline] [--threads 2]
 """
 
 import argparse
+import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -22,6 +26,29 @@ def save_workloads(names: list[str], folder: str) -> None:
     models = [name for name, (group, _) in workloads.WORKLOADS.items() if group == "models"]
     for name in names or models:
         fuseline.capture(*workloads.build(name)).save(f"{folder}/{name}.ir")
+
+
+def growth_in_python(name: str, threads: int) -> int:
+    """The bytes that stay resident for a compiled module, after its model is deleted."""
+    import torch
+
+    import fuseline
+    import workloads
+
+    def resident() -> int:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    # Imports and PyTorch's own start are not the program's.
+    workloads.build(name)
+    fuseline.compile(torch.nn.Linear(8, 8), (torch.ones(2, 8),))
+    before = resident()
+    model, inputs = workloads.build(name)
+    program = fuseline.compile(model, threads=threads)
+    program(*inputs)
+    del model
+    return resident() - before
 
 
 def run(command: list[str], cache: Path) -> tuple[str, int]:
@@ -50,14 +77,16 @@ def main() -> None:
         if saver.exitcode != 0:
             sys.exit(1)
 
-        print("| MB | File | Packed | Arena | Peak | Bound |\n|---|--:|--:|--:|--:|--:|")
+        print("| MB | File | Packed | Arena | Command | Python | Bound |\n|---|" + "--:|" * 6)
         for path in sorted(Path(folder).glob("*.ir")):
             command = [args.command, "run", str(path), "--threads", args.threads]
             output, peak = run(command, path.with_suffix(".kernels"))
             arena, packed = map(int, re.findall(r"(\d+) bytes of", output))
             file = path.with_suffix(".safetensors")
             stored = file.stat().st_size if file.exists() else 0
-            figures = stored, packed, arena, peak, 1.3 * packed + arena + 100 * MEGABYTE
+            with multiprocessing.Pool(1) as pool:
+                growth = pool.apply(growth_in_python, (path.stem, int(args.threads)))
+            figures = stored, packed, arena, peak, growth, 1.3 * packed + arena + 100 * MEGABYTE
             cells = [f"`{path.stem}`", *(f"{figure / MEGABYTE:.0f}" for figure in figures)]
             print("| " + " | ".join(cells) + " |", flush=True)
 
