@@ -109,6 +109,7 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
   });
 
   uint64_t call = 0;
+  std::map<int, int> originals;  // By an output's place, the input that it has given way to.
   const auto view = [&](const Sym& result) {
     const int place = lowering_.decomposer.place_of(result);
     const auto inputs = std::ssize(binding.tensors);
@@ -120,8 +121,15 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     const int source = same == places_.end() ? place : same->second;
     Tensor tensor(result.dtype(), mapped(layout.sizes, evaluate), mapped(layout.strides, evaluate),
                   data, place < inputs ? binding.tensors[source]->owner() : blocks[place - inputs]);
-    tensor.provenance = same != places_.end() ? binding.tensors[source]->provenance
-                                              : provenance_of(result, data, place, binding, call);
+    const auto original = originals.find(place);
+    if (original != originals.end()) {
+      tensor.provenance = binding.tensors[original->second]->provenance;
+      if (!tensor.is_same_object(*binding.tensors[original->second]))
+        tensor.provenance = provenance_of(result, data, original->second, binding, call);
+    } else {
+      tensor.provenance = same != places_.end() ? binding.tensors[source]->provenance
+                                                : provenance_of(result, data, place, binding, call);
+    }
     return tensor;
   };
   for (const auto& [place, now] : changes_) {
@@ -151,6 +159,7 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     binding.arguments[place] = static_cast<char*>(binding.arguments[input]) +
                                tag / Decomposer::kTagBase * size_of(original.dtype());
     blocks[place - binding.tensors.size()] = original.owner();
+    originals[place] = static_cast<int>(input);
   }
 
   return mapped(lowering_.results, [&](const Arg& result) {

@@ -47,16 +47,21 @@ bool reshapes_in_place(const Graph& graph) {
   });
 }
 
-/// Whether a result may be a view of an input or of another result.
-bool returns_view(const Graph& graph) {
+/// Whether the sizes may decide between a copy and a view of an input, or of another result.
+bool returns_view_or_copy(const Graph& graph) {
+  static const std::set<std::string_view> kCopyIfNeeded = {"aten::contiguous", "aten::flatten",
+                                                           "aten::ravel",      "aten::reshape",
+                                                           "aten::reshape_as", "aten::to"};
   std::set<const Value*> bases(graph.inputs().begin(), graph.inputs().end());
   bases.insert(graph.outputs().begin(), graph.outputs().end());
   return any_of(graph.outputs(), [&](const Value* value) {
+    bool may_copy = false;
     for (const Operator* op = nullptr; (op = find_operator(*value->node()));) {
       const std::vector<Parameter>& parameters = op->schema.arguments;
       if (parameters.empty() || !parameters[0].aliased) break;
+      may_copy = may_copy || kCopyIfNeeded.contains(value->node()->kind);
       value = value->node()->inputs()[0];
-      if (bases.contains(value)) return true;
+      if (may_copy && bases.contains(value)) return true;
     }
     return false;
   });
@@ -88,7 +93,7 @@ class Signature::Builder {
         variation.is_fixed() || any_of(run_lengths_, [](int64_t length) { return length > 0; });
     // At size 1, eager makes views where the general case copies, which a write or the caller
     // would see.
-    least_ = writes(graph) || returns_view(graph) ? 2 : 1;
+    least_ = writes(graph) || returns_view_or_copy(graph) ? 2 : 1;
 
     const DeclaredRanges ranges(graph);
     for (const auto& [name, value] : named_sizes(graph, arguments)) named_[name] = value;

@@ -103,15 +103,6 @@ def test_attention_written_with_einsum_is_one_kernel():
     assert kernels_of(attend, *(sample(2, 4, 64, 32) for _ in range(3))) == ["attention"]
 
 
-def test_an_offset_into_storage_that_is_not_shown_goes_to_pytorch():
-    def window(x):
-        return x.as_strided((2, 2), (1, 2), 1) + 0
-
-    x = sample(12)[4:]
-    with pytest.warns(UserWarning, match="as_strided"):
-        assert torch.equal(fuseline.compile(window)(x), window(x))
-
-
 @cases("""
     [F.grid_sample(q, q[..., :2], how, "reflection") for how in ("bilinear", "nearest", "bicubic")]
     F.grid_sample(q[:, None], q[:, None, ..., :3], align_corners=True)

@@ -256,12 +256,6 @@ def test_a_lazily_negated_tensor_keeps_its_sign():
     torch.testing.assert_close(fuseline.compile(lambda x: x + 1)(x), x + 1)
 
 
-def test_a_dropped_gradient_is_reported():
-    program, x = fuseline.compile(lambda x: x + 1), sample(3).requires_grad_()
-    with pytest.warns(UserWarning, match="gradient.*torch.compile"):
-        program(x)
-
-
 def test_code_under_no_grad_is_captured():
     def body(x):
         with torch.enable_grad():

@@ -54,7 +54,8 @@ def test_each_kind_of_kernel(line, each_isa):
     for rows in ROWS:
         x, y = sample(rows, 24), sample(rows, 24)
         torch.testing.assert_close(program(x, y), body(x, y, weight), rtol=1e-5, atol=1e-5)
-    assert program.stats.compilations == 1
+    # With one row, `contiguous` makes no copy.
+    assert program.stats.compilations == 1 + ("contiguous" in line)
 
 
 def test_a_derived_size_may_reach_zero():

@@ -197,7 +197,7 @@ def test_a_write_sees_the_views_of_an_open_size_of_one():
         "self.cache = x * 2",
         "self.a = self.b",
         "self.b.add_(x); x = x + self.part",
-        "self.b = self.b + x",
+        "self.b = self.b + x; x = x + self.part",
     ],
 )
 def test_state_that_would_be_lost_is_refused(statement):
