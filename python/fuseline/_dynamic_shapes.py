@@ -105,6 +105,8 @@ def _from_symbolic(size: torch.SymInt, name: str, ranges: dict[Any, Any]) -> Siz
     # Export notes a least size of 2 where none was declared, and itself lets 0 and 1 pass.
     if low == 2 and name not in given:
         low = None
+    if expression != symbol and expression in ranges:
+        low = max(0, -((int(offset) - (bound(ranges[expression].lower) or 0)) // int(factor)))
     return Size(name, int(factor), int(offset), low, high)
 
 

@@ -16,8 +16,45 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr uint32_t kMostHeaderBytes = 64 << 10;
 
+/// NumPy's other names for the dtypes, each with the code that it writes itself.
+constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
+    {" ? bool bool_ ", "b1"},
+    {" B uint8 ubyte ", "u1"},
+    {" b int8 byte ", "i1"},
+    {" h int16 short ", "i2"},
+    {" i int32 intc ", "i4"},
+    {" l q n p int64 int int_ intp long longlong ", "i8"},
+    {" e float16 half ", "f2"},
+    {" f float32 single ", "f4"},
+    {" d float64 float double ", "f8"},
+};
+
+/// `code` has no byte order.
+std::optional<DType> dtype_of(std::string_view code) {
+  const std::string word = fmt::format(" {} ", code);
+  for (const auto& [names, usual] : kSynonyms) {
+    if (!contains(code, ' ') && names.find(word) != std::string_view::npos) code = usual;
+  }
+  return code.size() == 2 ? find_dtype(&DTypeInfo::numpy_code, code) : std::nullopt;
+}
+
+/// Blanks the letters with which Python 2 marked ints and strings, as in `2L` and `u'shape'`.
+std::string without_marks(std::string_view text) {
+  std::string plain;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char before = at > 0 ? text[at - 1] : ' ';
+    const char after = at + 1 < text.size() ? text[at + 1] : ' ';
+    const bool marks_int = text[at] == 'L' && is_digit(before);
+    const bool marks_string =
+        text[at] == 'u' && (after == '\'' || after == '"') && !is_name_character(before);
+    plain += marks_int || marks_string ? ' ' : text[at];
+  }
+  return plain;
+}
+
 std::map<std::string, Datum> parse_header(std::string_view text) {
-  Scanner scanner(text, "its header");
+  const std::string plain = without_marks(text);
+  Scanner scanner(plain, "its header");
   std::map<std::string, Datum> fields;
   scanner.expect("{");
   scanner.sequence("}", [&] {
@@ -49,10 +86,9 @@ Tensor read_contents(const InputFile& file) {
   bytes.remove_prefix(length);
   require<Unsupported>(!header["descr"].is<List>(), "arrays of records are not supported");
   const auto& code = header["descr"].as<std::string>();
-  const std::optional<DType> dtype =
-      find_dtype(&DTypeInfo::numpy_code, code.substr(code.empty() ? 0 : 1));
-  if (!dtype || !contains(std::string_view("<>|="), code[0]))
-    fail<Unsupported>("its dtype '{}' is not supported", code);
+  const bool has_order = contains(std::string_view("<>|="), code[0]);
+  const std::optional<DType> dtype = dtype_of(std::string_view(code).substr(has_order ? 1 : 0));
+  if (!dtype) fail<Unsupported>("its dtype '{}' is not supported", code);
 
   const Dims sizes = mapped(header["shape"].as<Tuple>().items,
                             [](const Datum& size) { return size.as<int64_t>(); });

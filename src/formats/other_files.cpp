@@ -54,8 +54,9 @@ void refuse_other_archive(const std::vector<std::string>& names) {
   };
   require<Unsupported>(
       !has("/constants.pkl"),
-      "this is a TorchScript archive, which only PyTorch can load. Convert it in Python:\n"
-      "  fuseline.capture(torch.jit.load(path), example_inputs).save(\"model.ir\")\n"
+      "this is a TorchScript archive, which only a PyTorch before 2.16 can load. With one, convert "
+      "it in Python:\n"
+      "  fuseline.capture(path, example_inputs).save(\"model.ir\")\n"
       "or export the model that it came from:\n{}",
       kExport);
   if (has("/data.pkl")) refuse_weights("a checkpoint from torch.save");

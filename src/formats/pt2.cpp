@@ -2,6 +2,8 @@
 
 #include "formats/pt2.h"
 
+#include <optional>
+
 #include "formats/json.h"
 #include "formats/other_files.h"
 #include "formats/pt2/program.h"
@@ -19,12 +21,16 @@ constexpr int64_t kMinorVersion = 20;
 constexpr size_t kMostJsonBytes = 256 << 20;
 constexpr size_t kMostMarkBytes = 64;
 
+/// The user's extra files may have any name, but lie deeper than the archive's own mark.
 std::string find_root(const ZipArchive& archive) {
   constexpr std::string_view kMark = "archive_format";
+  std::optional<std::string> root;
   for (const std::string& name : archive.names()) {
-    if (name.substr(name.rfind('/') + 1) == kMark)
-      return name.substr(0, name.size() - kMark.size());
+    const std::string folder = name.substr(0, name.rfind('/') + 1);
+    if (name.substr(folder.size()) == kMark && (!root || folder.size() < root->size()))
+      root = folder;
   }
+  if (root) return *root;
   refuse_other_archive(archive.names());
   fail("this zip archive is not from torch.export.save: it lacks {}", kMark);
 }

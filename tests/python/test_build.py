@@ -326,6 +326,12 @@ def test_bounds_that_cannot_work_are_refused(tmp_path, options, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("bound", ["min", "max"])
+def test_a_bound_needs_an_open_size(tmp_path, bound):
+    with pytest.raises(fuseline.InvalidProgram, match="bound 64 applies to nothing"):
+        fuseline.compile(torch.relu, sample(4, 3)).build(tmp_path, **{bound: 64})
+
+
 def test_what_is_not_one_plan_is_refused(tmp_path):
     for body in (lambda x: x.nonzero(), lambda x: torch.linalg.eigvals(x).real):
         with pytest.raises(fuseline.Unsupported, match="nonzero|eig"):

@@ -170,3 +170,27 @@ def test_failures_exit_with_1(model, tmp_path):
 )
 def test_wrong_usage_exits_with_2(words):
     assert command(*words, status=2)
+
+
+@pytest.mark.filterwarnings("ignore:Reading `.npy`")
+@pytest.mark.parametrize(
+    "dtype, shape",
+    [
+        ("u'<f4'", "(2L,)"),
+        ("'f8'", "(2,)"),
+        ("'<?'", "(2,)"),
+        ("'>h'", "(2,)"),
+        ("'uint8'", "(2,)"),
+    ],
+)
+def test_npy_headers_that_numpy_reads(tmp_path, dtype, shape):
+    header = f"{{'descr': {dtype}, 'fortran_order': False, 'shape': {shape}}}\n".encode()
+    elements = np.array([3, 0]).astype(dtype.split("'")[1]).tobytes()
+    (tmp_path / "x.npy").write_bytes(b"\x93NUMPY\1\0" + bytes([len(header), 0]) + header + elements)
+    (tmp_path / "a.ir").write_text("graph(%x : Tensor):\n  return (%x)\n")
+    command("run", tmp_path / "a.ir", f"--input=x={tmp_path}/x.npy", "--output", tmp_path / "out")
+    (got,), want = (
+        safetensors.torch.load_file(tmp_path / "out").values(),
+        np.load(tmp_path / "x.npy"),
+    )
+    assert got.tolist() == want.tolist() and got.numpy().dtype == want.dtype.newbyteorder("=")

@@ -15,7 +15,7 @@ from torch.export import Dim
 
 import fuseline
 from exporting import Function, entries_of, pack, save, with_field
-from support import INF, assert_same, command, run_python, sample
+from support import INF, assert_same, command, function_of, run_python, sample
 
 both_forms = pytest.mark.parametrize("decompose", [False, True])
 
@@ -210,6 +210,67 @@ def test_derived_sizes_and_arithmetic_on_them(path):
     for sizes, message in ((5, 6), "at least 3"), ((9, 15), "is 12, but 15"), ((8, 9), "cannot be"):
         with pytest.raises(fuseline.InvalidProgram, match=message):
             program(*map(sample, sizes))
+
+
+@pytest.mark.parametrize("least, factor, offset", [(2, 8, 0), (1, 8, 0), (2, 1, 5)])
+def test_the_least_value_of_a_derived_size_is_kept(path, least, factor, offset):
+    lowest, size = factor * least + offset, factor * Dim("n", min=least, max=8) + offset
+    module = Function(lambda _, x: x * 2 if x.shape[0] >= lowest else x * 0)
+    save(path, module, sample(4 * factor + offset), dynamic_shapes=(({0: size},),))
+    for source in path, torch.export.load(path):
+        program, x = fuseline.compile(source), sample(lowest)
+        assert_same(program(x), x * 2)
+        with pytest.raises(fuseline.InvalidProgram, match="at least"):
+            program(sample(lowest - factor))
+
+
+@pytest.mark.parametrize(
+    "line, fits, overflows",
+    [("k * k * k % 1009", 2 * 10**6, 3 * 10**6), ("3**k % 10", 30, 39), ("k / 3", 2**50, 2**54)],
+)
+def test_ints_that_would_overflow_are_refused(path, line, fits, overflows):
+    body, x = function_of(f"x * ({line})", "_xk"), sample(3)
+    save(path, Function(body), x, 5, dynamic_shapes=((None, Dim.DYNAMIC),))
+    program = fuseline.compile(path)
+    assert_same(program(x, fits), body(None, x, fits))
+    with pytest.raises(fuseline.InvalidProgram, match="does not overflow"):
+        program(x, overflows)
+
+
+@both_forms
+def test_the_default_dtype_of_the_export_is_kept(path, decompose):
+    def body(_, x, ids):
+        return x @ torch.eye(3), (ids * 1000.1).sin(), ids + 2**24 > 2**24 + 1.5, ids.float().exp()
+
+    inputs = sample(2, 3, dtype=torch.float64), torch.arange(6)
+    torch.set_default_dtype(torch.float64)
+    try:
+        save(path, Function(body), *inputs, decompose=decompose)
+        want = body(None, *inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(fuseline.compile(path)(*inputs), want)
+
+
+def test_doubles_do_not_change_the_default_dtype(path):
+    def body(_, x, ids):
+        return x * 2, ids.double(), ids.float_power(2), torch.ones(2, dtype=x.dtype), ids / 3
+
+    inputs = sample(3, dtype=torch.float64), torch.arange(6)
+    assert "default_dtype" not in str(fuseline.load(save(path, Function(body), *inputs)))
+
+
+def test_extra_files_may_have_any_name(path):
+    exported, x = torch.export.export(nn.ReLU(), (sample(3),)), sample(3)
+    torch.export.save(exported, path, extra_files={"archive_format": "a", "constants.pkl": "b"})
+    assert_same(fuseline.compile(path)(x), x.relu())
+
+
+def test_a_guard_tells_a_key_with_a_dot_from_two_keys(path):
+    module = Function(lambda _, x: x["a"]["b"].reshape(2, -1) + x["a.b"].sum())
+    x = {"a.b": sample(5), "a": {"b": sample(8)}}
+    save(path, module, x, dynamic_shapes=(({"a.b": None, "a": {"b": {0: Dim.AUTO}}},),))
+    assert_same(fuseline.compile(path)(x), module(x))
 
 
 @pytest.mark.parametrize("strict", [False, True])

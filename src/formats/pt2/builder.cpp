@@ -1,5 +1,7 @@
 #include "formats/pt2/builder.h"
 
+#include <cmath>
+
 #include "support/error.h"
 #include "support/ranges.h"
 
@@ -11,6 +13,8 @@ using Values = std::vector<Value*>;
 
 /// Of nodes, their operands and results, and the dimensions of those results, together.
 constexpr size_t kMostParts = 2'000'000;
+
+constexpr auto kMostElements = static_cast<double>(kMaxElements);
 
 /// As an arity: two or more operands, taken in pairs. As a result: that of the operands.
 constexpr size_t kMany = 0;
@@ -64,7 +68,9 @@ Value* power(Builder& builder, Value* base, Value* exponent) {
   const bool is_real = common_kind({base, exponent}) == Kind::kFloat || count < 0;
   if (is_real || count > kMostFactors) {
     Value* real = builder.number("FloatPow", {base, exponent});
-    return is_real ? real : builder.number("int", {real});
+    if (is_real) return real;
+    builder.assume_exact(real);
+    return builder.number("int", {real});
   }
   Values factors(count, base);
   factors.push_back(builder.constant(1));
@@ -133,7 +139,7 @@ Value* Builder::number(std::string_view name, const Values& operands) {
     if (function.names.find(word) == std::string_view::npos) continue;
     const auto call = [&](const Values& given) {
       const Kind kind = function.result == kAsOperands ? common_kind(given) : function.result;
-      return insert(function.kind, given, {kind})->output();
+      return checked(function.kind, given, kind);
     };
     if (function.arity != kMany)
       return operands.size() == function.arity ? call(operands) : nullptr;
@@ -142,6 +148,61 @@ Value* Builder::number(std::string_view name, const Values& operands) {
     return result;
   }
   return compound(*this, name, operands);
+}
+
+Builder::Magnitude Builder::magnitude_of(const Value* value) const {
+  if (const Datum* known = value->constant(); known && known->is<int64_t>())
+    return {std::abs(static_cast<double>(known->as<int64_t>())), {}};
+  if (value->node()->kind.starts_with("aten::sym_")) return {kMostElements, {value}};
+  const auto found = magnitudes_.find(value);
+  return found == magnitudes_.end() ? Magnitude() : found->second;
+}
+
+Value* Builder::checked(std::string_view kind, const Values& operands, Kind result) {
+  if (kind == "aten::div" && common_kind(operands) == Kind::kInt) {
+    for (Value* operand : operands) assume_exact(operand);
+  }
+  if (result != Kind::kInt || common_kind(operands) != Kind::kInt)
+    return insert(kind, operands, {result})->output();
+
+  const Magnitude a = magnitude_of(operands.front());
+  const Magnitude b = magnitude_of(operands.back());
+  Magnitude made{std::max(a.most, b.most), {}};
+  if (kind == "aten::add" || kind == "aten::sub") {
+    made.most = a.most + b.most;
+    for (Value* operand : made.most >= 0x1p63 ? operands : Values()) {
+      if (magnitude_of(operand).most >= 0x1p62) assume_within(operand, constant(INT64_MAX / 2));
+    }
+  } else if (kind == "aten::mul") {
+    // A product of different sizes counts elements, and so is bounded as each of them is.
+    const bool counts = !a.sizes.empty() && !b.sizes.empty() &&
+                        a.sizes.size() + b.sizes.size() <= kMaxRank &&
+                        !any_of(a.sizes, [&](const Value* x) { return contains(b.sizes, x); });
+    if (counts) {
+      made.sizes = a.sizes;
+      append(made.sizes, b.sizes);
+    } else if (made.most = a.most * b.most; made.most >= 0x1p63) {
+      // A constant is the divisor, so that the limit is a constant too.
+      const size_t other = operands[0]->constant() ? 1 : 0;
+      Value* factor = number("max", {number("abs", {operands[1 - other]}), constant(1)});
+      assume_within(operands[other], number("floordiv", {constant(INT64_MAX), factor}));
+    }
+  }
+  Value* value = insert(kind, operands, {result})->output();
+  made.most = std::min(made.most, 0x1p63);
+  magnitudes_[value] = std::move(made);
+  return value;
+}
+
+void Builder::assume_within(Value* value, Value* most) {
+  constexpr std::string_view kText = "ints whose arithmetic does not overflow";
+  assume(number("le", {value, most}), kText);
+  assume(number("ge", {value, number("neg", {most})}), kText);
+}
+
+void Builder::assume_exact(Value* value) {
+  constexpr int64_t kMostExact = (int64_t{1} << 53) - 1;
+  if (magnitude_of(value).most > kMostExact) assume_within(value, constant(kMostExact));
 }
 
 void Builder::assume(Value* condition, std::string_view text) {

@@ -28,6 +28,9 @@ class Builder {
   /// Makes a call fail unless `condition` holds. The message says what it was exported for.
   void assume(Value* condition, std::string_view text);
 
+  /// Makes a call fail unless an int, or a float that stands for one, is exact as a double.
+  void assume_exact(Value* value);
+
   /// While it lives, nodes go into `block`, which belongs to the last node inserted.
   class Inside {
    public:
@@ -46,10 +49,22 @@ class Builder {
     bool operator()(const Datum& a, const Datum& b) const { return a.identical(b); }
   };
 
+  /// What is known of an int: a bound, and the sizes whose product it is, if it is that.
+  struct Magnitude {
+    double most = 0x1p63;
+    std::vector<const Value*> sizes;
+  };
+
   void count(size_t parts);
+  Magnitude magnitude_of(const Value* value) const;
+
+  /// One node of arithmetic. Python's ints are unbounded, so a call fails where this overflows.
+  Value* checked(std::string_view kind, const std::vector<Value*>& operands, Type::Kind result);
+  void assume_within(Value* value, Value* most);
 
   std::vector<Block*> open_;
   std::unordered_map<Datum, Value*, Sameness, Sameness> constants_;
+  std::unordered_map<const Value*, Magnitude> magnitudes_;
   size_t spent_ = 0;
 };
 

@@ -77,7 +77,7 @@ void collect_paths(const Json& tree, const std::string& path, std::vector<std::s
   const Json& keys = tree.at("keys");
   for (size_t index = 0; index < tree.at("items").size(); ++index) {
     const std::string key = keys.is_null() ? std::to_string(index) : key_text(keys[index]);
-    collect_paths(tree.at("items")[index], path + "." + key, paths);
+    collect_paths(tree.at("items")[index], path + kKeySeparator + key, paths);
   }
 }
 

@@ -124,7 +124,11 @@ class Parser {
       std::string_view attributes = scanner_.name("an attribute");
       const bool asks_size = attributes.ends_with(".size") && scanner_.accept("()[");
       if (asks_size) attributes = attributes.substr(0, attributes.rfind('.'));
-      if (!attributes.empty()) keys.emplace_back(attributes.substr(1));
+      while (!attributes.empty()) {
+        const std::string_view first = attributes.substr(0, attributes.find('.', 1));
+        keys.emplace_back(first.substr(1));
+        attributes.remove_prefix(first.size());
+      }
       if (!asks_size) continue;
       Value* dim = expression();
       scanner_.expect("]");

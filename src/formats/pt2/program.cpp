@@ -7,6 +7,7 @@
 #include <set>
 
 #include "formats/pt2/calling.h"
+#include "formats/pt2/default_dtype.h"
 #include "formats/pt2/nodes.h"
 #include "formats/pt2/schema.h"
 #include "formats/pt2/sizes.h"
@@ -49,6 +50,7 @@ class ProgramImporter {
     const Values inputs = add_inputs(calling.input_paths());
     add_outputs(import_nodes(graph_, inputs, builder_));
     if (contains(program_.value("verifiers", Json::array()), "ATEN")) loosen_views();
+    restore_default_dtype(builder_.graph);
     bind_weights();
     builder_.graph.lint();
     check_state();
@@ -96,6 +98,7 @@ class ProgramImporter {
     if (!placeholder) return {path, builder_.constant(constant_of(argument).value())};
 
     std::string name = path;
+    std::ranges::replace(name, kKeySeparator, '.');
     std::ranges::replace_if(name, [](char c) { return !is_name_character(c) && !(c & 0x80); }, '_');
     while (!input_names_.insert(name).second) name += fmt::format(".{}", input_names_.size());
     if (argument.tag == "as_sym_int") {
@@ -104,7 +107,7 @@ class ProgramImporter {
               {graph_.at("sym_int_values").at(*placeholder)}};
     }
     require<Unsupported>(argument.tag == "as_tensor",
-                         "the input {} is of the unsupported kind '{}'", path, argument.tag);
+                         "the input {} is of the unsupported kind '{}'", name, argument.tag);
     const Json& meta = graph_.at("tensor_values").at(*placeholder);
     Value* input = builder_.graph.add_input(Type::tensor(tensor_type(meta)), name);
     return {path, tensor_inputs_[*placeholder] = input, items_of(meta.at("sizes"))};

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "formats/pt2/calling.h"
 #include "formats/pt2/expression.h"
 #include "formats/pt2/schema.h"
 #include "ir/arguments.h"
@@ -47,9 +48,9 @@ class Declarer {
       for (size_t dim = 0; dim < input.measures.size(); ++dim)
         add_measure(input.value, dim, Tagged(input.measures[dim]));
     }
-    // Guards also name a leaf by its number, and `*args` in other ways than the signature does.
+    // Guards also name a leaf by its number, or with underscores between its keys.
     for (size_t index = 0; index < inputs.size(); ++index) {
-      by_path_.emplace(fmt::format("flat_args.{}", index), inputs[index].value);
+      by_path_.emplace(fmt::format("flat_args{}{}", kKeySeparator, index), inputs[index].value);
       by_path_.emplace(identifier(inputs[index].path), inputs[index].value);
     }
   }
@@ -82,6 +83,7 @@ class Declarer {
     if (size.tag == "as_expr") {
       const std::string& text = text_of(size.value.at("expr_str"));
       measures_.push_back({input, dim, text, linear_size(text)});
+      if (measures_.back().linear) note_least(*measures_.back().linear);
     } else if (input->type.is(Kind::kInt)) {
       const int64_t only = integer_of(size.value);
       add_range({input}, {only, only});
@@ -106,6 +108,20 @@ class Declarer {
     return range;
   }
 
+  /// A derived size has a range of its own, under a name such as `2*s0 + 1`.
+  void note_least(const IntExpr& linear) {
+    const std::optional<LinearSize> size = LinearSize::of(linear, {});
+    if (!size || size->factor <= 0 || size->rest.constant_term() < -kMaxElements) return;
+    const int64_t rest = size->rest.constant_term();
+    std::string name = size->symbol.str();
+    if (size->factor != 1) name = fmt::format("{}*{}", size->factor, name);
+    if (rest != 0) name += fmt::format(" {} {}", rest < 0 ? '-' : '+', std::abs(rest));
+    const int64_t low = range_of(name, 0).low;
+    int64_t& least = least_[size->symbol.str()];
+    if (low > 0)
+      least = std::max(least, ceil_div(IntExpr(low) - rest, size->factor).constant_term());
+  }
+
   Node* add_range(const std::vector<Value*>& subject, IntExpr::Range range) {
     Node* node = builder_.insert(kSizeRange, subject, {});
     if (range.low != INT64_MIN) node->attributes.push_back({"min", Datum(range.low)});
@@ -127,6 +143,7 @@ class Declarer {
     const std::string name = new_name(measure);
     symbols_[size->symbol.str()] = {&measure, size->factor, size->rest.constant_term(), name};
     IntExpr::Range range = range_of(size->symbol.str(), 0);
+    range.low = std::max(range.low, least_[size->symbol.str()]);
     if (range.low == 0) range.low = INT64_MIN;
     if (range.low == INT64_MIN && range.high == INT64_MAX) return;
     std::vector<Attribute>& attributes = add_range({}, range)->attributes;
@@ -216,12 +233,16 @@ class Declarer {
   }
 
   Value* input_value(const std::vector<std::string>& keys) const {
-    const std::string path = join(keys, std::identity(), ".");
-    // The last is for `**kwargs`, whose own name the signature leaves out.
-    for (const std::string& name : {path, identifier(path), path.substr(path.find('.') + 1)}) {
+    require(!keys.empty(), "a condition on its sizes names no input");
+    const std::string path = join(keys, std::identity(), std::string(1, kKeySeparator));
+    // The signature names the items of `*args` as in `args_0`, and leaves out the name of
+    // `**kwargs`.
+    const std::string rest = path.substr(path.find(kKeySeparator) + 1);
+    for (const std::string& name : {path, keys[0] + "_" + rest, identifier(path), rest}) {
       if (by_path_.contains(name)) return by_path_.at(name);
     }
-    fail<Unsupported>("a condition on its sizes is about {}, which is not an input", path);
+    fail<Unsupported>("a condition on its sizes is about {}, which is not an input",
+                      join(keys, std::identity(), "."));
   }
 
   Names names() {
@@ -233,6 +254,7 @@ class Declarer {
   Builder& builder_;
   std::vector<Measure> measures_;
   std::map<std::string, Definition> symbols_;
+  std::map<std::string, int64_t> least_;  ///< Of each symbol, by the sizes derived from it.
   std::map<std::string, Value*> by_path_;
   std::set<std::string> names_;
 };

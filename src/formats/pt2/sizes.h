@@ -10,7 +10,7 @@ namespace fuseline::pt2 {
 
 /// A leaf of the arguments.
 struct UserInput {
-  std::string path;  ///< As in `batch.ids`.
+  std::string path;  ///< One of `Calling::input_paths`.
   Value* value;      ///< An input of the graph, or the constant that export baked in.
 
   /// The serialised size of each dimension of a tensor, or the one value of a symbolic int.
