@@ -3,6 +3,7 @@
 import copy
 import itertools
 import operator
+import re
 from typing import Any
 
 import sympy
@@ -11,16 +12,15 @@ from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
+from fuseline._core import Value
 from fuseline._dynamic_shapes import Size, Sizes, add_range, bound, size_name
 from fuseline._importer import Importer
-from fuseline._numbers import add_expression
+from fuseline._numbers import add_expression, expression_of
+from fuseline._overflow import Limits
 
 _SIZE, _STRIDE = torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int
 _NUMEL = torch.ops.aten.sym_numel.default
-
-
-def _expression(number: Any) -> Any:
-    return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+_CONSTANT_SIZE = re.compile(r".*\.size\(\d+\) == \d+")
 
 
 def _as_module(graph: fx.Graph) -> fx.GraphModule:
@@ -43,6 +43,7 @@ class Assumptions:
         examples: list[Any],
         names: list[str],
         declared: Sizes,
+        limits: Limits,
         *,
         from_two: bool,
         with_strides: bool,
@@ -53,6 +54,7 @@ class Assumptions:
         self._known: dict[Any, Any] = {}
         self._labels: dict[Any, Any] = {}  # What each symbol is called in messages.
         self._named: dict[Any, Any] = {}  # Each symbol that is a size, in terms of a name.
+        self._least: dict[Any, int] = {}
         self._ranges: list[tuple[str | int, int | None, int | None]] = []
         self._conditions: list[tuple[Any, str]] = []
         self._assertions: list[tuple[Any, str]] = []  # Those that types and ranges do not state.
@@ -61,7 +63,9 @@ class Assumptions:
         sizes = {(i, dim): size for i, x in tensors.items() for dim, size in enumerate(x.shape)}
         integers = {i: value for i, value in enumerate(examples) if i not in tensors}
         strides = {
-            (i, dim): tensors[i].stride(dim) for i, dim in sizes if _expression(sizes[i, dim]) != 1
+            (i, dim): tensors[i].stride(dim)
+            for i, dim in sizes
+            if expression_of(sizes[i, dim]) != 1
         }
         numbers = [*sizes.values(), *integers.values()]
         symbolic = [number for number in numbers if isinstance(number, torch.SymInt)]
@@ -69,20 +73,28 @@ class Assumptions:
 
         wanted = {key: declared.get(key) or Size(size_name(names[key[0]], key[1])) for key in sizes}
         for key in sorted(sizes, key=lambda key: not wanted[key].must_vary):
-            self._define_size(_expression(sizes[key]), key, wanted[key], from_two)
+            self._define_size(expression_of(sizes[key]), key, wanted[key], from_two)
         for index, value in integers.items():
-            self._define_integer(_expression(value), index, names[index])
+            self._define_integer(expression_of(value), index, names[index])
         for (index, dim), stride in strides.items() if with_strides else []:
-            self._define_stride(_expression(stride), index, dim, names[index])
+            self._define_stride(expression_of(stride), index, dim, names[index])
+
+        # These come before any condition whose arithmetic could overflow.
+        for symbol in sorted(limits.keys() & self._known.keys(), key=str):
+            for limit in symbol <= limits[symbol], symbol >= -limits[symbol]:
+                if limit is not sympy.true:
+                    self._require(self._node(limit), self._text(limit))
 
         # The text of each size of each input.
         self.sizes: list[list[str]] = [[] for _ in examples]
         for (index, dim), size in sizes.items():
-            self.sizes[index].append(self._check_size(_expression(size), index, dim, names[index]))
+            self.sizes[index].append(
+                self._check_size(expression_of(size), index, dim, names[index])
+            )
         for index, value in integers.items():
-            self._check_equal(self._inputs[index], _expression(value), names[index])
+            self._check_equal(self._inputs[index], expression_of(value), names[index])
         for (index, dim), stride in strides.items() if with_strides else []:
-            self._check_stride(_expression(stride), index, dim, names[index])
+            self._check_stride(expression_of(stride), index, dim, names[index])
         self._check_guards(with_strides)
 
         self._graph.output([condition for condition, _ in self._conditions])
@@ -109,7 +121,24 @@ class Assumptions:
             add_range(
                 importer.graph, subject if isinstance(subject, str) else inputs[subject], low, high
             )
-        needed = {condition for condition, _ in self._assertions}
+        self._assert(importer, inputs, self._assertions)
+
+    def check(self, importer: Importer, inputs: list[Value]) -> None:
+        """Adds an assertion of each condition, for a branch of a graph with other types."""
+        self._assert(importer, inputs, self._conditions)
+
+    def texts(self) -> set[str]:
+        """The conditions that say more than that a size is a constant."""
+        return {text for _, text in self._conditions if not _CONSTANT_SIZE.fullmatch(text)}
+
+    def allows(self, symbol: Any, value: int) -> bool:
+        """Whether the range of a size includes this small value."""
+        return symbol in self._least and value >= self._least[symbol]
+
+    def _assert(
+        self, importer: Importer, inputs: list[Value], assertions: list[tuple[Any, str]]
+    ) -> None:
+        needed = {condition for condition, _ in assertions}
         for node in reversed(self._graph.nodes):
             if node in needed:
                 needed.update(node.all_input_nodes)
@@ -117,9 +146,8 @@ class Assumptions:
         importer.add_calls(
             node for node in self._graph.nodes if node in needed and node.op == "call_function"
         )
-        for condition, text in self._assertions:
-            message = importer.graph.constant(f"the graph was captured for {text}")
-            importer.graph.insert("aten::_assert_scalar", [importer.values[condition], message], [])
+        for condition, text in assertions:
+            importer.assume(importer.values[condition], text)
 
     def _call(self, function: Any, *operands: Any) -> fx.Node:
         return self._graph.call_function(function, operands)
@@ -151,7 +179,7 @@ class Assumptions:
         low, high = self._range(symbol)
         if not from_two and (low or 0) <= 2:
             low = 0
-        low = max(low or 0, size.at(size.low or 0))
+        low = self._least[symbol] = max(low or 0, size.at(size.low or 0))
         named = self._named[symbol] = size.at(sympy.Symbol(size.name, integer=True))
         node = self._call(_SIZE, self._inputs[key[0]], key[1])
         self._define(symbol, node, named, low, high, is_declared=True)

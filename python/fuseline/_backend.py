@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from fuseline import passes
 from fuseline._collector import without_collection
-from fuseline._core import InvalidProgram
+from fuseline._core import InvalidProgram, Unsupported
 from fuseline._freezing import Frozen
 from fuseline._inference import compile_inference, is_plain_inference
-from fuseline._traced import Boxed, Traced
+from fuseline._numbers import all_nodes, round_int
+from fuseline._partition import partition
+from fuseline._traced import Boxed, Traced, report_refusal
 from fuseline.fx import FxGraph
 
 _OPTIONS = ("exact", "freeze", "strict")
@@ -36,6 +38,9 @@ _STAND_INS: dict[Any, Any] = {
 # Dynamo's wrappers of the backend, one for each `torch.compile`, that have met another device.
 _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
+# Dynamo drops `round(size, -1)` from its graph, and from its guards, before any backend is called.
+torch.SymInt.__round__ = round_int  # type: ignore[method-assign]
+
 
 def _checked(options: dict[str, Any], mode: str | None) -> dict[str, bool]:
     if mode is not None and mode not in _MODES:
@@ -48,9 +53,15 @@ def _checked(options: dict[str, Any], mode: str | None) -> dict[str, bool]:
     return {name: options.get(name, False) for name in _OPTIONS}
 
 
-def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return [node for graph in graphs for node in graph.nodes]
+def _respell_data(module: fx.GraphModule) -> None:
+    """A tracer takes a read of `x.data` for a constant, and loses x's gradient at an assignment."""
+    named = [(getattr(node.target, "__name__", ""), node) for node in all_nodes(module)]
+    if any(name == "_lower_version_count_by_1" for name, _ in named):
+        raise Unsupported("it assigns the `.data` of a tensor")
+    for name, node in named:
+        if name == "_get_data_attr":
+            node.target = torch.detach
+            node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def _left_to_pytorch(module: fx.GraphModule, devices: set[str]) -> Callable[..., Any]:
@@ -70,7 +81,7 @@ def _left_to_pytorch(module: fx.GraphModule, devices: set[str]) -> Callable[...,
 
 def _for_autograd(compile: Callable[[fx.GraphModule], Boxed]) -> Callable[..., Boxed]:
     def compiler(module: fx.GraphModule, _: object) -> Boxed:
-        for node in _all_nodes(module):
+        for node in all_nodes(module):
             node.target = _STAND_INS.get(node.target, node.target)
         run = compile(module)
 
@@ -111,7 +122,7 @@ def backend(
     """Dynamo passes weights and symbolic sizes as arguments. One plan serves all those sizes."""
     settings = _checked(options or {}, mode)
     freezes = settings.pop("freeze")
-    nodes = _all_nodes(module)
+    nodes = all_nodes(module)
     values = [*example_inputs, *(node.meta.get("example_value") for node in nodes)]
     if devices := {x.device.type for x in values if isinstance(x, torch.Tensor)} - {"cpu"}:
         return _left_to_pytorch(module, devices)
@@ -121,21 +132,30 @@ def backend(
         return Frozen(traced) if freezes else traced.compile()
 
     def backward(graph: fx.GraphModule) -> Boxed:
-        return Traced(graph, **settings).compile()
+        return Traced(graph, **settings, may_guard=False).compile()
 
     def forward(graph: fx.GraphModule) -> Boxed:
         if freezes:
             message = "Fuseline freezes no weights while autograd records; use torch.no_grad()"
             warnings.warn(message, stacklevel=1)
+        # No kernel reuses a saved tensor's memory, so any backward pass may retain its graph.
+        TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
         return _with_own_results(Traced(graph, **settings).compile())
 
-    with without_collection():
-        if is_plain_inference(nodes, example_inputs):
-            return compile_inference(module, example_inputs, inference)
-        return aot_autograd(
-            fw_compiler=_for_autograd(forward),
-            bw_compiler=_for_autograd(backward),
-            inference_compiler=_for_autograd(inference),
-            partition_fn=min_cut_rematerialization_partition,
-            keep_inference_input_mutations=True,
-        )(module, example_inputs)
+    try:
+        _respell_data(module)
+        with without_collection():
+            if is_plain_inference(nodes, example_inputs):
+                return compile_inference(module, example_inputs, inference)
+            return aot_autograd(
+                fw_compiler=_for_autograd(forward),
+                bw_compiler=_for_autograd(backward),
+                inference_compiler=_for_autograd(inference),
+                partition_fn=partition,
+                keep_inference_input_mutations=True,
+            )(module, example_inputs)
+    except (RestartAnalysis, SkipFrame, Warning):
+        raise
+    except Exception as obstacle:
+        report_refusal(obstacle, strict=settings["strict"])
+        return module.forward

@@ -179,6 +179,11 @@ class Template:
             leaves[index] = value
         return pytree.tree_unflatten(leaves, self._spec)
 
+    def in_holes(self, result: object) -> list[Any]:
+        """What a result of the same structure has where this has its holes."""
+        leaves = pytree.tree_leaves(result)
+        return [leaves[index] for index in self._holes]
+
     def is_plain(self) -> bool:
         """Whether it is one hole, or a tuple of several, as a graph returns them."""
         count = len(self._holes)

@@ -5,7 +5,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +15,26 @@ from torch.export.graph_signature import InputKind
 
 from fuseline._assignments import Assignments, memory_of
 from fuseline._assumptions import Assumptions
-from fuseline._call import IMMUTABLE, Call, Template, as_tensor, parameter_names, posing_as_int
+from fuseline._call import (
+    IMMUTABLE,
+    Call,
+    Measure,
+    Template,
+    as_tensor,
+    parameter_names,
+    posing_as_int,
+)
 from fuseline._collector import without_collection
-from fuseline._core import Graph, InvalidProgram, Lease, Unsupported, Weight, lend
+from fuseline._core import Graph, InvalidProgram, Lease, Unsupported, Value, Weight, lend
 from fuseline._dynamic_shapes import Declaration, Sizes, export_specification, relate
 from fuseline._flatten import flatten, written_inputs
-from fuseline._importer import Importer, is_plain, makes_tensors, type_text
+from fuseline._importer import Importer, is_plain, makes_tensors, open_type_text, type_text
 from fuseline._module_copy import copy_module
-from fuseline._numbers import symbolic_square_root
+from fuseline._numbers import symbolic_functions
+from fuseline._overflow import Arithmetic, check_when_read
+from fuseline._questions import Questions
 from fuseline._recurrences import recurrences_by_their_sizes
+from fuseline._spelling import Spelling
 
 # The copy of a weight: Fuseline's own, or PyTorch's where only PyTorch can use it.
 _Copy = Weight | torch.Tensor
@@ -64,15 +75,23 @@ def key_of(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _names_of(calls: Iterable[fx.Node]) -> set[str]:
-    """The operators on tensors that are not native, within branches and loops too."""
+def operator_names(calls: Iterable[fx.Node]) -> set[str]:
+    """The operators on tensors among `calls`, and those in their blocks that are not native."""
     names = set()
     for node in calls:
         for block in node.meta.get("blocks", []):
-            names |= _names_of(x for x in block.nodes if not x.meta.get("native", True))
+            names |= operator_names(x for x in block.nodes if not x.meta.get("native", True))
         if isinstance(node.target, torch._ops.OpOverload) and makes_tensors(node):
             names.add(node.target._schema.name)
     return names
+
+
+class Branch(NamedTuple):
+    """What the code does where a size has a value. Without a capture, that size is refused."""
+
+    size: Measure
+    value: int
+    capture: "Capture | None"
 
 
 class Capture:
@@ -92,14 +111,17 @@ class Capture:
             node for node in graph.find_nodes(op="placeholder") if node.meta["is_argument"]
         ]
         self.output = graph.output_node()
+        self.outputs = tuple(pytree.tree_leaves(self.output.args))
         self.written = written_inputs(graph)
         self.names = [call.names[place] for place in places]
         self.places, self.weights, self.result = places, weights, result
         self.assumptions: Assumptions | None = None  # Only if there are symbolic sizes.
+        self.questions = Questions()
+        self.branches: list[Branch] = []
 
         foreign = [node for node in self.calls if not node.meta["native"]]
         self.is_native = not foreign
-        self.fallbacks = _names_of(foreign)
+        self.fallbacks = operator_names(foreign)
 
     def graph(self) -> Graph:
         importer = Importer()
@@ -108,22 +130,55 @@ class Capture:
             importer.add_input(node, name, type_text(node.meta["val"], sizes))
         if self.assumptions:
             self.assumptions.declare(importer)
+        self._add_weights(importer)
+        inputs = dict(zip(self.places, importer.graph.inputs, strict=True))
+        return importer.finish([], self._add_calls(importer, inputs, self, self.branches))
+
+    def _add_weights(self, importer: Importer) -> None:
         for node, (name, weight) in self.weights.items():
             importer.add_weight(
                 node, name, weight if isinstance(weight, Weight) else Weight(weight)
             )
-        return importer.finish(self.calls, pytree.tree_leaves(self.output.args))
+        for branch in self.branches:
+            if branch.capture:
+                branch.capture._add_weights(importer)
+
+    def _add_calls(
+        self, importer: Importer, inputs: dict[int, Value], whole: "Capture", branches: list[Branch]
+    ) -> list[Value]:
+        """Returns the outputs of `whole`, which is this capture or has it among its branches."""
+        if not branches:
+            importer.values.update(zip(self.inputs, map(inputs.get, self.places), strict=True))
+            importer.add_calls(self.calls)
+            return importer.values_of(whole.result.in_holes(self.result(self.outputs)))
+
+        ((place, dim), value, variant), *others = branches
+        if variant is None:
+            name = f"{self.names[self.places.index(place)]}.size({dim})"
+            differs = importer.compare_size("aten::ne", inputs[place], dim, value)
+            importer.assume(differs, f"{name} != {value}")
+            return self._add_calls(importer, inputs, whole, others)
+
+        def special() -> list[Value]:
+            if variant.assumptions:
+                variant.assumptions.check(importer, [inputs[place] for place in variant.places])
+            return variant._add_calls(importer, inputs, whole, variant.branches)
+
+        return importer.choose(
+            importer.compare_size("aten::eq", inputs[place], dim, value),
+            special,
+            lambda: self._add_calls(importer, inputs, whole, others),
+            types=[open_type_text(output) for output in whole.outputs],
+        )
 
     def inputs_of(self, leaves: list[Any]) -> list[Any]:
         return [as_tensor(leaves[place]) for place in self.places]
 
-    def call(
-        self, run: Callable[[list[Any]], tuple[Any, ...]], args: object, kwargs: object
-    ) -> Any:
+    def call(self, run: Callable[..., tuple[Any, ...]], args: object, kwargs: object) -> Any:
         """Calls `run` on the inputs among the arguments, and rebuilds the result."""
         leaves = pytree.tree_leaves((args, kwargs))
         given = [leaves[place] for place in self.places]
-        outputs = run([torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in given])
+        outputs = run(*[torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in given])
         if isinstance(next((x for x in given if not isinstance(x, int)), None), np.ndarray):
             outputs = pytree.tree_map_only(torch.Tensor, torch.Tensor.numpy, outputs)
         return self.result(outputs)
@@ -311,17 +366,21 @@ class Source:
             "calls; pass tensors, numbers, strings and containers of them"
         )
 
-    def capture(self, call: Call, sizes: Sizes, *, is_final: bool) -> Capture:
+    def capture(
+        self, call: Call, sizes: Sizes, *, is_final: bool, is_trial: bool = False
+    ) -> Capture:
         """Leaves `sizes` symbolic, as far as the code lets it.
 
         A capture that `is_final` must serve every call. Otherwise it may assume more, since a call
         can be captured again: the strides, sizes above 1, and which tensors are one object.
+        A call that `is_trial` is not the user's, and is never run.
         """
         if torch.is_autocast_enabled("cpu"):
             raise Unsupported("autocast is not supported; convert the module and its inputs")
         places = sorted({*call.tensors, *(place for place, _ in sizes)})
         examples = tuple(as_tensor(call.leaves[place]) for place in places)
         results: list[Template] = []
+        questions = Questions()
 
         def body(*given: Any, root: torch.nn.Module | None = self.module) -> tuple[Any, ...]:
             values = relate(dict(zip(places, given, strict=True)), sizes)
@@ -329,7 +388,8 @@ class Source:
             arguments = call.with_values(values, keep_identity=not is_final)
             before = _contents(arguments)
             assignments = Assignments(root)
-            with assignments.watching(), symbolic_square_root():
+            listening = questions.listening() if is_final else contextlib.nullcontext()
+            with assignments.watching(), symbolic_functions(), Spelling(), listening:
                 result = self._bound_to(root)(*arguments[0], **arguments[1])
             if _contents(arguments) != before:
                 raise Unsupported("the call changes a list, a dict or a `.data` that it is given")
@@ -339,15 +399,21 @@ class Source:
 
         specification = export_specification(dict(zip(places, examples, strict=True)), sizes)
         with self._weights_in_memory():
-            exported = _export(_Flat(self.module, body), examples, specification)
+            exported = _export(_Flat(self.module, body), examples, specification, is_trial)
+        limits = Arithmetic(exported.graph_module, with_guards=True).limits()
+        if limits is None:
+            raise Unsupported("the arithmetic on its symbolic ints would overflow")
         with torch.no_grad():
             graph = flatten(exported.graph_module)
+        check_when_read(graph, limits)
         capture = Capture(graph, call, places, self._bind_weights(exported, graph), results[-1])
+        capture.questions = questions
         if specification:
             capture.assumptions = Assumptions(
                 [node.meta["val"] for node in capture.inputs],
                 capture.names,
                 {(places.index(place), dim): size for (place, dim), size in sizes.items()},
+                limits,
                 from_two=not (is_final or self.is_exported),
                 with_strides=not is_final,
             )
@@ -356,7 +422,7 @@ class Source:
 
 
 def _export(
-    module: _Flat, inputs: tuple[Any, ...], specification: tuple[Any, ...] | None
+    module: _Flat, inputs: tuple[Any, ...], specification: tuple[Any, ...] | None, is_trial: bool
 ) -> torch.export.ExportedProgram:
     with torch.no_grad(), without_collection():
         try:
@@ -369,7 +435,7 @@ def _export(
         except Exception as failure:
             cause = failure
         reason = f"{type(cause).__name__}: {next(iter(str(cause).strip().splitlines()), '')}"
-        if specification:
+        if specification or is_trial:
             raise Unsupported(
                 f"torch.export cannot follow this code with symbolic sizes ({reason})"
             ) from cause

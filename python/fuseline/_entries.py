@@ -11,6 +11,7 @@ from fuseline._call import Call, Measure, as_tensor
 from fuseline._capture import Capture, Source
 from fuseline._core import Compiled, InvalidProgram, Unsupported, is_logging, log
 from fuseline._dynamic_shapes import Size, Sizes, size_name
+from fuseline._small_sizes import add_branches
 
 
 class Entry:
@@ -192,4 +193,6 @@ def final_capture(source: Source, call: Call) -> Capture:
         value = call.measures()[key]
         cause = "export bakes in an example of 0 or 1" if value < 2 else "the code fixes it"
         raise InvalidProgram(f"the size {size.name} must vary, but is {value}: {cause}")
+    if not source.is_exported:
+        add_branches(source, call, sizes, capture)
     return capture

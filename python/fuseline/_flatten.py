@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fuseline._assignments import share_memory
 from fuseline._core import Unsupported
 from fuseline._effects import written_parameters
+from fuseline._growth import make_growable
 from fuseline._importer import (
     CONTROL_FLOW,
     counts_from_storage,
@@ -167,6 +168,7 @@ def flatten(module: fx.GraphModule) -> fx.Graph:
         mode.shape_env.frozen = False
     results = _inline(graph, module, inputs)
     graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
+    make_growable(graph)
     return graph
 
 

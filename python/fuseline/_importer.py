@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,13 @@ def makes_tensors(node: fx.Node) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(node.meta.get("val")))
 
 
+def open_type_text(node: Any) -> str:
+    """The type of a node's value or of a number, without a tensor's dtype and sizes."""
+    if not isinstance(node, fx.Node):
+        return type_text(node)
+    return "Tensor" if makes_tensors(node) else type_text(node.meta.get("val"))
+
+
 def source_mark(node: fx.Node) -> str:
     """The innermost frame that is the user's, or failing that, PyTorch's."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
@@ -103,14 +110,21 @@ class Importer:
         self.graph = Graph()
         self.values: dict[fx.Node, Any] = {}
         self._constants: dict[tuple[type, str], Value] = {}
+        self._weights: dict[str, tuple[Weight, Value]] = {}
         self._end: Node | None = None  # Within a block, new nodes go before it.
 
     def add_input(self, node: fx.Node, name: str, type: str) -> None:
         self.values[node] = self.graph.add_input(name, type)
 
     def add_weight(self, node: fx.Node, name: str, weight: Weight) -> None:
+        """The branches of a graph share a weight, but not the literals that have one name."""
+        while name in self._weights:
+            known, self.values[node] = self._weights[name]
+            if known is weight:
+                return
+            name += "_"
         value = self.values[node] = self.graph.constant(weight)
-        value.name = name
+        value.name, self._weights[name] = name, (weight, value)
         if node.meta["val"].dim() > 0:
             value.node._add_attribute("weight", name)
 
@@ -121,9 +135,34 @@ class Importer:
 
     def finish(self, calls: Iterable[fx.Node], outputs: Iterable[Any]) -> Graph:
         self.add_calls(calls)
-        for output in outputs:
-            self.graph.add_output(self._value(fx.node.map_arg(output, self.values.__getitem__)))
+        for output in self.values_of(outputs):
+            self.graph.add_output(output)
         return self.graph
+
+    def values_of(self, arguments: Iterable[Any]) -> list[Value]:
+        return [self._value(fx.node.map_arg(each, self.values.__getitem__)) for each in arguments]
+
+    def compare_size(self, kind: str, tensor: Value, dim: int, value: int) -> Value:
+        size = self._plain("aten::sym_size", [tensor, dim], ["int"]).outputs[0]
+        return self._plain(kind, [size, value], ["bool"]).outputs[0]
+
+    def assume(self, condition: Value, text: str) -> None:
+        self._plain("aten::_assert_scalar", [condition, f"the graph was captured for {text}"], [])
+
+    def choose(
+        self, condition: Value, *sides: Callable[[], list[Value]], types: list[str]
+    ) -> list[Value]:
+        """The results of a branch, whose two sides these functions add."""
+        made = self._plain("prim::If", [condition], types)
+        for side in sides:
+            with self._within(block := made._add_block()):
+                for result in side():
+                    block._add_output(result)
+        return made.outputs
+
+    def _plain(self, kind: str, arguments: Any, types: list[str]) -> Node:
+        inputs = [self._value(argument) for argument in arguments]
+        return self.graph.insert(kind, inputs, types, before=self._end)
 
     def _value(self, argument: Any) -> Value:
         if isinstance(argument, Value):
@@ -140,6 +179,8 @@ class Importer:
             argument = ATEN_CODES.get(argument, argument)
         if not isinstance(argument, int | float | str | torch.device | None):
             raise Unsupported(f"the argument {argument!r} is not supported")
+        if isinstance(argument, int) and not -(2**63) <= argument < 2**63:
+            raise Unsupported(f"the int {argument} does not fit in 64 bits")
         key = type(argument), argument.hex() if isinstance(argument, float) else repr(argument)
         if key not in self._constants:
             self._constants[key] = self.graph.constant(argument, before=self._end)
@@ -220,8 +261,7 @@ class Importer:
         return made.outputs
 
     def _insert(self, node: fx.Node, kind: str, arguments: Any, examples: Any) -> Node:
-        inputs = [self._value(argument) for argument in arguments]
-        made = self.graph.insert(kind, inputs, [*map(type_text, examples)], before=self._end)
+        made = self._plain(kind, arguments, [*map(type_text, examples)])
         made.source, made.scope = source_mark(node), module_path(node)
         for output in made.outputs:
             output.name = node.name
@@ -245,7 +285,9 @@ def is_native(node: fx.Node) -> bool:
     if target is operator.getitem:
         return bool(node.all_input_nodes[0].meta["native"])
     examples = [given.meta.get("val") for given in node.all_input_nodes]
-    if is_number_call(node) or target is torch.ops.aten._assert_scalar.default:
+    if is_number_call(node):
+        return not node.meta.get("may_overflow")
+    if target is torch.ops.aten._assert_scalar.default:
         return True
     if not isinstance(target, torch._ops.OpOverload) or target.name() not in known_overloads():
         return False

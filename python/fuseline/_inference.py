@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fuseline._assignments import memory_of
 from fuseline._pickling import attributes_of
+from fuseline._spelling import Spelling
 from fuseline._traced import CONTROL_FLOW, Boxed
 
 # Dynamo leaves a change of mode in the graph, as a call into one of these.
@@ -75,7 +76,8 @@ def compile_inference(
 
     def interpret(*args: Any) -> Any:
         attributes = dict(zip(held, args[len(inputs) :], strict=True))
-        return fx.Interpreter(module).run(*args[: len(inputs)], initial_env=attributes)
+        with Spelling():
+            return fx.Interpreter(module).run(*args[: len(inputs)], initial_env=attributes)
 
     mode = detect_fake_mode(inputs) or FakeTensorMode()
     examples = [

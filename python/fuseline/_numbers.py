@@ -17,12 +17,15 @@ from fuseline._core import Unsupported
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+# A power of an int with a constant exponent up to this is a product.
+MOST_FACTORS = 8
+
 # Takes the kind of a node and its operands, and returns its result.
 _Insert = Callable[..., Any]
 
 
 def _power(insert: _Insert, base: Any, exponent: Any) -> Any:
-    if type(exponent) is int and 0 <= exponent <= 8:
+    if type(exponent) is int and 0 <= exponent <= MOST_FACTORS:
         return functools.reduce(functools.partial(insert, "aten::mul"), [base] * exponent, 1)
     return insert("aten::Int", insert("aten::pow", base, exponent))
 
@@ -133,15 +136,37 @@ def add_expression(graph: fx.Graph, expression: Any, known: dict[Any, Any]) -> A
     return node
 
 
+def round_int(number: Any, digits: Any = None) -> Any:
+    """Python's `round` of a symbolic int, whose own method ignores the digits."""
+    if digits is None or digits >= 0:
+        return number
+    unit = 10 ** -int(digits)
+    is_odd = number // unit % 2  # A half goes to the even neighbour.
+    return (number + unit // 2 - 1 + is_odd) // unit * unit
+
+
 @contextlib.contextmanager
-def symbolic_square_root() -> Iterator[None]:
-    """`math.sqrt` asks a size for its value, which fixes it. Export mends `math.pow` likewise."""
-    plain: Any = math.sqrt
-    math.sqrt = lambda x: torch.sym_sqrt(x) if isinstance(x, SYMBOLIC) else plain(x)
+def symbolic_functions() -> Iterator[None]:
+    """Mends `round`, and `math.sqrt`, which asks a size for its value and so fixes it."""
+    integer: Any = torch.SymInt
+    plain_round, plain_sqrt = integer.__round__, math.sqrt
+    integer.__round__ = round_int
+    math.sqrt = lambda x: torch.sym_sqrt(x) if isinstance(x, SYMBOLIC) else plain_sqrt(x)
     try:
         yield
     finally:
-        math.sqrt = plain
+        integer.__round__, math.sqrt = plain_round, plain_sqrt
+
+
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Those of its subgraphs too."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def expression_of(number: Any) -> Any:
+    """An int, symbolic or not, for SymPy."""
+    return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
 
 
 def _traced(examples: list[Any]) -> list[Any]:

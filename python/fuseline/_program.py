@@ -8,7 +8,6 @@ import sys
 import threading
 import warnings
 import weakref
-import zipfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +27,7 @@ from fuseline._core import (
     source_of,
 )
 from fuseline._profile import Report
+from fuseline._script_file import is_script_file, load_script
 
 if TYPE_CHECKING:
     from fuseline._capture import Source
@@ -78,22 +78,12 @@ def _is_script(calling: object) -> bool:
 def _as_script(source: object) -> Any:
     """The function or method of TorchScript that `source` is or holds; else None."""
     if isinstance(source, str | os.PathLike):
-        try:
-            with zipfile.ZipFile(source) as archive:
-                if not any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                    return None
-        except Exception:  # The core says what is wrong with it.
+        if not is_script_file(source):
             return None
-        from torch import jit
-
-        try:
-            source = jit.load(source, map_location="cpu")
-        except RuntimeError as failure:
-            raise InvalidProgram(f"torch.jit.load cannot read {source}: {failure}") from failure
-    torch: Any = sys.modules.get("torch")
-    if not torch or not isinstance(
-        source, (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
-    ):
+        source = load_script(source)
+    # A PyTorch without TorchScript may lack its classes, so they are known by their names.
+    kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.startswith("torch")}
+    if not kinds & {"ScriptModule", "ScriptFunction", "ScriptMethod"}:
         return None
     from fuseline._script import function_of
 
@@ -306,7 +296,8 @@ class Program(Dispatcher):
 
         from fuseline._regions import Regions
 
-        regions = Regions(capture, lambda graph: Program(graph, self._threads, True, self._exact))
+        options = self._threads, True, self._exact
+        regions = Regions(capture, lambda graph: Program(graph, *options), self._fallbacks)
         entry.parts = [program._only for program in regions.programs]
         if new := sorted(capture.fallbacks - self._fallbacks):
             warnings.warn(f"Fuseline runs these in PyTorch: {', '.join(new)}", stacklevel=3)

@@ -56,8 +56,9 @@ def profile_regions(
         samples[step].append(time.perf_counter() - start)
 
     def record_step(step: Region | Foreign, values: _Values) -> None:
-        if isinstance(step, Foreign):
-            kernels.append(_foreign_kernel(step.node, statistics.median(samples[step])))
+        if isinstance(step, Foreign) or step.is_refused:
+            node = step.node if isinstance(step, Foreign) else step.calls[-1]
+            kernels.append(_foreign_kernel(node, statistics.median(samples[step])))
         else:
             compiled, given = step.program._prepare(tuple(values[node] for node in step.inputs), {})
             seconds = _core.PROFILE_SECONDS / len(regions.programs)

@@ -259,10 +259,11 @@ def import_script(
 
 def function_of(source: Any) -> Any:
     """What calling a scripted or traced object runs."""
-    if not isinstance(source, torch.jit.ScriptModule):
+    if not isinstance(source, torch.nn.Module):
         return source
     if source._forward_hooks or source._forward_pre_hooks:
         raise Unsupported("the module has hooks of its own; compile a module that holds it")
-    if not source._c._has_method("forward"):
+    methods: Any = source._c
+    if not methods._has_method("forward"):
         raise Unsupported("the module has no forward; compile one of its methods")
-    return source._c._get_method("forward")
+    return methods._get_method("forward")

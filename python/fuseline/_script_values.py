@@ -7,6 +7,7 @@ name and its value.
 import collections
 import enum
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,12 @@ def script_type(kind: Any) -> str:
     return _SIMPLE.get(kind.kind(), "Any")
 
 
+def _registered(lookup: str, key: object) -> Any:
+    """Asks PyTorch's register of scripted classes. A pickled script may run where there is none."""
+    find = getattr(sys.modules.get("torch.jit._state"), lookup, None)
+    return find(key) if find else None
+
+
 def to_plain(value: Any) -> Any:
     """`value`, in the kinds that a graph takes."""
     if isinstance(value, enum.Enum):
@@ -55,7 +62,7 @@ def to_plain(value: Any) -> Any:
         return (tuple if isinstance(value, tuple) else list)(map(to_plain, value))
     if isinstance(value, dict | torch._C.ScriptDict):
         return {key: to_plain(item) for key, item in value.items()}
-    is_object = torch.jit._state._get_script_class(type(value)) is not None
+    is_object = _registered("_get_script_class", type(value)) is not None
     return to_plain(vars(value)) if is_object else value
 
 
@@ -107,7 +114,7 @@ def from_plain(value: Any, recipe: Recipe | None) -> Any:
     if kind == "TupleType":
         items = tuple(map(from_plain, value, parts))
         return _named_tuple(name, fields)(*items) if fields else items
-    known = torch.jit._state._get_python_class(name.removeprefix("Enum<").removesuffix(">"))
+    known = _registered("_get_python_class", name.removeprefix("Enum<").removesuffix(">"))
     if known is None:
         return value
     if kind == "EnumType":

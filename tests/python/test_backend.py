@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
-from support import assert_same, run_python, sample
+import fuseline
+from exporting import Function
+from support import assert_same, cases, function_of, run_python, sample
 
 pytestmark = pytest.mark.filterwarnings("error:Fuseline")
 
@@ -54,9 +56,44 @@ def test_freezing_makes_constants_of_each_modules_weights(dynamo, mode):
     with mode():
         wanted = [first(x), second(x)]
         assert_same([module(x) for module in frozen], wanted)
-        first[0].weight.mul_(2)
         assert_same([module(x) for module in frozen], wanted)
-    assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1]
+        assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1]
+        for _ in range(3):
+            first[0].weight.mul_(2)
+            assert_same([module(x) for module in frozen], [first(x), second(x)])
+    assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1, 2]
+
+
+@torch.no_grad()
+@cases("""
+    m[1].running_mean.add_(1)
+    m[1].running_var.data.mul_(2)
+    m[1].running_var.numpy().fill(3)
+    F.batch_norm(sample(4, 8), m[1].running_mean, m[1].running_var, training=True)
+    setattr(m[3].weight, "data", sample(3, 8))
+    m.load_state_dict({name: x + 1 for name, x in m.state_dict().items()})
+""")
+def test_frozen_weights_follow_a_write_outside_the_graphs(dynamo, line):
+    module, x = layers(), sample(4, 5)
+    frozen = dynamo(module, options={"freeze": True})
+    for _ in range(3):
+        assert_same(frozen(x), module(x))
+        function_of(line, ["m", "sample"])(module, sample)
+    assert len(dynamo.programs) == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("columns", [4, 5000])
+def test_a_buffer_that_is_written_at_a_graph_break_is_not_frozen(dynamo, mode, columns):
+    def body(module, x):
+        torch.compiler.disable(lambda: module.total.add_(x.sum(0)))()
+        return x + module.total
+
+    with mode():
+        module = Function(body, total=sample(columns))
+        frozen = dynamo(copy.deepcopy(module), options={"freeze": True})
+        for x in sample(3, 2, columns):
+            assert_same(frozen(x), module(x))
 
 
 @torch.no_grad()
@@ -114,6 +151,41 @@ def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
         assert_same(dynamo(body)(x), body(x))
     with pytest.raises(BackendCompilerFailed, match="fft"):
         dynamo(body, options={"strict": True})(x)
+
+
+def add_to_first(x, bits):
+    return x.add_(1), bits >> 3
+
+
+def assign_data(x):
+    x.data = x.data * 2
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "body, make, reason",
+    [
+        (add_to_first, lambda: (x := torch.ones(4), x.view(torch.int32)), "different dtypes"),
+        (lambda x, k: x * (k % 7), lambda: (torch.ones(4), 10**30), "does not fit in 64 bits"),
+        (assign_data, lambda: (torch.ones(4),), "assigns the `.data`"),
+        (lambda x, i: x[i] * 2, lambda: (torch.ones(4).requires_grad_(), torch.tensor(2)), "aten"),
+    ],
+)
+def test_a_graph_that_is_refused_runs_in_pytorch(dynamo, body, make, reason):
+    compiled = dynamo(body, dynamic=True)
+    with pytest.warns(UserWarning, match=f"leaves a graph to PyTorch.*{reason}") as caught:
+        for ours, theirs in (make(), make()), (make(), make()):
+            torch.testing.assert_close((compiled(*ours), ours), (body(*theirs), theirs))
+    assert sum("Fuseline" in str(warning.message) for warning in caught) == 1
+    with pytest.raises((BackendCompilerFailed, fuseline.Error), match=reason):
+        dynamo(body, dynamic=True, options={"strict": True})(*make())
+
+
+def test_an_error_in_the_data_is_no_refusal(dynamo):
+    compiled, x = dynamo(lambda x, i: x[i] + 1), sample(4)
+    with pytest.raises(fuseline.ExecutionError, match="index"):
+        compiled(x, torch.tensor([1, 9]))
+    assert_same(compiled(x, torch.tensor([1, 2])), x[1:3] + 1)
 
 
 def test_an_optimisers_step(dynamo):

@@ -4,21 +4,34 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import fuseline
-from support import assert_same, cases, function_of, sample
+from exporting import Function
+from support import assert_same, function_of, sample
+
+LIBRARY = torch.library.Library("fallback_tests", "DEF")
+LIBRARY.define("composite(Tensor x) -> Tensor")
+LIBRARY.impl("composite", lambda x: x.sin() * 2, "CompositeImplicitAutograd")
+LIBRARY.define("scaled(Tensor x, Tensor factor) -> Tensor")
+LIBRARY.impl("scaled", torch.mul, "CompositeExplicitAutograd")
+LIBRARY.define("increment(Tensor(a!) x) -> ()")
+LIBRARY.impl("increment", lambda x: (x.add_(1), None)[1], "CompositeExplicitAutograd")
+CUSTOM = torch.ops.fallback_tests
 
 
-@cases("""
-    torch.einsum("ij,kj->ik", x, x), F.mse_loss(x, x * 2), x.nansum(1), F.tanhshrink(x)
-    torch.kron(x, x), F.cosine_similarity(x, x.flip(0)), x.rot90(), torch.heaviside(x, x)
-""")
-def test_decompositions_come_first(line):
-    body, x = function_of(line, "x"), sample(4, 5)
+def test_decompositions_come_first():
+    def body(x):
+        return CUSTOM.composite(x) + 1
+
+    x = sample(4, 5)
+    assert "fallback_tests.composite" in str(
+        torch.export.export(Function(lambda _, x: body(x)), (x,))
+    )
     program = fuseline.compile(body, strict=True)
     assert_same(program(x), body(x))
-    assert program.fallbacks == []
+    assert "aten::sin" in str(program.graph) and program.stats.kernels == 1
 
 
 @pytest.mark.parametrize(
@@ -51,17 +64,25 @@ def test_the_rest_runs_in_pytorch_with_one_warning(line, fallbacks):
 
 @pytest.mark.filterwarnings("ignore:Fuseline runs these")
 def test_a_module_keeps_its_snapshot_and_takes_numpy():
-    module = nn.Sequential(
-        nn.Conv1d(2, 3, 2), nn.ReLU(inplace=True), nn.Linear(6, 4)
-    ).requires_grad_(False)
+    scaling = Function(lambda module, x: CUSTOM.scaled(x, module.factor), factor=sample(6))
+    module = nn.Sequential(nn.Conv1d(2, 3, 2), scaling, nn.ReLU(inplace=True), nn.Linear(6, 4))
     x = sample(1, 2, 7)
-    want, program = module(x), fuseline.compile(module)
+    want, program = module.requires_grad_(False)(x), fuseline.compile(module)
     module[0].weight.zero_()
+    scaling.factor.zero_()
     assert_same(program(x), want)
+    assert program.fallbacks == ["fallback_tests::scaled"]
     np.testing.assert_allclose(program(x.numpy()), want.numpy(), rtol=1e-5, atol=1e-6)
 
 
 def test_an_unknown_operator_brings_its_schema():
-    graph = fuseline.capture(lambda x: x.sort().values + x.sort().values, sample(5))
+    def body(x):
+        twice = CUSTOM.scaled(x, x) + CUSTOM.scaled(x, x)
+        CUSTOM.increment(x)
+        return twice + CUSTOM.scaled(x, x)
+
+    graph = fuseline.parse(str(fuseline.capture(body, sample(5))))
     assert fuseline.passes.cse(graph)
-    assert [node.kind for node in fuseline.parse(str(graph)).nodes].count("aten::sort") == 1
+    fuseline.passes.dce(graph)
+    kinds = [node.kind.removeprefix("fallback_tests::") for node in graph.nodes]
+    assert [kind for kind in kinds if "::" not in kind] == ["scaled", "increment", "scaled"]

@@ -60,7 +60,10 @@ def test_a_stencil_does_not_multiply_its_work():
             x = (x[1:] + x[:-1]) * 0.5
         return x
 
-    assert check(smooth, sample(300)).stats.kernels <= 40
+    x = sample(3000)
+    operations = sum(kernel.operations for kernel in check(smooth, x).profile(x).kernels)
+    needed = 40 * 2 * len(x)
+    assert 0.9 * needed < operations < 1.5 * needed
 
 
 def test_addresses_do_not_grow_without_bound():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from exporting import Function
 from support import assert_same, sample
 
 pytestmark = pytest.mark.filterwarnings("error:Fuseline")
@@ -126,6 +127,53 @@ def with_writes(x, y):
 )
 def test_gradients_are_eagers(dynamo, function):
     check_gradients(dynamo, function, sample(4, 6), sample(4, 6))
+
+
+def update_then_use(module, x):
+    module.scale.add_(1)
+    return x * module.scale.clone()
+
+
+def use_then_update(module, x):
+    y = x / (module.scale.abs() + 1e-5).sqrt()
+    module.scale.lerp_(x.detach().var(0), 0.1)
+    return y
+
+
+def update_a_view(module, x):
+    y = x * module.scale[None].exp()
+    module.scale[1:].mul_(0.5)
+    return y
+
+
+def update_after_a_break(module, x):
+    y = (x * 2).sin() * (module.scale + 1)
+    torch._dynamo.graph_break()
+    module.scale.add_(1)
+    x.mul_(3)
+    return y
+
+
+@pytest.mark.parametrize(
+    "body", [update_then_use, use_then_update, update_a_view, update_after_a_break]
+)
+def test_gradients_are_of_the_values_before_a_write(dynamo, body):
+    def run(wrap):
+        module = wrap(Function(body, scale=torch.arange(1.0, 5)))
+        results = [module(rows * 1) for rows in x]
+        return results, torch.autograd.grad(sum(results).square().sum(), x), module.scale
+
+    x = sample(2, 3, 4).requires_grad_()
+    torch.testing.assert_close(run(dynamo), run(lambda module: module))
+
+
+def test_a_later_backward_pass_may_retain_its_graph(dynamo):
+    x = sample(3, 3).requires_grad_()
+    compiled = dynamo(lambda x: (x @ x).sin().sum())
+    first = torch.autograd.grad(compiled(x), x)
+    loss = compiled(x)
+    assert_same(torch.autograd.grad(loss, x, retain_graph=True), first)
+    assert_same(torch.autograd.grad(loss, x), first)
 
 
 def test_a_result_may_be_changed_in_place(dynamo):
