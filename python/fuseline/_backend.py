@@ -18,6 +18,7 @@ from fuseline._core import InvalidProgram, Unsupported
 from fuseline._freezing import Frozen
 from fuseline._inference import compile_inference, is_plain_inference
 from fuseline._numbers import all_nodes, round_int
+from fuseline._overlaps import for_traced_overlaps
 from fuseline._partition import partition
 from fuseline._traced import Boxed, Traced, report_refusal
 from fuseline.fx import FxGraph
@@ -147,13 +148,16 @@ def backend(
         with without_collection():
             if is_plain_inference(nodes, example_inputs):
                 return compile_inference(module, example_inputs, inference)
-            return aot_autograd(
+            compiled = aot_autograd(
                 fw_compiler=_for_autograd(forward),
                 bw_compiler=_for_autograd(backward),
                 inference_compiler=_for_autograd(inference),
                 partition_fn=partition,
                 keep_inference_input_mutations=True,
             )(module, example_inputs)
+        return for_traced_overlaps(
+            compiled, module.forward, example_inputs, strict=settings["strict"]
+        )
     except (RestartAnalysis, SkipFrame, Warning):
         raise
     except Exception as obstacle:

@@ -88,6 +88,9 @@ def compile_inference(
         traced = make_fx(interpret, pre_dispatch=True)(*examples)
     run, tensors = compile(traced), list(held.values())
 
+    if not (tensors or views):
+        return lambda *args: run([*args])
+
     def call(*args: Any) -> list[Any]:
         results = run([*args, *tensors])
         # A program returns the input itself for a view of all of it.

@@ -148,6 +148,7 @@ class Traced:
             return self._run_in_pytorch
         derived, pick_inputs, pick_results = self._derived, picker(passed), picker(picks)
         is_single = len(computed) == 1 and not isinstance(run, Regions)
+        returns_only_made = results == computed
 
         def call(values: list[Any]) -> list[Any]:
             if self._flat is None:
@@ -159,7 +160,7 @@ class Traced:
             except Error as refusal:
                 return self._retry(run, [*pick_inputs(values)], values, refusal)
             made = (made,) if is_single else made or ()
-            return [*pick_results([*values, *made, *results])]
+            return [*(made if returns_only_made else pick_results([*values, *made, *results]))]
 
         return call
 

@@ -71,6 +71,7 @@ def test_freezing_makes_constants_of_each_modules_weights(dynamo, mode):
     m[1].running_var.numpy().fill(3)
     F.batch_norm(sample(4, 8), m[1].running_mean, m[1].running_var, training=True)
     setattr(m[3].weight, "data", sample(3, 8))
+    setattr(m[1], "running_mean", sample(8))
     m.load_state_dict({name: x + 1 for name, x in m.state_dict().items()})
 """)
 def test_frozen_weights_follow_a_write_outside_the_graphs(dynamo, line):

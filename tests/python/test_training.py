@@ -167,6 +167,20 @@ def test_gradients_are_of_the_values_before_a_write(dynamo, body):
     torch.testing.assert_close(run(dynamo), run(lambda module: module))
 
 
+@pytest.mark.parametrize("offsets", [(4, 5, 0, 1), (1, 1, 2, 4)])
+def test_written_inputs_may_overlap_in_another_way(dynamo, offsets):
+    def body(first, second):
+        first.add_(1)
+        return second * weight
+
+    weight, compiled = sample(3).requires_grad_(), dynamo(body)
+    with pytest.warns(UserWarning, match="its inputs overlap in a new way"):
+        for offset in offsets:
+            ours, theirs = torch.arange(8.0), torch.arange(8.0)
+            got = compiled(ours[:3], ours[offset : offset + 3])
+            assert_same((got, ours), (body(theirs[:3], theirs[offset : offset + 3]), theirs))
+
+
 def test_a_later_backward_pass_may_retain_its_graph(dynamo):
     x = sample(3, 3).requires_grad_()
     compiled = dynamo(lambda x: (x @ x).sin().sum())
