@@ -23,7 +23,7 @@ class Built(NamedTuple):
     weight_bytes: int
     context_bytes: int
     stack_bytes: int
-    notes: list[str]  # On sizes within the bounds for which a run returns an error.
+    notes: list[str]  # On sizes within the bounds that the library does not serve.
 
 
 def _by_name(bounds: Bounds, argument: str) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The option `freeze` of `torch.compile`: weights are constants for as long as they stay so."""
+"""The option `freeze` of `torch.compile`: weights become constants at a graph's first call."""
 
 import ctypes
 import operator
@@ -33,92 +33,111 @@ def _is_weight(value: object) -> bool:
     )
 
 
-def _is_compared(weight: torch.Tensor) -> bool:
+def _is_compared(buffer: torch.Tensor) -> bool:
     """Batch norms, `.data` and NumPy write buffers without changing their versions."""
-    is_small = 0 < weight.nbytes <= _MOST_COMPARED_BYTES
-    return is_small and weight.is_contiguous() and not _is_parameter(weight)
+    return 0 < buffer.nbytes <= _MOST_COMPARED_BYTES and buffer.is_contiguous()
 
 
 def _may_freeze(weight: torch.Tensor) -> bool:
-    """A tensor from `torch.inference_mode` has no version."""
-    is_followed = _is_compared(weight) or not weight.is_inference()
-    return (is_followed or _is_parameter(weight)) and weight.untyped_storage() not in _state
+    """A buffer must be watched, and a tensor from `torch.inference_mode` has no version."""
+    is_safe = _is_parameter(weight) or _is_compared(weight) or not weight.is_inference()
+    return is_safe and weight.untyped_storage() not in _state
 
 
-class _Constants:
-    """What the frozen arguments were when they were copied."""
+class _Buffers:
+    """What some arguments, by their places, were when they were copied."""
 
-    def __init__(self, weights: dict[int, torch.Tensor]) -> None:
-        compared = [x for x in weights.values() if _is_compared(x)]
-        counted = {p: x for p, x in weights.items() if not (_is_compared(x) or x.is_inference())}
-        self._pick_all, self._pick_counted = picker(list(weights)), picker(list(counted))
-        self._addresses = [*map(_address, weights.values())]
+    def __init__(self, buffers: dict[int, torch.Tensor]) -> None:
+        compared = [x for x in buffers.values() if _is_compared(x)]
+        counted = {place: x for place, x in buffers.items() if not _is_compared(x)}
+        self._pick_all, self._pick_counted = picker(list(buffers)), picker(list(counted))
+        self._addresses = [*map(_address, buffers.values())]
         self._versions = [*map(_version, counted.values())]
         self._windows = [(ctypes.c_char * x.nbytes).from_address(_address(x)) for x in compared]
         self._contents = b"".join(self._windows)
 
-        # While this holds their memory, no other tensor can get the same address.
-        self.memory = {x.untyped_storage() for x in weights.values()}
-
-    def hold_for(self, arguments: list[Any]) -> bool:
+    def are_in(self, arguments: list[Any]) -> bool:
         # The windows may be read only once the addresses are known to be the same.
         return (
             [*map(_address, self._pick_all(arguments))] == self._addresses
-            and [*map(_version, self._pick_counted(arguments))] == self._versions
+            and (
+                not self._versions
+                or [*map(_version, self._pick_counted(arguments))] == self._versions
+            )
             and b"".join(self._windows) == self._contents
         )
 
 
 class _Program(NamedTuple):
     run: Boxed
-    constants: _Constants
-    each_constant: dict[int, _Constants]  # By their places.
-    owner: object  # A weak reference to the weight that is the program's key.
+    buffers: _Buffers | None
+    each_buffer: dict[int, _Buffers]
+
+    # That of all its constants. While it is held, no other tensor can get the same address.
+    memory: set[torch.UntypedStorage]
+    references: list[object]
 
 
 class Frozen:
-    """Dynamo uses one graph for all modules of a kind, so each module gets a program."""
+    """Dynamo uses one graph for all modules of a kind, so each set of parameters gets a program.
+
+    A module may write its buffers between its graphs, so they are constants only until then.
+    """
 
     def __init__(self, traced: Traced) -> None:
         self._traced, self._written = traced, traced.written()
-        self._places: list[int] = []  # Of the weights, with the parameters first.
+        self._places: list[int] = []
+        self._pick_owners = picker([])  # The parameters, or without any, the first buffer.
 
-        # By the first weight's id. An entry goes with that weight, since its id may then be reused.
-        self._programs: dict[int, _Program] = {}
+        # By the owners' ids. An entry goes when one of them does, since its id may then be reused.
+        self._programs: dict[tuple[int, ...], _Program] = {}
         _graphs.add(self)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        program = self._programs.get(id(arguments[self._places[0]]) if self._places else 0)
-        if program is None or not program.constants.hold_for(arguments):
+        program = self._programs.get((*map(id, self._pick_owners(arguments)),))
+        if program is None or (program.buffers and not program.buffers.are_in(arguments)):
             program = self._freeze(arguments, program)
         return program.run(arguments)
 
     def _freeze(self, arguments: list[Any], stale: _Program | None) -> _Program:
-        places = self._places or [p for p, value in enumerate(arguments) if _is_weight(value)]
-        self._places = sorted(places, key=lambda p: not _is_parameter(arguments[p]))
+        if not self._places:
+            self._places = [place for place, value in enumerate(arguments) if _is_weight(value)]
+            parameters = [place for place in self._places if _is_parameter(arguments[place])]
+            self._pick_owners = picker(parameters or self._places[:1])
         weights = {place: arguments[place] for place in self._places}
 
-        known = stale.each_constant if stale else {}
-        changed = {place for place, constant in known.items() if not constant.hold_for(arguments)}
-        changing = {x.untyped_storage() for p, x in weights.items() if p in changed | self._written}
-        if changing := {memory for memory in changing if memory not in _state}:
-            _state.update(changing)
-            for graph in _graphs:
-                graph._thaw(changing)
+        earlier = stale.each_buffer if stale else {}
+        kept = {place for place, buffer in earlier.items() if buffer.are_in(arguments)}
+        changing = self._written | (earlier.keys() - kept)
+        _become_state({x.untyped_storage() for place, x in weights.items() if place in changing})
 
-        # What has once been an argument of a module's program stays one.
-        frozen = {p: x for p, x in weights.items() if _may_freeze(x) and (p in known or not stale)}
-        programs, first = self._programs, next(iter(weights.values()), None)
-        key = 0 if first is None else id(first)
+        # A buffer that is an argument stays one, also if each call gets another tensor there.
+        frozen = {
+            place: x
+            for place, x in weights.items()
+            if _may_freeze(x) and (_is_parameter(x) or place in kept or not stale)
+        }
+        buffers = {place: x for place, x in frozen.items() if not _is_parameter(x)}
+        programs, owners = self._programs, self._pick_owners(arguments)
+        key = (*map(id, owners),)
         programs[key] = program = _Program(
             self._traced.compile(frozen),
-            _Constants(frozen),
-            {place: _Constants({place: x}) for place, x in frozen.items()},
-            None if first is None else weakref.ref(first, lambda _: programs.pop(key, None)),
+            _Buffers(buffers) if buffers else None,
+            {place: _Buffers({place: x}) for place, x in buffers.items()},
+            {x.untyped_storage() for x in frozen.values()},
+            [weakref.ref(x, lambda _: programs.pop(key, None)) for x in owners],
         )
         return program
 
-    def _thaw(self, memory: set[torch.UntypedStorage]) -> None:
+    def thaw(self, memory: set[torch.UntypedStorage]) -> None:
+        """Drops the programs that have any of `memory` as a constant."""
         for key, program in list(self._programs.items()):
-            if program.constants.memory & memory:
+            if program.memory & memory:
                 del self._programs[key]
+
+
+def _become_state(memory: set[torch.UntypedStorage]) -> None:
+    if new := {each for each in memory if each not in _state}:
+        _state.update(new)
+        for graph in _graphs:
+            graph.thaw(new)

@@ -7,19 +7,21 @@ from torch.overrides import TorchFunctionMode
 
 _READ_OF_DATA = vars(torch._C.TensorBase)["data"].__get__
 _INDEXING = torch.Tensor.__getitem__, torch.Tensor.__setitem__
-_MASKS = torch.bool, torch.uint8
+_INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def _is_scalar_index(item: object) -> bool:
-    return isinstance(item, torch.Tensor) and item.dim() == 0 and item.dtype not in _MASKS
+    return isinstance(item, torch.Tensor) and item.dim() == 0 and item.dtype in _INTEGERS
 
 
 def _dims_indexed_by(item: Any) -> int:
-    if isinstance(item, list):
-        item = torch.tensor(item)
-    if isinstance(item, torch.Tensor) and item.dtype in _MASKS:
-        return item.dim()
-    return 0 if item is None or item is ... or isinstance(item, bool) else 1
+    """A mask indexes as many as it has."""
+    depth = 0
+    while isinstance(item, list | tuple) and item:
+        item, depth = item[0], depth + 1
+    if isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith(("bool", "uint8")):
+        return depth + getattr(item, "ndim", 0)
+    return 0 if item is None or item is ... else 1
 
 
 def _selected(tensor: torch.Tensor, items: tuple[Any, ...]) -> tuple[torch.Tensor, tuple[Any, ...]]:

@@ -160,6 +160,11 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
                      sources.context_bytes, sources.stack_bytes};
   for (const Refusal& refusal : model.refusals)
     report.notes.push_back("the model rejects some sizes, as " + refusal.message);
+  if (model.flat.sizes.empty() && (options.min.contains("") || options.max.contains(""))) {
+    report.notes.emplace_back(
+        "despite the bounds, the library takes inputs of one shape only, since no size is open; "
+        "declare one with dynamic_shapes, or in an input's type");
+  }
   if (!model.is_complete)
     report.notes.emplace_back("the search for sizes that lack a plan was given up; some may");
   return report;

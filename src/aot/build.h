@@ -45,7 +45,7 @@ struct BuildReport {
   int64_t context_bytes = 0;
   int64_t stack_bytes = 0;
 
-  /// On sizes within the bounds for which a run returns an error.
+  /// On sizes within the bounds that the library does not serve.
   std::vector<std::string> notes;
 };
 

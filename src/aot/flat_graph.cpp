@@ -54,10 +54,6 @@ class FlatGraph::Builder {
     }
     for (const auto& bounds : {options.min, options.max}) {
       for (const auto& [name, value] : bounds) {
-        require(!name.empty() || !known_.empty(),
-                "the bound {} applies to nothing, since the model has no open size; declare one "
-                "with dynamic_shapes, or in an input's type",
-                value);
         require(name.empty() || known_.contains(name), "no size is named '{}'; the model has {}",
                 name, known_.empty() ? "none that is open" : join(known_, [](const auto& entry) {
                   return entry.first;

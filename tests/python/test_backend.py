@@ -56,12 +56,9 @@ def test_freezing_makes_constants_of_each_modules_weights(dynamo, mode):
     with mode():
         wanted = [first(x), second(x)]
         assert_same([module(x) for module in frozen], wanted)
+        first[0].weight.mul_(2)
         assert_same([module(x) for module in frozen], wanted)
-        assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1]
-        for _ in range(3):
-            first[0].weight.mul_(2)
-            assert_same([module(x) for module in frozen], [first(x), second(x)])
-    assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1, 2]
+    assert [len(program.graph.inputs) for program in dynamo.programs] == [1, 1]
 
 
 @torch.no_grad()
@@ -70,11 +67,10 @@ def test_freezing_makes_constants_of_each_modules_weights(dynamo, mode):
     m[1].running_var.data.mul_(2)
     m[1].running_var.numpy().fill(3)
     F.batch_norm(sample(4, 8), m[1].running_mean, m[1].running_var, training=True)
-    setattr(m[3].weight, "data", sample(3, 8))
+    setattr(m[1].running_mean, "data", sample(8))
     setattr(m[1], "running_mean", sample(8))
-    m.load_state_dict({name: x + 1 for name, x in m.state_dict().items()})
 """)
-def test_frozen_weights_follow_a_write_outside_the_graphs(dynamo, line):
+def test_frozen_buffers_follow_a_write_outside_the_graphs(dynamo, line):
     module, x = layers(), sample(4, 5)
     frozen = dynamo(module, options={"freeze": True})
     for _ in range(3):

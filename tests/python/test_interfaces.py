@@ -31,7 +31,7 @@ def test_indexing_by_a_scalar_tensor(agree):
     def body(x, i):
         x[i] = 0
         x[None, ..., i] += 1
-        return x[i] * 2, x[[0, 2], i], x[i, i]
+        return x[i] * 2, x[[0, 2], i], x[i, i], x[None][[True], i]
 
     agree(body, [(sample(5, 4), torch.tensor(i)) for i in (1, 3, 0, -1)])
 
