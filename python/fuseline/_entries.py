@@ -17,12 +17,12 @@ from fuseline._small_sizes import add_branches
 class Entry:
     """A capture as the dispatcher keeps it, without its FX graph."""
 
-    bakes_offsets = False  # Whether the code has asked for a tensor's storage offset.
+    bakes_offsets = False  # A pickle has no entry that does.
 
     def __init__(
         self, capture: Capture, call: Call, varied: set[Measure], refused: set[Measure]
     ) -> None:
-        self.fallbacks = capture.fallbacks
+        self.fallbacks, self.bakes_offsets = capture.fallbacks, capture.bakes_offsets
         self._assumptions, self._places = capture.assumptions, capture.places
         self.is_symbolic = capture.assumptions is not None
         # For each int among the arguments, its place among the inputs, or -1 if it is baked in.

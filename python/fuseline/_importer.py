@@ -149,6 +149,11 @@ class Importer:
     def assume(self, condition: Value, text: str) -> None:
         self._plain("aten::_assert_scalar", [condition, f"the graph was captured for {text}"], [])
 
+    def assume_offset(self, tensor: Value, name: str, offset: int) -> None:
+        actual = self._plain("aten::storage_offset", [tensor], ["int"]).outputs[0]
+        is_same = self._plain("aten::eq", [actual, offset], ["bool"]).outputs[0]
+        self.assume(is_same, f"{name}.storage_offset() == {offset}")
+
     def choose(
         self, condition: Value, *sides: Callable[[], list[Value]], types: list[str]
     ) -> list[Value]:

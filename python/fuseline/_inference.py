@@ -93,7 +93,7 @@ def compile_inference(
 
     def call(*args: Any) -> list[Any]:
         results = run([*args, *tensors])
-        # A program returns the input itself for a view of all of it.
+        # A program's graph has no `detach`, and may lack a view that changes nothing.
         for place, is_detached in views.items():
             view = results[place]
             results[place] = view.detach() if is_detached else view.view_as(view)

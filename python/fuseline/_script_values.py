@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from fuseline._capture import key_of
 from fuseline._core import Graph, Value, Weight
 from fuseline._importer import ATEN_CODES, is_plain
+from fuseline._weight_copies import key_of
 
 _SIMPLE = {
     "TensorType": "Tensor",

@@ -39,7 +39,11 @@ def _selected(tensor: torch.Tensor, items: tuple[Any, ...]) -> tuple[torch.Tenso
 class Spelling(TorchFunctionMode):
     """Reads `x.data` as `x.detach()`, and `x[i]` as a `select` if `i` is a scalar tensor."""
 
+    has_read_offset = False  # A tracer bakes that in, and leaves no sign of it.
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.storage_offset:
+            self.has_read_offset = True
         if func == _READ_OF_DATA:
             return args[0].detach()
         if func in _INDEXING:

@@ -12,11 +12,12 @@ import torch
 import torch.utils._pytree as pytree
 
 from fuseline._assignments import memory_of
-from fuseline._capture import Source, key_of
+from fuseline._capture import Source
 from fuseline._core import Compiled, Lease, Unsupported, Weight, lend, source_of
 from fuseline._entries import Entry
 from fuseline._importer import is_plain
 from fuseline._pickling import Pickler
+from fuseline._weight_copies import key_of
 
 
 def _memory_of(weight: Weight, is_own: bool) -> Any:

@@ -174,3 +174,11 @@ def test_a_tangent_is_refused():
     for transform in torch.func.jacfwd, torch.func.jacrev:
         with pytest.raises(fuseline.Unsupported):
             transform(program)(x)
+
+
+def test_a_graph_refuses_another_offset_than_its_code_has_read():
+    whole = torch.arange(9.0)
+    program = fuseline.compile(fuseline.capture(lambda x: x + x.storage_offset(), whole[2:5]))
+    assert program(whole[2:5]).tolist() == [4, 5, 6]
+    with pytest.raises(fuseline.Error, match=r"x.storage_offset\(\) == 2"):
+        program(whole[3:6])
