@@ -24,9 +24,8 @@ enum {
   kDigitBits = 8,
   kDigits = 1 << kDigitBits,
 
-  /// A longer row, such as a vocabulary, nearly always has a few ties by chance. Ordering those as
-  /// eager does would take several times as long.
-  kLongestRowWithEagersTies = 1 << 14,
+  /// A split looks this far ahead at each end.
+  kSplitBlock = 64,
 
   // Parts this short are left to insertion.
   kShortSortedPart = 16,
@@ -50,7 +49,7 @@ static inline void swap_ranked(Ranked* a, Ranked* b) {
 static int fair_rounds(int64_t length) { return 2 * (63 - __builtin_clzll((uint64_t)length)); }
 
 /// Each entry goes to the place that the number of those that belong before it gives.
-static const Ranked* sort_by_counting(const Ranked* entries, int64_t length, Ranked* sorted) {
+static Ranked* sort_by_counting(const Ranked* entries, int64_t length, Ranked* sorted) {
   for (int64_t index = 0; index < length; ++index) {
     const int64_t key = entries[index].key;
     int64_t before = 0;
@@ -62,7 +61,7 @@ static const Ranked* sort_by_counting(const Ranked* entries, int64_t length, Ran
 }
 
 /// Sorts by each digit in which the distances from the least key differ, from the lowest up.
-static const Ranked* sort_by_digits(Ranked* entries, int64_t length, Ranked* spare) {
+static Ranked* sort_by_digits(Ranked* entries, int64_t length, Ranked* spare) {
   int64_t least = entries[0].key;
   for (int64_t index = 0; index < length; ++index)
     least = entries[index].key < least ? entries[index].key : least;
@@ -128,6 +127,26 @@ static void sort_at_worst(Ranked* first, const Ranked* last) {
   sort_by_heap(first, last - first, (KeyRow){0});
 }
 
+/// Makes the exchanges of a split between `*first` and `*last`, until those are close. It lists the
+/// misplaced entries of a block at each end, since a branch on each key is often mispredicted.
+static void exchange_by_blocks(Ranked** first, Ranked** last, int64_t pivot) {
+  uint8_t lows[kSplitBlock];
+  uint8_t highs[kSplitBlock];
+  while (*last - *first > (int64_t)2 * kSplitBlock) {
+    int low_count = 0;
+    int high_count = 0;
+    for (int step = 1; step <= kSplitBlock; ++step) {
+      lows[low_count] = highs[high_count] = (uint8_t)step;
+      low_count += (*first)[step].key >= pivot;
+      high_count += (*last)[-step].key <= pivot;
+    }
+    const int pairs = low_count < high_count ? low_count : high_count;
+    for (int pair = 0; pair < pairs; ++pair) swap_ranked(*first + lows[pair], *last - highs[pair]);
+    *first += pairs < low_count ? lows[pairs] - 1 : kSplitBlock;
+    *last -= pairs < high_count ? highs[pairs] - 1 : kSplitBlock;
+  }
+}
+
 /// Splits around the median of three. None before the result is greater than any from it on.
 static Ranked* split_at_median(Ranked* first, Ranked* last) {
   Ranked* const a = first + 1;
@@ -138,6 +157,7 @@ static Ranked* split_at_median(Ranked* first, Ranked* last) {
   swap_ranked(first, greater->key < c->key ? greater : (lesser->key < c->key ? c : lesser));
 
   const int64_t pivot = first->key;
+  exchange_by_blocks(&first, &last, pivot);
   for (;; swap_ranked(first, last)) {
     while ((++first)->key < pivot) {
     }
@@ -195,11 +215,28 @@ static void select_by_pivots(Ranked* first, const Ranked* place, Ranked* last) {
   (last - first > 2 ? sort_at_worst : sort_by_insertion)(first, last);
 }
 
-static bool has_ties(const Ranked* sorted, int64_t length) {
-  for (int64_t index = 1; index < length; ++index) {
+/// Whether a key from `first` up to `last` occurs twice among the `length` of `sorted`.
+static bool has_ties(const Ranked* sorted, int64_t length, int64_t first, int64_t last) {
+  for (int64_t index = first > 0 ? first : 1; index <= last && index < length; ++index) {
     if (sorted[index].key == sorted[index - 1].key) return true;
   }
   return false;
+}
+
+/// Gives the equal keys in a part of `sorted` the order in which `sort_by_splitting` would leave
+/// that part of `entries`. A long row nearly always has a few ties by chance, so this splits only
+/// the parts that hold one.
+static void order_ties(Ranked* sorted, Ranked* entries, int64_t length, int64_t first, int64_t last,
+                       int rounds) {
+  if (!has_ties(sorted, length, first, last)) return;
+  if (last - first > kShortSortedPart && rounds > 0) {
+    const int64_t cut = split_at_median(entries + first, entries + last) - entries;
+    order_ties(sorted, entries, length, first, cut, rounds - 1);
+    order_ties(sorted, entries, length, cut, last, rounds - 1);
+    return;
+  }
+  sort_by_splitting(entries + first, entries + last, rounds);
+  for (int64_t index = first; index < last; ++index) sorted[index] = entries[index];
 }
 
 static void load_ranked(KeyRow row, int64_t count, Ranked* entries) {
@@ -210,14 +247,14 @@ static void load_ranked(KeyRow row, int64_t count, Ranked* entries) {
 /// Without ties, all methods agree, and a stable one is the fastest.
 static const Ranked* sort_row(KeyRow row, Ranked* entries, bool is_stable) {
   const int64_t length = row.length;
-  const Ranked* sorted = length <= kShortRow ? sort_by_counting(entries, length, entries + length)
+  Ranked* const sorted = length <= kShortRow ? sort_by_counting(entries, length, entries + length)
                                              : sort_by_digits(entries, length, entries + length);
-  if (is_stable || length <= kShortSortedPart || length > kLongestRowWithEagersTies ||
-      !has_ties(sorted, length))
+  if (is_stable || length <= kShortSortedPart || !has_ties(sorted, length, 0, length))
     return sorted;
-  load_ranked(row, length, entries);
-  sort_by_splitting(entries, entries + length, fair_rounds(length));
-  return entries;
+  Ranked* const spare = sorted == entries ? entries + length : entries;
+  load_ranked(row, length, spare);
+  order_ties(sorted, spare, length, 0, length, fair_rounds(length));
+  return sorted;
 }
 
 void fuseline_sort(const void* keys, int64_t key_bytes, int64_t key_stride, int64_t length,

@@ -44,10 +44,16 @@ def test_nan_infinities_and_zeros(line):
 def test_long_rows_with_ties(length):
     def rank(x, wide):
         tops = [x.topk(k, sorted=k != 9) for k in (1, 3, 9, length // 2, length)]
-        sorts = x.sort(stable=True, descending=True), wide.sort(), x[:, :16384].sort(1, True)
-        return sorts, tops, x.kthvalue(length // 3), x[:, :16384].mode()
+        sorts = x.sort(stable=True, descending=True), wide.sort(), x.sort(1, True)
+        return sorts, tops, x.kthvalue(length // 3), x.mode()
 
     check(rank, sample(2, length).mul(4).round(), torch.randint(-(2**62), 2**62, (length,)))
+
+
+@pytest.mark.parametrize("length", [32_767, 32_768])
+def test_long_vectors_with_few_ties(length):
+    x = torch.randint(2**22, (length,))
+    check(lambda x: (x.sort(), x.argsort(descending=True), x.float().argsort()), x)
 
 
 def test_keys_that_defeat_the_pivots():

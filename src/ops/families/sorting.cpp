@@ -73,7 +73,14 @@ void require_not_bool(const Sym& x) {
 
 Arg sort(const Sym& x, std::optional<bool> is_stable, int64_t dim, bool descending) {
   const Rows rows(x, dim);
-  const Sym places = rows.sorted(is_stable.value_or(false), descending);
+  // Eager takes a radix sort, which is stable, for a long vector of integers.
+  constexpr int64_t kShortestForRadix = 32768;
+  const bool uses_radix = !is_stable.value_or(false) && x.rank() == 1 && is_integer(x.dtype()) &&
+                          !descending && !decide_less(rows.length, kShortestForRadix);
+  // It leaves the order of an expanded dimension alone.
+  const bool is_expanded = rows.values.layout().strides[rows.dim] == 0;
+  const Sym places =
+      rows.sorted(is_stable.value_or(false) || uses_radix || is_expanded, descending);
   const Layout layout = preserved_layout(x.layout());
   const auto laid_out = [&](const Sym& result) {
     const Sym shaped = x.rank() > 0 ? result : result.drop({0});
