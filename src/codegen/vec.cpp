@@ -2,6 +2,7 @@
 
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Module.h>
+#include <llvm/IR/PatternMatch.h>
 
 #include <numeric>
 
@@ -27,8 +28,17 @@ Vec bitwise(Instruction::BinaryOps op, const Operand& a, const Operand& b) {
 Vec compare(CmpInst::Predicate on_floats, CmpInst::Predicate on_integers, const Operand& a,
             const Operand& b) {
   const Vec left = a.beside(b);
-  return left.with(left.builder->CreateCmp(left.is_float() ? on_floats : on_integers, left.value,
-                                           b.beside(a).value));
+  llvm::Value* right = b.beside(a).value;
+
+  // LLVM 19 concludes that `x` is positive where `|x| <= 0` fails, and then drops tests of its
+  // sign.
+  using namespace llvm::PatternMatch;
+  llvm::Value* x = nullptr;
+  if (on_floats == CmpInst::FCMP_OLE && match(left.value, m_FAbs(m_Value(x))) &&
+      match(right, m_AnyZeroFP()))
+    return left.with(left.builder->CreateFCmpOEQ(x, right));
+  return left.with(
+      left.builder->CreateCmp(left.is_float() ? on_floats : on_integers, left.value, right));
 }
 
 }  // namespace

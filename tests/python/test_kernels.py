@@ -134,3 +134,12 @@ def test_results_do_not_depend_on_the_threads():
     one, *others = (fuseline.compile(graph, threads=count)(x) for count in (1, 2, 5))
     for other in others:
         torch.testing.assert_close(other, one, rtol=0, atol=0)
+
+
+def test_a_size_that_is_compared_with_zero_says_nothing_of_the_sign():
+    def body(x):
+        kept = torch.where(x.abs() <= 0, 1, x), torch.where(x.abs() > 0, x, 1)
+        return [y < 0 for y in kept]
+
+    x = torch.tensor([-2.0, 0.0, 3.0])
+    check(body, x)
