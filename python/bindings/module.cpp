@@ -59,10 +59,12 @@ nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
   for (const Tensor& tensor : tensors) exchange.require_writable(tensor);
 
   std::vector<Datum> outputs;
+  std::vector<ReshapedArgument> reshaped;
   {
     const WithoutGil released;
-    outputs = interpret(graph, arguments);
+    outputs = interpret(graph, arguments, &reshaped);
   }
+  for (const auto& [before, after] : reshaped) exchange.apply_change(before, after);
   return exchange.guard_derivatives(exchange.export_outputs(outputs), args, {});
 }
 

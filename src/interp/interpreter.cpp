@@ -92,9 +92,20 @@ class Interpreter {
   RunWatcher* watcher_;
 };
 
+/// The tensors among `args` and within them, as the same objects.
+Args tensors_in(const Args& args) {
+  Args tensors;
+  for (const Arg& arg : args) {
+    if (arg.is<Sym>()) tensors.push_back(arg);
+    if (arg.is_sequence()) append(tensors, tensors_in(arg.items()));
+  }
+  return tensors;
+}
+
 }  // namespace
 
-std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments) {
+std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments,
+                             std::vector<ReshapedArgument>* reshaped) {
   const ForkGuard guard;
   source.lint();
   require_known_operators(source);
@@ -104,7 +115,14 @@ std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& argu
   const std::vector<Tensor> constants = constants_of(graph);
   Interpreter interpreter(graph);
   const Args inputs = interpreter.to_args(conform_arguments(graph, arguments));
-  return mapped(interpreter.run(graph.body(), inputs), [&](const Arg& output) {
+  const Args tensors = tensors_in(inputs);
+  const Args outputs = interpreter.run(graph.body(), inputs);
+  for (const Arg& tensor : tensors) {
+    const Sym& now = tensor.tensor();
+    if (reshaped && now.layout() != now.storage().layout)
+      reshaped->push_back({now.storage().tensor, interp::Evaluator::tensor_of(now)});
+  }
+  return mapped(outputs, [&](const Arg& output) {
     return detached(interp::Evaluator::datum_of(output), constants);
   });
 }

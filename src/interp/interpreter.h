@@ -6,9 +6,17 @@
 
 namespace fuseline {
 
+/// An argument whose sizes or strides a run has changed in place.
+struct ReshapedArgument {
+  Tensor before;
+  Tensor after;
+};
+
 /// Runs a graph slowly and plainly, with none of the back end's code, and returns its outputs.
-/// Writes reach the arguments, but not the graph's constants.
-std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments);
+/// Writes reach the arguments, but not the graph's constants. A `Tensor` cannot change its layout,
+/// so such changes are added to `reshaped`, if that is given.
+std::vector<Datum> interpret(const Graph& source, const std::vector<Datum>& arguments,
+                             std::vector<ReshapedArgument>* reshaped = nullptr);
 
 /// Follows a run of the interpreter. Each function may throw, to end the run.
 class RunWatcher {
