@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/arguments.h"
+#include "ops/compose.h"
 #include "ops/families/numbers.h"
 #include "ops/real.h"
 #include "ops/table.h"
@@ -146,18 +147,43 @@ std::string conversion(std::string_view name, std::string_view result) {
                      result);
 }
 
-void add_conversions(Table& table) {
+/// TorchScript passes a tensor for a number only if it has no dimensions.
+const Arg& as_implicit_number(const Arg& x) {
+  require(x.tensor().rank() == 0, "a tensor with dimensions cannot stand for a number");
+  return x;
+}
+
+void add_implicit_conversions(Table& table) {
   table.add(
-      "aten::item(Tensor self) -> Scalar aten::ScalarImplicit(Tensor a) -> Scalar "
+      "aten::ScalarImplicit(Tensor a) -> Scalar",
+      [](const Arg& x) { return number_in(as_implicit_number(x)); }, kReadsData);
+  table.add(
+      "aten::FloatImplicit(Tensor a) -> float",
+      [](Tracer& tracer, const Arg& x) {
+        return to_real(tracer, number_in(as_implicit_number(x)));
+      },
+      kReadsData);
+  table.add(
+      "aten::IntImplicit(Tensor a) -> int",
+      [](Tracer& tracer, const Arg& x) {
+        require(is_integer(x.tensor().dtype()), "only a tensor of integers can stand for an int");
+        return call_aten(tracer, "Int", {as_implicit_number(x)});
+      },
+      kReadsData);
+}
+
+void add_conversions(Table& table) {
+  add_implicit_conversions(table);
+  table.add(
+      "aten::item(Tensor self) -> Scalar "
       "aten::_local_scalar_dense(Tensor self) -> Scalar",
       number_in, kReadsData);
-  table.add(conversion("Int", "int") + "aten::IntImplicit(Tensor a) -> int",
-            to_int<Rounding::kTowardZero>, kReadsData);
+  table.add(conversion("Int", "int"), to_int<Rounding::kTowardZero>, kReadsData);
   table.add("aten::floor.float(Scalar a) -> int", to_int<Rounding::kDown>);
   table.add("aten::ceil.float(Scalar a) -> int", to_int<Rounding::kUp>);
   table.add("aten::round.float(Scalar a) -> float", round_to_even);
   table.add(
-      conversion("Float", "float") + "aten::FloatImplicit(Tensor a) -> float",
+      conversion("Float", "float"),
       [](Tracer& tracer, const Arg& x) { return to_real(tracer, number_in(x)); }, kReadsData);
   table.add(conversion("Bool", "bool") + "aten::is_nonzero(Tensor self) -> bool", to_bool,
             kReadsData);
