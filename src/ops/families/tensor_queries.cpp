@@ -58,12 +58,17 @@ Sym from_numbers(Invocation& call, const Arg& data, std::optional<DType> given,
   while (type.is(Type::Kind::kList)) type = Type(type.element());
   DType dtype = type.is(Type::Kind::kInt) ? DType::kInt64 : call.tracer.default_float;
   dtype = given.value_or(type.is(Type::Kind::kBool) ? DType::kBool : dtype);
+  const bool wants_gradient = call.arguments.size() > 3 && call.arguments[3].integer() != 0;
+  require(!wants_gradient || is_floating(dtype), "only a tensor of floats can require gradients");
 
   const Layout layout = Layout::row_major({sizes.begin(), sizes.end()});
   if (data.is_constant() && numbers.size() != 1) {
     const auto values = mapped(numbers, [](const Arg& number) { return number.number(); });
     return call.tracer.constant(Tensor::from(dtype, sizes, values)).copy(dtype, layout);
   }
+  // TorchScript gives a lone float the default dtype first.
+  if (data.is<Real>())
+    return checked_cast(call.tracer, data, call.tracer.default_float).copy(dtype, layout);
   const auto parts = mapped(numbers, [&](const Arg& number) {
     return number.as_tensor(call.tracer).to(dtype).unsqueeze(0);
   });
