@@ -1,7 +1,6 @@
 // What all element-wise operators share: promotion, broadcasting and the result's strides.
 
-#include <cmath>
-
+#include "ops/families/checks.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -15,6 +14,13 @@ DType common_dtype(const std::vector<Arg>& operands, Promotion promotion, DType 
     return operand.is<bool>() || (operand.is<Sym>() && operand.tensor().dtype() == DType::kBool);
   };
   require(!(promotion & kNoBoolOperand && any_of(operands, is_bool)), "it is not defined for bool");
+
+  const auto holds_floats = [](const Arg& operand) {
+    return operand.is<Sym>() ? is_floating(operand.tensor().dtype()) : operand.is<Real>();
+  };
+  require(!(promotion & kFloatQuotient) ||
+              std::any_of(operands.end() - 2, operands.end(), holds_floats),
+          "it does not divide integers");
 
   const bool refused = (promotion & kOnlyFloat && !is_floating(dtype)) ||
                        (promotion & kOnlyIntegral && is_floating(dtype)) ||
@@ -48,9 +54,15 @@ void check_argument(const Arg& argument, Role role, DType dtype, Promotion promo
     require(!argument.is<bool>() || dtype == DType::kBool, "alpha cannot be a bool for {}",
             name_of(dtype));
   }
-  if (promotion & kOneType && argument.is<Sym>()) {
-    const Sym& tensor = argument.tensor();
-    require(tensor.dtype() == dtype || (role == Role::kCoefficient && tensor.rank() == 0),
+  if (promotion & kLimits && role == Role::kCoefficient && is_unsigned(dtype)) {
+    require(argument.number().integer() >= 0, "a limit cannot be negative for {}", name_of(dtype));
+  }
+}
+
+/// A third tensor without dimensions, such as `lerp`'s weight, may have any dtype.
+void require_one_dtype(const std::vector<Sym>& tensors) {
+  for (size_t index = 1; index < tensors.size(); ++index) {
+    require(tensors[index].dtype() == tensors[0].dtype() || (index == 2 && tensors[2].rank() == 0),
             "the tensors must have one dtype");
   }
 }
@@ -70,9 +82,11 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
     require(!decide_less(operands[1].integer(), 0),
             "integers cannot be raised to negative integer powers");
   }
+  if (promotion & kOneType) require_one_dtype(tensors);
   invocation.promoted = dtype;
   const DType wide = computation_dtype(dtype);
-  const Layout layout = result_layout(invocation.arguments, roles, dtype, promotion);
+  const std::vector<Arg> given = invocation.arguments;
+  Layout layout = result_layout(given, roles, dtype, promotion);
 
   for (size_t index = 0; index < roles.size(); ++index) {
     Arg& argument = invocation.arguments[index];
@@ -83,8 +97,9 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
       require(is_unsigned(condition.dtype()), "the condition must be a bool tensor");
       argument = condition.to(DType::kBool);
     } else if (roles[index] == Role::kCoefficient) {
-      argument = checked_cast(tracer, argument, wide);
-    } else if (promotion & kChecked) {
+      const Sym number = checked_cast(tracer, argument, wide);
+      argument = promotion & (kLimits | kAlpha) ? fitting(number, dtype) : number;
+    } else if (promotion & kChecked && !(promotion & kHalfOverflows && is_half(dtype))) {
       argument = checked_cast(tracer, argument, dtype).to(wide);
     } else {
       const Sym operand = argument.as_tensor(tracer);
@@ -96,26 +111,15 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
 
   Sym result = body(invocation).tensor();
   const DType result_dtype = result.dtype() == wide ? dtype : result.dtype();
+  // The body has made floats of integers, as a division without a rounding mode does.
+  if (is_floating(result_dtype) && !is_floating(dtype))
+    layout = result_layout(given, roles, result_dtype, promotion);
   const bool is_new =
       !any_of(tensors, [&](const Sym& input) { return input.shares_storage(result); });
   if (is_new && !result.literal() && result.dtype() == result_dtype && result.layout() == layout) {
     return result;
   }
   return result.copy(result_dtype, layout);
-}
-
-bool fits(const Scalar& value, DType dtype) {
-  if (dtype == DType::kBool) return true;
-  if (is_floating(dtype))
-    return !std::isfinite(value.real()) || std::isfinite(value.to(dtype).real());
-  const int64_t highest = Scalar::highest(dtype).integer();
-  const int64_t lowest = Scalar::lowest(dtype).integer();
-  if (is_floating(value.dtype())) {
-    return value.real() >= static_cast<double>(lowest) &&
-           value.real() <= static_cast<double>(highest);
-  }
-  // A negative integer wraps around in an unsigned dtype.
-  return value.integer() <= highest && value.integer() >= (is_unsigned(dtype) ? -highest : lowest);
 }
 
 /// Whether `dtype` holds a symbolic int in all calls of the plan.
@@ -132,13 +136,11 @@ Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype) {
   if (value.is<IntExpr>() && !value.is_constant() && !always_fits(value.integer(), dtype))
     return checked_cast(tracer, value.number(), dtype);
   // A float input must have a known value before it may become an integer.
-  const Sym tensor = value.is<Real>() && is_integer(dtype) ? tracer.literal(value.number())
-                                                           : value.as_tensor(tracer);
-  if (const std::optional<Scalar>& number = tensor.literal(); number && !value.is<Sym>()) {
-    require(fits(*number, dtype), "{} cannot be converted to {} without overflow", number->str(),
-            name_of(dtype));
-  }
-  return tensor.to(dtype);
+  if (value.is<Real>() && is_integer(dtype))
+    return fitting(tracer.literal(value.number()), dtype).to(dtype);
+  const Sym tensor = value.as_tensor(tracer);
+  const bool needs_check = value.is<Real>() || value.is_constant();
+  return (needs_check ? fitting(tensor, dtype) : tensor).to(dtype);
 }
 
 void Table::insert_pointwise(std::string_view schemas, Promotion promotion,

@@ -71,18 +71,21 @@ class Reader {
 /// promotion of its operands; 16-bit floats are computed in float32 and rounded once.
 enum Promotion : uint16_t {
   kAnyType = 0,
-  kFloat = 1,           ///< Integers and bools become the default float.
-  kOnlyFloat = 2,       ///< Integers and bools are refused.
-  kOnlyIntegral = 4,    ///< Floats are refused.
-  kNotBool = 8,         ///< The promoted dtype may not be bool.
-  kNoBoolOperand = 16,  ///< No operand may be bool.
-  kWideScalar = 32,     ///< A lone second operand is not first rounded to a 16-bit float.
-  kChecked = 64,        ///< A number that the promoted dtype cannot hold is refused.
-  kExponent = 128,      ///< Among integers, the second operand may not be negative.
-  kAlpha = 256,         ///< A float coefficient needs floats, and a bool one bools.
-  kOneType = 512,       ///< The tensors must have one dtype, but for a 0-d coefficient.
-  kRowMajor = 1024,     ///< The result is row-major, whatever the operands' strides.
-  kReversed = 2048,     ///< The last operand has the first say in the result's strides.
+  kFloat = 1,             ///< Integers and bools become the default float.
+  kOnlyFloat = 2,         ///< Integers and bools are refused.
+  kOnlyIntegral = 4,      ///< Floats are refused.
+  kNotBool = 8,           ///< The promoted dtype may not be bool.
+  kNoBoolOperand = 16,    ///< No operand may be bool.
+  kWideScalar = 32,       ///< A lone second operand is not first rounded to a 16-bit float.
+  kChecked = 64,          ///< A number that the promoted dtype cannot hold is refused.
+  kExponent = 128,        ///< Among integers, the second operand may not be negative.
+  kAlpha = 256,           ///< A float coefficient needs floats, and a bool one bools.
+  kOneType = 512,         ///< The tensors must have one dtype, but for a 0-d coefficient.
+  kRowMajor = 1024,       ///< The result is row-major, whatever the operands' strides.
+  kReversed = 2048,       ///< The last operand has the first say in the result's strides.
+  kFloatQuotient = 4096,  ///< One of the last two operands must be of floats.
+  kHalfOverflows = 8192,  ///< Despite `kChecked`, a number may be too large for a 16-bit float.
+  kLimits = 16384,  ///< The promoted dtype must hold the coefficients, without wrapping around.
 };
 
 constexpr Promotion operator|(Promotion a, Promotion b) {

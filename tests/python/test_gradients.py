@@ -37,6 +37,8 @@ LINES = """
     F.conv2d(x[:0], w), F.conv2d(x.detach(), w), F.conv2d(x, w.detach(), padding=4)
     F.max_pool2d(x, 2), F.max_pool2d(last(x), 3, 2, 1, 1, True), F.max_pool2d(x[0], 2, 1, 0, 2)
     F.max_pool3d(x, 2, 1), F.adaptive_max_pool2d(x, (3, 4)), F.fractional_max_pool2d(x, 2, 3)
+    F.interpolate(last(x), None, 2), F.interpolate(x, None, (1.1, 2.1)), F.interpolate(x[0], 17)
+    F.interpolate(x[None], (2, 9, 12), mode="nearest-exact"), F.interpolate(x, (3, 4))
     F.avg_pool2d(x, 2), F.avg_pool2d(last(x), 3, 2, 1, True), F.avg_pool2d(x, 2, 3, 1, True, False)
     F.avg_pool2d(x[0], (3, 2), 1, 1, divisor_override=5), F.avg_pool2d(x, 1, 4)
     F.adaptive_avg_pool2d(x, (3, 2)), F.adaptive_avg_pool2d(last(x), (9, 4))

@@ -62,6 +62,8 @@ def test_error_bounds(call):
     narrow = arguments(30_000).astype(np.float32)
     want = program(narrow.astype(np.float64))
     is_held = np.abs(want) < np.finfo(np.float32).max
+    if call in ("i0(x)", "i1(x)"):  # As in eager, these overflow where the exponential does.
+        is_held &= np.abs(narrow) < np.log(np.finfo(np.float32).max)
     error = np.abs(program(narrow)[is_held] - want[is_held])
     unit = np.spacing(np.abs(want[is_held]).astype(np.float32))
     assert np.max(error / unit) <= (3 if call.startswith(("entr", "xlog")) else 1)

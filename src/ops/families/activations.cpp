@@ -1,6 +1,7 @@
 #include <numbers>
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 
 namespace fuseline::ops {
 namespace {
@@ -15,6 +16,13 @@ Sym elu(const Sym& x, const Coefficient& alpha, const Coefficient& scale,
         const Coefficient& input_scale) {
   const Sym negative = scaled(expm1(scaled(x, input_scale)), scaled(alpha, scale));
   return where(x < 0, negative, scaled(x, scale));
+}
+
+Sym celu(const Sym& x, const Coefficient& alpha) {
+  require(!is_literal(alpha, 0), "alpha cannot be 0");
+  Sym divisor = alpha;
+  if (!alpha.literal()) divisor = checked(alpha, equal(alpha, 0), "alpha cannot be 0");
+  return elu(x, alpha, {x.like(1)}, {1 / divisor});
 }
 
 Sym gelu(const Sym& x, const std::string& approximate) {
@@ -67,31 +75,32 @@ void add_activations(Table& table) {
   table.pointwise(unary("selu"), kOnlyFloat, [](const Sym& x) {
     return elu(x, {x.like(kSeluAlpha)}, {x.like(kSeluScale)}, {x.like(1)});
   });
-  table.pointwise("aten::celu(Tensor self, Scalar alpha=1.) -> Tensor", kOnlyFloat,
-                  [](const Sym& x, const Coefficient& alpha) {
-                    require(!is_literal(alpha, 0), "alpha cannot be 0");
-                    return elu(x, alpha, {x.like(1)}, {1 / alpha});
-                  });
+  table.pointwise("aten::celu(Tensor self, Scalar alpha=1.) -> Tensor", kOnlyFloat, celu);
   table.pointwise(
       "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor", kOnlyFloat,
       [](const Sym& x, const Coefficient& slope) { return where(x > 0, x, x * slope); });
   table.pointwise("aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
-                  kNotBool, [](const Sym& x, const Coefficient& low, const Coefficient& high) {
+                  kNotBool | kLimits,
+                  [](const Sym& x, const Coefficient& low, const Coefficient& high) {
                     return clamp(x, low, high);
                   });
   table.pointwise("aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
                   kOnlyFloat, softplus);
   table.pointwise("aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
                   kNotBool,
-                  [](const Sym& x, const Coefficient& threshold, const Coefficient& value) {
-                    return where(x <= threshold, value, x);
+                  [](const Sym& x, const Coefficient& threshold, const Coefficient& value,
+                     const Invocation& call) {
+                    return where(x <= threshold, fitting(value, call.promoted), x);
                   });
-  table.pointwise("aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor", kOnlyFloat,
-                  [](const Sym& x, const Sym& limit) { return where(abs(x) <= limit, 0, x); });
+  table.pointwise("aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor", kOnlyFloat | kLimits,
+                  [](const Sym& x, const Coefficient& limit, const Invocation& call) {
+                    return where(abs(x) <= limit.to(call.promoted).widened(), 0, x);
+                  });
   table.pointwise("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", kOnlyFloat,
-                  [](const Sym& x, const Coefficient& limit) {
-                    require(!limit.literal() || limit.literal()->real() >= 0,
-                            "the limit cannot be negative");
+                  [](const Sym& x, const Coefficient& given, const Invocation& call) {
+                    const Sym limit =
+                        within(given, 0, largest_finite(call.promoted),
+                               "the limit cannot be negative, or too large for the dtype");
                     return where(abs(x) <= limit, x * 0, x - copysign(limit, x));
                   });
 

@@ -177,10 +177,12 @@ void add_arithmetic(Table& table) {
                   round_to_decimals);
   table.pointwise(unary("frac"), kOnlyFloat, [](const Sym& x) { return x - trunc(x); });
 
-  table.pointwise(
-      "aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor "
-      "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
-      kOnlyFloat | kOneType, lerp);
+  table.pointwise("aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor",
+                  kOnlyFloat | kOneType, lerp);
+  table.pointwise("aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
+                  kOnlyFloat | kOneType, [](const Sym& start, const Sym& end, const Sym& weight) {
+                    return lerp(start, end, {weight});
+                  });
   table.pointwise(
       "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
       kNotBool, [](const Sym& x, const Sym& a, const Sym& b, const Coefficient& value) {
@@ -188,7 +190,7 @@ void add_arithmetic(Table& table) {
       });
   table.pointwise(
       "aten::addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
-      kOnlyFloat, [](const Sym& x, const Sym& a, const Sym& b, const Coefficient& value) {
+      kFloatQuotient, [](const Sym& x, const Sym& a, const Sym& b, const Coefficient& value) {
         return x + value * a / b;
       });
   add_bitwise(table);

@@ -19,11 +19,18 @@ Sym masked(const Sym& scores, const Sym& mask, DType dtype) {
 bool eager_fuses(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,
                  bool grouped) {
   const auto suits = [&](const Sym& x) {
-    return x.rank() == 4 && x.layout().strides[3] == 1 && x.size(0) == query.size(0) &&
-           (grouped || x.size(1) == query.size(1)) && x.size(3) == query.size(3);
+    return x.rank() == 4 && decide_equal(x.layout().strides[3], 1) &&
+           decide_equal(x.size(0), query.size(0)) &&
+           (grouped || decide_equal(x.size(1), query.size(1))) &&
+           decide_equal(x.size(3), query.size(3));
   };
   return suits(query) && suits(key) && suits(value) &&
          (!mask || mask->rank() == 2 || mask->rank() == 4);
+}
+
+/// Only eager's fused kernel takes both.
+void require_one_mask(const std::optional<Sym>& mask, bool causal) {
+  require(!mask || !causal, "it takes either a mask or is_causal for these tensors");
 }
 
 /// The result and the weights, in the dtype of the computation. Dropout keeps those of `kept`, if
@@ -54,14 +61,18 @@ std::pair<Sym, Sym> attend(const Sym& query, Sym key, Sym value, const std::opti
 Sym attention(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,
               double dropout, bool causal, const std::optional<Sym>& scale, bool grouped) {
   const Sym result = attend(query, key, value, mask, dropout, causal, {}, scale, grouped).first;
-  return dropout == 0 && eager_fuses(query, key, value, mask, grouped)
-             ? result.copy(query.dtype(), preserved_layout(query.layout()))
-             : result.to(query.dtype());
+  if (dropout > 0 || !eager_fuses(query, key, value, mask, grouped)) {
+    if (!result.layout().is_empty()) require_one_mask(mask, causal);
+    return result.to(query.dtype());
+  }
+  require(dropout == 0, "the probability of dropout must be between 0 and 1");
+  return result.copy(query.dtype(), preserved_layout(query.layout()));
 }
 
 Arg with_weights(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,
                  double dropout, bool causal, const std::optional<Sym>& kept,
                  const std::optional<Sym>& scale, bool grouped) {
+  require_one_mask(mask, causal);
   // This form adds a mask of any dtype.
   const std::optional<Sym> addend =
       mask && mask->dtype() == DType::kBool ? mask->to(query.dtype()) : mask;

@@ -32,9 +32,16 @@ class RunningNorm {
 
   /// The result, and the mean and the inverse deviation over `dims`.
   std::vector<Sym> train(const Dims& dims, const Sym& momentum, const Sym& eps) const {
-    const Standardized found = standardize(widened_float(x_), dims, eps);
+    Standardized found = standardize(widened_float(x_), dims, eps);
+    if (!eps.literal() || is_literal(eps, 0)) {
+      // Without an epsilon, eager scales equal values by 0.
+      const Sym is_flat = equal(found.variance, 0) & equal(eps, 0);
+      found.value = where(is_flat, 0, found.value);
+      found.inverse_deviation = where(is_flat, 0, found.inverse_deviation);
+    }
     const std::vector<Sym> results{finish(found.value), found.mean.drop(dims).to(saved_dtype()),
                                    found.inverse_deviation.drop(dims).to(saved_dtype())};
+    for (const OptionalSym& running : {mean_, variance_}) per_channel(running, x_);
     if (mean_ && variance_ && !x_.layout().is_empty()) {
       const IntExpr size = product(mapped(dims, [&](int64_t dim) { return x_.size(dim); }));
       const Sym count = x_.tracer().size(size).to(found.mean.dtype());
@@ -106,8 +113,12 @@ Arg in_mode(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
 Sym batch_norm(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
                const OptionalSym& mean, const OptionalSym& variance, bool trains,
                const Sym& momentum, const Sym& eps) {
-  // Eager looks at nothing else of an empty batch.
-  if (x.layout().is_empty()) return aten("clone", x);
+  if (x.layout().is_empty()) {
+    // Eager looks at nothing else of an empty batch.
+    Eager result{aten("clone", x)};
+    if (weight) result = result * aten("select", *weight, 0, 0);
+    return bias ? result + aten("select", *bias, 0, 0) : result;
+  }
   return RunningNorm(x, weight, bias, mean, variance).over_batch(trains, momentum, eps)[0];
 }
 

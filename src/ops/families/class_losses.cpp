@@ -1,6 +1,7 @@
 // Losses of scores by class. The classes lie along the second dimension, or else the only one.
 
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/losses.h"
 #include "ops/families/standardization.h"
 
@@ -116,6 +117,8 @@ Sym cross_entropy(const Sym& x, const Sym& target, const OptionalSym& weight, in
   const Sym losses = labels.weighted(surprise(labels.chosen(x)));
   if (!(smoothing > 0)) return labels.finish(losses, reduction);
 
+  require(x.rank() > 1 || target.rank() == 0,
+          "with label smoothing, the target of one sample has no dimensions");
   Sym spread = surprise(wide);
   if (weight) spread = spread * lying_along(weight->widened(), labels.dim, x.rank());
   return labels.finish(losses * (1 - smoothing) + mean_over(spread, {labels.dim}) * smoothing,
@@ -126,6 +129,7 @@ Sym cross_entropy(const Sym& x, const Sym& target, const OptionalSym& weight, in
 Sym as_rows(const Sym& x) {
   require(x.rank() <= 2 && !decide_equal(x.size(-1), 0),
           "the input needs at most two dimensions, and at least one class");
+  require_kernel(!is_half(x.dtype()) || x.layout().is_empty(), x.dtype());
   return widened_float(x).reshape({x.rank() == 2 ? x.size(0) : 1, x.size(-1)});
 }
 
@@ -144,12 +148,13 @@ Sym multi_margin(const Sym& x, const Sym& target, const Arg& power, const Sym& m
   require(target.dtype() == DType::kInt64 && target.rank() <= 1 &&
               decide_equal(target.layout().numel(), rows.size(0)),
           "it needs an int64 target for each sample");
-  check_class_weights(weight, x, -1);
+  const OptionalSym weights = weight ? OptionalSym(extended(*weight, 1)) : std::nullopt;
+  check_class_weights(weights, x, -1);
 
   const Sym classes = target.reshape({rows.size(0), 1});
   const Sym gap = margin.to(rows.dtype()) - aten("gather", rows, 1, classes) + rows;
   Sym shortfalls = exponent == 1 ? gap : gap * gap;
-  if (weight) shortfalls = shortfalls * pick(weight->widened(), 0, classes);
+  if (weights) shortfalls = shortfalls * pick(weights->widened(), 0, classes);
   return finish_margins(where((gap > 0) & differ(positions(rows, 1), classes), shortfalls, 0),
                         target.sizes(), reduction, x.dtype());
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/families/checks.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -24,6 +25,7 @@ Sym is_infinite(const Sym& x) {
 
 /// A bound that is known not to be NaN needs only one instruction.
 Sym bounded(ScalarOp quick, ScalarOp careful, const Sym& x, const Sym& bound) {
+  require_kernel(x.dtype() != DType::kBool || !bound.literal(), x.dtype());
   const bool is_number = bound.literal() && !std::isnan(bound.literal()->real());
   return apply(is_number ? quick : careful, {bound, x});
 }
@@ -33,20 +35,19 @@ Sym at_most(const Sym& x, const Sym& high) { return bounded(kSmaller, kMinimum, 
 
 Sym clamp_between(const Sym& x, const std::optional<Sym>& low, const std::optional<Sym>& high) {
   require(low || high, "it needs at least one of min and max");
+  require_kernel(x.dtype() != DType::kBool || !low || !high, x.dtype());
   const Sym raised = low ? at_least(x, *low) : x;
   return high ? at_most(raised, *high) : raised;
 }
 
 Sym masked_fill(const Sym& x, const Sym& mask, const Arg& value) {
   require(mask.dtype() == DType::kBool, "the mask must be a bool tensor");
-  require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
-  return where(mask, checked_cast(x.tracer(), value, x.dtype()), x).contiguous();
+  return where(mask, fill_value(x, value), x).contiguous();
 }
 
 Sym nan_to_num(const Sym& x, const Arg& nan, const Arg& high, const Arg& low) {
   if (!is_floating(x.dtype())) return x.copy(x.dtype(), preserved_layout(x.layout()));
-  const uint64_t largest_bits = Scalar::highest(x.dtype()).bits() - 1;
-  const double largest = Scalar::load(x.dtype(), &largest_bits).real();
+  const double largest = largest_finite(x.dtype());
   const auto given_or = [&](const Arg& value, double otherwise) {
     return value.is<None>() ? x.like(otherwise) : value.as_tensor(x.tracer()).to(x.dtype());
   };
@@ -108,7 +109,7 @@ void add_comparisons(Table& table) {
       "aten::where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor "
       "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor "
       "aten::where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor",
-      kChecked, [](const Condition& condition, const Sym& a, const Sym& b) {
+      kChecked | kHalfOverflows, [](const Condition& condition, const Sym& a, const Sym& b) {
         return where(condition, a, b);
       });
   table.add(

@@ -1,6 +1,7 @@
 #include "ops/families/convolution.h"
 
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 
 namespace fuseline::ops {
 namespace {
@@ -20,7 +21,11 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
           "the input and the weight need the same number of dimensions, and at least three");
   require(weight.dtype() == x.dtype() && bias.value_or(x).dtype() == x.dtype(),
           "the tensors must have one dtype");
-  require(x.dtype() != DType::kBool, "it is not defined for bool");
+  const bool is_plain =
+      !is_transposed && all_of(geometry.dilations, [](int64_t step) { return step == 1; });
+  const bool is_narrow = is_integer(x.dtype()) && x.dtype() != DType::kInt64;
+  require_kernel(x.dtype() != DType::kBool && (is_plain || !is_narrow || x.layout().is_empty()),
+                 x.dtype());
   require(geometry.groups > 0, "the number of groups must be positive");
   require(!weight.layout().is_empty(), "the weight must not be empty");
   require(decide_equal(x.size(0), 0) || !x.layout().is_empty(), "only the batch may be empty");
@@ -50,8 +55,9 @@ Sym convolution(const Sym& x, const Sym& weight, const OptionalSym& bias, const 
                 const Dims& output_padding, int64_t groups) {
   const int64_t count = std::max<int64_t>(weight.rank() - 2, 1);
   Geometry geometry = geometry_of(count, stride, padding, dilation, groups);
+  const Dims extra = per_dimension(output_padding, count, "output padding", 0);
   for (int64_t dim = 0; is_transposed && dim < count; ++dim) {
-    const int64_t more = per_dimension(output_padding, count, "output padding", 0)[dim];
+    const int64_t more = extra[dim];
     require(more < std::max(geometry.strides[dim], geometry.dilations[dim]),
             "the output padding must be less than the stride or the dilation");
     geometry.after[dim] -= more;
@@ -73,6 +79,7 @@ Sym with_named_padding(const Sym& x, const Sym& weight, const OptionalSym& bias,
                        const std::string& padding, const Dims& dilation, int64_t groups) {
   require(padding == "same" || padding == "valid", "the padding must be 'same' or 'valid'");
   const int64_t count = given_count > 0 ? given_count : std::max<int64_t>(weight.rank() - 2, 1);
+  require(given_count > 0 || x.rank() == weight.rank(), "the input needs a batch dimension");
   Geometry geometry = geometry_of(count, stride, {0}, dilation, groups);
   for (int64_t dim = 0; padding == "same" && dim < count; ++dim) {
     require(geometry.strides[dim] == 1, "the padding 'same' needs a stride of 1");
@@ -87,8 +94,12 @@ Sym with_named_padding(const Sym& x, const Sym& weight, const OptionalSym& bias,
 /// Of an input `[time, batch, channels]`, with a weight `[taps, channels, filters]`.
 Sym with_time_first(const Sym& x, const Sym& weight, const Sym& bias, int64_t padding) {
   require(x.rank() == 3 && weight.rank() == 3, "the input and the weight need three dimensions");
-  return convolution(x.permute({1, 2, 0}), weight.permute({2, 1, 0}), bias, {1}, {padding}, {1},
-                     false, {}, 1)
+  // A negative padding cuts both ends off.
+  const int64_t cut = -std::clamp<int64_t>(padding, -INT32_MAX, 0);
+  require(decide_less(2 * cut, x.size(0)), "the padding leaves no input");
+  const Sym input = x.narrow(0, cut, x.size(0) - 2 * cut).permute({1, 2, 0});
+  return convolution(input, weight.permute({2, 1, 0}), bias, {1}, {padding + cut}, {1}, false, {0},
+                     1)
       .permute({2, 0, 1})
       .contiguous();
 }
@@ -105,7 +116,7 @@ void add_for_dimensions(Table& table) {
             [](const Sym& x, const Sym& weight, const OptionalSym& bias, const Dims& stride,
                const Dims& padding, const Dims& dilation, int64_t groups) {
               return with_batch(x, count, [&](const Sym& input) {
-                return convolution(input, weight, bias, stride, padding, dilation, false, {},
+                return convolution(input, weight, bias, stride, padding, dilation, false, {0},
                                    groups);
               });
             });

@@ -1,5 +1,6 @@
 // Conversions of dtype and memory format, and the writes that are not element-wise operators.
 
+#include "ops/families/factories.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -7,9 +8,8 @@ namespace {
 
 using MemoryFormat = std::optional<int64_t>;
 
-// ATen's numbers for the memory formats.
+// ATen's numbers for the other memory formats.
 constexpr int64_t kContiguous = 0;
-constexpr int64_t kPreserve = 1;
 constexpr int64_t kChannelsLast = 2;
 constexpr int64_t kChannelsLast3d = 3;
 
@@ -25,8 +25,9 @@ Arg convert(const Arg& self, std::optional<DType> requested, bool /*non_blocking
   const DType dtype = requested.value_or(x.dtype());
   // Eager goes by what the strides suggest here, and does not ask whether they leave gaps.
   const Layout layout = formatted(x.layout(), format);
-  const bool suits = format.value_or(kPreserve) == kPreserve ||
-                     layout.dense_order() == suggested_layout({x}, x.sizes()).dense_order();
+  const bool looks_row_major = suggested_layout({x}, Shape(x.rank(), 2)).is_row_major();
+  const bool suits = format.value_or(kPreserveFormat) == kPreserveFormat ||
+                     (format == kContiguous) == looks_row_major;
   return !copy && dtype == x.dtype() && suits ? self : Arg(x.copy(dtype, layout));
 }
 
@@ -35,35 +36,23 @@ Sym copy_into(const Sym& target, const Sym& source) {
   return write(target, source);
 }
 
-/// Unlike other writes, this takes a tensor whose elements share their memory.
+/// Unlike other writes, that of a number takes a tensor whose elements share their memory.
 Sym fill(const Sym& target, const Arg& value) {
   require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
-  return write(without_repeats(target), checked_cast(target.tracer(), value, target.dtype()));
+  return write(value.is<Sym>() ? target : without_repeats(target),
+               cast_for_filling(target.tracer(), value, target.dtype(), target.layout()));
 }
 
 }  // namespace
 
 Layout formatted(const Layout& layout, std::optional<int64_t> memory_format) {
-  const int64_t format = memory_format.value_or(kPreserve);
-  if (format == kPreserve) return preserved_layout(layout);
+  const int64_t format = memory_format.value_or(kPreserveFormat);
+  if (format == kPreserveFormat) return preserved_layout(layout);
   if (format == kContiguous) return Layout::row_major(layout.sizes);
   require((format == kChannelsLast && layout.rank() == 4) ||
               (format == kChannelsLast3d && layout.rank() == 5),
           "the memory format {} does not suit {} dimensions", format, layout.rank());
   return Layout::channels_last(layout.sizes);
-}
-
-void require_no_partial_overlap(const Sym& target, const Sym& source) {
-  const Layout& a = target.layout();
-  const Layout& b = source.layout();
-  if (!target.shares_storage(source) || !a.dense_order() || !b.dense_order() || a.is_empty() ||
-      b.is_empty())
-    return;
-  const bool is_same = decide_equal(a.offset, b.offset) && decide_equal(a.numel(), b.numel()) &&
-                       decide_equal(a.strides, b.strides);
-  require(is_same || !decide_less(a.offset, b.offset + b.numel()) ||
-              !decide_less(b.offset, a.offset + a.numel()),
-          "an operand shares part of its memory with the written tensor; clone it first");
 }
 
 Sym without_repeats(Sym x) {
@@ -95,7 +84,10 @@ void add_copies(Table& table) {
             [](const Arg& x) { return convert(x, {}, false, true, kContiguous); });
   table.add("aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)",
             [](const Arg& x, int64_t format) {
-              return has_format(x.tensor(), format) ? x : convert(x, {}, false, true, format);
+              const bool preserves = format == kPreserveFormat;
+              if (has_format(x.tensor(), preserves ? kContiguous : format)) return x;
+              require(!preserves, "it needs a memory format other than preserve_format");
+              return convert(x, {}, false, true, format);
             });
 
   table.add(

@@ -139,7 +139,11 @@ struct Runs {
 
 Arg unique_consecutive(const Sym& x, bool with_inverse, bool with_counts,
                        std::optional<int64_t> dim) {
+  require(!dim || x.rank() > 0, "the tensor has no dimensions");
+  if (dim == 0 && x.rank() == 1) dim.reset();
   const Sym slices = dim ? aten("movedim", x, *dim, 0) : flat(x);
+  require(!dim || std::ranges::count(slices.sizes(), 0) == int{slices.size(0) == 0},
+          "only the dimension of the slices may be empty");
   const Runs runs(slices);
   const Sym picked = aten("contiguous", pick(slices, 0, runs.starts));
   const Sym values = dim ? aten("movedim", picked, 0, *dim) : picked;

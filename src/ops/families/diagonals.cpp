@@ -1,6 +1,7 @@
 // Making and reading diagonals and triangles.
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 #include "ops/families/factories.h"
 #include "ops/families/selection.h"
 
@@ -74,6 +75,7 @@ Sym triangle_indices(Tracer& tracer, int64_t rows, int64_t columns, int64_t offs
       (full - first) * (first + full - 1 + 2 * reach) / 2 + (rows - full) * columns;
   const Sym places = aten("nonzero_static", inside, upper ? rows * columns - lower : lower);
   const DType dtype = options.dtype.value_or(DType::kInt64);
+  require_kernel(dtype == DType::kInt32 || dtype == DType::kInt64, dtype);
   return places.transpose(0, 1).copy(dtype, Layout::row_major({2, places.size(0)}));
 }
 
@@ -94,6 +96,7 @@ void add_diagonals(Table& table) {
   table.add("aten::block_diag(Tensor[] tensors) -> Tensor", block_diag);
   table.add(unary("trace"), [](const Sym& x) {
     require(x.rank() == 2, "it needs a matrix");
+    require_kernel(x.dtype() != DType::kBool, x.dtype());
     return aten("sum", aten("diagonal", x));
   });
   table.add(
@@ -108,6 +111,7 @@ void add_diagonals(Table& table) {
             [](const Sym& x, const std::optional<IntExpr>& given) {
               const IntExpr count = given.value_or(x.size(-1));
               require(decide_less(1, count), "N must be greater than 1");
+              require_kernel(x.dtype() != DType::kBool && !is_half(x.dtype()), x.dtype());
               return powers_of(with_a_dimension(x), count);
             });
   table.add("aten::vander(Tensor x, int? N=None, bool increasing=False) -> Tensor",

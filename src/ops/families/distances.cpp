@@ -4,6 +4,7 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/standardization.h"
 
 namespace fuseline::ops {
@@ -38,6 +39,7 @@ Sym distances_within(const Sym& x, double order) {
   const Sym back = Scalar(pairs - 1) - tracer.iota(pairs);
   const Sym triangle = ((sqrt(8 * back.to(DType::kFloat64) + 1) - 1) / 2).to(DType::kInt64);
   const Sym before = binary(ScalarOp::kShiftRight, triangle * (triangle + 1), 1);
+  require_kernel(!is_half(x.dtype()) || pairs == 0 || x.layout().is_empty(), x.dtype());
   const Sym first = pick(x, 0, Scalar(rows - 2) - triangle);
   const Sym second = pick(x, 0, Scalar(rows - 1) - (back - before));
   return length_of(widened_float(first) - second.widened(), order).to(x.dtype());
@@ -70,6 +72,7 @@ Sym distances_between(const Sym& a, const Sym& b, double order, std::optional<in
   if (order == 2 && mode != 2 &&
       (mode == 1 || decide_less(kFewRows, a.size(-2)) || decide_less(kFewRows, b.size(-2))))
     return euclidean_by_product(a, b);
+  require_kernel(!is_half(a.dtype()) || a.layout().is_empty() || b.layout().is_empty(), a.dtype());
   return length_of(widened_float(a).unsqueeze(-2) - b.widened().unsqueeze(-3), order).to(a.dtype());
 }
 

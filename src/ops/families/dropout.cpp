@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 #include "ops/families/standardization.h"
 
 namespace fuseline::ops {
@@ -64,7 +65,9 @@ Sym random_relu(const Sym& x, const std::optional<Sym>& noise, double low, doubl
                 bool trains) {
   require(low <= high, "the lower bound is above the upper one");
   if (!trains) return aten("leaky_relu", x, (low + high) / 2).contiguous();
+  require_kernel(x.dtype() != DType::kFloat16, x.dtype());
   const Sym wide = widened_float(x);
+  for (const double bound : {low, high}) fitting(x.tracer().literal(bound), wide.dtype());
   const Sym slope = where(wide <= 0, aten("rand_like", wide) * (high - low) + low, 1);
   if (noise) write(*noise, slope);
   return (wide * slope).to(x.dtype()).contiguous();

@@ -171,7 +171,7 @@ Arg renormalize(const Arg& self, const Sym& indices, double limit, const Arg& or
   require(weight.rank() == 2, "the weight must have two dimensions");
   const Selection selection = slices(weight, 0, flattened(indices), true);
   const Sym rows = selection.read();
-  if (rows.layout().is_empty()) return self;
+  if (indices.layout().is_empty()) return self;
   const Sym norm = aten("linalg_vector_norm", rows, order, Dims{1}, true).to(DType::kFloat64);
   constexpr double kMargin = 1e-7;
   const Sym factor = where(norm > limit, limit / (norm + kMargin), 1);

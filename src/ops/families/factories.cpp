@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/families/checks.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -11,7 +12,7 @@ using MemoryFormat = std::optional<int64_t>;
 
 Sym filled(Tracer& tracer, const Layout& layout, const Arg& value, DType dtype) {
   require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
-  return checked_cast(tracer, value, dtype).copy(dtype, layout);
+  return cast_for_filling(tracer, value, dtype, layout).copy(dtype, layout);
 }
 
 Sym full(Tracer& tracer, const Shape& sizes, const Arg& value, Options options) {
@@ -60,6 +61,8 @@ IntExpr count_steps(const Arg& start, const Arg& end, const Arg& step) {
 Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, Options options) {
   const DType dtype = options.dtype.value_or(result_type({start, end, step}, tracer.default_float));
   require(dtype != DType::kBool, "it is not defined for bool");
+  require(is_floating(dtype) || !step.is<Real>() || std::isfinite(step.number().real()),
+          "a step between integers must be finite");
   const DType wide = is_floating(dtype) ? DType::kFloat64 : DType::kInt64;
   const auto whole = [&](const Arg& bound) {
     return dtype == DType::kInt64 && bound.is<Real>() ? Arg(bound.number().integer()) : bound;
@@ -77,9 +80,13 @@ Sym linspace(const Sym& first, const Sym& last, const IntExpr& steps, Options op
   Tracer& tracer = first.tracer();
   const DType dtype = options.dtype.value_or(tracer.default_float);
   const Sym index = tracer.iota(steps).to(DType::kFloat64);
-  const Sym start = first.to(dtype).to(DType::kFloat64);
-  const Sym end = last.to(dtype).to(DType::kFloat64);
+  const auto end_point = [&](const Sym& given) {
+    return (steps == 0 ? given : fitting(given, dtype)).to(dtype).to(DType::kFloat64);
+  };
+  const Sym start = end_point(first);
   if (steps == 1) return start.copy(dtype, Layout::row_major({1}));
+  require_kernel(dtype != DType::kBool || decide_less(steps, 2), dtype);
+  const Sym end = end_point(last);
   const auto real = [&](const IntExpr& count) { return tracer.size(count).to(DType::kFloat64); };
   const Sym step = (end - start) / real(max(steps - 1, 1));
   return where(index < real(max(floor_div(steps, 2), 1)), start + step * index,
@@ -101,6 +108,11 @@ Sym triangle(const Sym& x, const IntExpr& diagonal) {
 }
 
 }  // namespace
+
+Sym cast_for_filling(Tracer& tracer, const Arg& value, DType dtype, const Layout& layout) {
+  if (is_half(dtype) && layout.numel() == 1) return value.as_tensor(tracer).to(dtype);
+  return checked_cast(tracer, value, dtype);
+}
 
 std::string factory(std::string_view name, std::string_view arguments, bool with_format) {
   return fmt::format(
@@ -135,6 +147,7 @@ void add_factories(Table& table) {
   add_filled_with<0>(table, "empty", "");
   table.add(factory("empty.memory_format", "SymInt[] size", true),
             [](Tracer& tracer, const Shape& sizes, Options options, MemoryFormat format) {
+              require(format != kPreserveFormat, "there is no memory format to preserve");
               return full_like(full(tracer, sizes, 0.0, options), 0.0, options, format);
             });
   table.add(factory("scalar_tensor", "Scalar s"),

@@ -176,10 +176,26 @@ Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter
   const Sym first = larger(edge(centre - support), 0);
   const Sym end = smaller(edge(centre + support), tracer.size(x.size(dim)));
   const Sym places = first + tracer.iota(count_taps(x.size(dim), stretch, filter)).unsqueeze(1);
-  const Sym distance = abs((places.to(dtype) - centre + 0.5) * (1 / widening));
-  const Sym weights = where(places < end, weight_at(distance, filter), 0);
+  const Sym inside = smaller(places, end - 1);
+  const Sym weight = weight_at(abs((inside.to(dtype) - centre + 0.5) * (1 / widening)), filter);
+
+  // The taps past the end repeat the last element. Floats share its weight among them, since 0
+  // times an infinity would be NaN.
+  const Sym repeats = first + tracer.size(places.size(0) + 1) - end;
+  const Sym weights =
+      is_floating(x.dtype())
+          ? where(places < end - 1, weight, where(first < end, weight / repeats.to(dtype), 0))
+          : where(places < end, weight, 0);
   const Sym total = reduce(kAdd, weights, {0});
-  return mix(x, dim, smaller(places, end - 1), where(equal(total, 0), weights, weights / total));
+  const Sym result = mix(x, dim, inside, where(equal(total, 0), weights, weights / total));
+
+  // A factor that is too small for the output's size puts the last windows past the input.
+  const bool suits_factor =
+      stretch.size.is_constant() && x.size(dim).is_constant() &&
+      static_cast<double>(pin(stretch.size)) <=
+          static_cast<double>(pin(x.size(dim))) * stretch.factor.value_or(INFINITY);
+  if (!stretch.factor || suits_factor) return result;
+  return where(lying_along(first < end, dim, x.rank()), result, 0);
 }
 
 }  // namespace fuseline::ops

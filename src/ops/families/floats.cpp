@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 
 namespace fuseline::ops {
 namespace {
@@ -41,10 +42,20 @@ Arg frexp(const Sym& x) {
        where(is_regular, where(is_small, power - kLift, power), 0).copy(DType::kInt32, layout)});
 }
 
-/// The power comes in two factors, since it may overflow where the result does not.
 Sym ldexp(const Sym& x, const Sym& exponent) {
-  const Sym half = trunc(clamp(exponent, -4096, 4096) * 0.5);
-  return x * pow(2, half) * pow(2, exponent - half);
+  if (!is_floating(x.dtype()) || is_floating(exponent.dtype())) {
+    const bool keeps_dtype = is_floating(x.dtype()) && x.dtype() != DType::kFloat32;
+    const Arg two = keeps_dtype ? Arg(x.like(2)) : Arg(2.0);
+    return aten("mul", x, call_aten(x.tracer(), "pow", {two, exponent}));
+  }
+
+  // An integer exponent scales exactly. The power comes in three factors, since it may overflow
+  // where the result does not.
+  require_kernel(exponent.dtype() != DType::kBool, exponent.dtype());
+  const Sym whole = clamp(exponent.to(DType::kFloat64), -3000, 3000);
+  const Sym third = trunc(whole / 3);
+  const Sym power = pow(2, third);
+  return (x.to(DType::kFloat64) * pow(2, whole - 2 * third) * power * power).to(x.dtype());
 }
 
 Sym isclose(const Sym& a, const Sym& b, double relative, double absolute, bool nan_is_equal) {
@@ -70,7 +81,8 @@ Arg float_power(const Invocation& call) {
 void add_floats(Table& table) {
   table.pointwise("aten::nextafter(Tensor self, Tensor other) -> Tensor", kOnlyFloat, nextafter);
   table.add("aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)", frexp);
-  table.pointwise("aten::ldexp.Tensor(Tensor self, Tensor other) -> Tensor", kFloat, ldexp);
+  table.add("aten::ldexp.Tensor(Tensor self, Tensor other) -> Tensor", ldexp, kElementwise);
+  table.add_in_place("aten::ldexp");
   table.add(
       "aten::float_power.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor "
       "aten::float_power.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor "

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/families/checks.h"
 #include "ops/families/special.h"
 
 namespace fuseline::ops {
@@ -83,13 +84,21 @@ Sym zeta(const Sym& s, const Sym& q) {
   return where(equal(s, 1), INFINITY, where(s < 1, NAN, result));
 }
 
+/// Where all terms are 0, eager multiplies one by `q`, and by about `s^23`, and gives NaN if either
+/// is infinite.
+Sym zeta_with_overflow(const Sym& s, const Sym& q) {
+  constexpr double kLargestBase = 2.526e13;
+  const Sym sum = zeta(s, q);
+  return where(equal(sum, 0) & (equal(q, INFINITY) | (s > kLargestBase)), NAN, sum);
+}
+
 Sym polygamma(int64_t order, const Sym& x) {
   require(order >= 0, "the order cannot be negative");
   if (order == 0) return in_float64<digamma>(x);
   const Sym wide = x.to(DType::kFloat64);
   const double power = static_cast<double>(order) + 1;
-  return (zeta(wide.like(power), wide) * (std::tgamma(power) * (order % 2 == 1 ? 1 : -1)))
-      .to(x.dtype());
+  const Sym sum = (order == 1 ? zeta : zeta_with_overflow)(wide.like(power), wide);
+  return (sum * (std::tgamma(power) * (order % 2 == 1 ? 1 : -1))).to(x.dtype());
 }
 
 }  // namespace
@@ -103,9 +112,11 @@ void add_gamma(Table& table) {
   table.pointwise(
       for_each_name("polygamma special_polygamma", "aten::{0}(int n, Tensor self) -> Tensor"),
       kFloat, polygamma);
-  table.pointwise(special_of_two("zeta"), kFloat, [](const Sym& s, const Sym& q) {
-    return zeta(s.to(DType::kFloat64), q.to(DType::kFloat64)).to(s.dtype());
-  });
+  table.pointwise(
+      special_of_two("zeta"), kFloat, [](const Sym& s, const Sym& q, const Invocation& call) {
+        require_kernel(!is_half(call.promoted), call.promoted);
+        return zeta_with_overflow(s.to(DType::kFloat64), q.to(DType::kFloat64)).to(s.dtype());
+      });
 }
 
 }  // namespace fuseline::ops

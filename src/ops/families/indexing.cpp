@@ -1,6 +1,7 @@
 // Reading and writing elements by tensors of indices.
 
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/data_sizes.h"
 #include "ops/families/selection.h"
 
@@ -36,6 +37,8 @@ Selection by_list(const Sym& x, const Arg& list) {
 
 Sym index_select(const Sym& x, int64_t dim, const Sym& index) {
   require(x.rank() > 0 || index.layout().numel() == 1, "a scalar takes exactly one index");
+  require(!decide_equal(x.size(dim), 0) || index.layout().is_empty(),
+          "every index is out of range for a dimension of size 0");
   const Sym result = slices(x, dim, index).read();
   return x.rank() == 0 ? result.drop({0}) : result;
 }
@@ -52,10 +55,13 @@ Sym take_along_dim(const Sym& x, const Sym& index, std::optional<int64_t> dim) {
   require(x.rank() == index.rank() && x.rank() > 0, "the index must have the input's dimensions");
   const Sym first = x.narrow(*dim, 0, 1);
   const Layout start = first.expand(broadcast_sizes(first.sizes(), index.sizes())).layout();
-  return Selection(x, start, {x.wrap(*dim)}, {as_index(index).expand(start.sizes)}, true).read();
+  // Along a dimension, every index wraps around, as often as it takes.
+  Sym places = as_long_index(index);
+  if (!decide_equal(x.size(*dim), 0)) places = places % x.tracer().size(x.size(*dim));
+  return Selection(x, start, {x.wrap(*dim)}, {places.expand(start.sizes)}, true).read();
 }
 
-Sym index_put(const Sym& x, const Arg& list, const Sym& values, bool accumulate) {
+Sym index_put(Invocation& call, const Sym& x, const Arg& list, const Sym& values, bool accumulate) {
   // One value for the places of one mask needs no size that depends on the data.
   const std::vector<Arg>& indices = list.items();
   if (indices.size() == 1 && indices[0].is<Sym>() && indices[0].tensor().dtype() == DType::kBool &&
@@ -65,8 +71,14 @@ Sym index_put(const Sym& x, const Arg& list, const Sym& values, bool accumulate)
         mask.rank() <= x.rank() &&
             decide_equal(mask.sizes(), Shape(x.sizes().begin(), x.sizes().begin() + mask.rank())),
         "the mask must have the tensor's leading sizes");
-    return write(x, where(extended(mask, x.rank()), values.reshape({}).to(x.dtype()), x));
+    return write(x, where(extended(mask, x.rank()), fill_value(x, values.reshape({})), x));
   }
+  const bool is_masked_fill = values.layout().numel() == 1 && !accumulate &&
+                              std::ranges::count_if(indices, &Arg::is<Sym>) == 1 &&
+                              any_of(indices, [](const Arg& index) {
+                                return index.is<Sym>() && is_unsigned(index.tensor().dtype());
+                              });
+  if (!is_masked_fill) require_no_overlap(call.arguments[0], Arg::list({list, call.arguments[2]}));
   by_list(x, list).write(values, accumulate ? ScalarOp::kAdd : ScalarOp::kCast);
   return x;
 }
@@ -91,7 +103,7 @@ void add_indexing(Table& table) {
   table.add("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor",
             take_along_dim);
   table.add("aten::take(Tensor self, Tensor index) -> Tensor", [](const Sym& x, const Sym& places) {
-    return advanced(flattened(x), {0}, {places}, true).read();
+    return advanced(flattened(x), {0}, {as_long_index(places)}, true).read();
   });
   table.add(
       "aten::embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, "

@@ -1,5 +1,7 @@
 // Operators that put tensors, or copies of one, side by side.
 
+#include "ops/families/checks.h"
+#include "ops/families/pooling.h"
 #include "ops/families/selection.h"
 
 namespace fuseline::ops {
@@ -88,6 +90,12 @@ Sym pad(const Sym& x, const Shape& widths, const std::string& mode, const Arg& f
           "it needs two widths for each padded dimension");
   require(mode == "constant" || fill.is<None>() || fill.number().real() == 0,
           "only constant padding takes a value");
+  const int64_t count = std::ssize(widths) / 2;
+  require(
+      mode == "constant" || (count >= 1 && count <= 3 && x.rank() > count && x.rank() <= count + 2),
+      "this mode pads one to three dimensions, after one or two others");
+  if (mode == "reflect" || mode == "replicate") spatial_dims(x, count);
+  require_kernel(x.dtype() != DType::kBool || mode == "constant" || mode == "circular", x.dtype());
   const Sym value = checked_cast(x.tracer(), fill.is<None>() ? Arg(0.0) : fill, x.dtype());
   Sym result = x;
   bool grows = false;
@@ -97,16 +105,28 @@ Sym pad(const Sym& x, const Shape& widths, const std::string& mode, const Arg& f
     const IntExpr& after = widths[2 * pair + 1];
     const auto cut = [](const IntExpr& width) { return decide_less(width, 0) ? -width : 0; };
     const IntExpr length = x.size(dim) - cut(before) - cut(after);
-    require(!decide_less(length, 0), "the padding cuts off more than there is");
+    // A reflection or a replication may cut on into the margin of the other side.
+    const bool cuts_margin = decide_less(length, 0);
+    require(!cuts_margin || ((mode == "reflect" || mode == "replicate") &&
+                             !decide_less(x.size(dim) + before + after, 0)),
+            "the padding cuts off more than there is");
 
-    std::vector<Sym> parts{result.narrow(dim, cut(before), length)};
+    std::vector<Sym> parts{
+        result.narrow(dim, cuts_margin ? 0 : cut(before), cuts_margin ? 0 : length)};
     const Sym source = mode == "circular" ? parts[0] : result;
     if (decide_less(0, before))
       parts.insert(parts.begin(), margin(source, dim, before, true, mode, value));
     if (decide_less(0, after)) parts.push_back(margin(source, dim, after, false, mode, value));
     grows |= parts.size() > 1;
     result = parts.size() > 1 ? concatenate(parts, dim) : parts[0];
+    if (cuts_margin)
+      result =
+          result.narrow(dim, decide_less(before, 0) ? -length : 0, x.size(dim) + before + after);
   }
+  require(mode == "constant" || mode == "circular" ||
+              any_of(Shape(result.sizes().end() - count, result.sizes().end()),
+                     [](const IntExpr& size) { return decide_less(0, size); }),
+          "the padding leaves no output");
   if (mode == "circular") return result.copy(x.dtype(), Layout::row_major(result.sizes()));
   const bool is_slice = !grows && mode == "constant";
   return result.copy(x.dtype(), is_slice ? preserved_layout(result.layout())

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/families/checks.h"
 #include "ops/families/special.h"
 
 namespace fuseline::ops {
@@ -57,8 +58,15 @@ Sym hypot(const Sym& a, const Sym& b) {
   return where(equal(abs(a), INFINITY) | equal(abs(b), INFINITY), INFINITY, length);
 }
 
-Sym logit(const Sym& x, std::optional<double> eps) {
-  const Sym p = eps && *eps >= 0 ? where(x < *eps, *eps, smaller(1 - x.like(*eps), x)) : x;
+Sym logit(const Sym& x, std::optional<double> eps, const Invocation& call) {
+  if (eps) fitting(x.tracer().literal(*eps), call.promoted);
+  Sym p = x;
+  if (eps && *eps >= 0) {
+    // The bounds have the result's dtype, so in a 16-bit float the upper one may be 1.
+    const Scalar low = Scalar(*eps).to(call.promoted);
+    const Scalar high = Scalar(1 - low.real()).to(call.promoted);
+    p = where(x < low, low, smaller(high, x));
+  }
   return log(p / (1 - p));
 }
 

@@ -1,3 +1,4 @@
+#include "ops/families/checks.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -30,7 +31,9 @@ Sym add_bias(const Sym& product, const Sym& bias, const Sym& beta, const Sym& al
   const Sym addend = bias.widened().expand(product.sizes());
   // A factor of 0 hides a NaN.
   const auto term = [](const Sym& x, const Sym& factor) {
-    return is_literal(factor, 1) ? x : where(equal(factor, 0), 0, x * factor.to(x.dtype()));
+    return is_literal(factor, 1)
+               ? x
+               : where(equal(factor, 0), 0, x * fitting(factor, x.dtype()).to(x.dtype()));
   };
   const Sym sum = term(product, alpha) + term(addend, beta);
   return sum.to(bias.dtype()).contiguous();

@@ -30,7 +30,8 @@ Sym along_dim(const Sym& x, int64_t dim, std::optional<DType> requested) {
 
 template <auto function>
 Sym along_dim_from_half(const Sym& x, int64_t dim, bool half_to_float) {
-  return along_dim<function>(x, dim, half_to_float ? DType::kFloat32 : x.dtype());
+  require(!half_to_float, "half_to_float is not defined on the CPU");
+  return along_dim<function>(x, dim, x.dtype());
 }
 
 Dims trailing_dims(const Sym& x, const Shape& sizes) {
@@ -93,6 +94,7 @@ Arg native_group_norm(const Sym& x, const OptionalSym& weight, const OptionalSym
 /// The norm over all dimensions but `dim`, or for -1 over all.
 Sym norm_except_dim(const Sym& x, const Arg& order, int64_t dim) {
   if (dim == -1) return aten("linalg_vector_norm", x, order);
+  require(x.rank() > 0 && !decide_equal(x.size(dim), 0), "dimension {} is missing or empty", dim);
   Dims dims = dims_between(0, x.rank() + 1);
   dims.erase(dims.begin() + x.wrap(dim));
   return aten("linalg_vector_norm", x.unsqueeze(-1), order, dims, true).drop({x.rank()});

@@ -2,20 +2,25 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/pooling.h"
 
 namespace fuseline::ops {
 namespace {
 
+Dims pair_of(const Arg& given, std::string_view what, int64_t least) {
+  return per_dimension(pin(exactly(given, 2, what)), 2, what, least);
+}
+
 /// Where patches lie in a padded image.
 class Patches {
  public:
-  Patches(const Shape& image, const Dims& kernel, const Dims& dilation, const Dims& padding,
-          const Dims& stride)
-      : margins(per_dimension(padding, 2, "padding", 0)),
-        taps_(per_dimension(kernel, 2, "kernel size", 1)),
-        dilations_(per_dimension(dilation, 2, "dilation", 1)),
-        strides_(per_dimension(stride, 2, "stride", 1)) {
+  Patches(const Shape& image, const Arg& kernel, const Arg& dilation, const Arg& padding,
+          const Arg& stride)
+      : margins(pair_of(padding, "padding", 0)),
+        taps_(pair_of(kernel, "kernel size", 1)),
+        dilations_(pair_of(dilation, "dilation", 1)),
+        strides_(pair_of(stride, "stride", 1)) {
     require(image.size() == 2, "it needs a height and a width");
     for (const int dim : {0, 1}) {
       canvas.push_back(image[dim] + 2 * margins[dim]);
@@ -49,9 +54,10 @@ class Patches {
   Shape counts_;
 };
 
-Sym image_to_columns(const Sym& x, const Dims& kernel, const Dims& dilation, const Dims& padding,
-                     const Dims& stride) {
+Sym image_to_columns(const Sym& x, const Arg& kernel, const Arg& dilation, const Arg& padding,
+                     const Arg& stride) {
   spatial_dims(x, 2);
+  require_kernel(!is_integer(x.dtype()), x.dtype());
   const Patches patches({x.size(-2), x.size(-1)}, kernel, dilation, padding, stride);
   Sym canvas = x;
   for (const int dim : {0, 1})
@@ -62,9 +68,10 @@ Sym image_to_columns(const Sym& x, const Dims& kernel, const Dims& dilation, con
       .reshape(ending_in(x, 3, {x.size(-3) * patches.taps(), patches.count()}));
 }
 
-Sym columns_to_image(const Sym& x, const Shape& image, const Dims& kernel, const Dims& dilation,
-                     const Dims& padding, const Dims& stride) {
+Sym columns_to_image(const Sym& x, const Shape& image, const Arg& kernel, const Arg& dilation,
+                     const Arg& padding, const Arg& stride) {
   spatial_dims(x, 1);
+  require_kernel(!is_integer(x.dtype()), x.dtype());
   const Patches patches(image, kernel, dilation, padding, stride);
   const IntExpr channels = floor_div(x.size(-2), patches.taps());
   require(decide_equal({channels * patches.taps(), patches.count()}, {x.size(-2), x.size(-1)}),

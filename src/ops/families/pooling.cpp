@@ -3,7 +3,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/compose.h"
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/pooling.h"
 
 namespace fuseline::ops {
@@ -96,19 +98,45 @@ Arg greatest(const Sym& x, int64_t count, const Sym& windows, const Sym& places)
                      laid_out_like(x, count, where(isnan(value), last_nan, first), DType::kInt64)});
 }
 
+/// The index that eager gives a window whose taps all miss the input: that of its first tap with no
+/// negative coordinate, as if the input went on.
+Sym first_places(const Sym& x, const std::vector<Slide>& slides) {
+  Tracer& tracer = x.tracer();
+  Sym places = tracer.literal(0);
+  for (const Slide& slide : slides) {
+    const Sym start = tracer.iota(slide.outputs) * Scalar(slide.stride) - Scalar(slide.padding);
+    const Sym first = where(start < 0, aten("remainder", start, slide.dilation), start);
+    places = places * tracer.size(x.size(slide.dim)) + lying_along(first, slide.dim, x.rank());
+  }
+  return places;
+}
+
 template <int count>
 Arg max_pool(const Sym& x, const Dims& kernel, const Dims& stride, const Dims& padding,
              const Dims& dilation, bool rounds_up) {
   const auto slides = slides_of(x, count, kernel, stride, padding, dilation, rounds_up);
   const Sym wide = x.widened();
-  return greatest(x, count, windows_of(wide, slides, Scalar::lowest(wide.dtype())),
-                  windows_of(flat_positions(x, count), slides, INT64_MAX));
+  const Arg found = greatest(x, count, windows_of(wide, slides, Scalar::lowest(wide.dtype())),
+                             windows_of(flat_positions(x, count), slides, INT64_MAX));
+  if (any_of(slides, [](const Slide& slide) { return slide.padding > 0 && slide.dilation > 1; })) {
+    const Sym places = found.items()[1].tensor();
+    found.items()[1] = where(equal(places, Scalar(INT64_MAX)), first_places(x, slides), places)
+                           .copy(DType::kInt64, places.layout());
+  }
+  return found;
 }
 
 template <int count>
 Sym average_pool(Invocation& call, const Sym& x, const Dims& kernel, const Dims& stride,
                  const Dims& padding, bool rounds_up, bool counts_padding) {
   const auto slides = slides_of(x, count, kernel, stride, padding, {1}, rounds_up);
+  require_kernel(
+      x.dtype() == DType::kInt64 || (is_floating(x.dtype()) && (count < 3 || !is_half(x.dtype()))),
+      x.dtype());
+  for (const Slide& slide : slides) {
+    require(count < 3 || !decide_less(x.size(slide.dim), slide.taps),
+            "the kernel is larger than the volume");
+  }
   const Sym sum = reduce_taps(kAdd, windows_of(x.widened(), slides, 0), x.rank());
 
   Tracer& tracer = call.tracer;
@@ -143,13 +171,11 @@ struct Parts {
 };
 
 Parts parts_of(const Sym& x, const Dims& dims, const Shape& outputs) {
-  require(outputs.size() == 1 || outputs.size() == dims.size(), "it needs {} output sizes",
-          dims.size());
   Tracer& tracer = x.tracer();
   const int64_t rank = x.rank() + std::ssize(dims);
   Parts parts{x, tracer.literal(true), tracer.literal(1)};
   for (const int64_t dim : dims) {
-    const int64_t count = pin(outputs[(dim - dims[0]) % outputs.size()]);
+    const int64_t count = pin(outputs[dim - dims[0]]);
     require(count >= 0, "an output size must not be negative");
     const IntExpr size = count == 1 ? x.size(dim) : pin(x.size(dim));
     const int64_t last = parts.windows.rank();
@@ -185,21 +211,23 @@ Parts parts_of(const Sym& x, const Dims& dims, const Shape& outputs) {
 }
 
 template <int count>
-Sym adaptive_average_pool(const Sym& x, const Shape& outputs) {
+Sym adaptive_average_pool(const Sym& x, const Arg& sizes_given) {
+  const Shape outputs = exactly(sizes_given, count, "output size");
   require(is_floating(x.dtype()), "it needs a floating-point tensor, not {}", name_of(x.dtype()));
   const auto [windows, is_new, sizes] =
-      parts_of(x.widened(), spatial_dims(x, count, false), outputs);
+      parts_of(x.widened(), spatial_dims(x, count, count == 3 && x.rank() == 5), outputs);
   const Sym sum =
       reduce_taps(kAdd, is_new.literal() ? windows : where(is_new, windows, 0), x.rank());
   const Sym mean = laid_out_like(x, count, sum / sizes.to(sum.dtype()), x.dtype());
   return count == 3 ? mean.contiguous() : mean;
 }
 
-/// For one output eager takes a mean, which also accepts empty images and, in 2-d, any rank.
+/// For one output eager takes a mean, which also accepts empty images and, but in 1-d, any rank.
 template <int count>
-Sym adaptive_average_or_mean(const Sym& x, const Shape& outputs) {
-  const bool has_rank = count == 2 ? x.rank() >= 2 : x.rank() == count + 1 || x.rank() == count + 2;
-  if (outputs != Shape(count, 1) || !has_rank || !is_floating(x.dtype()))
+Sym adaptive_average_or_mean(const Sym& x, const Arg& outputs) {
+  const bool has_rank = count > 1 ? x.rank() >= count : x.rank() == 2 || x.rank() == 3;
+  if (exactly(outputs, count, "output size") != Shape(count, 1) || !has_rank ||
+      !is_floating(x.dtype()))
     return adaptive_average_pool<count>(x, outputs);
   Dims dims(count);
   std::iota(dims.begin(), dims.end(), x.rank() - count);
@@ -209,8 +237,10 @@ Sym adaptive_average_or_mean(const Sym& x, const Shape& outputs) {
 }
 
 template <int count>
-Arg adaptive_max_pool(const Sym& x, const Shape& outputs) {
-  const Dims dims = spatial_dims(x, count);
+Arg adaptive_max_pool(const Sym& x, const Arg& sizes_given) {
+  const Shape outputs = exactly(sizes_given, count, "output size");
+  const Dims dims = spatial_dims(x, count, x.rank() == count + 2);
+  require_kernel(is_floating(x.dtype()), x.dtype());
   return greatest(x, count, parts_of(x.widened(), dims, outputs).windows,
                   parts_of(flat_positions(x, count), dims, outputs).windows);
 }
@@ -229,6 +259,7 @@ void add_for_dimensions(Table& table) {
       schema("aten::max_pool{0}d" + dilated + "Tensor"),
       [](const Sym& x, const Dims& kernel, const Dims& stride, const Dims& padding,
          const Dims& dilation, bool rounds_up) {
+        require_kernel(count > 1 || is_floating(x.dtype()), x.dtype());
         const Sym result =
             max_pool<count>(x, kernel, stride, padding, dilation, rounds_up).items()[0].tensor();
         return count == 1 ? result.contiguous() : result;

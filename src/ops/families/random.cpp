@@ -4,9 +4,10 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/compose.h"
+#include "ops/families/checks.h"
 #include "ops/families/factories.h"
 #include "ops/seed.h"
-#include "ops/table.h"
 
 namespace fuseline::ops {
 namespace {
@@ -61,11 +62,11 @@ Sym integers(Tracer& tracer, const Shape& sizes, int64_t low, int64_t high, DTyp
 }
 
 Sym happens(const Sym& like, const Sym& probability) {
-  if (const std::optional<Scalar>& known = probability.literal()) {
-    require(known->real() >= 0 && known->real() <= 1, "the probability must be between 0 and 1");
-  }
+  require(is_floating(probability.dtype()) || probability.literal(),
+          "the probabilities must be floats, not {}", name_of(probability.dtype()));
+  const Sym chance = within(probability, 0, 1, "the probability must be between 0 and 1");
   const DType dtype = like.dtype() == DType::kFloat64 ? like.dtype() : DType::kFloat32;
-  return uniform(like.tracer(), like.sizes(), dtype) < probability.to(dtype).expand(like.sizes());
+  return uniform(like.tracer(), like.sizes(), dtype) < chance.to(dtype).expand(like.sizes());
 }
 
 template <auto distribution>
@@ -145,6 +146,12 @@ void add_random(Table& table) {
       [](const Sym& x) { return happens(x, x).copy(x.dtype(), Layout::row_major(x.sizes())); },
       kRandom);
   table.add(
+      fmt::format("aten::bernoulli.Tensor(Tensor self, Tensor p, {}Tensor", kGenerator),
+      [](const Sym& x, const Sym& probability) {
+        return happens(x, probability).copy(x.dtype(), preserved_layout(x.layout()));
+      },
+      kRandom);
+  table.add(
       fmt::format("aten::bernoulli.p(Tensor self, float p, {}Tensor", kGenerator),
       [](const Sym& x, const Sym& probability) {
         return happens(x, probability).copy(x.dtype(), Layout::row_major(x.sizes()));
@@ -155,12 +162,16 @@ void add_random(Table& table) {
       "aten::dropout(Tensor input, float p, bool train) -> Tensor",
       [](const Arg& x, double probability, bool train) {
         require(probability >= 0 && probability <= 1, "the probability must be between 0 and 1");
-        return train && probability > 0 ? drop_out(x.tensor(), probability).items()[0] : x;
+        if (!train || probability == 0 || x.tensor().layout().is_empty()) return x;
+        if (probability == 1) return Arg(Eager{x.tensor()} * x.tensor().like(0));
+        return drop_out(x.tensor(), probability).items()[0];
       },
       kRandom | kMayAlias);
   table.add(
       "aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)",
       [](const Sym& x, double probability, std::optional<bool> train) {
+        // Eager's shortcut gives the mask the dtype of an empty input.
+        if (x.layout().is_empty()) return Arg::tuple({aten("clone", x), aten("clone", x)});
         if (train.value_or(true)) return drop_out(x, probability);
         const Layout layout = preserved_layout(x.layout());
         return Arg::tuple({x.copy(x.dtype(), layout), x.like(1).copy(DType::kBool, layout)});

@@ -24,6 +24,7 @@ class Reduction {
   Sym mean(const Sym& x) const { return (*this)(kAdd, x) / count(x); }
 
   bool is_empty() const { return decide_equal(count_, 0); }
+  bool is_single() const { return count_ == 1; }
 
   /// The first of the reduced elements, or 0 if there are none.
   Sym first(Sym x) const {
@@ -155,6 +156,8 @@ void add_spread(Table& table, std::string_view name) {
 
 Sym logsumexp(const Sym& x, const OptionalDims& dims, bool keep) {
   const DType dtype = is_floating(x.dtype()) ? x.dtype() : x.tracer().default_float;
+  require(keep || dims != Dims() || x.rank() == 0 || x.layout().is_empty(),
+          "it needs at least one dimension to reduce, or keepdim");
   const Reduction over(x, dims, keep);
   const Sym wide = x.to(computation_dtype(dtype));
   const Sym largest = over(kLarger, wide);
@@ -174,7 +177,8 @@ Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
   const auto norm = [&] {
     if (std::isinf(order)) return over.extreme(order > 0 ? kMaximum : kMinimum, size);
     if (order == 0) return over(kAdd, differ(size, 0).to(size.dtype()));
-    if (order == 1) return over(kAdd, size);
+    // The norm of one element is its size, even where a power of that would overflow.
+    if (order == 1 || over.is_single()) return over(kAdd, size);
     if (order == 2) return sqrt(over(kAdd, size * size));
     // A high power at the end would magnify the sum's rounding.
     const Sym base = std::abs(order) < 1 ? size.to(DType::kFloat64) : size;

@@ -5,7 +5,9 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/filters.h"
+#include "ops/families/gradients.h"
 #include "ops/real.h"
 
 namespace fuseline::ops {
@@ -13,17 +15,56 @@ namespace {
 
 using enum Filter;
 
-Sym nearest(const Sym& x, int64_t dim, const Stretch& stretch, bool is_exact) {
-  // With a power of two as the factor, no rounding can move an element.
+/// The factor of `stretch`, if it is a small power of two. Then no rounding can move an element.
+std::optional<int64_t> repeats_of(const IntExpr& size, const Stretch& stretch) {
   for (int64_t times = 1; times <= 16; times *= 2) {
     const auto factor = static_cast<double>(times);
-    if (stretch.size == x.size(dim) * times && stretch.factor.value_or(factor) == factor)
-      return times == 1 ? x : repeat_interleave(x, times, dim);
+    if (stretch.size == size * times && stretch.factor.value_or(factor) == factor) return times;
   }
+  return std::nullopt;
+}
+
+/// Whether eager takes its kernel that copies all channels of a place at once, and not its general
+/// one. The two pick different elements. The answer is a tensor, so that it needs no guard.
+Sym copies_channels(const Sym& x, const std::vector<Stretch>& stretches) {
+  constexpr int kMostFewChannels = 3;
+  constexpr int kLargestHalfPerimeter = 128;
   Tracer& tracer = x.tracer();
-  const Sym index = tracer.iota(stretch.size).to(DType::kFloat32);
-  const Sym place = (is_exact ? index + 0.5 : index) * step_of(x, dim, stretch, DType::kFloat32);
-  return pick(x, dim, smaller(place.to(DType::kInt64), tracer.size(x.size(dim) - 1)));
+  const bool is_channels_last =
+      x.rank() > 3 && x.layout().dense_order() == Layout::channels_last(x.sizes()).dense_order();
+  const Sym has_many =
+      tracer.literal(is_channels_last) & (tracer.size(x.size(1)) > kMostFewChannels);
+  if (x.rank() != 4) return has_many;
+  return has_many | (tracer.size(stretches[0].size + stretches[1].size) <= kLargestHalfPerimeter);
+}
+
+/// For each output along `dim`, the position of the element of `x` that is nearest to it.
+///
+/// Where the bool `by_channels` holds, a place is computed in float32, and unless it `is_exact` a
+/// size that stays or doubles overrules the factor. Elsewhere it is computed as `x` would be.
+Sym nearest_places(const Sym& x, int64_t dim, const Stretch& stretch, bool is_exact,
+                   const Sym& by_channels) {
+  Tracer& tracer = x.tracer();
+  const auto places_in = [&](DType dtype) {
+    Sym step = step_of(x, dim, stretch, dtype);
+    for (const int times : {1, 2}) {
+      if (is_exact || !stretch.factor) break;
+      const Sym is_multiple = equal(tracer.size(stretch.size - x.size(dim) * times), 0);
+      step = where(by_channels & is_multiple, 1.0 / times, step);
+    }
+    const Sym index = tracer.iota(stretch.size).to(dtype);
+    return ((is_exact ? index + 0.5 : index) * step).to(DType::kFloat32);
+  };
+  Sym place = places_in(DType::kFloat32);
+  if (x.dtype() == DType::kFloat64) place = where(by_channels, place, places_in(x.dtype()));
+  return smaller(place.to(DType::kInt64), tracer.size(x.size(dim) - 1));
+}
+
+Sym nearest(const Sym& x, int64_t dim, const Stretch& stretch, bool is_exact,
+            const Sym& by_channels) {
+  if (const std::optional<int64_t> times = repeats_of(x.size(dim), stretch))
+    return times == 1 ? x : repeat_interleave(x, *times, dim);
+  return pick(x, dim, nearest_places(x, dim, stretch, is_exact, by_channels));
 }
 
 struct Mode {
@@ -33,13 +74,16 @@ struct Mode {
   constexpr bool blends() const { return filter >= kLinear; }
 };
 
+bool has_kernel(const Sym& x, Mode mode) {
+  if (x.dtype() == DType::kUInt8) return !mode.blends() || x.rank() == 4;
+  return is_floating(x.dtype()) && !(mode.antialiases && is_half(x.dtype()));
+}
+
 /// The forms that blend have `align_corners` as their third argument.
 Sym resample(const Invocation& call, const Sym& x, std::vector<Stretch> stretches, Mode mode) {
   require(x.rank() == std::ssize(stretches) + 2, "the input needs {} dimensions",
           stretches.size() + 2);
-  require(
-      is_floating(x.dtype()) || (x.dtype() == DType::kUInt8 && (!mode.blends() || x.rank() == 4)),
-      "it is not defined for {}", name_of(x.dtype()));
+  require(!decide_equal(x.size(1), 0), "the input needs at least one channel");
   Sym result = mode.blends() ? x.widened() : x;
   // The pass along the rows must gather, so it comes where there are the fewest of those. Bytes are
   // rounded after each pass, and keep eager's order.
@@ -50,25 +94,60 @@ Sym resample(const Invocation& call, const Sym& x, std::vector<Stretch> stretche
     Stretch& stretch = stretches[dim - 2];
     require(decide_less(0, stretch.size) && decide_less(0, x.size(dim)),
             "the input's and the output's sizes must be positive");
+    // Antialiasing looks at the dtype only where it changes a size.
+    require_kernel(
+        has_kernel(x, mode) || (mode.antialiases && decide_equal(stretch.size, x.size(dim))),
+        x.dtype());
     stretch.aligns_corners = mode.blends() && call.arguments[2].integer() != 0;
     result = mode.blends()
                  ? (mode.antialiases ? antialiased : filtered)(result, dim, stretch, mode.filter)
-                 : nearest(result, dim, stretch, mode.filter == kNearestExact);
+                 : nearest(result, dim, stretch, mode.filter == kNearestExact,
+                           copies_channels(x, stretches));
   }
   return result.copy(x.dtype(), suggested_layout({x}, result.sizes()));
 }
 
-/// The form that takes the output's sizes, and a factor for each dimension at the end.
-template <Mode mode, int count>
-Sym to_sizes(Invocation& call, const Sym& x, const Shape& sizes) {
-  require(sizes.size() == count, "it needs {} output sizes", count);
+/// The output's sizes, each with its factor from the end of the call's arguments.
+std::vector<Stretch> stretches_of(const Invocation& call, const Shape& sizes, int count) {
+  require(std::ssize(sizes) == count, "it needs {} output sizes", count);
   std::vector<Stretch> stretches;
   for (int dim = 0; dim < count; ++dim) {
     const Arg& factor = call.arguments.end()[dim - count];
     stretches.push_back({sizes[dim]});
     if (!factor.is<None>()) stretches.back().factor = factor.number().real();
   }
-  return resample(call, x, stretches, mode);
+  return stretches;
+}
+
+template <Mode mode, int count>
+Sym to_sizes(Invocation& call, const Sym& x, const Shape& sizes) {
+  return resample(call, x, stretches_of(call, sizes, count), mode);
+}
+
+/// Whichever kernel eager took on the way forward, it goes back by the places of the one that
+/// copies channels.
+template <Mode mode, int count>
+Sym nearest_gradient(Invocation& call, const Sym& grad, const Shape& sizes, const Shape& input) {
+  const std::vector<Stretch> stretches = stretches_of(call, sizes, count);
+  require(input.size() == count + 2, "it needs {} input sizes", count + 2);
+  Shape expected{input[0], input[1]};
+  append(expected, sizes);
+  Sym result = incoming(grad, expected);
+
+  const Sym x = call.tracer.literal(Scalar(0).to(DType::kFloat32)).expand(input);
+  for (int64_t dim = 2; dim < x.rank(); ++dim) {
+    const Stretch& stretch = stretches[dim - 2];
+    require(decide_less(0, stretch.size) && decide_less(0, input[dim]),
+            "the input's and the output's sizes must be positive");
+    if (const std::optional<int64_t> times = repeats_of(input[dim], stretch)) {
+      result = summed(aten("unflatten", result, dim, Shape{input[dim], *times}), {dim + 1});
+      continue;
+    }
+    const Sym places =
+        nearest_places(x, dim, stretch, mode.filter == kNearestExact, call.tracer.literal(true));
+    result = scattered(result, dim, lying_along(places, dim, x.rank()), input[dim]);
+  }
+  return result.copy(grad.dtype(), suggested_layout({grad}, input));
 }
 
 Stretch by_factor(const Sym& x, int64_t dim, const Arg& given) {
@@ -172,6 +251,12 @@ void add_mode(Table& table, std::string_view name) {
                         "{}float[]? scale_factors) -> Tensor",
                         name, corners),
             to_sizes_or_by_factors<mode, count>);
+  if constexpr (!mode.blends()) {
+    table.add(fmt::format("aten::{}_backward(Tensor grad_output, SymInt[{}] output_size, "
+                          "SymInt[{}] input_size, {}) -> Tensor",
+                          name, count, count + 2, kFactors[count - 1]),
+              nearest_gradient<mode, count>);
+  }
 }
 
 template <int count>

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 #include "ops/families/factories.h"
 
 namespace fuseline::ops {
@@ -27,6 +28,9 @@ Sym standard_exponential(const Sym& x) {
 
 Sym uniform(const Sym& x, double low, double high) {
   require(low <= high, "the lower bound is above the upper one");
+  require(
+      !is_floating(x.dtype()) || std::max({-low, high, high - low}) <= largest_finite(x.dtype()),
+      "the bounds, and their distance, must be finite in {}", name_of(x.dtype()));
   // A 16-bit float is drawn as such, since rounding could reach the upper bound.
   return aten("rand_like", x).widened() * (high - low) + low;
 }
@@ -53,6 +57,7 @@ Sym cauchy(const Sym& x, double median, double scale) {
 
 Sym geometric(const Sym& x, double probability) {
   require(probability > 0 && probability < 1, "the probability must be between 0 and 1");
+  require_kernel(x.dtype() != DType::kBool, x.dtype());
   return apply(kCeil, {standard_exponential(x.to(DType::kFloat64)) / -std::log1p(-probability)});
 }
 
@@ -80,7 +85,7 @@ Sym normal_around(Tracer& tracer, const Arg& mean, const Arg& deviation) {
   const Sym centre = mean.as_tensor(tracer).to(computation_dtype(dtype));
   const Sym spread = deviation.as_tensor(tracer).to(centre.dtype());
   const Layout layout = Layout::row_major(broadcast_sizes(centre.sizes(), spread.sizes()));
-  const Sym scale = checked(spread, !(spread >= 0), "a standard deviation is negative");
+  const Sym scale = within(spread, 0, INFINITY, "a standard deviation is negative");
   return (draw("randn", centre.expand(layout.sizes)) * scale + centre).copy(dtype, layout);
 }
 

@@ -46,6 +46,8 @@ Sym diff(const Sym& x, int64_t order, int64_t dim, const std::optional<Sym>& bef
   std::vector<Sym> parts{x};
   if (before) parts.insert(parts.begin(), *before);
   if (after) parts.push_back(*after);
+  require(all_of(parts, [&](const Sym& part) { return part.rank() == x.rank(); }),
+          "what goes before or after the tensor must have its number of dimensions");
 
   Sym result = parts.size() > 1 ? cat(parts, dim) : x;
   dim = x.wrap(dim);

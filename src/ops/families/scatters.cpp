@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 #include "ops/families/selection.h"
 
 namespace fuseline::ops {
@@ -23,20 +24,30 @@ Sym scattered_values(const Sym& x, const Sym& index, const Arg& source) {
   return values;
 }
 
+/// The elements of `self` must be distinct, and apart from the other arguments.
+void require_separate_target(const Invocation& call) {
+  require_no_repeats(call.arguments[0].tensor());
+  require_no_overlap(call.arguments[0],
+                     Arg::list({call.arguments.begin() + 1, call.arguments.end()}));
+}
+
 template <ScalarOp op>
-Sym scatter(const Sym& x, int64_t dim, const Sym& index, const Arg& source) {
-  require_no_repeats(x);
+Sym scatter(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+            const Arg& source) {
+  require_separate_target(call);
   x.wrap(dim);
+  require(!source.is<Sym>() || source.tensor().dtype() == x.dtype(),
+          "the values must be of dtype {}", name_of(x.dtype()));
   if (!index.layout().is_empty())
     elements(x, dim, index).write(scattered_values(x, index, source), op);
   return x;
 }
 
-Sym scatter_by_name(const Sym& x, int64_t dim, const Sym& index, const Arg& source,
-                    const std::string& name) {
+Sym scatter_by_name(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+                    const Arg& source, const std::string& name) {
   require(name == "add" || name == "multiply", "reduce must be 'add' or 'multiply'");
-  return name == "add" ? scatter<kAdd>(x, dim, index, source)
-                       : scatter<kMul>(x, dim, index, source);
+  return name == "add" ? scatter<kAdd>(call, x, dim, index, source)
+                       : scatter<kMul>(call, x, dim, index, source);
 }
 
 Selection whole_slices(const Sym& x, int64_t dim, const Sym& index) {
@@ -48,22 +59,38 @@ void require_sizes(const Selection& selection, const Sym& source) {
           "the source must have the sizes {}", to_string(selection.sizes()));
 }
 
+void require_equal_ranks(const Sym& x, const Sym& source) {
+  require(source.rank() == x.rank(), "the source must have {} dimensions", x.rank());
+}
+
 Sym write_slices(const Sym& x, int64_t dim, const Sym& index, const Sym& source, ScalarOp op) {
-  require_no_repeats(x);
   const Selection selection = slices(x, dim, index);
   require_sizes(selection, source);
   selection.write(source, op);
   return x;
 }
 
-Sym index_add(const Sym& x, int64_t dim, const Sym& index, const Sym& source, const Sym& alpha) {
-  const Sym wide = source.widened();
-  return write_slices(x, dim, index, scaled(wide, alpha.to(wide.dtype())).to(source.dtype()), kAdd);
+Sym index_copy(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+               const Sym& source) {
+  require_separate_target(call);
+  return write_slices(x, dim, as_long_index(index), source, kCast);
 }
 
-Sym index_fill(const Sym& x, int64_t dim, const Sym& index, const Arg& value) {
-  require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
-  slices(x, dim, index, true).write(checked_cast(x.tracer(), value, x.dtype()));
+Sym index_add(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+              const Sym& source, const Sym& alpha) {
+  require_separate_target(call);
+  require_equal_ranks(x, source);
+  const Sym wide = source.widened();
+  return write_slices(
+      x, dim, index,
+      scaled(wide, fitting(alpha, source.dtype()).to(wide.dtype())).to(source.dtype()), kAdd);
+}
+
+Sym index_fill(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+               const Arg& value) {
+  const Sym filling = fill_value(x, value);
+  require_no_overlap(call.arguments[0], call.arguments[2]);
+  slices(x, dim, as_long_index(index), true).write(filling);
   return x;
 }
 
@@ -80,7 +107,7 @@ Sym reduce_into(const Sym& x, Selection (*select)(const Sym&, int64_t, const Sym
                 const Sym& index, const Sym& values, const std::string& name, bool include_self) {
   const ScalarOp op = reduction_named(name);
   require(values.dtype() == x.dtype(), "the values must be of dtype {}", name_of(x.dtype()));
-  // The values may lie in `x`.
+  // Values with gaps may lie in `x`.
   const Sym source = values.copy(x.dtype(), Layout::row_major(values.sizes()));
   const Selection selection = select(x, dim, index);
   const Sym counts =
@@ -91,35 +118,41 @@ Sym reduce_into(const Sym& x, Selection (*select)(const Sym&, int64_t, const Sym
   if (name != "mean") return x;
 
   const Sym divisor = larger(counts, 1);
-  require(x.dtype() != DType::kBool, "there is no mean of bools");
   return write(x, aten(is_floating(x.dtype()) ? "div" : "floor_divide", x, divisor));
 }
 
-Sym scatter_reduce(const Sym& x, int64_t dim, const Sym& index, const Sym& source,
-                   const std::string& name, bool include_self) {
-  require_no_repeats(x);
+Sym scatter_reduce(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+                   const Sym& source, const std::string& name, bool include_self) {
+  require_separate_target(call);
   reduction_named(name);
+  require(x.dtype() != DType::kBool || name != "mean", "there is no mean of bools");
   x.wrap(dim);
+  require(source.dtype() == x.dtype(), "the values must be of dtype {}", name_of(x.dtype()));
   if (index.layout().is_empty()) return x;
   return reduce_into(x, elements, dim, index, scattered_values(x, index, source), name,
                      include_self);
 }
 
-Sym index_reduce(const Sym& x, int64_t dim, const Sym& index, const Sym& source,
-                 const std::string& name, bool include_self) {
-  require_no_repeats(x);
+Sym index_reduce(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
+                 const Sym& source, const std::string& name, bool include_self) {
+  require_separate_target(call);
+  require(x.dtype() != DType::kBool || (x.rank() > 1 && name != "mean"),
+          "it is not defined for bool");
   require(name != "sum" && name != "max" && name != "min", "there is no reduction '{}'", name);
+  require_equal_ranks(x, source);
   require_sizes(slices(x, dim, index), source);
   return reduce_into(x, whole_slices, dim, index, source, name, include_self);
 }
 
 /// Writes by positions in row-major order.
-Sym put(const Sym& x, const Sym& index, const Sym& source, bool accumulate) {
-  require_no_repeats(x);
+Sym put(const Invocation& call, const Sym& x, const Sym& index, const Sym& source,
+        bool accumulate) {
+  require_separate_target(call);
   require(decide_equal(index.layout().numel(), source.layout().numel()),
           "the index and the source must have as many elements");
   const Sym flat = flattened(x);
-  advanced(flat, {0}, {flattened(index)}, true).write(flattened(source), accumulate ? kAdd : kCast);
+  advanced(flat, {0}, {flattened(as_long_index(index))}, true)
+      .write(flattened(source), accumulate ? kAdd : kCast);
   return flat.shares_storage(x) ? x : write(x, flat.reshape(x.sizes()));
 }
 
@@ -177,9 +210,7 @@ void add_element_writes(Table& table) {
 void add_slice_writes(Table& table) {
   table.add(
       "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)",
-      [](const Sym& x, int64_t dim, const Sym& index, const Sym& source) {
-        return write_slices(x, dim, index, source, kCast);
-      });
+      index_copy);
   table.add(
       "aten::index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) "
       "-> Tensor(a!)",

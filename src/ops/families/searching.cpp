@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/compose.h"
+#include "ops/families/checks.h"
 #include "ops/families/selection.h"
 
 namespace fuseline::ops {
@@ -46,7 +47,7 @@ Sym searchsorted(Sym sorted, const Arg& given, bool is_narrow, bool right,
   if (sorter) {
     require(decide_equal(sorter->sizes(), sorted.sizes()),
             "the sorter must have the sizes of the boundaries");
-    sorted = elements(sorted, -1, *sorter).read();
+    sorted = elements(sorted, -1, as_long_index(*sorter)).read();
   }
   const Sym places = search(sorted.to(dtype), sorted.rank() == 1 ? flattened(values) : values,
                             right || side == "right");
@@ -81,6 +82,7 @@ Sym histc(const Sym& given, int64_t bins, double first, double last) {
   require(bins > 0, "the number of bins must be positive");
   require(std::isfinite(first) && std::isfinite(last) && first <= last,
           "the range must be finite, and not end before it starts");
+  for (const double end : {first, last}) fitting(given.tracer().literal(end), given.dtype());
   const Sym x = flattened(given).widened();
   Sym low = x.like(first);
   Sym high = x.like(last);

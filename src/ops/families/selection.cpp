@@ -49,6 +49,11 @@ Sym as_index(const Sym& index) {
   return index.to(DType::kInt64);
 }
 
+Sym as_long_index(const Sym& index) {
+  require(index.dtype() == DType::kInt64, "indices must be int64, not {}", name_of(index.dtype()));
+  return index;
+}
+
 Selection advanced(const Sym& x, const Dims& dims, std::vector<Sym> indices, bool wraps) {
   Shape picked;
   for (const Sym& index : indices) picked = broadcast_sizes(picked, index.sizes());

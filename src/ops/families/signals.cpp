@@ -4,13 +4,18 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/factories.h"
 
 namespace fuseline::ops {
 namespace {
 
 using enum ScalarOp;
-using Numbers = std::vector<double>;
+
+struct Parameters {
+  std::vector<double> numbers;
+  DType dtype;
+};
 
 // Each window is a function of the phase, which runs from 0 to 1, and of its parameters.
 
@@ -18,21 +23,28 @@ Sym wave(const Sym& phase, int periods) {
   return apply(kCos, {phase * (2 * periods * std::numbers::pi)});
 }
 
-Sym hann(const Sym& phase, const Numbers& /*given*/) { return 0.5 - 0.5 * wave(phase, 1); }
+Sym hann(const Sym& phase, const Parameters& /*given*/) { return 0.5 - 0.5 * wave(phase, 1); }
 
-Sym hamming(const Sym& phase, const Numbers& given) {
-  return (given.empty() ? 0.54 : given[0]) - (given.size() < 2 ? 0.46 : given[1]) * wave(phase, 1);
+Sym hamming(const Sym& phase, const Parameters& given) {
+  const std::vector<double>& numbers = given.numbers;
+  return (numbers.empty() ? 0.54 : numbers[0]) -
+         (numbers.size() < 2 ? 0.46 : numbers[1]) * wave(phase, 1);
 }
 
-Sym blackman(const Sym& phase, const Numbers& /*given*/) {
+Sym blackman(const Sym& phase, const Parameters& /*given*/) {
   return 0.08 * wave(phase, 2) - 0.5 * wave(phase, 1) + 0.42;
 }
 
-Sym bartlett(const Sym& phase, const Numbers& /*given*/) { return 2 * smaller(phase, 1 - phase); }
+Sym bartlett(const Sym& phase, const Parameters& /*given*/) {
+  return 2 * smaller(phase, 1 - phase);
+}
 
-Sym kaiser(const Sym& phase, const Numbers& given) {
-  const Sym beta = phase.like(given.empty() ? 12 : given[0]);
-  return aten("i0", 2 * beta * sqrt(phase * (1 - phase))) / aten("i0", beta);
+Sym kaiser(const Sym& phase, const Parameters& given) {
+  const Sym beta = phase.like(given.numbers.empty() ? 12 : given.numbers[0]);
+  // Each is infinite where it would be in the dtype that eager computes in.
+  const double limit = std::log(largest_finite(computation_dtype(given.dtype)));
+  const auto bessel = [&](const Sym& x) { return where(abs(x) > limit, INFINITY, aten("i0", x)); };
+  return bessel(2 * beta * sqrt(phase * (1 - phase))) / bessel(beta);
 }
 
 /// Its arguments are the length, perhaps `periodic` and the parameters, and a factory's four.
@@ -43,14 +55,14 @@ Sym window(const IntExpr& length, Invocation& call) {
   reader.read(Reader::As<Arg>());
   const int64_t count = std::ssize(call.arguments) - kOptions;
   const bool is_periodic = count < 2 || reader.read(Reader::As<bool>());
-  Numbers given;
+  std::vector<double> given;
   while (std::ssize(given) + 2 < count) given.push_back(reader.read(Reader::As<double>()));
   const DType dtype = reader.read(Reader::As<Options>()).dtype.value_or(call.tracer.default_float);
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
 
   const Sym last = call.tracer.size(length - 1).to(DType::kFloat64);
   const Sym phase = call.tracer.iota(length).to(DType::kFloat64) / (is_periodic ? last + 1 : last);
-  return where(equal(last, 0), 1, shape(phase, given)).to(dtype);
+  return where(equal(last, 0), 1, shape(phase, {given, dtype})).to(dtype);
 }
 
 std::string window_schemas(const std::string& name) {
@@ -71,8 +83,22 @@ Sym frequencies(Tracer& tracer, const IntExpr& length, double spacing, Options o
 
 Sym logspace(const Sym& first, const Sym& last, const IntExpr& steps, double base,
              Options options) {
-  const Sym exponents = aten("linspace", first, last, steps, DType::kFloat64);
-  return pow(base, exponents).to(options.dtype.value_or(first.tracer().default_float));
+  const DType dtype = options.dtype.value_or(first.tracer().default_float);
+  const bool has_steps = decide_less(1, steps);
+  require_kernel(dtype != DType::kBool || !has_steps, dtype);
+  // Eager gives the ends the result's dtype before it steps between them.
+  const auto end_point = [&](const Sym& given) {
+    return has_steps ? fitting(given, dtype).to(dtype) : given;
+  };
+  const Sym exponents = aten("linspace", end_point(first), end_point(last), steps, DType::kFloat64);
+  Sym powers = pow(base, exponents);
+  if (is_integer(dtype)) {
+    // A whole power must not be cut off to the integer below it by its last bits.
+    constexpr double kErrorOfPower = 0x1p-51;
+    const Sym whole = round(powers);
+    powers = where(abs(powers - whole) <= abs(whole) * kErrorOfPower, whole, powers);
+  }
+  return (has_steps || is_half(dtype) ? powers : fitting(powers, dtype)).to(dtype);
 }
 
 void require_spacing(const Arg& spacing) {

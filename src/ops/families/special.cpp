@@ -1,6 +1,7 @@
 // The error function's relatives, modified Bessel functions, and small formulas of `torch.special`.
 
 #include "ops/families/special.h"
+#include "ops/families/checks.h"
 
 #include <cmath>
 #include <numbers>
@@ -75,7 +76,9 @@ Sym scaled_bessel(const Sym& x, DType dtype) {
 
 template <int order>
 Sym bessel(const Sym& x, DType dtype) {
-  return scaled_bessel<order>(x, dtype) * exp(abs(x));
+  // Eager has this factor in the result's dtype, where it overflows a little before the product.
+  const Sym growth = exp(abs(x));
+  return scaled_bessel<order>(x, dtype) * where(growth > largest_finite(dtype), INFINITY, growth);
 }
 
 /// The whole part of `x` comes off before the product with pi is rounded.
@@ -85,6 +88,13 @@ Sym sinc(const Sym& x, DType /*dtype*/) {
   const Sym sine = apply(kSin, {angle});
   const Sym is_odd = differ(floor(whole * 0.5) * 2, whole);
   return where(equal(x, 0), 1, where(is_odd, -sine, sine) / (x * pi));
+}
+
+/// `in_float64`, for a function that eager lacks for the 16-bit floats.
+template <Sym (*function)(const Sym&, DType)>
+Sym of_wide_floats(const Sym& x, const Invocation& call) {
+  require_kernel(!is_half(call.promoted), call.promoted);
+  return in_float64<function>(x);
 }
 
 Sym entropy(const Sym& x) { return where(x < 0, -INFINITY, where(equal(x, 0), 0, -x * log(x))); }
@@ -119,14 +129,16 @@ std::string special_of_two(std::string_view name) {
 }
 
 void add_special(Table& table) {
-  table.pointwise(unary("special_erfcx"), kFloat, in_float64<erfcx>);
+  table.pointwise(unary("special_erfcx"), kFloat, of_wide_floats<erfcx>);
   table.pointwise(unary("erfinv special_erfinv"), kFloat, in_float64<erfinv>);
   table.pointwise(unary("special_ndtr"), kFloat, in_float64<ndtr>);
-  table.pointwise(unary("special_log_ndtr"), kFloat, in_float64<log_ndtr>);
-  table.pointwise(unary("special_ndtri"), kFloat, in_float64<ndtri>);
+  table.pointwise(unary("special_log_ndtr"), kFloat, of_wide_floats<log_ndtr>);
+  table.pointwise(unary("special_ndtri"), kFloat, of_wide_floats<ndtri>);
 
-  table.pointwise(unary("i0 special_i0 special_modified_bessel_i0"), kFloat, in_float64<bessel<0>>);
-  table.pointwise(unary("special_i1 special_modified_bessel_i1"), kFloat, in_float64<bessel<1>>);
+  table.pointwise(unary("i0 special_i0"), kFloat, in_float64<bessel<0>>);
+  table.pointwise(unary("special_i1"), kFloat, in_float64<bessel<1>>);
+  table.pointwise(unary("special_modified_bessel_i0"), kFloat, of_wide_floats<bessel<0>>);
+  table.pointwise(unary("special_modified_bessel_i1"), kFloat, of_wide_floats<bessel<1>>);
   table.pointwise(unary("special_i0e"), kFloat, in_float64<scaled_bessel<0>>);
   table.pointwise(unary("special_i1e"), kFloat, in_float64<scaled_bessel<1>>);
 

@@ -213,7 +213,11 @@ void add_strings(Table& table) {
     require<ExecutionError>(text.size() == 1, "it needs one character");
     return int64_t{static_cast<unsigned char>(text[0])};
   });
-  table.add("aten::chr(int i) -> str", [](int64_t code) { return Text{static_cast<char>(code)}; });
+  table.add("aten::chr(int i) -> str", [](int64_t code) {
+    constexpr int64_t kLastCodePoint = 0x10FFFF;
+    require<ExecutionError>(code >= 0 && code < kLastCodePoint, "{} is not a character", code);
+    return Text{static_cast<char>(code)};
+  });
 
   table.add("aten::__contains__.str(str self, str key) -> bool",
             [](const Text& text, const Text& part) { return text.find(part) != Text::npos; });

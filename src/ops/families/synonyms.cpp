@@ -46,8 +46,9 @@ void add_unsafe_names(Table& table) {
   table.add(
       "aten::_index_put_impl_(Tensor(a!) self, Tensor?[] indices, Tensor values, "
       "bool accumulate=False, bool unsafe=False) -> Tensor(a!)",
-      [](const Sym& x, const Arg& indices, const Sym& values, bool accumulate) {
-        return aten("index_put_", x, indices, values, accumulate);
+      [](const Invocation& call) {
+        return call_aten(call.tracer, "index_put_",
+                         {call.arguments.begin(), call.arguments.end() - 1});
       });
 }
 

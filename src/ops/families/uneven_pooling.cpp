@@ -2,6 +2,7 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
+#include "ops/families/checks.h"
 #include "ops/families/pooling.h"
 
 namespace fuseline::ops {
@@ -11,6 +12,7 @@ namespace {
 template <int count>
 Sym max_unpool(const Sym& x, const Sym& places, const Shape& image) {
   spatial_dims(x, count);
+  require_kernel(is_floating(x.dtype()), x.dtype());
   require(places.dtype() == DType::kInt64 && decide_equal(places.sizes(), x.sizes()),
           "it needs an int64 index for each element");
   require(image.size() == count, "it needs {} output sizes", count);
@@ -36,8 +38,10 @@ Sym uneven_starts(const Sym& sample, int64_t slack, int64_t windows) {
 
 /// `samples` has a number in `[0, 1)` for each image, channel and pooled dimension.
 template <int count>
-Arg fractional_max_pool(const Sym& given, const Dims& kernel, const Dims& outputs,
+Arg fractional_max_pool(const Sym& given, const Arg& kernel_size, const Arg& output_size,
                         const Sym& samples) {
+  const Dims kernel = pin(exactly(kernel_size, count, "kernel size"));
+  const Dims outputs = pin(exactly(output_size, count, "output size"));
   spatial_dims(given, count);
   const Sym x = given.rank() == count + 2 ? given : given.unsqueeze(0);
   require(is_floating(x.dtype()) && samples.dtype() == x.dtype() && samples.rank() == 3 &&
@@ -81,7 +85,13 @@ void add_uneven_pooling(Table& table) {
   table.add(
       "aten::max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, "
       "int[3] padding) -> Tensor",
-      max_unpool<3>);
+      [](const Sym& x, const Sym& places, const Shape& image, const Arg& stride,
+         const Arg& padding) {
+        // The output's size makes these two needless, but they must be valid.
+        per_dimension(pin(exactly(stride, 3, "stride")), 3, "stride", 1);
+        exactly(padding, 3, "padding");
+        return max_unpool<3>(x, places, image);
+      });
   constexpr std::string_view kFractional =
       "aten::fractional_max_pool{0}d(Tensor self, int[{0}] kernel_size, int[{0}] output_size, "
       "Tensor random_samples) -> (Tensor, Tensor)";

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "ops/families/factories.h"
 #include "ops/table.h"
 
 namespace fuseline::ops {
@@ -205,6 +206,7 @@ Sym unfold(const Sym& x, int64_t dim, int64_t size, int64_t step) {
 Arg resize(const Arg& self, const Shape& sizes, std::optional<int64_t> format) {
   const Sym& x = self.tensor();
   if (decide_equal(sizes, x.sizes()) && !format) return self;
+  require(format != kPreserveFormat, "it needs a memory format other than preserve_format");
   check_sizes(sizes);
   Layout layout = formatted(Layout::row_major(sizes), format);
   layout.offset = x.layout().offset;
