@@ -17,6 +17,7 @@ from fuseline._collector import without_collection
 from fuseline._core import InvalidProgram, Unsupported
 from fuseline._freezing import Frozen
 from fuseline._inference import compile_inference, is_plain_inference
+from fuseline._nearest import ORIGINALS, disguise_nearest
 from fuseline._numbers import all_nodes, round_int
 from fuseline._overlaps import for_traced_overlaps
 from fuseline._partition import partition
@@ -34,6 +35,7 @@ _STAND_INS: dict[Any, Any] = {
     _aten.view.default: _aten.reshape.default,
     _aten._unsafe_view.default: _aten.reshape.default,
     torch.ops.prims.convert_element_type.default: _aten.to.dtype,
+    **ORIGINALS,
 }
 
 # Dynamo's wrappers of the backend, one for each `torch.compile`, that have met another device.
@@ -148,6 +150,7 @@ def backend(
         with without_collection():
             if is_plain_inference(nodes, example_inputs):
                 return compile_inference(module, example_inputs, inference)
+            disguise_nearest(nodes)
             compiled = aot_autograd(
                 fw_compiler=_for_autograd(forward),
                 bw_compiler=_for_autograd(backward),

@@ -63,6 +63,40 @@ def test_long_rows_interpolate_where_eager_does():
     )
 
 
+NEAREST = [
+    ((1, 2, 13), 2.05),
+    ((1, 2, 4, 5), (1.2, 1.7)),
+    ((1, 3, 13, 70), (2.05, 1.01)),  # Too large for eager's kernel that copies channels.
+    ((1, 4, 13, 70), (2.05, 1.01)),  # Unless they are many, and last.
+    ((1, 4, 4, 13, 45), (1.2, 2.05, 1.1)),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+@pytest.mark.parametrize("sizes, factors", NEAREST)
+def test_nearest_picks_the_elements_of_eagers_kernel(sizes, factors, dtype):
+    def body(*images):
+        modes = "nearest", "nearest-exact"
+        return [F.interpolate(x, None, factors, mode) for x in images for mode in modes]
+
+    x = torch.randint(256, sizes).to(dtype)
+    check(body, x, x.movedim(1, -1).contiguous().movedim(-1, 1))
+
+
+@pytest.mark.parametrize("sizes, factors", NEAREST[:3])
+def test_nearest_has_eagers_gradient_under_torch_compile(sizes, factors):
+    def body(x):
+        return F.interpolate(x, scale_factor=factors)
+
+    torch.compiler.reset()
+    x, outcomes = sample(*sizes).requires_grad_(), []
+    for run in torch.compile(body, backend="fuseline", options={"strict": True}), body:
+        with torch.enable_grad():
+            y = run(x)
+        outcomes.append((y, torch.autograd.grad(y, x, torch.arange(y.numel()).view_as(y) % 7.0)))
+    assert_same(*outcomes)
+
+
 def test_lines_with_the_channels_innermost():
     line = "F.avg_pool1d(x, 2), F.max_pool1d(x, 2), F.max_pool1d(x, 2, return_indices=True)"
     check(function_of(line + ", F.adaptive_avg_pool1d(x, 3)", "x"), sample(2, 8, 5).mT)
