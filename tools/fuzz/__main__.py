@@ -10,6 +10,7 @@ import torch
 
 from fuseline import _core
 from fuzz.check import Coverage
+from fuzz.exclusions import EXCLUSIONS
 from fuzz.operators import table
 from fuzz.sweep import minified, seconds_used, sweep
 
@@ -25,12 +26,19 @@ def prepare() -> None:
 
 
 def summarize(total: Coverage, programs: int) -> None:
-    """Prints how the calls went, and the operators that none has compared."""
+    """Prints how the calls went, what was left out, and the operators that none has compared."""
     missed = [operator for text, operator in table().items() if text not in total.schemas]
     known = [operator.name for operator in missed if operator.is_in_pytorch]
     print(f"{programs} programs in {seconds_used():.0f} s of processor time")
     for what, count in total.counts.most_common():
         print(f"{count:8} {what}")
+    print("unsupported calls:")
+    for reason, count in total.unsupported.most_common():
+        print(f"{count:8} {reason}")
+    print("exclusions, with the guesses and the calls that each has left out:")
+    reasons = [exclusion.reason for exclusion in EXCLUSIONS]
+    for reason in dict.fromkeys([*reasons, *total.dropped, *total.skipped]):
+        print(f"{total.dropped[reason]:8} {total.skipped[reason]:5} {reason}")
     print(f"{len(table()) - len(missed)} of {len(table())} overloads gave eager's results")
     print(f"{len(missed) - len(known)} are forms that PyTorch lacks")
     print(f"never compared: {' '.join(known) or 'none'}")
@@ -50,8 +58,7 @@ def main() -> int:
     seeds = range(options.seed, options.seed + options.programs)
     for seed, fault, coverage in sweep(seeds, options.seconds):
         programs += 1
-        total.schemas |= coverage.schemas
-        total.counts += coverage.counts
+        total.add(coverage)
         if fault:
             faulty.append(seed)
             print(f"seed {seed}: {fault.kind}: {fault.detail}", flush=True)

@@ -20,6 +20,7 @@ from fuzz.rounding import Disturbance, Spread
 from fuzz.unspecified import Unspecified
 
 _MOST_DISTURBANCES = 64
+_UNDECIDED = "calls whose sizes or errors depend on rounding"
 
 
 class Fault(Exception):
@@ -36,10 +37,25 @@ class Coverage:
 
     schemas: set[str] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
+    """The calls of compiled code, by how they went."""
+    unsupported: Counter[str] = field(default_factory=Counter)
+    """The calls that raised `Unsupported`, by its reason."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    """The generator's guesses that an exclusion fired on, by its reason."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Likewise, the calls of whole programs."""
+
+    def add(self, other: "Coverage") -> None:
+        self.schemas |= other.schemas
+        self.counts += other.counts
+        self.unsupported += other.unsupported
+        self.dropped += other.dropped
+        self.skipped += other.skipped
 
 
 def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda _: None) -> None:
     """Raises a `Fault` at the first difference. Tells `enter` of each stage, in case of a crash."""
+    coverage.dropped += case.dropped
     enter("text")
     reread = _check_text(case.graph)
     settings = Random(f"settings {case.seed}")
@@ -54,9 +70,10 @@ def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda 
     for inputs in case.calls:
         enter("eager")
         try:
-            reference = _Reference(case, inputs)
-        except Unspecified:
-            coverage.counts["calls left open by eager"] += 1
+            reference = _Reference(case, inputs, coverage)
+        except Unspecified as unspecified:
+            coverage.counts["calls that are excluded"] += 1
+            coverage.skipped[unspecified.reason] += 1
             continue
         for name, engine in engines.items():
             enter(name)
@@ -70,6 +87,12 @@ def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda 
             enter("text")
             _check_text(program.graph)
             coverage.schemas.update(filter(None, (node._schema() for node in case.graph.nodes)))
+
+
+def _reason_of(error: Exception) -> str:
+    """The message without its arguments, its numbers and its place."""
+    text = re.sub(r"\(.*\): ", ": ", str(error).partition("\n")[0])
+    return re.sub(r"(?<!\w)-?\d+", "N", text.partition(" (at ")[0])
 
 
 def _check_text(graph: fuseline.Graph) -> fuseline.Graph:
@@ -127,8 +150,8 @@ class _Observed:
 class _Reference:
     """What eager does with one call."""
 
-    def __init__(self, case: Case, inputs: list[Any]) -> None:
-        self._case, self._inputs = case, inputs
+    def __init__(self, case: Case, inputs: list[Any], coverage: Coverage) -> None:
+        self._case, self._inputs, self._coverage = case, inputs, coverage
         self._disturbances = 0
         self._refusal: eager.Refused | None = None
         try:
@@ -148,7 +171,8 @@ class _Reference:
         torch.default_generator.manual_seed(eager.DRAW_SEED)
         try:
             outputs = engine(*inputs)
-        except fuseline.Unsupported:
+        except fuseline.Unsupported as error:
+            self._coverage.unsupported[_reason_of(error)] += is_compiled
             return "calls that are unsupported"
         except (fuseline.InvalidProgram, fuseline.ExecutionError) as error:
             if self._refusal:
@@ -160,14 +184,32 @@ class _Reference:
             return self._judge_acceptance(self._refusal, is_compiled)
 
         actual = _Observed(outputs if self._case.graph.outputs else [], inputs)
-        aspects = ["types"]
-        if not (is_compiled and self._has_open_size_of_one()):
-            aspects += ["strides", "sharing"]
-        for aspect in [*aspects, "input_layouts"] if is_compiled else aspects:
+        for aspect in "types", "strides", "sharing", "input_layouts":
             ours, theirs = getattr(actual, aspect)(), getattr(self._expected, aspect)()
-            if ours != theirs and not self._depends_on_open_strides(aspect):
+            if ours == theirs:
+                continue
+            if aspect == "types" and self._sizes_depend_on_rounding():
+                return _UNDECIDED
+            if aspect not in ("strides", "sharing") or not self._excuses(aspect, is_compiled):
                 raise Fault(aspect, f"{ours} should be {theirs}")
         return self._judge_values(actual)
+
+    def _excuses(self, aspect: str, is_compiled: bool) -> bool:
+        """Whether the outputs' strides or sharing may differ here. It counts each time they do."""
+        if self._depends_on_open_strides(aspect):
+            excuse = "strides or sharing follow from those of a dimension of size 1"
+        elif is_compiled and self._has_open_size_of_one():
+            excuse = "strides or sharing follow from a copy at an open size of 1"
+        else:
+            return False
+        self._coverage.counts[f"times that {excuse}"] += 1
+        return True
+
+    def _sizes_depend_on_rounding(self) -> bool:
+        while self._disturbances < _MOST_DISTURBANCES:
+            if not self._disturb():
+                return True
+        return False
 
     def _depends_on_open_strides(self, aspect: str) -> bool:
         """Whether eager's own answer changes with the strides of dimensions of size 1."""
@@ -185,7 +227,7 @@ class _Reference:
 
         expected = getattr(self._expected, aspect)()
         answers = (getattr(self._run_eager(step), aspect)() for _ in range(16))
-        return aspect in ("strides", "sharing") and any(answer != expected for answer in answers)
+        return any(answer != expected for answer in answers)
 
     def _has_open_size_of_one(self) -> bool:
         """There a plan may copy where eager makes a view."""
@@ -205,9 +247,9 @@ class _Reference:
 
     def _judge_values(self, actual: _Observed) -> str:
         for name, spread in self._spreads.items():
-            ours, theirs = actual.values.get(name), self._expected.values[name]
-            if ours is None or ours.shape != theirs.shape:
-                continue  # The interpreter does not repeat `resize_` on its caller's tensor.
+            ours, theirs = actual.values[name], self._expected.values[name]
+            if ours.shape != theirs.shape:
+                raise Fault("storage", f"{name} has {len(ours)} elements, not {len(theirs)}")
             while (wrong := spread.unexplained(ours)).any():
                 if self._disturbances == _MOST_DISTURBANCES:
                     place = tuple(wrong.nonzero()[0].tolist())
@@ -217,7 +259,7 @@ class _Reference:
                         f"{list(place)}, {ours[place].item()} should be {theirs[place].item()}",
                     )
                 if not self._disturb():
-                    return "calls whose sizes or errors depend on rounding"
+                    return _UNDECIDED
         return "calls with equal results"
 
     def _disturb(self) -> bool:

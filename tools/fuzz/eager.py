@@ -83,6 +83,8 @@ def _run_script(graph: fuseline.Graph, inputs: Sequence[Any]) -> list[Any]:
         with torch.jit._fuser.optimized_execution(False):
             return [function(*inputs)]
     except (*REFUSALS, torch.jit.Error) as error:
+        if "INTERNAL ASSERT" in str(error):
+            raise Unspecified("an assertion in TorchScript's interpreter fails") from error
         raise Refused(graph.nodes[-1], error) from error
 
 
@@ -99,7 +101,7 @@ def _run_node(node: fuseline.Node, arguments: list[Any], step: Step) -> list[Any
 
     operator = table().get(node._schema() or "")
     if operator is None or not operator.is_in_pytorch:
-        raise Unspecified(f"PyTorch lacks this form of {node.kind}")
+        raise Unspecified("PyTorch lacks this form of an operator")
     try:
         return step(operator, arguments)
     except REFUSALS as error:

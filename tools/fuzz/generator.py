@@ -1,6 +1,7 @@
 """Builds a random graph, one operator at a time, while eager runs it and so keeps it valid."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
@@ -14,7 +15,7 @@ from fuzz.control import script_case
 from fuzz.memory import copied, storage_of, tensors_in
 from fuzz.operators import REFUSALS, Operator, candidates, groups
 from fuzz.terms import Scope, Size, Term, draw_symbols
-from fuzz.unspecified import Unspecified, results_if_not_empty
+from fuzz.unspecified import Unspecified
 
 _GROUP_WEIGHTS = {
     "element-wise": 24,
@@ -39,6 +40,8 @@ class Case:
     graph: Graph
     calls: list[list[Any]]
     seed: int
+    dropped: Counter[str] = field(default_factory=Counter)
+    """The guesses at arguments that an exclusion has kept out of the graph, by its reason."""
 
 
 def generate(seed: int) -> Case:
@@ -61,7 +64,7 @@ def generate(seed: int) -> Case:
     builder = _Builder(scope)
     if not all(map(builder.add, operators)) or scope.chance(0.08):
         builder.add_refused(random.choice(operators))
-    return Case(*builder.finish(), seed)
+    return Case(*builder.finish(), seed, builder.dropped)
 
 
 class _Builder:
@@ -75,6 +78,7 @@ class _Builder:
         self._last_outputs: list[Value] = []
         self._has_drawn = False
         self._has_failed = False
+        self.dropped: Counter[str] = Counter()
 
     def add(self, operator: Operator) -> bool:
         """Adds a valid use of `operator` if it finds one. Returns whether more can follow."""
@@ -132,12 +136,11 @@ class _Builder:
         given = [term.data[call] for term in arguments]
         try:
             results = eager.apply(operator, copied(given) if operator.written else given)
-        except Unspecified:
+        except Unspecified as unspecified:
+            self.dropped[unspecified.reason] += 1
             return "unusable"
         except REFUSALS:
             return "refused"
-        if call < 2 and results_if_not_empty(operator, given) is None:
-            return "unusable"
         sizes = [tensor.numel() for tensor in tensors_in(results)]
         return "unusable" if sum(sizes) > 2 * self._scope.most_elements else "valid"
 

@@ -30,6 +30,8 @@ _ON_ANY_TYPE = {
     "prim::unchecked_cast": lambda x: x,
     "aten::add.t": list.__add__,
     "aten::len.t": len,
+    "aten::mul.left_t": lambda items, count: items * count,
+    "aten::mul.right_": lambda count, items: items * count,
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fuseline._importer import ATEN_CODES
 from fuzz import eager
 from fuzz.memory import differs, map_tensors, storage_of, tensors_in
 from fuzz.operators import REFUSALS, Operator
@@ -64,6 +65,11 @@ _ERROR = {
     torch.bfloat16: torch.finfo(torch.bfloat16).eps,
 }
 
+_DTYPES = {code: dtype for dtype, code in ATEN_CODES.items() if isinstance(dtype, torch.dtype)}
+
+# For a negative argument, eager rounds its product with pi before it takes a sine or a tangent.
+_REFLECTING = ("digamma", "special_digamma", "special_psi", "polygamma", "special_polygamma")
+
 
 class Disturbance:
     """Runs operators as `eager.apply` does, with other rounding errors.
@@ -77,18 +83,20 @@ class Disturbance:
 
     def __call__(self, operator: Operator, arguments: list[Any]) -> list[Any]:
         is_exact = _is_exact(operator, arguments)
-        wide = [] if is_exact else map_tensors(lambda x: self._widened(operator, x), arguments)
+        wide = [] if is_exact else self._widened(operator, arguments)
         precise = results = eager.apply(operator, arguments)
         if not is_exact and not operator.is_random:
+            wide = self._with_promotion(operator, wide, results)
             with contextlib.suppress(*REFUSALS):
-                precise = eager.apply(operator, wide)
+                precise = operator(wide)
 
         read = {storage_of(tensor) for tensor in tensors_in(arguments) if not operator.written}
         for result, value in zip(tensors_in(results), tensors_in(precise), strict=True):
             if not result.is_floating_point() or storage_of(result) in read:
                 continue
             if not is_exact:
-                result.copy_(self._disturbed(operator, [*tensors_in(wide)], value, result.dtype))
+                dtype = _rounded_in(operator, arguments, result)
+                result.copy_(self._disturbed(operator, wide, value, dtype))
             if (is_nan := result.isnan()).any():  # Nothing prescribes the sign of a NaN.
                 result.copy_(torch.where(is_nan, result.copysign(self._noise(result)), result))
         return results
@@ -96,22 +104,44 @@ class Disturbance:
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         return torch.rand(like.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
 
-    def _widened(self, operator: Operator, tensor: torch.Tensor) -> torch.Tensor:
+    def _widened(self, operator: Operator, arguments: list[Any]) -> list[Any]:
         """A sum in another order is the exact sum of terms that are a little off."""
-        if not tensor.is_floating_point():
-            return tensor.clone()
-        error = 0 if operator.is_elementwise else _ERROR[tensor.dtype]
-        return tensor.double() * (1 + error * self._noise(tensor))
+        requested = _DTYPES.get(operator.named(arguments).get("dtype", -1), torch.float64)
+
+        def widened(x: torch.Tensor) -> torch.Tensor:
+            if not x.is_floating_point():
+                return x.clone()
+            error = max(_ERROR[x.dtype], _ERROR.get(requested, 0))
+            if operator.is_elementwise and operator.stem not in _REFLECTING:
+                error = 0
+            moved = x.double() * (1 + error * self._noise(x))
+            return (
+                moved.where((x < 0) & (x != x.round()), x)
+                if operator.is_elementwise and error
+                else moved
+            )
+
+        wide: list[Any] = map_tensors(widened, arguments)
+        return wide
+
+    def _with_promotion(self, operator: Operator, wide: list[Any], results: list[Any]) -> list[Any]:
+        """Widens integers too, if they are all that the operator makes its floats from."""
+        result = next(tensors_in(results), None)
+        if result is None or not result.is_floating_point():
+            return wide
+        if any(tensor.is_floating_point() for tensor in tensors_in(wide)):
+            return wide
+        return self._widened(operator, map_tensors(lambda x: x.to(result.dtype), wide))
 
     def _disturbed(
-        self, operator: Operator, operands: list[torch.Tensor], value: torch.Tensor, to: torch.dtype
+        self, operator: Operator, arguments: list[Any], value: torch.Tensor, to: torch.dtype
     ) -> torch.Tensor:
-        value = value.double()
+        operands, value = list(tensors_in(arguments)), value.double()
         # Terms may cancel within an operator, as in `1 + erf(x)`, so the largest sets the error.
-        error = torch.ones_like(value)
+        error = torch.full_like(value, max(1, _inner_size(operator, arguments)))
         for term in [value, *operands] if operator.is_elementwise else [value]:
             error = error.maximum(term.double().abs().nan_to_num(0, 0))
-        error *= _ERROR[to]
+        error *= _ERROR[to] * _magnification(operator, arguments)
         if to == torch.float64 and not operator.is_elementwise:
             # No wider run shows eager's own error here, which grows as a random walk does.
             error *= math.sqrt(max([1, *(operand.numel() for operand in operands)]))
@@ -131,7 +161,33 @@ def _is_exact(operator: Operator, arguments: list[Any]) -> bool:
     given = operator.named(arguments)
     # An `alpha` may or may not be fused, and a rounding mode takes several steps.
     is_plain = given.get("alpha", 1) == 1 and not given.get("rounding_mode", given.get("reduce"))
-    return operator.is_view or operator.resizes or (is_plain and operator.stem in _EXACT)
+    computes_nothing = operator.is_view or operator.resizes or "empty" in operator.stem
+    return computes_nothing or (is_plain and operator.stem in _EXACT)
+
+
+def _rounded_in(operator: Operator, arguments: list[Any], result: torch.Tensor) -> torch.dtype:
+    """The result's dtype, unless it is written `out` from a narrower one."""
+    if "out" not in operator.named(arguments):
+        return result.dtype
+    dtype = torch.result_type(*arguments[:2])
+    return max(dtype if dtype in _ERROR else torch.float32, result.dtype, key=_ERROR.__getitem__)
+
+
+def _inner_size(operator: Operator, arguments: list[Any]) -> float:
+    """The size of a term within the operator, whose rounding reaches the result."""
+    given = operator.named(arguments)
+    if operator.stem in ("mvlgamma", "special_multigammaln"):
+        return float(given["p"] * (given["p"] - 1) / 4 * math.log(math.pi))
+    if operator.stem == "hamming_window":
+        return float(abs(given.get("beta", 0)) * 2 * math.pi)
+    return 0
+
+
+def _magnification(operator: Operator, arguments: list[Any]) -> float:
+    """A norm of an order below 1 ends in a high power."""
+    given = operator.named(arguments)
+    order = given.get("p", given.get("ord"))
+    return 1 / abs(order) if isinstance(order, float) and 0 < abs(order) < 1 else 1
 
 
 class Spread:
