@@ -158,8 +158,9 @@ class Capture:
     def _assume_offsets(self, importer: Importer) -> None:
         for node, name in zip(self.inputs, self.names, strict=True):
             example = node.meta["val"]
-            if isinstance(example, torch.Tensor) and isinstance(example.storage_offset(), int):
-                importer.assume_offset(importer.values[node], name, example.storage_offset())
+            offset = example.storage_offset() if isinstance(example, torch.Tensor) else None
+            if isinstance(offset, int):
+                importer.assume_offset(importer.values[node], name, offset)
 
     def inputs_of(self, leaves: list[Any]) -> list[Any]:
         return [as_tensor(leaves[place]) for place in self.places]

@@ -52,8 +52,8 @@ class WeightCopies:
         """Addresses and ids mean nothing in another process."""
         copies = [(*pair, self._is_state.get(id(pair[1]))) for pair in self.copies.values()]
         memories = [self._memories.get(id(copy)) for _, copy in self.copies.values()]
-        state = {"copies": copies, "_is_state": None, "_originals": {}, "_memories": memories}
-        return {**vars(self), **state}
+        portable = {"copies": copies, "_is_state": None, "_originals": None, "_memories": memories}
+        return {**vars(self), **portable}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
