@@ -79,7 +79,7 @@ bool checks_data(const Node& node) {
     }
     invoke(finder, node, finder.arguments);
   } catch (const Error&) {
-    // What has been found so far counts.
+    return finder.has_found;  // What has been found so far counts.
   }
   return finder.has_found;
 }
