@@ -1,8 +1,9 @@
 """Runs PyTorch's own operator samples (OpInfo) through Fuseline, and prints a scoreboard.
 
-An operator is `native` if each sample gives eager's values, dtypes and strides, and `fallback` if
-that takes PyTorch's help. It is `refused` if Fuseline says that it is unsupported, `known` if it
-differs for a reason that is listed here, and else `WRONG`, which makes the exit status 1.
+An operator, or its in-place variant, is `native` if each sample gives what eager gives: the values,
+dtypes and strides of the results and of the inputs afterwards, and which of them share memory. It
+is `fallback` if that takes PyTorch's help, and `refused` if Fuseline says that it is unsupported.
+Otherwise it is `WRONG`, which makes the exit status 1.
 """
 
 import argparse
@@ -11,7 +12,8 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,27 +22,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fuseline
+from fuseline._backend import backend
 
-VERDICTS = ["skipped", "native", "fallback", "known", "refused", "WRONG"]
-TOLERANCES = {torch.float64: 1e-7, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/python"))
+from support import TOLERANCES, sharing
+
+VERDICTS = ["skipped", "native", "fallback", "refused", "WRONG"]
 UNINITIALISED = ("empty", "resize")
 
-# The legitimate differences: for an operator, the dtypes and the reason.
-KNOWN: dict[str, tuple[str, str]] = {}
+Function = Callable[..., Any]
 
 
-def as_function(op: Any, sample: Any) -> tuple[Callable[..., Any], list[torch.Tensor]]:
-    """The sample as a function of its tensors alone."""
+class Source(str):
+    """A name that stays bare in the text of a container."""
+
+    __repr__ = str.__str__
+
+
+def as_function(operator: Function, sample: Any) -> tuple[Function, list[torch.Tensor]]:
+    """The sample as a function of its tensors alone, with nothing else for Dynamo to trace."""
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-
-    def function(*tensors: torch.Tensor) -> Any:
-        given = dict(zip(slots, tensors, strict=True))
-        values = [given.get(slot, leaf) for slot, leaf in enumerate(leaves)]
-        args, kwargs = tree_unflatten(values, structure)
-        return op.op(*args, **kwargs)
-
-    return function, [leaves[slot] for slot in slots]
+    named = {Source(f"leaf{place}"): leaf for place, leaf in enumerate(leaves)}
+    tensors = {name: leaf for name, leaf in named.items() if isinstance(leaf, torch.Tensor)}
+    args, kwargs = tree_unflatten(named, structure)
+    scope = {"operator": operator, "torch": torch, **{f"{name}": x for name, x in named.items()}}
+    function = eval(f"lambda {', '.join(tensors)}: operator(*{args!r}, **{kwargs!r})", scope)
+    return function, list(tensors.values())
 
 
 class DrawWatcher(TorchDispatchMode):
@@ -55,7 +62,7 @@ class DrawWatcher(TorchDispatchMode):
         return result
 
 
-def is_repeatable(function: Callable[..., Any], tensors: list[torch.Tensor]) -> bool:
+def is_repeatable(function: Function, tensors: list[torch.Tensor]) -> bool:
     """False for samples that draw random numbers, or that eager itself rejects."""
     try:
         with DrawWatcher() as watcher:
@@ -65,50 +72,120 @@ def is_repeatable(function: Callable[..., Any], tensors: list[torch.Tensor]) -> 
     return not watcher.drew
 
 
-def strides_of(results: Any) -> list[tuple[int, ...]]:
-    tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor) and x.numel() > 0]
-    return [x.squeeze().stride() for x in tensors if x.layout == torch.strided]
+def is_strided(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
-def judge(op: Any, sample: Any, dtype: torch.dtype) -> tuple[str, str]:
+class Outcome:
+    """All that a caller can see after a call on copies of `tensors`."""
+
+    def __init__(self, function: Function, tensors: list[torch.Tensor]) -> None:
+        inputs = [tensor.clone() for tensor in tensors]
+        results = tree_leaves(function(*inputs))
+        strided = [*filter(is_strided, results)]
+        self.values = [*results, *inputs]
+        self.strides = [x.squeeze().stride() for x in [*strided, *inputs] if x.numel() > 0]
+        self.sharing = sharing(strided, inputs)
+
+
+def assert_close(got: Any, want: Any) -> None:
+    dtype = want.dtype.to_real() if isinstance(want, torch.Tensor) else None
+    rtol, atol = TOLERANCES.get(dtype, (0, 0))
+    torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def is_as_accurate(got: Any, want: Any, exact: Any) -> bool:
+    """Whether each element is within the tolerance of `exact`, or of eager's greatest error."""
+    if not (is_strided(want) and want.is_floating_point() and exact.dtype == torch.float64):
+        return False
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return False
+    rtol, atol = TOLERANCES[want.dtype]
+    error = (want - exact).abs().nan_to_num(0, 0, 0).max().item()
+    is_near = torch.isclose(got.double(), exact, rtol, max(atol, error), equal_nan=True)
+    return bool((is_near | torch.isclose(got, want, rtol, atol, equal_nan=True)).all())
+
+
+def compare(got: Outcome, function: Function, tensors: list[torch.Tensor]) -> None:
+    """Where the values differ from eager's, the same call in float64 decides."""
+    want = Outcome(function, tensors)
+    for place, (ours, theirs) in enumerate(zip(got.values, want.values, strict=True)):
+        try:
+            assert_close(ours, theirs)
+        except AssertionError:
+            wide = [x.double() if x.is_floating_point() else x for x in tensors]
+            if not is_repeatable(function, wide):
+                raise
+            if not is_as_accurate(ours, theirs, Outcome(function, wide).values[place]):
+                raise
+    assert got.strides == want.strides, f"the strides are {got.strides}, not {want.strides}"
+    assert got.sharing == want.sharing, f"memory is shared as {got.sharing}, not {want.sharing}"
+
+
+def run_directly(function: Function, tensors: list[torch.Tensor]) -> Outcome | None:
+    return Outcome(fuseline.compile(function), tensors)
+
+
+def run_by_dynamo(function: Function, tensors: list[torch.Tensor]) -> Outcome | None:
+    """None if Dynamo hands the backend nothing."""
+    graphs = []
+
+    def counting(graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
+        graphs.append(graph)
+        return backend(graph, inputs)
+
+    torch.compiler.reset()
+    outcome = Outcome(torch.compile(function, backend=counting), tensors)
+    return outcome if graphs else None
+
+
+INTERFACES = {"fuseline.compile": run_directly, "torch.compile": run_by_dynamo}
+
+
+def judge(operator: Function, sample: Any, interface: str) -> tuple[str, str]:
     """The verdict on one sample, and what there is to say about it."""
-    function, tensors = as_function(op, sample)
-    if any(x.layout != torch.strided for x in tensors) or not is_repeatable(function, tensors):
+    function, tensors = as_function(operator, sample)
+    if not all(map(is_strided, tensors)) or not is_repeatable(function, tensors):
         return "skipped", ""
-    tolerance = TOLERANCES.get(dtype, 1e-4)
-    want = function(*map(torch.clone, tensors))
     try:
-        program = fuseline.compile(function)
-        got = program(*map(torch.clone, tensors))
-        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
-        assert strides_of(got) == strides_of(want), f"strides {strides_of(got)}, {strides_of(want)}"
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "Fuseline")
+            got = INTERFACES[interface](function, tensors)
+        if got is None:
+            return "skipped", ""
+        compare(got, function, tensors)
     except fuseline.Unsupported as error:
         return "refused", str(error)
     except Exception as error:
-        dtypes, reason = KNOWN.get(op.full_name, ("", ""))
-        if (
-            isinstance(error, AssertionError)
-            and str(dtype).removeprefix("torch.") in dtypes.split()
-        ):
-            return "known", reason
         shapes = [tuple(x.shape) for x in tensors]
         return "WRONG", f"{shapes} {type(error).__name__}: {error}"
-    return ("fallback", ", ".join(program.fallbacks)) if program.fallbacks else ("native", "")
+    helped = [text for each in caught if (text := str(each.message)).startswith("Fuseline")]
+    return ("fallback", helped[0]) if helped else ("native", "")
 
 
-def sweep(ops: list[Any], dtype: torch.dtype, count: int) -> collections.Counter[str]:
-    """Judges `count` samples of each operator, spread from its last one back."""
-    totals: collections.Counter[str] = collections.Counter()
+def variants(ops: list[Any], dtype: torch.dtype) -> Iterator[tuple[str, Function, list[Any]]]:
+    """Each operator and each in-place variant, with its name and its samples."""
     for op in ops:
         if dtype not in op.supported_dtypes("cpu") or any(w in op.name for w in UNINITIALISED):
             continue
+        torch.manual_seed(0)
         samples = list(itertools.islice(op.sample_inputs("cpu", dtype), 200))
+        yield op.full_name, op.op, samples
+        if op.inplace_variant:
+            fitting = [sample for sample in samples if not sample.broadcasts_input]
+            yield f"{op.full_name} in place", op.inplace_variant, fitting
+
+
+def sweep(ops: list[Any], dtype: torch.dtype, count: int, interface: str) -> dict[str, int]:
+    """Judges `count` samples of each operator, spread from its last one back."""
+    totals: collections.Counter[str] = collections.Counter()
+    for name, operator, samples in variants(ops, dtype):
         spread = samples[:: -max(1, len(samples) // count)][:count]
-        verdicts = [judge(op, sample, dtype) for sample in spread] or [("skipped", "")]
+        verdicts = [judge(operator, sample, interface) for sample in spread] or [("skipped", "")]
         verdict, why = max(verdicts, key=lambda pair: VERDICTS.index(pair[0]))
         totals[verdict] += 1
         if why:
-            print(f"{verdict:9}{op.full_name}: {' '.join(why.split())[:200]}", flush=True)
+            print(f"{verdict:9}{name}: {' '.join(why.split())[:300]}", flush=True)
     return totals
 
 
@@ -116,6 +193,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of operators; by default all")
     parser.add_argument("--dtypes", default="float32", help="with commas between them")
+    parser.add_argument("--through", choices=INTERFACES, help="by default both")
     parser.add_argument("--samples", type=int, default=3, help="for each operator")
     parser.add_argument("--every", type=int, default=1, help="takes one operator in this many")
     options = parser.parse_args()
@@ -126,11 +204,14 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.disable()
     wrong = 0
-    for turn, name in enumerate(options.dtypes.split(",")):
+    interfaces = [options.through] if options.through else INTERFACES
+    runs = itertools.product(interfaces, options.dtypes.split(","))
+    for turn, (interface, name) in enumerate(runs):
         chosen = ops[turn % options.every :: options.every]
         with torch.no_grad():
-            totals = sweep(chosen, getattr(torch, name), options.samples)
-        print(f"{name}:", *(f"{verdict}={totals[verdict]}" for verdict in VERDICTS), flush=True)
+            totals = sweep(chosen, getattr(torch, name), options.samples, interface)
+        counts = (f"{verdict}={totals[verdict]}" for verdict in VERDICTS)
+        print(f"{name} through {interface}:", *counts, flush=True)
         wrong += totals["WRONG"]
     return 1 if wrong else 0
 

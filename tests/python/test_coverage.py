@@ -34,9 +34,9 @@ def run_tool(name, *arguments):
 
 def test_a_slice_of_opinfo_matches_eager():
     dtypes = "float32,float64,int64,bool,bfloat16"
-    report = run_tool("opinfo.py", "--dtypes", dtypes, "--every", "15", "--samples", "2")
+    report = run_tool("opinfo.py", "--dtypes", dtypes, "--every", "30", "--samples", "2")
     natives = re.findall(r"native=(\d+) .* WRONG=0", report)
-    assert len(natives) == 5 and sum(map(int, natives)) > 120, report
+    assert len(natives) == 10 and sum(map(int, natives)) > 120, report
 
 
 def test_a_slice_of_the_scripted_nn_tables_leaves_only_tensor_work():
