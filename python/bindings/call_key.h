@@ -124,6 +124,7 @@ class Flattener {
 
  private:
   void add_tensor(nb::handle object) {
+    if (Exchange::is_subclass(object)) program_.attr("_check_subclass")(object);
     // Python code can ask whether two of its arguments are one object.
     const auto is_same = [&](const nb::object& other) { return other.is(object); };
     key.add(std::find_if(held_.begin(), held_.end(), is_same) - held_.begin());

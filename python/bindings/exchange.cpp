@@ -35,6 +35,7 @@ class LazyClass {
 };
 
 constinit LazyClass torch_tensor("torch", "Tensor");
+constinit LazyClass torch_parameter("torch.nn", "Parameter");
 constinit LazyClass torch_device("torch", "device");
 constinit LazyClass torch_dtype("torch", "dtype");
 constinit LazyClass numpy_array("numpy", "ndarray");
@@ -162,6 +163,12 @@ std::shared_ptr<void> foreign_owner(nb::handle object) {
 
 bool Exchange::is_tensor(nb::handle object) {
   return torch_tensor.has_instance(object) || numpy_array.has_instance(object);
+}
+
+bool Exchange::is_subclass(nb::handle object) {
+  const PyTypeObject* type = Py_TYPE(object.ptr());
+  return type != torch_tensor.get() && torch_tensor.has_instance(object) &&
+         type != torch_parameter.get();
 }
 
 Tensor Exchange::import_torch(nb::handle object) {

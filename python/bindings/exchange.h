@@ -20,6 +20,9 @@ class Exchange {
   /// Whether `object` is a PyTorch tensor or a NumPy array.
   static bool is_tensor(nb::handle object);
 
+  /// Whether `object` is a PyTorch tensor of a class other than `Tensor` and `Parameter`.
+  static bool is_subclass(nb::handle object);
+
   Tensor import_tensor(nb::handle object);
   Datum import(nb::handle object, int depth = 0);
   std::vector<Datum> import_all(const nb::tuple& objects);

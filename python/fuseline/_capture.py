@@ -35,6 +35,8 @@ from fuseline._recurrences import recurrences_by_their_sizes
 from fuseline._spelling import Spelling
 from fuseline._weight_copies import Bound, WeightCopies
 
+_PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
+
 
 class _Flat(torch.nn.Module):
     def __init__(self, root: torch.nn.Module | None, body: Callable[..., Any]) -> None:
@@ -235,6 +237,16 @@ class Source(WeightCopies):
             f"an argument of type {type(argument).__name__} could change unnoticed between "
             "calls; pass tensors, numbers, strings and containers of them"
         )
+
+    @staticmethod
+    def check_subclass(tensor: torch.Tensor) -> None:
+        """A capture sees a plain tensor, so a class that changes operators would be ignored."""
+        handler = inspect.getattr_static(tensor, "__torch_function__")
+        if all(handler is not vars(plain)["__torch_function__"] for plain in _PLAIN_CLASSES):
+            raise Unsupported(
+                f"{type(tensor).__name__} has a __torch_function__ of its own; pass "
+                "x.as_subclass(torch.Tensor), or use torch.compile"
+            )
 
     def capture(
         self, call: Call, sizes: Sizes, *, is_final: bool, is_trial: bool = False

@@ -1,7 +1,6 @@
 """The option `freeze` of `torch.compile`: weights become constants at a graph's first call."""
 
 import ctypes
-import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -10,14 +9,15 @@ import torch
 from fuseline._importer import is_plain
 from fuseline._traced import Boxed, Traced, picker
 
-# A buffer up to this size, such as a norm's statistics, is compared with its copy at each call.
+# A buffer up to this size, such as a norm's statistics, is frozen, and compared with its copy at
+# each call. Its version would not do: batch norms, `.data` and NumPy write without changing that.
 _MOST_COMPARED_BYTES = 16 << 10
 
 # The memory that has changed, or that a graph writes. It is state, also for graphs that only read.
 _state: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 _graphs: "weakref.WeakSet[Frozen]" = weakref.WeakSet()
 
-_address, _version = torch.Tensor.data_ptr, operator.attrgetter("_version")
+_address = torch.Tensor.data_ptr
 
 
 def _is_parameter(value: object) -> bool:
@@ -33,39 +33,26 @@ def _is_weight(value: object) -> bool:
     )
 
 
-def _is_compared(buffer: torch.Tensor) -> bool:
-    """Batch norms, `.data` and NumPy write buffers without changing their versions."""
-    return 0 < buffer.nbytes <= _MOST_COMPARED_BYTES and buffer.is_contiguous()
-
-
 def _may_freeze(weight: torch.Tensor) -> bool:
-    """A buffer must be watched, and a tensor from `torch.inference_mode` has no version."""
-    is_safe = _is_parameter(weight) or _is_compared(weight) or not weight.is_inference()
-    return is_safe and weight.untyped_storage() not in _state
+    is_small = 0 < weight.nbytes <= _MOST_COMPARED_BYTES and weight.is_contiguous()
+    return (_is_parameter(weight) or is_small) and weight.untyped_storage() not in _state
 
 
 class _Buffers:
     """What some arguments, by their places, were when they were copied."""
 
     def __init__(self, buffers: dict[int, torch.Tensor]) -> None:
-        compared = [x for x in buffers.values() if _is_compared(x)]
-        counted = {place: x for place, x in buffers.items() if not _is_compared(x)}
-        self._pick_all, self._pick_counted = picker(list(buffers)), picker(list(counted))
+        self._pick = picker(list(buffers))
         self._addresses = [*map(_address, buffers.values())]
-        self._versions = [*map(_version, counted.values())]
-        self._windows = [(ctypes.c_char * x.nbytes).from_address(_address(x)) for x in compared]
+        self._windows = [
+            (ctypes.c_char * x.nbytes).from_address(_address(x)) for x in buffers.values()
+        ]
         self._contents = b"".join(self._windows)
 
     def are_in(self, arguments: list[Any]) -> bool:
         # The windows may be read only once the addresses are known to be the same.
-        return (
-            [*map(_address, self._pick_all(arguments))] == self._addresses
-            and (
-                not self._versions
-                or [*map(_version, self._pick_counted(arguments))] == self._versions
-            )
-            and b"".join(self._windows) == self._contents
-        )
+        addresses = [*map(_address, self._pick(arguments))]
+        return addresses == self._addresses and b"".join(self._windows) == self._contents
 
 
 class _Program(NamedTuple):

@@ -271,6 +271,9 @@ class Program(Dispatcher):
     def _take_apart(self, argument: object) -> tuple[object, list[Any]]:
         return self._source.take_apart(argument)
 
+    def _check_subclass(self, tensor: Any) -> None:
+        self._source.check_subclass(tensor)
+
     def _exclusively(self, action: Callable[[], None]) -> None:
         with _exporting:
             action()

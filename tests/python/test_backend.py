@@ -83,7 +83,7 @@ def test_frozen_buffers_follow_a_write_outside_the_graphs(dynamo, line):
 @pytest.mark.parametrize("columns", [4, 5000])
 def test_a_buffer_that_is_written_at_a_graph_break_is_not_frozen(dynamo, mode, columns):
     def body(module, x):
-        torch.compiler.disable(lambda: module.total.add_(x.sum(0)))()
+        torch.compiler.disable(lambda: module.total.data.add_(x.sum(0)))()
         return x + module.total
 
     with mode():

@@ -182,3 +182,20 @@ def test_a_graph_refuses_another_offset_than_its_code_has_read():
     assert program(whole[2:5]).tolist() == [4, 5, 6]
     with pytest.raises(fuseline.Error, match=r"x.storage_offset\(\) == 2"):
         program(whole[3:6])
+
+
+def test_a_class_that_changes_operators_is_refused():
+    class Plain(torch.Tensor):
+        pass
+
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 2 if function is torch.sin else result
+
+    program, x = fuseline.compile(torch.sin), sample(3)
+    for plain in x, x.as_subclass(Plain), torch.nn.Parameter(x, False):
+        assert_same(program(plain), x.sin())
+    with pytest.raises(fuseline.Unsupported, match="Doubling has a __torch_function__"):
+        program(x.as_subclass(Doubling))
