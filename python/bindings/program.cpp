@@ -70,6 +70,8 @@ struct Capture {
 class Dispatcher {
  public:
   static constexpr size_t kMostCaptures = 128;
+  static constexpr int64_t kCallsBetweenChecks =
+      64;  ///< Of whether the user has dropped the module.
 
   /// With a `program`, every call goes to it. Without, calls are captured as needed.
   explicit Dispatcher(std::shared_ptr<Program> program)
@@ -96,6 +98,8 @@ class Dispatcher {
       return runs ? exchange.guard_derivatives(std::move(result), given, kwargs) : result;
     }
 
+    if (clock_ < kCallsBetweenChecks || clock_ % kCallsBetweenChecks == 0)
+      self.attr("_source").attr("free_dropped_weights")();
     exchange.reads_storage = observes_storage_;
     Flattener flat(self, exchange, bakes_offsets_);
     flat.add_call(args, kwargs);

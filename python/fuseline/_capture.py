@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-import types
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,16 +26,14 @@ from fuseline._collector import without_collection
 from fuseline._core import Graph, InvalidProgram, Unsupported, Value, Weight
 from fuseline._dynamic_shapes import Declaration, Sizes, export_specification, relate
 from fuseline._flatten import flatten, written_inputs
-from fuseline._importer import Importer, makes_tensors, open_type_text, type_text
-from fuseline._module_copy import copy_module
+from fuseline._importer import Importer, is_plain, makes_tensors, open_type_text, type_text
 from fuseline._numbers import symbolic_functions
 from fuseline._overflow import Arithmetic, check_when_read
+from fuseline._ownership import ask_after_collections, frame_evaluator, owned_by
 from fuseline._questions import Questions
 from fuseline._recurrences import recurrences_by_their_sizes
 from fuseline._spelling import Spelling
-from fuseline._weight_copies import Bound, WeightCopies
-
-_PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
+from fuseline._weight_copies import PLAIN_CLASSES, Bound, WeightCopies
 
 
 class _Flat(torch.nn.Module):
@@ -48,9 +46,17 @@ class _Flat(torch.nn.Module):
         return self.body(*inputs)
 
 
-def _cloned(tensor: torch.Tensor) -> torch.Tensor:
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(tensor.clone(), False) if is_parameter else tensor.clone()
+@contextlib.contextmanager
+def _keeping_weights(root: torch.nn.Module) -> Iterator[None]:
+    """Undoes the writes to the module's tensors, which are the user's or the program's state."""
+    leaves = pytree.tree_leaves([vars(module) for module in root.modules()])
+    before = [(x, x.clone()) for x in leaves if type(x) in PLAIN_CLASSES and is_plain(x)]
+    try:
+        yield
+    finally:
+        for tensor, old in before:
+            if tensor.shape == old.shape and not tensor.equal(old):
+                tensor.data.copy_(old)
 
 
 def _contents(value: object) -> object:
@@ -180,6 +186,8 @@ class Capture:
 class Source(WeightCopies):
     """A module or function, with the copy of its weights that all its captures share."""
 
+    _fewest_holders, _is_dropped = sys.maxsize, False
+
     def __init__(self, source: object, dynamic_shapes: object, threads: int | None) -> None:
         exported = source if isinstance(source, torch.export.ExportedProgram) else None
         if exported is not None:
@@ -198,20 +206,24 @@ class Source(WeightCopies):
         self.module = owner if isinstance(owner, torch.nn.Module) else None
         super().__init__(threads)
         if self.module is not None:
-            root = self.copy_module(self.module)
-            self.function, self.module = self._bound_to(root), root
+            self.copy_weights(self.module)
+            ask_after_collections(self)
 
     @property
     def _forward(self) -> Callable[..., Any]:
         function = self.function
         return function.forward if isinstance(function, torch.nn.Module) else function
 
-    def _bound_to(self, root: torch.nn.Module | None) -> Callable[..., Any]:
-        """The module or its method, for a copy of the module."""
-        function: Any = self.function
-        if root is None or root is self.module:
-            return self.function
-        return root if function is self.module else types.MethodType(function.__func__, root)
+    def free_dropped_weights(self, after_full_collection: bool = False) -> None:
+        """Costs next to nothing, unless the module has fewer holders than ever, or garbage may have
+        held a part of a dropped one."""
+        holders = sys.getrefcount(self.module)
+        is_due = holders < self._fewest_holders or (self._is_dropped and after_full_collection)
+        if is_due and self._originals and frame_evaluator() is None:
+            self._fewest_holders = holders
+            owned = owned_by(self)
+            self._is_dropped = any(value is self.module for value in owned)
+            self.move_to_copies(owned)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(self._parameters, args, kwargs)
@@ -242,7 +254,7 @@ class Source(WeightCopies):
     def check_subclass(tensor: torch.Tensor) -> None:
         """A capture sees a plain tensor, so a class that changes operators would be ignored."""
         handler = inspect.getattr_static(tensor, "__torch_function__")
-        if all(handler is not vars(plain)["__torch_function__"] for plain in _PLAIN_CLASSES):
+        if all(handler is not vars(plain)["__torch_function__"] for plain in PLAIN_CLASSES):
             raise Unsupported(
                 f"{type(tensor).__name__} has a __torch_function__ of its own; pass "
                 "x.as_subclass(torch.Tensor), or use torch.compile"
@@ -264,15 +276,15 @@ class Source(WeightCopies):
         results: list[Template] = []
         questions, spelling = Questions(), Spelling()
 
-        def body(*given: Any, root: torch.nn.Module | None = self.module) -> tuple[Any, ...]:
+        def body(*given: Any) -> tuple[Any, ...]:
             values = relate(dict(zip(places, given, strict=True)), sizes)
             values = {place: posing_as_int(value) for place, value in values.items()}
             arguments = call.with_values(values, keep_identity=not is_final)
             before = _contents(arguments)
-            assignments = Assignments(root)
+            assignments = Assignments(self.module)
             listening = questions.listening() if is_final else contextlib.nullcontext()
             with assignments.watching(), symbolic_functions(), spelling, listening:
-                result = self._bound_to(root)(*arguments[0], **arguments[1])
+                result = self.function(*arguments[0], **arguments[1])
             if _contents(arguments) != before:
                 raise Unsupported("the call changes a list, a dict or a `.data` that it is given")
             template, computed = Template.of(result)
@@ -324,9 +336,8 @@ def _export(
             ) from cause
         # Running it for real tells a wrong program from one that export cannot follow.
         try:
-            # The module's tensors are the program's state.
-            copy = copy_module(module, _cloned)
-            module.body(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs), root=copy.root)
+            with _keeping_weights(module):
+                module(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs))
         except Unsupported:
             raise
         except Exception as failure:

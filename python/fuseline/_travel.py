@@ -105,25 +105,19 @@ class _Packer(Pickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         """Tensors that share their memory still do afterwards."""
-        if (stand_in := self._source.stand_in_for(tensor)) is not None:
-            kind = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
-            return _tensor, (
-                memory_of(stand_in),
-                tensor.dtype,
-                (0, tensor.shape, tensor.stride()),
-                *kind,
-            )
+        stand_in = self._source.stand_in_for(tensor)
+        elements = tensor if stand_in is None else stand_in
         if tensor is not self._source.copies.get(key_of(tensor), [None])[0]:
-            self.reached.add(key_of(tensor))
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            self.reached.add(key_of(elements))
+        layout = elements.storage_offset(), elements.shape, elements.stride()
         kind = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
-        arguments = memory_of(tensor), tensor.dtype, layout, *kind
+        arguments = memory_of(elements), tensor.dtype, layout, *kind
         return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
 
     def _reduce_memory(self, memory: torch.UntypedStorage) -> Any:
         if memory not in self._weight_of:
             return _memory_with, (torch.empty(0, dtype=torch.uint8).set_(memory).numpy().tobytes(),)
-        # Only the stand-ins in the module lie on the program's own memory.
+        # Only the module's tensors lie on the program's own memory.
         weight = self._weight_of[memory]
         return _memory_of, (weight, memory.data_ptr() != lend(weight).data_ptr())
 

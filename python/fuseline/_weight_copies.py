@@ -12,13 +12,14 @@ from torch.export.graph_signature import InputKind
 
 from fuseline._core import Lease, Unsupported, Weight, lend
 from fuseline._importer import is_plain
-from fuseline._module_copy import copy_module
 
 # The copy of a weight: Fuseline's own, or PyTorch's where only PyTorch can use it.
 _Copy = Weight | torch.Tensor
 
 # The name and the copy that each placeholder of a graph stands for.
 Bound = dict[fx.Node, tuple[str, _Copy]]
+
+PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
 
 _LITERAL = torch.ops.aten.lift_fresh_copy.default
 
@@ -74,7 +75,7 @@ class WeightCopies:
         }
 
     def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor in the copy of the module, if code has reached the one in the user's."""
+        """A tensor on the program's own memory, if `tensor` is one of the user's module."""
         reference, stand_in = self._originals.get(key_of(tensor), (lambda: None, None))
         original = reference()
         return stand_in if original is not None and key_of(original) == key_of(tensor) else None
@@ -90,32 +91,35 @@ class WeightCopies:
             )
         return self.copies[key][1]
 
-    def _make_stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor like the user's, on the memory of the program's copy."""
-        if not is_plain(tensor) or tensor.is_neg() or tensor.numel() == 0:
-            return tensor
-        if (known := self.stand_in_for(tensor)) is None:
+    def _make_stand_in(self, tensor: torch.Tensor) -> None:
+        is_ordinary = type(tensor) in PLAIN_CLASSES and is_plain(tensor) and not tensor.is_neg()
+        if is_ordinary and tensor.numel() > 0 and self.stand_in_for(tensor) is None:
             weight = Weight(tensor, self._threads)
-            known = lend(weight)
-            self.copies[key_of(known)] = known, weight
-            self._originals[key_of(tensor)] = weakref.ref(tensor), known
+            stand_in = lend(weight)
+            self.copies[key_of(stand_in)] = stand_in, weight
+            self._originals[key_of(tensor)] = weakref.ref(tensor), stand_in
             self._memories[id(weight)] = _address_of(tensor)
-        stand_in = known.detach()
-        if isinstance(tensor, torch.nn.Parameter):
-            stand_in = torch.nn.Parameter(stand_in, tensor.requires_grad)
-        vars(stand_in).update(vars(tensor))
-        return stand_in
 
-    def copy_module(self, original: torch.nn.Module) -> torch.nn.Module:
-        root = copy_module(original, self._make_stand_in)
+    def copy_weights(self, root: torch.nn.Module) -> None:
         for path, module in root.named_modules(prefix="root", remove_duplicate=False):
             for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
                 for leaf in pytree.tree_leaves(value):
                     if isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
+                        self._make_stand_in(leaf)
                         copy = self._copy(leaf)
                         if leaf is value:
                             self._weights[f"{path}.{name}"] = copy
-        return root
+
+    def move_to_copies(self, owned: list[Any]) -> None:
+        """Points the tensors that no one else can reach at the copies, which frees their memory."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            # Autograd may hold a tensor without a reference that Python counts.
+            tensors = [x for x in owned if type(x) in PLAIN_CLASSES and x._use_count() == 1]
+            plain = [x for x in tensors if is_plain(x) and x.storage_offset() == 0]
+            for tensor, stand_in in [(x, self.stand_in_for(x)) for x in plain]:
+                if stand_in is not None:
+                    self._originals.pop(key_of(tensor), None)
+                    tensor.data = stand_in
 
     def bind_weights(self, exported: torch.export.ExportedProgram, graph: fx.Graph) -> Bound:
         stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}

@@ -176,18 +176,17 @@ void save(const Graph& graph, const std::string& path) {
                                         weights.empty() ? "" : fmt::format("{}\n", kWeightsMark));
 
   const std::string beside = weights_path(path, kWeightsMark);
-  const bool replaces_weights = belongs_to_graph(beside, path);
   std::error_code ignored;
-  require(weights.empty() || replaces_weights || !fs::is_regular_file(beside, ignored),
-          "saving {} would overwrite {}, which was not saved with it; choose another name, or move "
-          "that file",
-          path, beside);
+  require(
+      weights.empty() || !fs::is_regular_file(beside, ignored) || belongs_to_graph(beside, path),
+      "saving {} would overwrite {}, which was not saved with it; choose another name, or move "
+      "that file",
+      path, beside);
 
   PendingFile file(path, {marks, copy.str()});
   if (!weights.empty())
     write_safetensors(beside, weights, {{kOwnerKey, fs::path(path).filename()}}).commit();
   file.commit();
-  if (weights.empty() && replaces_weights) fs::remove(beside, ignored);
 }
 
 }  // namespace fuseline

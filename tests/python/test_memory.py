@@ -3,13 +3,14 @@
 import copy
 import gc
 import pickle
-import weakref
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fuseline
 from support import assert_same_values, sample
@@ -45,15 +46,73 @@ def test_weights_are_held_once(way, tmp_path):
     assert resident_mb() - start < 1.3 * 192
 
 
-def test_a_program_does_not_keep_its_module_alive():
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LSTM(4, 4)).eval()
-    x = sample(3, 4)
-    program, want = fuseline.compile(model, (x,)), model(x[:1])
-    references = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+def recurrent_model():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LSTM(4, 4)).eval()
+
+
+def memories_of(model):
+    return [StorageWeakRef(x.untyped_storage()) for x in model.state_dict().values()]
+
+
+@pytest.mark.parametrize("form", ["module", "method", "exported"])
+@pytest.mark.parametrize("occasion", ["collection", "call"])
+def test_a_dropped_module_frees_its_weights(form, occasion):
+    model, x = recurrent_model(), sample(3, 4)
+    want, memories = model(x), memories_of(model)
+    if form == "exported":
+        with warnings.catch_warnings(action="ignore"):
+            model = torch.export.export(nn.Sequential(*model[:2]), (x,))
+        want, memories = model.module()(x), memories[:7]
+    program = fuseline.compile(model.forward if form == "method" else model, (x,))
+    gc.collect()
+    assert not any(memory.expired() for memory in memories)
+    del model
+    gc.collect() if occasion == "collection" or form == "exported" else program(x)
+    assert all(memory.expired() for memory in memories)
+    for each in program, pickle.loads(pickle.dumps(program)):
+        assert_same_values(each(x.t().contiguous().t()), want)
+
+
+def test_what_the_user_still_holds_stays_the_users():
+    model, x = nn.Sequential(*[nn.Linear(512, 512) for _ in range(4)]), sample(2, 512)
+    program, memories = fuseline.compile(model, (x,)), memories_of(model)
+    layer, weight, table = model[0], model[1].weight, model[2]._parameters
     del model
     gc.collect()
-    assert not any(reference() is not None for reference in references)
-    assert_same_values(program(x[:1]), want)
+    assert [memory.expired() for memory in memories[::2]] == [False, False, False, True]
+    want = program(x)
+    for kept in layer.weight, weight, table["weight"]:
+        assert kept.std() > 0.01
+        kept.zero_()
+    assert_same_values(program(x[:1]), want[:1])
+
+
+class Entangled(nn.Module):
+    """Its hook, its set and its closure know the very objects that `forward` uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.found = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), []
+        self.residual, self.scale = {self.layers[1]}, lambda x: x * self.factor
+        self.layers[0].register_forward_hook(lambda *call: self.found.append(call[2]))
+        self.factor = 1
+
+    def forward(self, x):
+        self.factor = 2
+        for layer in self.layers:
+            x = self.scale(layer(x)) + (x if layer in self.residual else 0)
+        self.factor = 1
+        return x + self.found.pop()
+
+
+def test_later_captures_see_the_objects_of_a_dropped_module():
+    model, x = Entangled(), sample(3, 4)
+    program, want, memories = fuseline.compile(model), model(x), memories_of(model)
+    assert_same_values(program(x), want)
+    del model
+    gc.collect()
+    assert all(memory.expired() for memory in memories)
+    assert_same_values(program(x[:1]), want[:1])
 
 
 class Uses(nn.Module):

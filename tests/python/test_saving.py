@@ -68,7 +68,8 @@ def test_a_graph_replaces_its_own_weights(tmp_path):
     want = save_linear(tmp_path / "b.ir")
     assert_same_values(fuseline.compile(tmp_path / "b.ir")(X), want)
     fuseline.capture(torch.neg, (X,)).save(tmp_path / "b.ir")
-    assert list(contents(tmp_path)) == ["b.ir"]
+    assert_same_values(fuseline.compile(tmp_path / "b.ir")(X), -X)
+    assert sorted(contents(tmp_path)) == ["b.ir", "b.safetensors"]  # A backup may need them.
 
 
 def test_files_without_marks_open_and_can_be_saved_over(tmp_path):
