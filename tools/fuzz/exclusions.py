@@ -120,6 +120,12 @@ def _misreads_column(call: Call) -> bool:
     return call.operator.stem.endswith("_aa") and call.results[0].size(-1) == 1
 
 
+def _wraps_without_being_row_major(call: Call) -> bool:
+    x = call.first
+    is_tall = x.dim() == 2 and x.size(0) > x.size(1) + 1
+    return bool(call["wrap"] and is_tall and x.stride() != (x.size(1), 1))
+
+
 def _is_at_pole(x: torch.Tensor) -> bool:
     return bool(((x < 0) & (x.double() == x.double().round())).any())
 
@@ -221,7 +227,7 @@ _LEFT_OPEN = (
     ),
     Exclusion(
         "only some kernels check the indices of empty slices",
-        "index_(select|add|reduce|copy|fill)",
+        "index_(select|add|reduce|copy|fill)|embedding_renorm",
         lambda call: not call.first.numel() and _complains("out of")(call),
         Stage.REFUSED,
     ),
@@ -235,6 +241,22 @@ _LEFT_OPEN = (
 
 # Calls that eager takes only because it lacks a check. Fuseline refuses them.
 _UNCHECKED = (
+    Exclusion(
+        "all samples are ignored, and there is no class",
+        "nll_loss.*|cross_entropy_loss",
+        lambda call: (
+            call.first.dim()
+            and not call.first.size(min(call.first.dim() - 1, 1))
+            and call["target"].numel()
+        ),
+    ),
+    Exclusion(
+        "slices are added to a dimension of size 0",
+        "index_add",
+        lambda call: (
+            call.first.dim() and not call.first.size(call["dim"]) and call["index"].numel()
+        ),
+    ),
     Exclusion(
         "only an empty tensor lets these arguments pass",
         _ANY,
@@ -253,8 +275,8 @@ _UNCHECKED = (
     ),
     Exclusion(
         "a shortcut for one element takes bools",
-        "cumsum|cumprod|kthvalue",
-        lambda call: call.first.numel() <= 1 and call.results[0].dtype == torch.bool,
+        "cumsum|cumprod|kthvalue|tensordot|inner",
+        lambda call: call.results[0].numel() <= 1 and call.results[0].dtype == torch.bool,
     ),
     Exclusion(
         "a target has other sizes than its input",
@@ -277,7 +299,7 @@ _UNCHECKED = (
     Exclusion(
         "a convolution's padding leaves no output",
         _CONVOLUTIONS,
-        lambda call: call.first.numel() and not call.results[0].numel(),
+        lambda call: 0 in call.results[0].shape[1:],
     ),
     Exclusion(
         "attention to empty values skips its checks",
@@ -313,6 +335,12 @@ _UNCHECKED = (
 
 # Where eager is wrong, or much less accurate than Fuseline.
 _FAULTS_OF_EAGER = (
+    Exclusion(
+        "a diagonal wraps as if the matrix were row-major",
+        "fill_diagonal",
+        _wraps_without_being_row_major,
+        Stage.BEFORE,
+    ),
     Exclusion(
         "the addend of an empty product is not broadcast",
         "addmv",

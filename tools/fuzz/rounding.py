@@ -85,13 +85,15 @@ class Disturbance:
         is_exact = _is_exact(operator, arguments)
         wide = [] if is_exact else self._widened(operator, arguments)
         precise = results = eager.apply(operator, arguments)
+        changed = results
         if not is_exact and not operator.is_random:
             wide = self._with_promotion(operator, wide, results)
             with contextlib.suppress(*REFUSALS):
-                precise = operator(wide)
+                precise = [*operator(wide), *_statistics(operator, wide)]
+                changed = [*results, *_statistics(operator, arguments)]
 
         read = {storage_of(tensor) for tensor in tensors_in(arguments) if not operator.written}
-        for result, value in zip(tensors_in(results), tensors_in(precise), strict=True):
+        for result, value in zip(tensors_in(changed), tensors_in(precise), strict=True):
             if not result.is_floating_point() or storage_of(result) in read:
                 continue
             if not is_exact:
@@ -111,18 +113,16 @@ class Disturbance:
         def widened(x: torch.Tensor) -> torch.Tensor:
             if not x.is_floating_point():
                 return x.clone()
-            error = max(_ERROR[x.dtype], _ERROR.get(requested, 0))
             if operator.is_elementwise and operator.stem not in _REFLECTING:
-                error = 0
+                return x.to(torch.float64, copy=True)
+            error = max(_ERROR[x.dtype], _ERROR.get(requested, 0))
             moved = x.double() * (1 + error * self._noise(x))
-            return (
-                moved.where((x < 0) & (x != x.round()), x)
-                if operator.is_elementwise and error
-                else moved
-            )
+            return moved.where((x < 0) & (x != x.round()), x) if operator.is_elementwise else moved
 
-        wide: list[Any] = map_tensors(widened, arguments)
-        return wide
+        wide = operator.named(map_tensors(widened, arguments))
+        if requested.is_floating_point and wide.get("dtype") is not None:
+            wide["dtype"] = ATEN_CODES[torch.float64]
+        return list(wide.values())
 
     def _with_promotion(self, operator: Operator, wide: list[Any], results: list[Any]) -> list[Any]:
         """Widens integers too, if they are all that the operator makes its floats from."""
@@ -165,12 +165,25 @@ def _is_exact(operator: Operator, arguments: list[Any]) -> bool:
     return computes_nothing or (is_plain and operator.stem in _EXACT)
 
 
+def _statistics(operator: Operator, arguments: list[Any]) -> list[Any]:
+    """What a norm writes while it trains, but does not return."""
+    given = operator.named(arguments)
+    trains = given.get("training") or given.get("use_input_stats")
+    return [given.get("running_mean"), given.get("running_var")] if trains else []
+
+
 def _rounded_in(operator: Operator, arguments: list[Any], result: torch.Tensor) -> torch.dtype:
-    """The result's dtype, unless it is written `out` from a narrower one."""
-    if "out" not in operator.named(arguments):
-        return result.dtype
-    dtype = torch.result_type(*arguments[:2])
-    return max(dtype if dtype in _ERROR else torch.float32, result.dtype, key=_ERROR.__getitem__)
+    """The result's dtype, unless a step on the way has a narrower one."""
+    given = operator.named(arguments)
+    steps = [result.dtype]
+    if "out" in given:
+        steps.append(torch.result_type(*arguments[:2]))
+    elif operator.stem == "ldexp" and given["other"].is_floating_point():
+        steps.append(given["other"].dtype)
+    elif operator.stem in ("poisson_nll_loss", "kl_div", "binary_cross_entropy_with_logits"):
+        steps += [tensor.dtype for tensor in tensors_in(arguments)]
+    floats = [step if step.is_floating_point else torch.float32 for step in steps]
+    return max(floats, key=_ERROR.__getitem__)
 
 
 def _inner_size(operator: Operator, arguments: list[Any]) -> float:
@@ -184,8 +197,10 @@ def _inner_size(operator: Operator, arguments: list[Any]) -> float:
 
 
 def _magnification(operator: Operator, arguments: list[Any]) -> float:
-    """A norm of an order below 1 ends in a high power."""
+    """How much an operator that ends in a high power or an exponential enlarges earlier errors."""
     given = operator.named(arguments)
+    if operator.stem == "log_normal":
+        return float(1 + abs(given["mean"]) + 4 * given["std"])
     order = given.get("p", given.get("ord"))
     return 1 / abs(order) if isinstance(order, float) and 0 < abs(order) < 1 else 1
 

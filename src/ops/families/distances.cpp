@@ -84,6 +84,7 @@ Sym bilinear(const Sym& a, const Sym& b, const Sym& weight, const std::optional<
               (!bias || decide_equal(bias->size(0), weight.size(0))),
           "the weight or the bias does not suit the inputs");
   require(a.dtype() == b.dtype(), "the tensors must have one dtype");
+  require(decide_less(0, a.size(-1)) && decide_less(0, b.size(-1)), "each input needs a feature");
 
   Shape sizes = sizes_between(a, 0, a.rank() - 1);
   append(sizes, sizes_between(weight, 0, 2));
