@@ -153,7 +153,7 @@ def test_what_eager_refuses(line):
     aten.logspace(0, 15, 16, dtype=torch.int64), aten.linalg_vector_norm(T([3.0]), 300)
     aten.kaiser_window(4, False, 100.0), aten.adaptive_avg_pool3d(c[0], [1, 1, 1])
     aten.logspace(1.5, 2.0, 2, dtype=torch.int64), aten.unique_consecutive(places, False, True, 0)
-    aten.sort(v[:1].expand(40))
+    aten.sort(v[:1].expand(40)), aten.adaptive_max_pool3d(R(1, 3, 3, 3, 2).movedim(4, 1), [2] * 3)
     aten.div(i.expand(2, 2).t(), i.repeat(2, 1).t(), rounding_mode=None)
     aten._upsample_bilinear2d_aa(c.masked_fill(c > 1, INF), [3, 3], False)
 """)

@@ -83,8 +83,8 @@ def _run_script(graph: fuseline.Graph, inputs: Sequence[Any]) -> list[Any]:
         with torch.jit._fuser.optimized_execution(False):
             return [function(*inputs)]
     except (*REFUSALS, torch.jit.Error) as error:
-        if "INTERNAL ASSERT" in str(error):
-            raise Unspecified("an assertion in TorchScript's interpreter fails") from error
+        if re.search(r"Expected \w+ but got None", str(error)):
+            raise Unspecified("TorchScript's interpreter frees a value too early") from error
         raise Refused(graph.nodes[-1], error) from error
 
 

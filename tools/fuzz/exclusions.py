@@ -328,13 +328,18 @@ _UNCHECKED = (
     ),
     Exclusion(
         "a pool's output is empty",
-        "adaptive_(avg|max)_pool.d|max_unpool.d",
+        "(adaptive|fractional)_(avg|max)_pool.d|max_unpool.d",
         lambda call: 0 in call["output_size"],
     ),
 )
 
 # Where eager is wrong, or much less accurate than Fuseline.
 _FAULTS_OF_EAGER = (
+    Exclusion(
+        "an empty batch turns the running statistics into NaN",
+        "instance_norm",
+        lambda call: not call.first.size(0) and call["running_mean"] is not None,
+    ),
     Exclusion(
         "a diagonal wraps as if the matrix were row-major",
         "fill_diagonal",

@@ -142,6 +142,11 @@ class Disturbance:
         for term in [value, *operands] if operator.is_elementwise else [value]:
             error = error.maximum(term.double().abs().nan_to_num(0, 0))
         error *= _ERROR[to] * _magnification(operator, arguments)
+        if operator.stem == "cdist" and arguments[2] == 2 and value.numel():
+            # A distance may be the root of a difference of the rows' squared lengths.
+            lengths = [x.square().sum(-1).nan_to_num(0, 0).max() for x in operands]
+            of_square = _ERROR[torch.promote_types(to, torch.float32)] * (lengths[0] + lengths[1])
+            error += (of_square / value).nan_to_num(0).minimum(of_square.sqrt())
         if to == torch.float64 and not operator.is_elementwise:
             # No wider run shows eager's own error here, which grows as a random walk does.
             error *= math.sqrt(max([1, *(operand.numel() for operand in operands)]))
@@ -191,6 +196,9 @@ def _inner_size(operator: Operator, arguments: list[Any]) -> float:
     given = operator.named(arguments)
     if operator.stem in ("mvlgamma", "special_multigammaln"):
         return float(given["p"] * (given["p"] - 1) / 4 * math.log(math.pi))
+    if "bicubic" in operator.stem or given.get("interpolation_mode") == 2:
+        # A cubic's weight is a difference of terms above 1, however small it is.
+        return float(arguments[0].abs().nan_to_num(0, 0).max()) if arguments[0].numel() else 0
     if operator.stem == "hamming_window":
         return float(abs(given.get("beta", 0)) * 2 * math.pi)
     return 0

@@ -241,8 +241,12 @@ Arg adaptive_max_pool(const Sym& x, const Arg& sizes_given) {
   const Shape outputs = exactly(sizes_given, count, "output size");
   const Dims dims = spatial_dims(x, count, x.rank() == count + 2);
   require_kernel(is_floating(x.dtype()), x.dtype());
-  return greatest(x, count, parts_of(x.widened(), dims, outputs).windows,
-                  parts_of(flat_positions(x, count), dims, outputs).windows);
+  const Arg found = greatest(x, count, parts_of(x.widened(), dims, outputs).windows,
+                             parts_of(flat_positions(x, count), dims, outputs).windows);
+  for (Arg& result : found.items()) {
+    if (count == 3) result = result.tensor().contiguous();
+  }
+  return found;
 }
 
 template <int count>
