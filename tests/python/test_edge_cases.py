@@ -151,6 +151,7 @@ def test_what_eager_refuses(line):
     aten.special_zeta(T([2, INF, INF, 1e20]), T([INF, 1, 2, 2])), aten.polygamma(2, T([INF]))
     aten.ldexp(T([0, 1]), T([200, 200])), aten.ldexp(T([0.0, 2.0**-100]), T([200, 200]))
     aten.logspace(0, 15, 16, dtype=torch.int64), aten.linalg_vector_norm(T([3.0]), 300)
+    aten.smooth_l1_loss(v, v > 0), aten.mse_loss(v > 0, v), aten.ldexp(v, T([2**32 + 1]))
     aten.kaiser_window(4, False, 100.0), aten.adaptive_avg_pool3d(c[0], [1, 1, 1])
     aten.logspace(1.5, 2.0, 2, dtype=torch.int64), aten.unique_consecutive(places, False, True, 0)
     aten.sort(v[:1].expand(40)), aten.adaptive_max_pool3d(R(1, 3, 3, 3, 2).movedim(4, 1), [2] * 3)

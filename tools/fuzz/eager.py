@@ -83,7 +83,7 @@ def _run_script(graph: fuseline.Graph, inputs: Sequence[Any]) -> list[Any]:
         with torch.jit._fuser.optimized_execution(False):
             return [function(*inputs)]
     except (*REFUSALS, torch.jit.Error) as error:
-        if re.search(r"Expected \w+ but got None", str(error)):
+        if re.search(r"INTERNAL ASSERT|Expected \w+ but got None", str(error)):
             raise Unspecified("TorchScript's interpreter frees a value too early") from error
         raise Refused(graph.nodes[-1], error) from error
 

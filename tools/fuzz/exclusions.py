@@ -126,6 +126,12 @@ def _wraps_without_being_row_major(call: Call) -> bool:
     return bool(call["wrap"] and is_tall and x.stride() != (x.size(1), 1))
 
 
+def _has_window_past_input(call: Call) -> bool:
+    factors = call.given.get("scales_h"), call.given.get("scales_w")
+    sizes = zip(call.first.shape[2:], call.results[0].shape[2:], factors, strict=True)
+    return any(factor and old != new > old * factor > 0 for old, new, factor in sizes)
+
+
 def _is_at_pole(x: torch.Tensor) -> bool:
     return bool(((x < 0) & (x.double() == x.double().round())).any())
 
@@ -141,6 +147,13 @@ _TRIGAMMA = "(special_)?polygamma"
 
 # What PyTorch's documentation or C++ leaves open, or on which eager's own kernels disagree.
 _LEFT_OPEN = (
+    Exclusion(
+        "any position stands for the median of an expanded dimension",
+        "(nan)?median",
+        lambda call: (
+            "dim" in call.given and call.first.dim() and call.first.stride(call["dim"]) == 0
+        ),
+    ),
     Exclusion("the order of the writes matters", _ANY, Call.depends_on_order),
     Exclusion(
         "the written elements share their memory",
@@ -335,6 +348,11 @@ _UNCHECKED = (
 
 # Where eager is wrong, or much less accurate than Fuseline.
 _FAULTS_OF_EAGER = (
+    Exclusion(
+        "a factor puts a window past the input, where it is read",
+        "upsample_.*_aa",
+        _has_window_past_input,
+    ),
     Exclusion(
         "an empty batch turns the running statistics into NaN",
         "instance_norm",

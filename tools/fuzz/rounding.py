@@ -67,8 +67,15 @@ _ERROR = {
 
 _DTYPES = {code: dtype for dtype, code in ATEN_CODES.items() if isinstance(dtype, torch.dtype)}
 
-# For a negative argument, eager rounds its product with pi before it takes a sine or a tangent.
-_REFLECTING = ("digamma", "special_digamma", "special_psi", "polygamma", "special_polygamma")
+# These lose digits at a negative argument, as if that were a little off.
+_REFLECTING = (
+    "special_zeta",
+    "digamma",
+    "special_digamma",
+    "special_psi",
+    "polygamma",
+    "special_polygamma",
+)
 
 
 class Disturbance:

@@ -49,10 +49,10 @@ Sym ldexp(const Sym& x, const Sym& exponent) {
     return aten("mul", x, call_aten(x.tracer(), "pow", {two, exponent}));
   }
 
-  // An integer exponent scales exactly. The power comes in three factors, since it may overflow
-  // where the result does not.
+  // An integer exponent, of which the low 32 bits count, scales exactly. The power comes in three
+  // factors, since it may overflow where the result does not.
   require_kernel(exponent.dtype() != DType::kBool, exponent.dtype());
-  const Sym whole = clamp(exponent.to(DType::kFloat64), -3000, 3000);
+  const Sym whole = clamp(exponent.to(DType::kInt32).to(DType::kFloat64), -3000, 3000);
   const Sym third = trunc(whole / 3);
   const Sym power = pow(2, third);
   return (x.to(DType::kFloat64) * pow(2, whole - 2 * third) * power * power).to(x.dtype());

@@ -14,16 +14,17 @@ using OptionalSym = std::optional<Sym>;
 /// The difference in the dtype of the computation, with the strides of eager's result.
 struct Difference {
   Difference(const Sym& x, const Sym& target)
-      : rounded(aten("sub", x, target)),
+      : rounded(aten("mul", x, target)),
         size(abs(widened_float(x.to(rounded.dtype())) - target.to(rounded.dtype()).widened())) {}
 
-  Sym rounded;
+  Sym rounded;  ///< Only its dtype and strides count. A product has those, and takes bools.
   Sym size;
 };
 
 Sym mean_square(const Sym& x, const Sym& target, int64_t reduction) {
-  const Eager error = Eager{x} - target;
-  require(is_floating(error.dtype()), "it is not defined for {}", name_of(error.dtype()));
+  const DType dtype = result_type({x, target}, x.tracer().default_float);
+  require(is_floating(dtype), "it is not defined for {}", name_of(dtype));
+  const Eager error = Eager{x.to(dtype)} - target.to(dtype);
   return reduced_losses(error * error, reduction);
 }
 
