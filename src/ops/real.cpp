@@ -124,7 +124,10 @@ IntExpr rounded(const Arg& real, Rounding rounding) {
   if (const std::optional<Ratio>& ratio = real.real().ratio; ratio && is_small(ratio->numerator))
     return rounded_ratio(*ratio, rounding);
   double value = real.number().real();
-  require<ExecutionError>(std::isfinite(value), "{} cannot become an int", Scalar(value).str());
+  // TorchScript's `int` does not check the range, but its `floor` and `ceil` do.
+  const bool fits = rounding == Rounding::kTowardZero || (value >= -0x1p63 && value < 0x1p63);
+  require<ExecutionError>(std::isfinite(value) && fits, "{} cannot become an int",
+                          Scalar(value).str());
   if (rounding == Rounding::kDown) value = std::floor(value);
   if (rounding == Rounding::kUp) value = std::ceil(value);
   if (rounding == Rounding::kNearest) value = std::nearbyint(value);

@@ -22,7 +22,11 @@ int nesting(const std::vector<Layout>& operands, int64_t a, int64_t b) {
     const int64_t second = std::abs(estimate(operand.strides[b]));
     if (first == 0 || second == 0) continue;
     if (first != second) return first > second ? 1 : -1;
-    if (estimate(operand.sizes[a]) > estimate(operand.sizes[b])) return 1;
+    // The sizes break a tie. Beside a size of 1 the order does not show, and needs no guard.
+    const IntExpr& outer = operand.sizes[a];
+    const IntExpr& inner = operand.sizes[b];
+    const bool overlaps = operand.strides[a] == operand.strides[b] && outer != 1 && inner != 1;
+    if (overlaps ? decide_less(inner, outer) : estimate(outer) > estimate(inner)) return 1;
   }
   return 0;
 }

@@ -251,3 +251,10 @@ def test_a_bad_index_or_divisor_is_an_error_even_if_the_result_is_unused(line):
     assert_same_values(program(x, good), function(x, good))
     with pytest.raises(fuseline.ExecutionError, match="out of range|division by zero"):
         program(x, torch.tensor([1, 9]))
+
+
+@pytest.mark.parametrize("name", ["floor", "ceil"])
+def test_a_float_beyond_the_ints_is_not_rounded_to_one(name):
+    graph = fuseline.parse(f"graph(%x : float):\n  %y : int = aten::{name}(%x)\n  return (%y)")
+    with pytest.raises(fuseline.ExecutionError, match="cannot become an int"):
+        fuseline.compile(graph)(1e60)

@@ -256,3 +256,14 @@ def test_a_captured_graph_keeps_its_names_and_ranges(tmp_path):
     assert "Float(10, 1)" in command("--check").stdout
     assert "Float(20, 1)" in command("--size", "n=20").stdout
     assert "must be at least 10" in command("--size", "n=9").stderr
+
+
+def test_open_sizes_order_the_dimensions_of_equal_strides():
+    def body(x):
+        return x.unfold(0, 3, 1) + 1
+
+    graph = fuseline.capture(body, sample(9))
+    graph.inputs[0].type = "Float(n)"
+    program = fuseline.compile(graph)
+    for x in map(sample, (9, 4, 5, 6)):
+        assert_same(program(x), body(x))

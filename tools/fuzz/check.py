@@ -181,7 +181,7 @@ class _Reference:
         except Exception as error:
             raise Fault(type(error).__name__, str(error)) from None
         if self._refusal:
-            return self._judge_acceptance(self._refusal, is_compiled)
+            raise Fault(f"accepts an invalid {self._refusal.node.kind}", str(self._refusal))
 
         actual = _Observed(outputs if self._case.graph.outputs else [], inputs)
         for aspect in "types", "strides", "sharing", "input_layouts":
@@ -237,13 +237,6 @@ class _Reference:
             if any(size == 1 and not text.isdigit() for text, size in sizes):
                 return True
         return False
-
-    def _judge_acceptance(self, refusal: eager.Refused, is_compiled: bool) -> str:
-        # Compiled code checks only what it computes.
-        is_needed = all(value in self._case.graph.outputs for value in refusal.node.outputs)
-        if is_compiled and not is_needed:
-            return "calls whose error is in unused code"
-        raise Fault(f"accepts an invalid {refusal.node.kind}", str(refusal))
 
     def _judge_values(self, actual: _Observed) -> str:
         for name, spread in self._spreads.items():

@@ -230,6 +230,13 @@ _LEFT_OPEN = (
         _convolves_nonfinite_with_padding,
     ),
     Exclusion(
+        "a convolution adds over 256 float32 terms, in an order of its own",
+        _CONVOLUTIONS,
+        lambda call: (
+            call.first.dtype == torch.float32 and math.prod(call["weight"].shape[1:]) > 256
+        ),
+    ),
+    Exclusion(
         "a kernel for volumes ignores channels-last", _CONVOLUTIONS, _ignores_layout_of_volume
     ),
     Exclusion(
@@ -376,7 +383,7 @@ _FAULTS_OF_EAGER = (
     ),
     Exclusion(
         "the mean of no margins is not initialised",
-        "multilabel_margin_loss.*",
+        "multi(label)?_margin_loss.*",
         Call.has_empty_tensor,
     ),
     Exclusion(
