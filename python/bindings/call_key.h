@@ -20,8 +20,10 @@ inline Modes present_modes() {
   static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
   static const nb::handle is_autocasting =
       nb::object(core.attr("_is_any_autocast_enabled")).release();
-  return {reinterpret_cast<intptr_t>(default_dtype().ptr()),
-          reinterpret_cast<intptr_t>(is_autocasting().ptr())};
+  const auto answer = [](nb::handle question) {
+    return reinterpret_cast<intptr_t>(nb::steal(PyObject_CallNoArgs(question.ptr())).ptr());
+  };
+  return {answer(default_dtype), answer(is_autocasting)};
 }
 
 /// Everything about a call that a capture may have baked in.
@@ -35,7 +37,9 @@ struct Key {
   };
 
   void add(int64_t value, Role role = Role::kStructure) {
-    words.push_back({value, role});
+    Word& word = words.emplace_back();
+    word.value = value;
+    word.role = role;
     if (role == Role::kStructure) hash = hash_combine(hash, value);
   }
 

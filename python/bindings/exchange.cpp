@@ -110,6 +110,17 @@ bool is_in_dual_level() {
   return !now || PyLong_AsLong(now) >= 0;
 }
 
+/// The descriptor of an attribute of `torch.Tensor`. It is never freed.
+PyObject* tensor_attribute(const char* name) {
+  return nb::getattr(reinterpret_cast<PyObject*>(torch_tensor.get()), name).release().ptr();
+}
+
+/// Takes over the result of a call into Python.
+bool is_true(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result).is(Py_True);
+}
+
 bool is_borrowed(const Tensor& tensor) { return tensor.owner().use_count() == 0; }
 
 template <class Library>
@@ -172,11 +183,13 @@ bool Exchange::is_subclass(nb::handle object) {
 }
 
 Tensor Exchange::import_torch(nb::handle object) {
-  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
-  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  // Looking these up for each tensor would be a twentieth of a small call.
+  static PyObject* const requires_grad = tensor_attribute("requires_grad");
+  static PyObject* const is_neg = tensor_attribute("is_neg");
   has_torch_tensors_ = true;
-  wants_gradients |= nb::getattr(object, requires_grad).is(Py_True);
-  if (nb::steal(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(Py_True)) {
+  wants_gradients |=
+      is_true(Py_TYPE(requires_grad)->tp_descr_get(requires_grad, object.ptr(), nullptr));
+  if (is_true(PyObject_CallOneArg(is_neg, object.ptr()))) {
     object = copies_.emplace_back(object.attr("resolve_neg")());
     unwritable_.push_back(object.ptr());
   }
