@@ -82,6 +82,10 @@ def _attempt(make: Callable[[], Case], send: Send) -> None:
         check(make(), coverage, send)
     except Fault as fault:
         send(fault)
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):
+            raise
+        coverage.counts["programs whose guessed sizes exhaust PyTorch's memory"] += 1
     send(coverage)
 
 
