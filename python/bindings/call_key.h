@@ -21,7 +21,9 @@ inline Modes present_modes() {
   static const nb::handle is_autocasting =
       nb::object(core.attr("_is_any_autocast_enabled")).release();
   const auto answer = [](nb::handle question) {
-    return reinterpret_cast<intptr_t>(nb::steal(PyObject_CallNoArgs(question.ptr())).ptr());
+    const nb::object result = nb::steal(PyObject_CallNoArgs(question.ptr()));
+    if (!result.is_valid()) throw nb::python_error();
+    return reinterpret_cast<intptr_t>(result.ptr());
   };
   return {answer(default_dtype), answer(is_autocasting)};
 }
@@ -37,6 +39,7 @@ struct Key {
   };
 
   void add(int64_t value, Role role = Role::kStructure) {
+    // Filling it in place avoids a temporary, whose copy shows in the time of a small call.
     Word& word = words.emplace_back();
     word.value = value;
     word.role = role;

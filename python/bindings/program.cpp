@@ -70,8 +70,9 @@ struct Capture {
 class Dispatcher {
  public:
   static constexpr size_t kMostCaptures = 128;
-  static constexpr int64_t kCallsBetweenChecks =
-      64;  ///< Of whether the user has dropped the module.
+
+  /// This often, a call asks whether the user has dropped the module.
+  static constexpr int64_t kCallsBetweenChecks = 64;
 
   /// With a `program`, every call goes to it. Without, calls are captured as needed.
   explicit Dispatcher(std::shared_ptr<Program> program)
