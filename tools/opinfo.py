@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fuseline
-from fuseline._backend import backend
+from fuseline._dynamo.backend import backend
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/python"))
 from support import TOLERANCES, sharing

@@ -18,6 +18,7 @@ struct GraphHandle {
 };
 
 void bind_build(nb::module_& module);
+void bind_dispatcher(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_interrupts();
 void bind_minify(nb::module_& module);
@@ -25,6 +26,9 @@ void bind_passes(nb::module_& module);
 void bind_pickling();
 void bind_program(nb::module_& module);
 void bind_profile(nb::module_& module);
+void bind_recorder(nb::module_& module);
+void bind_snapshot(nb::module_& module);
+void bind_watch(nb::module_& module);
 void bind_weights(nb::module_& module);
 
 }  // namespace fuseline::python

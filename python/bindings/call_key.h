@@ -13,19 +13,22 @@
 
 namespace fuseline::python {
 
-/// PyTorch's default dtype, and whether it is autocasting. Each is a singleton.
+/// PyTorch's default dtype, and the one that it autocasts to, or else `False`. Each is a singleton.
 using Modes = std::array<intptr_t, 2>;
 inline Modes present_modes() {
-  static const nb::handle core = nb::module_::import_("torch._C").release();
-  static const nb::handle default_dtype = nb::object(core.attr("get_default_dtype")).release();
-  static const nb::handle is_autocasting =
-      nb::object(core.attr("_is_any_autocast_enabled")).release();
+  const auto getter = [](const char* name) {
+    return nb::object(nb::module_::import_("fuseline._torch_private").attr(name)).release();
+  };
+  static const nb::handle default_dtype = getter("get_default_dtype");
+  static const nb::handle is_autocasting = getter("is_any_autocast_enabled");
+  static const nb::handle autocast_dtype = getter("autocast_dtype");
   const auto answer = [](nb::handle question) {
     const nb::object result = nb::steal(PyObject_CallNoArgs(question.ptr()));
     if (!result.is_valid()) throw nb::python_error();
-    return reinterpret_cast<intptr_t>(result.ptr());
+    return result.ptr();
   };
-  return {answer(default_dtype), answer(is_autocasting)};
+  PyObject* const cast = answer(is_autocasting) == Py_True ? answer(autocast_dtype) : Py_False;
+  return {reinterpret_cast<intptr_t>(answer(default_dtype)), reinterpret_cast<intptr_t>(cast)};
 }
 
 /// Everything about a call that a capture may have baked in.
@@ -72,15 +75,17 @@ struct Key {
   }
 };
 
-/// Takes a call's arguments apart into its key and its tensors, in the order of PyTorch's pytrees.
+/// Takes a call's arguments apart into its key and its tensors. It meets the leaves in the order
+/// that `parts_of` gives, and only saves the time of asking that about the usual containers.
 class Flattener {
  public:
-  /// `with_offsets` needs an exchange that `reads_storage`.
-  Flattener(nb::handle program, Exchange& exchange, bool with_offsets)
-      : program_(program), exchange_(exchange), with_offsets_(with_offsets) {
+  /// `parts_of` is `fuseline._capture.arguments.parts_of`. With `tells_twins`, the key says which
+  /// tensors are one object.
+  Flattener(nb::handle parts_of, Exchange& exchange, bool tells_twins)
+      : parts_of_(parts_of), exchange_(exchange), tells_twins_(tells_twins) {
     key.words.reserve(32);
     tensors.reserve(4);
-    held_.reserve(4);
+    objects.reserve(4);
   }
 
   void add_call(nb::handle args, nb::handle kwargs) {
@@ -113,9 +118,7 @@ class Flattener {
       key.add(PyObject_Hash(raw));
       key.objects.push_back(nb::borrow(object));
     } else {
-      const nb::object parts = program_.attr("_take_apart")(object);
-      key.objects.emplace_back(parts[0]);
-      add(nb::object(parts[1]), depth + 1);
+      add_parts(object, depth);
     }
   }
 
@@ -128,28 +131,44 @@ class Flattener {
 
   Key key;
   std::vector<Datum> tensors;
+  std::vector<nb::object> objects;  ///< Those of `tensors`. Another thread may drop them.
 
  private:
+  void add_parts(nb::handle object, int depth) {
+    // An object that is met again, as in a cycle, counts as its place.
+    const auto place = std::ranges::find(visited_, object.ptr(), &nb::object::ptr);
+    key.add(place - visited_.begin());
+    if (place != visited_.end()) return;
+    const nb::object parts = parts_of_(object);
+    key.objects.emplace_back(parts[0]);
+    if (nb::len(nb::object(parts[1])) == 0) return;
+    visited_.push_back(nb::borrow(object));
+    add(nb::object(parts[1]), depth + 1);
+  }
+
   void add_tensor(nb::handle object) {
-    if (Exchange::is_subclass(object)) program_.attr("_check_subclass")(object);
-    // Python code can ask whether two of its arguments are one object.
-    const auto is_same = [&](const nb::object& other) { return other.is(object); };
-    key.add(std::find_if(held_.begin(), held_.end(), is_same) - held_.begin());
-    held_.push_back(nb::borrow(object));
-    const auto& tensor = tensors.emplace_back(exchange_.import_tensor(object)).as<Tensor>();
+    if (tells_twins_)
+      key.add(std::ranges::find(objects, object.ptr(), &nb::object::ptr) - objects.begin());
+    objects.push_back(nb::borrow(object));
+    if (Exchange::is_subclass(object)) key.objects.emplace_back(parts_of_(object)[0]);
+    const Datum& datum = tensors.emplace_back(exchange_.import(object));
+    if (datum.is<Opaque>()) {
+      key.objects.emplace_back(parts_of_(object)[0]);
+      return;
+    }
+    const auto& tensor = datum.as<Tensor>();
     key.add(static_cast<int64_t>(tensor.dtype()));
     key.add(std::ssize(tensor.sizes()));
-    if (with_offsets_) key.add(tensor.provenance.storage_offset);
     for (size_t dim = 0; dim < tensor.sizes().size(); ++dim) {
       key.add(tensor.sizes()[dim], Key::Role::kLayout);
       key.add(tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim], Key::Role::kLayout);
     }
   }
 
-  nb::handle program_;
+  nb::handle parts_of_;
   Exchange& exchange_;
-  bool with_offsets_;
-  std::vector<nb::object> held_;  ///< Another thread may take them out of their containers.
+  bool tells_twins_;
+  std::vector<nb::object> visited_;
 };
 
 }  // namespace fuseline::python

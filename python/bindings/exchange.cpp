@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "dlpack.h"
-#include "executor/foreign.h"
 #include "gil.h"
 #include "support/error.h"
 #include "support/ranges.h"
@@ -136,6 +135,13 @@ nb::object to_ndarray(const Tensor& tensor) {
 }
 
 nb::object to_torch(const Tensor& tensor) {
+  // Code makes an empty tensor in order to let it grow, which only PyTorch's own memory can.
+  if (contains(tensor.sizes(), 0)) {
+    const nb::handle torch = imported_module("torch");
+    const nb::object dtype = torch.attr(std::string(name_of(tensor.dtype())).c_str());
+    return torch.attr("empty_strided")(tensor.sizes(), tensor.strides(), nb::arg("dtype") = dtype,
+                                       nb::arg("device") = "cpu");
+  }
   if (!torch_api()) return to_ndarray<nb::pytorch>(tensor);
   struct Holder {
     dlpack::ManagedTensor managed;
@@ -243,10 +249,9 @@ Datum Exchange::import(nb::handle object, int depth) {
     try {
       return import_tensor(object);
     } catch (const Unsupported&) {
-      if (!takes_foreign || !torch_tensor.has_instance(object) ||
-          !nb::cast<bool>(object.attr("is_cpu")))
-        throw;
-      return foreign_handle(foreign_owner(object));
+      if (!takes_foreign || !torch_tensor.has_instance(object)) throw;
+      if (!takes_any_device && !nb::cast<bool>(object.attr("is_cpu"))) throw;
+      return Opaque{foreign_owner(object)};
     }
   }
   if (object.is_none()) return {};
@@ -270,6 +275,7 @@ Datum Exchange::import(nb::handle object, int depth) {
   if (PyDict_Check(object.ptr()))
     return Dict{import(nb::list(object.attr("items")()), depth).as<List>().items};
   if (nb::isinstance<Weight>(object)) return nb::cast<const Weight&>(object).tensor;
+  if (nb::isinstance<Boxed>(object)) return Opaque{foreign_owner(nb::cast<Boxed&>(object).object)};
   if (numpy_scalar.has_instance(object)) return import(object.attr("item")(), depth + 1);
   if (torch_device.has_instance(object)) return Device{nb::str(object).c_str()};
   for (const DTypeInfo& entry : kDTypes) {
@@ -319,6 +325,15 @@ nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
                                  nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
 }
 
+std::vector<Datum> Exchange::import_held(nb::handle objects) {
+  const bool before[] = {wants_gradients, takes_foreign, takes_any_device};
+  takes_foreign = takes_any_device = true;
+  std::vector<Datum> values = import_all(nb::borrow<nb::tuple>(objects));
+  std::tie(wants_gradients, takes_foreign, takes_any_device) =
+      std::tie(before[0], before[1], before[2]);
+  return values;
+}
+
 void Exchange::require_writable(const Tensor& argument) const {
   require(!contains(unwritable_, argument.owner().get()),
           "the program may write to its argument {}, which is read-only or had to be copied",
@@ -334,17 +349,21 @@ void Exchange::apply_change(const Tensor& argument, const Tensor& now) {
   }
   changed_.push_back(object);
   if (is_reshaped) object.attr("as_strided_")(now.sizes(), now.strides());
-  imported_module("torch._C").attr("_increment_version")(nb::make_tuple(object));
+  static const nb::handle increment_version =
+      nb::object(nb::module_::import_("fuseline._torch_private").attr("increment_version"))
+          .release();
+  increment_version(nb::make_tuple(object));
 }
 
-nb::object Exchange::guard_derivatives(nb::object result, nb::handle args,
-                                       nb::handle kwargs) const {
-  if (!wants_gradients && !(has_torch_tensors_ && is_in_dual_level())) return result;
-  if (wants_gradients && !is_in_dual_level() &&
-      imported_module("torch._C").attr("is_grad_enabled")().is(Py_False))
-    return result;
-  const nb::object guard = nb::module_::import_("fuseline._derivatives").attr("guard");
-  return guard(result, nb::make_tuple(args, kwargs ? kwargs : nb::none()), changed_);
+bool Exchange::may_drop_derivatives() const {
+  if (has_torch_tensors_ && is_in_dual_level()) return true;
+  return wants_gradients && imported_module("torch").attr("is_grad_enabled")().is(Py_True);
+}
+
+nb::object Exchange::guard_derivatives(nb::object result, nb::handle arguments) const {
+  if (!may_drop_derivatives()) return result;
+  const nb::object guard = nb::module_::import_("fuseline._program.derivatives").attr("guard");
+  return guard(result, arguments, changed_);
 }
 
 void Exchange::count_views(const Datum& output) {
@@ -353,7 +372,7 @@ void Exchange::count_views(const Datum& output) {
   }
   if (!output.is<Tensor>()) return;
   const auto& tensor = output.as<Tensor>();
-  if (is_borrowed(tensor) || is_foreign(tensor)) return;
+  if (is_borrowed(tensor)) return;
   const char* block = static_cast<char*>(tensor.owner().get());
   Shared& shared = shared_[block];
   ++shared.views;
@@ -363,7 +382,6 @@ void Exchange::count_views(const Datum& output) {
 }
 
 nb::object Exchange::export_tensor(const Tensor& tensor) {
-  if (is_foreign(tensor)) return nb::borrow(static_cast<PyObject*>(tensor.data()));
   if (is_borrowed(tensor)) return view_of(static_cast<PyObject*>(tensor.owner().get()), tensor);
   const auto found = shared_.find(tensor.owner().get());
   const bool is_alone = found == shared_.end() || found->second.views == 1;
@@ -384,6 +402,8 @@ nb::object Exchange::export_value(const Datum& output) {
   if (output.is<double>()) return nb::float_(output.as<double>());
   if (output.is<std::string>()) return nb::cast(output.as<std::string>());
   if (output.is<Device>()) return nb::cast(output.as<Device>().name);
+  if (output.is<Opaque>())
+    return nb::borrow(static_cast<PyObject*>(output.as<Opaque>().object.get()));
   if (output.is<None>()) return nb::none();
   nb::list items;
   for (const Datum& item : *output.items()) items.append(export_value(item));

@@ -13,6 +13,11 @@ struct Weight {
   Tensor tensor;
 };
 
+/// Any object of Python's, to be passed to the fallback as an opaque value.
+struct Boxed {
+  nb::object object;
+};
+
 /// Moves the values of one call between Python and the core, without copying tensors. It must be
 /// used and destroyed with the GIL held, and outlive the tensors that it imports.
 class Exchange {
@@ -26,6 +31,9 @@ class Exchange {
   Tensor import_tensor(nb::handle object);
   Datum import(nb::handle object, int depth = 0);
   std::vector<Datum> import_all(const nb::tuple& objects);
+
+  /// A tuple of what a capture holds besides the arguments. Gradients need not reach those.
+  std::vector<Datum> import_held(nb::handle objects);
 
   /// The outputs, as the same kind of tensor as the first that was imported. One that views an
   /// import is a view of that object, and those that share memory share their storage.
@@ -41,10 +49,12 @@ class Exchange {
   void apply_change(const Tensor& argument, const Tensor& now);
 
   /// `result` of a call with these arguments, made so that no derivative is dropped unnoticed.
-  nb::object guard_derivatives(nb::object result, nb::handle args, nb::handle kwargs) const;
+  nb::object guard_derivatives(nb::object result, nb::handle arguments) const;
+  bool may_drop_derivatives() const;
 
-  /// Whether a tensor of PyTorch's that the core cannot use is imported as a handle.
+  /// Whether a tensor of PyTorch's that the core cannot use is imported as an opaque value.
   bool takes_foreign = false;
+  bool takes_any_device = false;  ///< Otherwise it must be on the CPU.
 
   /// Whether an imported tensor is asked where it lies in its storage, which takes some time.
   bool reads_storage = false;
@@ -77,8 +87,6 @@ class Exchange {
   std::vector<const void*> unwritable_;
   std::map<const void*, Shared> shared_;
 };
-
-void bind_fallback(nb::module_& module);
 
 /// Keeps `object` alive, and may be let go without the GIL.
 std::shared_ptr<void> foreign_owner(nb::handle object);

@@ -58,7 +58,7 @@ InterpreterHost host_with(nb::object fallback) {
   return host;
 }
 
-/// Reads a `fuseline._failures.BuiltIn`, whose passes return a graph or an error's text.
+/// Reads a `fuseline._minifier.failures.BuiltIn`, whose passes return a graph or an error's text.
 Check import_check(nb::handle object, InterpreterHost* host = nullptr) {
   Check check{.symptom = find_symptom(nb::cast<std::string>(object.attr("name"))),
               .stop_after = nb::cast<std::optional<size_t>>(object.attr("stop_after")),

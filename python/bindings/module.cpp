@@ -65,7 +65,7 @@ nb::object interpret_graph(const GraphHandle& handle, const nb::args& args) {
     outputs = interpret(graph, arguments, &reshaped);
   }
   for (const auto& [before, after] : reshaped) exchange.apply_change(before, after);
-  return exchange.guard_derivatives(exchange.export_outputs(outputs), args, {});
+  return exchange.guard_derivatives(exchange.export_outputs(outputs), args);
 }
 
 /// Each operator's schema, with the traits that the program generator asks about.
@@ -99,6 +99,10 @@ NB_MODULE(_core, module) {
   bind_passes(module);
   bind_pickling();
   bind_program(module);
+  bind_dispatcher(module);
+  bind_recorder(module);
+  bind_snapshot(module);
+  bind_watch(module);
   bind_profile(module);
   bind_build(module);
 
@@ -116,6 +120,13 @@ NB_MODULE(_core, module) {
   module.def("count_complexity", [](const GraphHandle& handle) {
     const Complexity counts = complexity(*handle.graph);
     return nb::make_tuple(counts.ifs_loops, counts.non_tensor_ops);
+  });
+  nb::list dtypes;
+  for (const DTypeInfo& entry : kDTypes)
+    dtypes.append(nb::make_tuple(name_of(entry.dtype), entry.ir_name, entry.aten_code));
+  module.attr("DTYPES") = dtypes;
+  module.def("has_overload", [](std::string_view name, std::string_view overload) {
+    return find_schema(name, overload) != nullptr;
   });
   module.def("schemas", describe_operators);
   module.def("fence_buffers", BufferPool::fence_new_blocks);

@@ -2,13 +2,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <unordered_map>
-
 #include "bindings.h"
 #include "exchange.h"
 #include "gil.h"
 #include "inspect/report.h"
-#include "inspect/report_parts.h"
 #include "support/files.h"
 
 namespace fuseline::python {
@@ -23,33 +20,16 @@ nb::object decoded(const std::string& text) {
 template <class Use>
 auto with_arguments(const nb::tuple& objects, Use use) {
   Exchange exchange;
-  exchange.reads_storage = true;
+  exchange.reads_storage = exchange.takes_foreign = true;
   const std::vector<Datum> arguments = exchange.import_all(objects);
   const WithoutGil released;
   return use(arguments);
-}
-
-/// Each region has a graph of its own, whose values have the names that they have in `whole`.
-nb::object explain_regions(const GraphHandle& whole, Profile profile,
-                           const std::vector<PassHistory>& regions) {
-  const std::vector<Node*> nodes = whole.graph->nodes();
-  std::unordered_map<std::string, int> places;
-  for (int place = 0; place < std::ssize(nodes); ++place) {
-    for (const Value* output : nodes[place]->outputs()) places.try_emplace(output->name, place);
-  }
-  places.erase("");
-  for (KernelProfile& kernel : profile.kernels) {
-    for (SourceOperator& op : kernel.operators)
-      op.place = places.contains(op.result) ? places[op.result] : -1;
-  }
-  return decoded(report::page("", *whole.graph, profile, regions));
 }
 
 }  // namespace
 
 void bind_profile(nb::module_& module) {
   nb::class_<SourceOperator>(module, "SourceOperator", "An operator, and where it came from.")
-      .def(nb::init<std::string, std::string, std::string, std::string>())
       .def_ro("kind", &SourceOperator::kind)
       .def_ro("result", &SourceOperator::result)
       .def_prop_ro("scope", [](const SourceOperator& self) { return decoded(self.scope); })
@@ -57,10 +37,6 @@ void bind_profile(nb::module_& module) {
       .def("__repr__", [](const SourceOperator& self) { return "<" + self.kind + ">"; });
 
   nb::class_<KernelProfile>(module, "KernelProfile", "One launch of a kernel.")
-      .def("__init__",
-           [](KernelProfile* self, const SourceOperator& foreign, double seconds) {
-             new (self) KernelProfile{kForeignSchedule, {foreign}, seconds};
-           })
       .def_ro("schedule", &KernelProfile::schedule)
       .def_ro("operators", &KernelProfile::operators)
       .def_ro("seconds", &KernelProfile::seconds)
@@ -73,29 +49,18 @@ void bind_profile(nb::module_& module) {
       });
 
   nb::class_<Profile>(module, "Profile", "The kernels of a call. It prints as a table.")
-      .def(nb::init<std::vector<KernelProfile>>())
       .def_ro("kernels", &Profile::kernels)
       .def_prop_ro("seconds", &Profile::seconds)
       .def("__repr__", [](const Profile& self) { return decoded(self.str()); });
 
-  nb::class_<PassHistory>(module, "PassHistory")
-      .def("__init__", [](PassHistory* self, const Program& program, const nb::tuple& objects) {
-        with_arguments(objects, [&](const std::vector<Datum>& arguments) {
-          new (self) PassHistory(program, arguments);
-        });
-      });
-
-  module.attr("PROFILE_SECONDS") = kProfileSeconds;
-  module.def("profile", [](const Program& program, const nb::tuple& objects, double seconds) {
-    return with_arguments(objects, [&](const std::vector<Datum>& arguments) {
-      return program.profile(arguments, seconds);
-    });
+  module.def("profile", [](const Program& program, const nb::tuple& objects) {
+    return with_arguments(
+        objects, [&](const std::vector<Datum>& arguments) { return program.profile(arguments); });
   });
   module.def("explain", [](const Program& program, const nb::tuple& objects) {
     return decoded(with_arguments(
         objects, [&](const std::vector<Datum>& arguments) { return explain(program, arguments); }));
   });
-  module.def("explain_regions", explain_regions);
   module.def("write_file", [](const std::filesystem::path& path, const std::string& text) {
     PendingFile(path, {text}).commit();
   });

@@ -3,7 +3,6 @@
 import importlib
 
 from fuseline import passes
-from fuseline._build import Built
 from fuseline._core import (
     Block,
     Error,
@@ -25,7 +24,8 @@ from fuseline._core import (
     load,
     parse,
 )
-from fuseline._manager import (
+from fuseline._minifier.search import Minified, minify
+from fuseline._pass_manager import (
     Hooks,
     PassBase,
     PassManager,
@@ -33,9 +33,9 @@ from fuseline._manager import (
     pass_result_wrapper,
     this_before_that_pass_constraint,
 )
-from fuseline._minify import Minified, minify
-from fuseline._profile import Report
 from fuseline._program import Complexity, Program, Stats, capture, compile, complexity
+from fuseline._program.build import Built
+from fuseline._program.report import Report
 
 __all__ = [
     "Block",

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
-import torch.utils._pytree as pytree
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+from fuseline import _torch_private as private
 
 
 class _Reference:
@@ -50,14 +50,14 @@ def _build_module(attributes: dict[str, Any], calls: list[_Call], codegen: Any) 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, OpOverload | OpOverloadPacket):
+        if isinstance(value, private.OpOverload | private.OpOverloadPacket):
             return _find_operator, (str(value),)
-        if isinstance(value, HigherOrderOperator):
+        if isinstance(value, private.HigherOrderOperator):
             return _find_operator, (f"higher_order.{value.name()}",)
-        if isinstance(value, pytree.TreeSpec) and value.is_leaf():
-            return pytree.tree_structure, (0,)  # Its class warns when it is unpickled.
+        if isinstance(value, private.pytree.TreeSpec) and value.is_leaf():
+            return private.pytree.tree_structure, (0,)  # Its class warns when it is unpickled.
         if type(value).__name__ == "DynamoConfigPatchProxy":  # In an exported program's checks.
-            return torch._dynamo.patch_dynamo_config, (value.changes,)
+            return private.patch_dynamo_config, (value.changes,)
         if isinstance(value, fx.GraphModule):
             # FX's own pickling traces the code again, which folds calls and drops others.
             reference: Any = _Reference
@@ -65,7 +65,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _Call(n.op, n.target, n.name, fx.node.map_arg((n.args, n.kwargs), reference))
                 for n in value.graph.nodes
             ]
-            return _build_module, (attributes_of(value), calls, value.graph._codegen)
+            return _build_module, (attributes_of(value), calls, private.code_generator(value.graph))
         return super().reducer_override(value)
 
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "codegen/codegen.h"
 #include "executor/program.h"
@@ -19,11 +20,19 @@ struct Compiler {
   std::atomic<double> seconds = 0;
 };
 
+/// What the plans of one call share, where a program is split into regions.
+struct CallContext {
+  ChangeListener listener;
+
+  /// Where the random numbers go on, so that the plans draw as if they were one.
+  std::optional<int64_t> seed;
+};
+
 /// What becomes of a graph that cannot be one plan.
 enum class Splitting : uint8_t {
   kAtNodes,       ///< It is split, and a branch or a loop is first tried as a region of its own.
   kInsideBlocks,  ///< It is such a region, so its blocks are split.
-  kEverywhere,    ///< It has foreign tensors, so no plan is tried, and each node stands alone.
+  kEverywhere,    ///< No plan can take all its arguments, so each node stands alone.
   kNever,         ///< It is one operator, and refused.
 };
 

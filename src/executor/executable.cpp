@@ -91,12 +91,12 @@ void Executable::report_failure(int status, const runtime::Context& context) con
 }
 
 std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& arguments,
-                                   const ChangeListener& listener) const {
-  if (regions_) return regions_->run(arguments, listener);
+                                   CallContext& call) const {
+  if (regions_) return regions_->run(arguments, call);
   BufferPool& arenas = compiler_.arenas;
   int64_t seed = 0;
   if (lowering_.decomposer.needs_seed()) {
-    seed = next_seed();
+    seed = call.seed ? *call.seed : next_seed();
     binding.arguments.push_back(&seed);
     binding.tensors.push_back(nullptr);
   }
@@ -108,7 +108,7 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     return block;
   });
 
-  uint64_t call = 0;
+  uint64_t serial = 0;
   std::map<int, int> originals;  // By an output's place, the input that it has given way to.
   const auto view = [&](const Sym& result) {
     const int place = lowering_.decomposer.place_of(result);
@@ -125,15 +125,16 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     if (original != originals.end()) {
       tensor.provenance = binding.tensors[original->second]->provenance;
       if (!tensor.is_same_object(*binding.tensors[original->second]))
-        tensor.provenance = provenance_of(result, data, original->second, binding, call);
+        tensor.provenance = provenance_of(result, data, original->second, binding, serial);
     } else {
-      tensor.provenance = same != places_.end() ? binding.tensors[source]->provenance
-                                                : provenance_of(result, data, place, binding, call);
+      tensor.provenance = same != places_.end()
+                              ? binding.tensors[source]->provenance
+                              : provenance_of(result, data, place, binding, serial);
     }
     return tensor;
   };
   for (const auto& [place, now] : changes_) {
-    if (listener) listener(*binding.tensors[place], view(now));
+    if (call.listener) call.listener(*binding.tensors[place], view(now));
   }
 
   const int64_t scratch_bytes = lowering_.plan.scratch_bytes;
@@ -148,7 +149,8 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
   const int32_t status = code_->entry()(&context, binding.arguments.data(), binding.sizes.data());
   if (memory) arenas.give_back(memory);
   if (status != 0) report_failure(status, context);
-  if (lowering_.decomposer.needs_seed()) continue_seeds(seed, lowering_.decomposer.draws);
+  if (lowering_.decomposer.needs_seed())
+    call.seed = static_cast<int64_t>(seed + kSeedStep * lowering_.decomposer.draws);
 
   // An output that is only a copy of an input gives way to that.
   for (const auto [place, tag_place] : lowering_.decomposer.tagged_outputs) {

@@ -29,7 +29,7 @@ class Executable {
 
   /// Runs a call that the signature has matched. It allocates the outputs, and borrows an arena.
   std::vector<Datum> run(Binding& binding, const std::vector<Datum>& arguments,
-                         const ChangeListener& listener) const;
+                         CallContext& call) const;
 
   /// Times each step of a call that the signature has matched, for about `seconds`. What the call
   /// writes, it writes to copies.

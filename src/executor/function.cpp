@@ -3,12 +3,21 @@
 #include <chrono>
 
 #include "support/log.h"
+#include "support/ranges.h"
 #include "support/stack.h"
 
 namespace fuseline {
 namespace {
 
 thread_local Binding spare_binding;
+
+bool has_empty_among_several(const std::vector<Datum>& arguments) {
+  std::vector<Tensor> tensors;
+  collect_tensors(Tuple{arguments}, tensors);
+  return tensors.size() > 1 && any_of(tensors, [](const Tensor& tensor) {
+           return !tensor.sizes().empty() && tensor.sizes()[0] == 0;
+         });
+}
 
 }  // namespace
 
@@ -18,12 +27,31 @@ Function::Function(Graph source, Compiler& compiler, Splitting splitting)
 Function::BorrowedBinding::BorrowedBinding() : Binding(std::move(spare_binding)) {}
 Function::BorrowedBinding::~BorrowedBinding() { spare_binding = std::move(*this); }
 
-const Regions& Function::split_everywhere() {
+const Regions& Function::split(Splitting splitting) {
   const std::lock_guard lock(compiling_);
   const ForkGuard guard;
-  if (!stepwise_)
-    stepwise_ = std::make_unique<Regions>(source_, nullptr, compiler_, Splitting::kEverywhere);
-  return *stepwise_;
+  return splits_.try_emplace(splitting, source_, nullptr, compiler_, splitting).first->second;
+}
+
+const Regions* Function::for_opaque_values(const std::vector<Datum>& arguments) {
+  if (!compiler_.fallback || !has_opaque(arguments)) return nullptr;
+  // Where the types show which values are opaque, the work between them can form regions.
+  const bool is_declared =
+      any_of(source_.inputs(), [](const Value* input) { return input->type == Type::opaque(); });
+  return &split(is_declared ? Splitting::kAtNodes : Splitting::kEverywhere);
+}
+
+PassReplay Function::replay(const Executable& plan, const std::vector<Datum>& arguments) const {
+  return [source = std::make_shared<const Graph>(source_.clone()),
+          arguments = conform_arguments(source_, arguments), target = compiler_.machine.target,
+          variation = plan.signature().variation(),
+          has_fallback = compiler_.fallback != nullptr](const passes::Watcher& watcher) {
+    const Lowering replayed(*source, arguments, target, variation, watcher,
+                            [&](Lowering& lowering) {
+                              lowering.may_split = true;
+                              lowering.has_fallback = has_fallback;
+                            });
+  };
 }
 
 void Function::log_miss(const std::vector<Datum>& arguments) {
@@ -35,22 +63,33 @@ void Function::log_miss(const std::vector<Datum>& arguments) {
   log_line("compiling a plan" + reasons);
 }
 
+std::unique_ptr<Executable> Function::try_to_compile(const std::vector<Datum>& arguments,
+                                                     const Variation& variation,
+                                                     std::string& obstacle) {
+  try {
+    auto made = std::make_unique<Executable>(source_, arguments, compiler_, variation, splitting_);
+    // Arithmetic on the open sizes may overflow, where that on their values wraps around.
+    if (Binding binding; made->signature().match(arguments, binding)) return made;
+    obstacle = made->signature().mismatch(arguments);
+  } catch (const InternalError&) {
+    throw;
+  } catch (const Error& error) {
+    obstacle = error.what();
+  }
+  return nullptr;
+}
+
 std::unique_ptr<Executable> Function::compile(const std::vector<Datum>& arguments) {
   Variation seen = variation_;
   seen.observe(arguments);
   std::string obstacle;
   std::unique_ptr<Executable> executable;
-  try {
-    executable = std::make_unique<Executable>(source_, arguments, compiler_, seen, splitting_);
-    // Arithmetic on the open sizes may overflow, where that on their values wraps around.
-    if (Binding binding; !executable->signature().match(arguments, binding))
-      fail<Unsupported>("{}", executable->signature().mismatch(arguments));
-  } catch (const InternalError&) {
-    throw;
-  } catch (const Error& error) {
-    obstacle = error.what();
-    executable.reset();
+  // With several tensors that may each be empty, a plan for each combination would never end.
+  if (takes_zeros_ && has_empty_among_several(arguments) && plans_.last()) {
+    executable = try_to_compile(arguments, seen.with_zeros(), obstacle);
+    takes_zeros_ = executable != nullptr;
   }
+  if (!executable) executable = try_to_compile(arguments, seen, obstacle);
   if (!executable) {
     // If the call is wrong, the error now has its numbers in place of symbols.
     executable =

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <map>
+#include <optional>
 #include <vector>
 
-#include "executor/foreign.h"
 #include "executor/plan_cache.h"
 #include "ir/arguments.h"
 #include "support/fork.h"
@@ -27,15 +28,32 @@ class Function {
     return use(*find_or_compile(conformed, binding), binding, conformed);
   }
 
-  /// The way to run a call that has foreign tensors; null for any other.
-  const Regions* stepwise(const std::vector<Datum>& arguments) {
-    return compiler_.fallback && has_foreign(arguments) ? &split_everywhere() : nullptr;
+  /// The same if there is a plan for `given` as it is. Otherwise nothing is compiled or returned.
+  template <class Use>
+  std::optional<std::vector<Datum>> with_existing_plan(const std::vector<Datum>& given, Use use) {
+    BorrowedBinding binding;
+    const PlanCache::Lease plan = plans_.find(given, binding);
+    return plan ? std::optional(use(*plan, binding, given)) : std::nullopt;
   }
 
-  bool is_prepared(const std::vector<Datum>& arguments) {
-    BorrowedBinding binding;
-    return static_cast<bool>(plans_.find(arguments, binding));
+  /// Makes a call, by `use` as above if it can have a plan.
+  template <class Use>
+  std::vector<Datum> run(const std::vector<Datum>& given, CallContext& call, Use use) {
+    if (const Regions* regions = for_opaque_values(given))
+      return regions->run(conform_arguments(source_, given), call);
+    try {
+      return with_plan(given, use);
+    } catch (const MixedOverlap&) {
+      if (!compiler_.fallback || splitting_ == Splitting::kNever) throw;
+      return split(Splitting::kEverywhere).run(conform_arguments(source_, given), call);
+    }
   }
+
+  /// The way to run a call that has opaque values; null for any other.
+  const Regions* for_opaque_values(const std::vector<Datum>& arguments);
+
+  /// The passes that made `plan`. The result does not depend on this function's life.
+  PassReplay replay(const Executable& plan, const std::vector<Datum>& arguments) const;
 
   PlanCache::Lease last_plan() { return plans_.last(); }
 
@@ -49,9 +67,11 @@ class Function {
     ~BorrowedBinding();
   };
 
-  const Regions& split_everywhere();
+  const Regions& split(Splitting splitting);
   PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding);
   std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments);
+  std::unique_ptr<Executable> try_to_compile(const std::vector<Datum>& arguments,
+                                             const Variation& variation, std::string& obstacle);
   void log_miss(const std::vector<Datum>& arguments);
 
   Graph source_;
@@ -59,8 +79,9 @@ class Function {
   Splitting splitting_;
 
   LongMutex compiling_;
-  Variation variation_;                ///< Needs the lock.
-  std::unique_ptr<Regions> stepwise_;  ///< Likewise.
+  Variation variation_;      ///< Needs the lock.
+  bool takes_zeros_ = true;  ///< Likewise: no attempt at a plan for sizes of 0 too has failed.
+  std::map<Splitting, Regions> splits_;  ///< Likewise.
   PlanCache plans_;
 };
 

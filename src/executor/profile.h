@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <vector>
+#include "passes/watcher.h"
 
 namespace fuseline {
 
@@ -48,9 +49,15 @@ struct KernelProfile {
 /// Stands in a profile for an operator that runs in PyTorch, whose work is not counted.
 inline constexpr char kForeignSchedule[] = "pytorch";
 
+/// Runs the compiler's passes once more, on a copy of a graph.
+using PassReplay = std::function<void(const passes::Watcher&)>;
+
 struct Profile {
   std::vector<KernelProfile> kernels;  ///< In the order that they run.
   std::shared_ptr<const Graph> graph;  ///< A copy of the optimised graph that they are made from.
+
+  /// If the program is split, what shows the passes on each region that the call has reached.
+  std::vector<PassReplay> regions;
 
   double seconds() const;
 

@@ -38,19 +38,6 @@ Graph own_copy(const Graph& graph, const Options& options) {
   return copy;
 }
 
-/// A foreign tensor is checked only for being a tensor.
-std::vector<Datum> conform_beside_foreign(const Graph& graph, const std::vector<Datum>& given) {
-  const auto stand_in = [](const Datum& leaf) -> Datum {
-    return has_foreign({leaf}) ? Tensor::empty(DType::kFloat32, {}) : leaf;
-  };
-  std::vector<Datum> conformed =
-      conform_arguments(graph, *map_leaves(Tuple{given}, stand_in).items());
-  for (size_t index = 0; index < given.size(); ++index) {
-    if (has_foreign({given[index]})) conformed[index] = given[index];
-  }
-  return conformed;
-}
-
 }  // namespace
 
 struct Program::State {
@@ -60,14 +47,16 @@ struct Program::State {
         variables(graph),
         function(std::move(graph), compiler, Splitting::kAtNodes) {}
 
-  std::vector<Datum> run(const std::vector<Datum>& given, const ChangeListener& listener) {
-    if (const Regions* stepwise = function.stepwise(given))
-      return stepwise->run(conform_beside_foreign(function.source(), given), listener);
-    return function.with_plan(
-        given, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
-          arena_bytes.store(plan.arena_bytes(binding), std::memory_order_relaxed);
-          return plan.run(binding, arguments, listener);
-        });
+  /// What runs a call with the plan that has been found for it.
+  auto runner(CallContext& call) {
+    return [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
+      arena_bytes.store(plan.arena_bytes(binding), std::memory_order_relaxed);
+      return plan.run(binding, arguments, call);
+    };
+  }
+
+  std::vector<Datum> run(const std::vector<Datum>& given, CallContext call) {
+    return function.run(given, call, runner(call));
   }
 
   /// Calls `use` with the plan for `given` and the variables, its binding, and all its arguments.
@@ -76,7 +65,7 @@ struct Program::State {
     std::unique_lock lock(variables.mutex, std::defer_lock);
     if (!variables.empty()) lock.lock();
     const std::vector<Datum> all = variables.after(given);
-    require<Unsupported>(!has_foreign(all),
+    require<Unsupported>(!has_opaque(all),
                          "a call with tensors that only PyTorch can use has no plan");
     return function.with_plan(all, use);
   }
@@ -105,28 +94,30 @@ Program::~Program() = default;
 
 std::vector<Datum> Program::operator()(const std::vector<Datum>& arguments,
                                        const ChangeListener& listener) const {
-  if (state_->variables.empty()) return state_->run(arguments, listener);
+  if (state_->variables.empty()) return state_->run(arguments, {listener});
   const std::lock_guard lock(state_->variables.mutex);
-  std::vector<Datum> outputs =
-      state_->run(state_->variables.after(arguments), [&](const Tensor& before, const Tensor& now) {
-        if (listener && belongs_to(before, arguments)) listener(before, now);
-      });
+  std::vector<Datum> outputs = state_->run(state_->variables.after(arguments),
+                                           {[&](const Tensor& before, const Tensor& now) {
+                                             if (listener && belongs_to(before, arguments))
+                                               listener(before, now);
+                                           }});
   state_->variables.take_from(outputs, arguments);
   return outputs;
 }
 
 void Program::prepare(const std::vector<Datum>& arguments) const {
-  if (has_foreign(arguments)) return;
+  if (has_opaque(arguments)) return;
   state_->with_plan(arguments,
                     [&](const Executable& plan, const Binding& binding, const std::vector<Datum>&) {
                       state_->arena_bytes = plan.arena_bytes(binding);
                     });
 }
 
-bool Program::is_prepared(const std::vector<Datum>& arguments) const {
-  if (state_->variables.empty()) return state_->function.is_prepared(arguments);
-  const std::lock_guard lock(state_->variables.mutex);
-  return state_->function.is_prepared(state_->variables.after(arguments));
+std::optional<std::vector<Datum>> Program::call_if_prepared(const std::vector<Datum>& arguments,
+                                                            const ChangeListener& listener) const {
+  if (!state_->variables.empty()) return std::nullopt;
+  CallContext call{listener};
+  return state_->function.with_existing_plan(arguments, state_->runner(call));
 }
 
 bool Program::observes_storage() const { return state_->observes_storage; }
@@ -152,6 +143,9 @@ Stats Program::stats() const {
 }
 
 Profile Program::profile(const std::vector<Datum>& arguments, double seconds) const {
+  if (const Regions* regions = state_->function.for_opaque_values(arguments);
+      regions && state_->variables.empty())
+    return regions->profile(arguments, seconds);
   return state_->with_plan(arguments, [&](const Executable& plan, const Binding& binding,
                                           const std::vector<Datum>& all) {
     return plan.profile(binding, all, seconds);
@@ -160,15 +154,10 @@ Profile Program::profile(const std::vector<Datum>& arguments, double seconds) co
 
 void Program::replay_passes(const std::vector<Datum>& arguments,
                             const passes::Watcher& watcher) const {
-  state_->with_plan(arguments, [&](const Executable& plan, const Binding&,
-                                   const std::vector<Datum>& all) {
-    const Graph& source = state_->function.source();
-    const Lowering replayed(source, conform_arguments(source, all), state_->compiler.machine.target,
-                            plan.signature().variation(), watcher, [&](Lowering& lowering) {
-                              lowering.may_split = true;
-                              lowering.has_fallback = state_->fallback != nullptr;
-                            });
-  });
+  state_->with_plan(arguments,
+                    [&](const Executable& plan, const Binding&, const std::vector<Datum>& all) {
+                      state_->function.replay(plan, all)(watcher);
+                    });
 }
 
 Program compile(const Graph& graph, const std::vector<Datum>& example_inputs,

@@ -67,8 +67,9 @@ class Program {
   /// Compiles for `arguments` if need be, without running.
   void prepare(const std::vector<Datum>& arguments) const;
 
-  /// Whether there is a plan for `arguments` as they are.
-  bool is_prepared(const std::vector<Datum>& arguments) const;
+  /// Makes the call only if there is a plan for `arguments` as they are, and no variable.
+  std::optional<std::vector<Datum>> call_if_prepared(const std::vector<Datum>& arguments,
+                                                     const ChangeListener& listener = {}) const;
 
   /// Whether results depend on the storage offsets and sizes in the arguments' `provenance`.
   bool observes_storage() const;

@@ -34,6 +34,11 @@ bool is_lacking(const Node& node) {
   return node.kind != kConstant && node.kind != kIf && node.kind != kLoop && !is_known(node);
 }
 
+bool touches_opaque(const Node& node) {
+  const auto is_opaque = [](const Value* value) { return value->type == Type::opaque(); };
+  return any_of(node.inputs(), is_opaque) || any_of(node.outputs(), is_opaque);
+}
+
 bool makes_tensors(const Node& node) {
   return any_of(node.outputs(), [](const Value* output) { return output->type.holds_tensor(); });
 }
@@ -90,8 +95,8 @@ bool Regions::touches_shared_container(const Node& node) {
 bool Regions::must_stand_alone(const Node& node) {
   return &node == obstacle_ || splitting_ == Splitting::kEverywhere ||
          (compares_tensors_ && !node.blocks().empty()) || any_within(node, [&](const Node& inner) {
-           return is_lacking(inner) || reads_data(inner) || inner.kind == "prim::Print" ||
-                  touches_shared_container(inner);
+           return is_lacking(inner) || touches_opaque(inner) || reads_data(inner) ||
+                  inner.kind == "prim::Print" || touches_shared_container(inner);
          });
 }
 
@@ -100,7 +105,7 @@ Regions::Step Regions::step_for(const Node& node) {
   if (node.blocks().empty()) {
     if (is_lacking(node)) {
       if (splitting_ != Splitting::kEverywhere) compiler_.fallback->expect(node);
-      return {kForeign, &node};
+      return {Step::Kind::kForeign, &node};
     }
     const auto is_number = [](const Value* output) {
       return Type(Kind::kScalar).admits(output->type);

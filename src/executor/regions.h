@@ -22,7 +22,7 @@ class Regions {
   Regions(const Graph& graph, const Node* obstacle, Compiler& compiler, Splitting splitting);
   ~Regions();
 
-  std::vector<Datum> run(const std::vector<Datum>& arguments, const ChangeListener& listener) const;
+  std::vector<Datum> run(const std::vector<Datum>& arguments, CallContext& context) const;
 
   /// The kernels of each region that the call reaches, once. It writes only to copies.
   Profile profile(const std::vector<Datum>& arguments, double seconds) const;

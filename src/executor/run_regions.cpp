@@ -1,12 +1,14 @@
 // One call of a program that has been split. See `regions.h`.
 
+#include <chrono>
 #include <set>
+#include <unordered_map>
 
 #include "executor/function.h"
 #include "executor/regions.h"
 #include "interp/evaluator.h"
-#include "ops/seed.h"
 #include "ops/state.h"
+#include "passes/effects.h"
 #include "support/fork.h"
 #include "support/interrupt.h"
 #include "support/ranges.h"
@@ -15,11 +17,11 @@ namespace fuseline {
 
 class Regions::Call {
  public:
-  Call(const Regions& regions, const std::vector<Datum>& arguments, const ChangeListener& listener)
-      : regions_(regions), listener_(listener), values_(regions.graph_.value_count()) {
+  Call(const Regions& regions, const std::vector<Datum>& arguments, CallContext& context)
+      : regions_(regions), context_(context), values_(regions.graph_.value_count()) {
     for (size_t index = 0; index < arguments.size(); ++index) {
       values_[regions.graph_.inputs()[index]->id()] = arguments[index];
-      if (listener) collect_tensors(arguments[index], arguments_);
+      if (context.listener) collect_tensors(arguments[index], arguments_);
     }
   }
 
@@ -77,7 +79,7 @@ class Regions::Call {
 
   void run(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
-      switch (takes_foreign(step) ? Step::Kind::kForeign : step.kind) {
+      switch (takes_opaque(step) ? Step::Kind::kForeign : step.kind) {
         case Step::Kind::kRegion:
           define(step.regions[0]->outputs, call(*step.regions[0], {}));
           break;
@@ -90,18 +92,16 @@ class Regions::Call {
     }
   }
 
-  bool takes_foreign(const Step& step) {
+  bool takes_opaque(const Step& step) {
     if (!regions_.compiler_.fallback ||
         (step.kind != Step::Kind::kHost && step.kind != Step::Kind::kOperator))
       return false;
-    const auto is_handle = [](const Arg& leaf) {
-      return leaf.is<Sym>() && leaf.tensor().sizes().size() > kMaxRank;
-    };
+    const auto is_opaque = [](const Arg& leaf) { return leaf.is<Opaque>(); };
     return !effects_of(*step.node).has(kMovesItems) &&
            any_of(step.node->inputs(), [&](const Value* input) {
              const Held& place = held(input);
              const Datum* plain = std::get_if<Datum>(&place);
-             return plain ? has_foreign({*plain}) : std::get<Arg>(place).any_leaf(is_handle);
+             return plain ? has_opaque({*plain}) : std::get<Arg>(place).any_leaf(is_opaque);
            });
   }
 
@@ -128,28 +128,35 @@ class Regions::Call {
   }
 
   std::vector<Datum> call(const Region& region, const std::vector<Datum>& answers) {
-    const ChangeListener listen = [&](const Tensor& before, const Tensor& now) {
-      note_change(region, before, now);
-    };
+    CallContext inner{
+        [&](const Tensor& before, const Tensor& now) { note_change(region, before, now); },
+        context_.seed};
     auto given = mapped(region.inputs, [&](const Value* input) { return datum(input); });
     append(given, answers);
-    if (const Regions* stepwise = region.function->stepwise(given))
-      return stepwise->run(given, listen);
-    return region.function->with_plan(
-        given, [&](const Executable& plan, Binding& binding, const std::vector<Datum>& arguments) {
-          if (profile && timed_.insert(&region).second) {
-            append(profile->kernels, plan.profile(binding, arguments, seconds).kernels);
-          }
-          return plan.run(binding, arguments, listen);
-        });
+    const auto run_plan = [&](const Executable& plan, Binding& binding,
+                              const std::vector<Datum>& arguments) {
+      if (profile && timed_.insert(&region).second) {
+        append(profile->kernels, plan.profile(binding, arguments, seconds).kernels);
+        profile->regions.push_back(region.function->replay(plan, arguments));
+      }
+      return plan.run(binding, arguments, inner);
+    };
+    std::vector<Datum> results = region.function->run(given, inner, run_plan);
+    context_.seed = inner.seed;
+    return results;
+  }
+
+  /// Tells the caller of each of its tensors that lies in the memory of `before`.
+  void announce(const Tensor& before, const Tensor& now) const {
+    for (const Tensor& argument : arguments_) {
+      if (argument.owner() == before.owner())
+        context_.listener(argument, argument.is_same_object(before) ? now : argument);
+    }
   }
 
   void note_change(const Region& region, const Tensor& before, const Tensor& now) {
     const auto is_before = [&](const Tensor& other) { return other.is_same_object(before); };
-    for (const Tensor& argument : arguments_) {
-      if (argument.owner() == before.owner())
-        listener_(argument, is_before(argument) ? now : argument);
-    }
+    announce(before, now);
     if (is_before(now)) return;
     for (const Value* input : region.inputs) {
       if (arg(input).is<Sym>() && is_before(datum(input).as<Tensor>()))
@@ -190,31 +197,40 @@ class Regions::Call {
 
   void fall_back(const Node& node) {
     const auto arguments = mapped(node.inputs(), [&](const Value* input) { return datum(input); });
+    const Schema* schema = effects_of(node).schema;
+    std::vector<Tensor> written;
+    for (size_t index = 0; schema && index < std::min(arguments.size(), schema->arguments.size());
+         ++index) {
+      if (schema->arguments[index].written) collect_tensors(arguments[index], written);
+    }
+    for (const Tensor& tensor : written) announce(tensor, tensor);
+
+    const auto start = std::chrono::steady_clock::now();
     define(node.outputs(), regions_.compiler_.fallback->run(node, arguments));
+    if (!profile || !timed_.insert(&node).second) return;
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    profile->kernels.push_back({kForeignSchedule, {SourceOperator::of(node)}, taken.count()});
   }
 
   const Regions& regions_;
-  const ChangeListener& listener_;
-  const SeedSequence seeds_;
+  CallContext& context_;
   interp::Evaluator evaluator_;
   std::vector<Held> values_;
   std::vector<Tensor> arguments_;  ///< The caller's, if it listens.
-  std::set<const Region*> timed_;
+  std::set<const void*> timed_;    ///< Regions, and nodes of the fallback.
 };
 
-std::vector<Datum> Regions::run(const std::vector<Datum>& arguments,
-                                const ChangeListener& listener) const {
-  return Call(*this, arguments, listener).run();
+std::vector<Datum> Regions::run(const std::vector<Datum>& arguments, CallContext& context) const {
+  return Call(*this, arguments, context).run();
 }
 
 Profile Regions::profile(const std::vector<Datum>& arguments, double seconds) const {
   const auto copy = [](const Datum& leaf) {
     return leaf.is<Tensor>() ? Datum(leaf.as<Tensor>().clone()) : leaf;
   };
-  const FixedSeed seed(0);
-  const ChangeListener nobody;
+  CallContext context{.seed = 0};
   Profile profile{.graph = std::make_shared<Graph>(graph_.clone())};
-  Call call(*this, *map_leaves(Tuple{arguments}, copy).items(), nobody);
+  Call call(*this, *map_leaves(Tuple{arguments}, copy).items(), context);
   call.profile = &profile;
   {
     const ForkGuard guard;
@@ -222,9 +238,17 @@ Profile Regions::profile(const std::vector<Datum>& arguments, double seconds) co
     call.seconds = seconds / static_cast<double>(regions_.size() + 1);
   }
   call.run();
-  // Their places are in the regions' own graphs.
+
+  // Each region has a graph of its own, whose values have the names that they have in the whole.
+  std::unordered_map<std::string, int> places;
+  const std::vector<Node*> nodes = graph_.body().all_nodes();
+  for (int place = 0; place < std::ssize(nodes); ++place) {
+    for (const Value* output : nodes[place]->outputs()) places.try_emplace(output->name, place);
+  }
+  places[""] = -1;
   for (KernelProfile& kernel : profile.kernels) {
-    for (SourceOperator& source : kernel.operators) source.place = -1;
+    for (SourceOperator& source : kernel.operators)
+      source.place = places.try_emplace(source.result, -1).first->second;
   }
   return profile;
 }

@@ -31,7 +31,7 @@ Dims run_lengths(const std::vector<Tensor>& memories, const std::vector<Placemen
     const auto [first, byte] = overlaps[index];
     if (first == index) continue;
     const DType dtype = memories[index].dtype();
-    require<Unsupported>(
+    require<MixedOverlap>(
         memories[first].dtype() == dtype && byte % size_of(dtype) == 0,
         "a program that writes cannot take overlapping tensors of different dtypes");
     lengths[first] = std::max(
@@ -49,9 +49,6 @@ bool reshapes_in_place(const Graph& graph) {
 
 /// Whether the sizes may decide between a copy and a view of an input, or of another result.
 bool returns_view_or_copy(const Graph& graph) {
-  static const std::set<std::string_view> kCopyIfNeeded = {"aten::contiguous", "aten::flatten",
-                                                           "aten::ravel",      "aten::reshape",
-                                                           "aten::reshape_as", "aten::to"};
   std::set<const Value*> bases(graph.inputs().begin(), graph.inputs().end());
   bases.insert(graph.outputs().begin(), graph.outputs().end());
   return any_of(graph.outputs(), [&](const Value* value) {
@@ -59,7 +56,7 @@ bool returns_view_or_copy(const Graph& graph) {
     for (const Operator* op = nullptr; (op = find_operator(*value->node()));) {
       const std::vector<Parameter>& parameters = op->schema.arguments;
       if (parameters.empty() || !parameters[0].aliased) break;
-      may_copy = may_copy || kCopyIfNeeded.contains(value->node()->kind);
+      may_copy = may_copy || copies_if_needed(*value->node());
       value = value->node()->inputs()[0];
       if (may_copy && bases.contains(value)) return true;
     }
@@ -129,7 +126,9 @@ class Signature::Builder {
   }
 
   /// A new symbol that is `value` in this call, or `value` itself if no symbol can stand for it.
-  IntExpr symbol(std::string name, int64_t value, Range range = {1, INT64_MAX}) {
+  IntExpr symbol(std::string name, int64_t value, Range range) {
+    if (variation_.has_zeros() && !is_fixed_ && least_ == 1 && range.low == 0 && range.high >= 2)
+      return new_symbol(std::move(name), std::max<int64_t>(value, 2), range);
     range.low = std::max(range.low, least_);
     if (is_fixed_ || value < range.low || range.low == range.high) return value;
     return new_symbol(std::move(name), value, range);
@@ -152,7 +151,9 @@ class Signature::Builder {
   /// Measures that have always been equal are taken to be one, until a call shows otherwise.
   IntExpr open(const Measure& measure, int64_t value) {
     const auto [place, is_new] = by_group_.try_emplace({variation_.group(measure), value});
-    if (is_new) place->second = symbol("", value);
+    if (is_new)
+      place->second =
+          symbol("", value, {measure.kind == kSize && measure.dim == 0 ? 0 : 1, INT64_MAX});
     return place->second;
   }
 
@@ -220,7 +221,9 @@ class Signature::Builder {
     for (; measure.dim < measure.rank; ++measure.dim) {
       const int64_t value = tensor.sizes()[measure.dim];
       const IntExpr size = equate(measure, size_of_dim(measure, value, type));
-      const bool is_kept = value >= least_ && (is_row_major || tensor.numel() > 0);
+      const bool is_kept =
+          (value >= least_ || may_be_zero(size)) && (is_row_major || tensor.numel() > 0);
+      if (may_be_zero(size) && (measure.dim > 0 || !is_row_major)) decide_less(size, 1);
       layout.sizes[measure.dim] = is_kept ? size : pin(size);
     }
 

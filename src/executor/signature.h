@@ -19,6 +19,12 @@ struct Binding {
   Dims sizes;                          ///< The value of each symbol.
 };
 
+/// Thrown for a call that writes, and has tensors of different dtypes on the same memory.
+class MixedOverlap : public Unsupported {
+ public:
+  using Unsupported::Unsupported;
+};
+
 /// The calls that a plan is right for: the dtypes, sizes and strides of tensors, the structure of
 /// containers, the values of all other arguments but floats, and what was assumed on the way. If
 /// the graph writes, also how the tensors overlap; if it observes storages, where they lie in

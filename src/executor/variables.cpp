@@ -1,6 +1,5 @@
 #include "executor/variables.h"
 
-#include "executor/foreign.h"
 #include "interp/evaluator.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
@@ -87,8 +86,7 @@ void Variables::take_from(std::vector<Datum>& outputs, const std::vector<Datum>&
   std::vector<Datum> values(values_.size());
   for (auto value = values.rbegin(); value != values.rend(); ++value, outputs.pop_back()) {
     *value = map_leaves(outputs.back(), [&](const Datum& leaf) {
-      return leaf.is<Tensor>() && !is_foreign(leaf.as<Tensor>()) &&
-                     belongs_to(leaf.as<Tensor>(), arguments)
+      return leaf.is<Tensor>() && belongs_to(leaf.as<Tensor>(), arguments)
                  ? Datum(leaf.as<Tensor>().clone())
                  : leaf;
     });

@@ -21,12 +21,17 @@ struct Measure {
 };
 
 /// Which measures differed between the calls that a program was compiled for. The next plan leaves
-/// those open.
+/// those open, and so does the next capture of Python code. Once one size of a tensor has varied,
+/// its outermost size counts too; and for indices and masks, all sizes do.
 class Variation {
  public:
   /// One under which nothing is open, not even what the graph declares so.
   static Variation fixed();
   bool is_fixed() const { return is_fixed_; }
+
+  /// One under which an open outermost size stands for 0 too.
+  Variation with_zeros() const;
+  bool has_zeros() const { return has_zeros_; }
 
   void observe(const std::vector<Datum>& arguments);
 
@@ -45,6 +50,7 @@ class Variation {
   std::map<Measure, History> histories_;
   int64_t groups_ = 0;
   bool is_fixed_ = false;
+  bool has_zeros_ = false;
 };
 
 }  // namespace fuseline

@@ -50,13 +50,13 @@ std::string indented(std::string_view text) {
 
 }  // namespace
 
-PassHistory::PassHistory(const Program& program, const std::vector<Datum>& arguments) {
+PassHistory::PassHistory(const PassReplay& replay) {
   const Graph* present = nullptr;
   SteadyPrinter printer;
   std::string text;
   std::map<std::string, int> counts;
 
-  program.replay_passes(arguments, [&](const Graph& graph, const passes::PassOutcome& outcome) {
+  replay([&](const Graph& graph, const passes::PassOutcome& outcome) {
     PassRecord& record =
         passes.emplace_back(PassRecord{outcome.name, outcome.seconds, graph.nodes().size()});
     const bool is_new = std::exchange(present, &graph) != &graph;

@@ -21,8 +21,7 @@ struct PassRecord {
 };
 
 struct PassHistory {
-  /// Replays the passes that compile `program` for `arguments`.
-  PassHistory(const Program& program, const std::vector<Datum>& arguments);
+  explicit PassHistory(const PassReplay& replay);
 
   std::vector<PassRecord> passes;
 };

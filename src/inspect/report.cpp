@@ -4,6 +4,7 @@
 
 #include "inspect/report_parts.h"
 #include "inspect/report_style.h"
+#include "support/ranges.h"
 #include "support/units.h"
 
 namespace fuseline {
@@ -84,7 +85,14 @@ std::string page(const std::string& title, const Graph& graph, const Profile& pr
 std::string explain(const Program& program, const std::vector<Datum>& arguments,
                     const std::string& title, double seconds) {
   const Profile profile = program.profile(arguments, seconds);
-  return report::page(title, *profile.graph, profile, {PassHistory(program, arguments)});
+  std::vector<PassReplay> replays = profile.regions;
+  if (replays.empty()) {
+    replays.emplace_back(
+        [&](const passes::Watcher& watcher) { program.replay_passes(arguments, watcher); });
+  }
+  return report::page(title, *profile.graph, profile, mapped(replays, [](const PassReplay& replay) {
+                        return PassHistory(replay);
+                      }));
 }
 
 }  // namespace fuseline

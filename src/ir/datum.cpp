@@ -51,6 +51,7 @@ bool Datum::identical(const Datum& other) const {
   if (is<Device>()) return as<Device>().name == other.as<Device>().name;
   if (is<Tensor>()) return identical_tensors(as<Tensor>(), other.as<Tensor>());
   if (is<None>()) return true;
+  if (is<Opaque>()) return as<Opaque>().object == other.as<Opaque>().object;
   return std::equal(items()->begin(), items()->end(), other.items()->begin(), other.items()->end(),
                     [](const Datum& a, const Datum& b) { return a.identical(b); });
 }
@@ -83,6 +84,12 @@ Datum map_leaves(const Datum& datum, const std::function<Datum(const Datum&)>& r
   if (!datum.items()) return replacement(datum);
   return datum.with_items(
       mapped(*datum.items(), [&](const Datum& item) { return map_leaves(item, replacement); }));
+}
+
+bool has_opaque(const std::vector<Datum>& data) {
+  return any_of(data, [](const Datum& datum) {
+    return datum.items() ? has_opaque(*datum.items()) : datum.is<Opaque>();
+  });
 }
 
 void collect_tensors(const Datum& datum, std::vector<Tensor>& tensors) {

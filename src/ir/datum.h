@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -31,6 +32,11 @@ struct Dict {
   std::vector<Datum> items;
 };
 
+/// An object that only the fallback can use, such as a complex tensor. It counts as a tensor.
+struct Opaque {
+  std::shared_ptr<void> object;
+};
+
 /// What a program takes, returns and holds as a constant.
 class Datum {
  public:
@@ -43,6 +49,7 @@ class Datum {
   Datum(const char* value) : value_(std::string(value)) {}
   Datum(Device value) : value_(std::move(value)) {}
   Datum(Tensor value) : value_(std::move(value)) {}
+  Datum(Opaque value) : value_(std::move(value)) {}
   Datum(List value) : value_(std::move(value)) {}
   Datum(Tuple value) : value_(std::move(value)) {}
   Datum(Dict value) : value_(std::move(value)) {}
@@ -73,7 +80,8 @@ class Datum {
  private:
   [[noreturn]] void wrong_kind(const Datum& wanted) const;
 
-  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict> value_;
+  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict, Opaque>
+      value_;
 };
 
 /// The most elements of a tensor that is compared by value and written out in a graph's text.
@@ -86,6 +94,9 @@ void for_each_leaf(const Datum& datum, const LeafVisitor& visit, const std::stri
 
 /// `datum` with each of those leaves replaced, in the same order.
 Datum map_leaves(const Datum& datum, const std::function<Datum(const Datum&)>& replacement);
+
+/// Whether there is an `Opaque` within `data`.
+bool has_opaque(const std::vector<Datum>& data);
 
 /// Appends the tensors within `datum`, in order.
 void collect_tensors(const Datum& datum, std::vector<Tensor>& tensors);

@@ -135,6 +135,7 @@ std::string literal_text(const Datum& datum) {
   if (datum.is<Device>()) return quote(datum.as<Device>().name);
   if (datum.is<Tensor>()) return tensor_text(datum.as<Tensor>());
   if (datum.is<None>()) return "None";
+  if (datum.is<Opaque>()) return "<Opaque>";
   if (datum.is<Dict>()) {
     const auto entry = [](const Datum& pair) { return join(*pair.items(), literal_text, ": "); };
     return "{" + join(*datum.items(), entry) + "}";

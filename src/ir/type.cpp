@@ -93,6 +93,7 @@ Type Type::of(const Datum& datum) {
   if (datum.is<std::string>()) return Kind::kString;
   if (datum.is<Device>()) return Kind::kDevice;
   if (datum.is<Tensor>()) return tensor(datum.as<Tensor>().dtype(), Layout::of(datum.as<Tensor>()));
+  if (datum.is<Opaque>()) return opaque();
   if (datum.is<Tuple>()) return tuple(mapped(*datum.items(), of));
   if (datum.is<Dict>()) {
     const auto column = [&](size_t index) {

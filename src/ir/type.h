@@ -57,6 +57,7 @@ class Type {
 
   static Type tensor(TensorType details = {});
   static Type tensor(DType dtype, const Layout& layout);
+  static Type opaque() { return tensor({.dtype_name = "Opaque"}); }
   static Type list(Type element);
   static Type optional(Type element);
   static Type tuple(std::vector<Type> elements);

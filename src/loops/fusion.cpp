@@ -123,7 +123,7 @@ void Fuser::decide(const Node& node) {
     if (is_write(node)) place_write(node, Primitive::of(node));
     return;
   }
-  if (layout_of(*node.output()).is_empty()) return;
+  if (layout_of(*node.output()).is_surely_empty()) return;
   const Primitive primitive = Primitive::of(node);
   if (own.buffer < 0 && own.demands.empty()) {
     if (primitive.is_check) store(node, primitive);

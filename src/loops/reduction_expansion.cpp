@@ -56,7 +56,7 @@ std::optional<Fuser::Reduction> Fuser::as_reduction(const Node& node, const Prim
     reduction.extents = mapped(dims, [&](int64_t dim) { return kept[0].sizes[dim]; });
     reduction.strides = {mapped(dims, [&](int64_t dim) { return kept[0].strides[dim]; })};
   }
-  if (Layout{reduction.extents}.is_empty()) reduction.extents = {0};
+  if (Layout{reduction.extents}.is_surely_empty()) reduction.extents = {0};
   for (Layout& layout : kept) layout.sizes = reduction.result.sizes;
   return reduction;
 }

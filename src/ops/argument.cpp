@@ -50,6 +50,7 @@ Kind Arg::kind() const {
                              Kind::kString, Kind::kDevice, Kind::kTensor};
   if (is_sequence()) return std::get<Sequence>(value_).kind;
   if (is<Unknown>()) return unknown()->type.kind();
+  if (is<Opaque>()) return Kind::kTensor;
   return is<Element>() ? Arg(Scalar().to(element().dtype())).kind() : kKinds[value_.index()];
 }
 
@@ -59,6 +60,7 @@ Arg Arg::from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf) 
   if (datum.is<int64_t>()) return datum.as<int64_t>();
   if (datum.is<std::string>()) return datum.as<std::string>();
   if (datum.is<Device>()) return datum.as<Device>();
+  if (datum.is<Opaque>()) return datum.as<Opaque>();
   if (datum.is<None>()) return {};
   auto items = mapped(*datum.items(), [&](const Datum& item) { return from(item, leaf); });
   return container(kind_of(datum), std::move(items));
@@ -87,6 +89,7 @@ Datum Arg::to_datum(const std::function<Tensor(const Sym&)>& to_tensor,
   if (is<std::string>()) return text();
   if (is<Device>()) return Device{text()};
   if (is<None>()) return {};
+  if (is<Opaque>()) return std::get<Opaque>(value_);
   if (is<Element>()) return Arg(to_tensor(element()).at(0)).constant();
   auto data = mapped(items(), [&](const Arg& item) { return item.to_datum(to_tensor, size); });
   if (kind() == Kind::kDict) return Dict{std::move(data)};
@@ -96,7 +99,8 @@ Datum Arg::to_datum(const std::function<Tensor(const Sym&)>& to_tensor,
 bool Arg::is_constant() const {
   if (is_sequence()) return all_of(items(), [](const Arg& item) { return item.is_constant(); });
   if (is<IntExpr>()) return integer().is_constant();
-  return is<Real>() ? !real().traced : !is<Sym>() && !is<Element>() && !is<Unknown>();
+  return is<Real>() ? !real().traced
+                    : !is<Sym>() && !is<Element>() && !is<Unknown>() && !is<Opaque>();
 }
 
 bool Arg::any_leaf(const std::function<bool(const Arg&)>& test) const {

@@ -58,6 +58,7 @@ class Arg {
   Arg(Device value) : value_(std::move(value)) {}
   Arg(Sym value);
   Arg(Element value) : value_(std::move(value)) {}
+  Arg(Opaque value) : value_(std::move(value)) {}
   Arg(Unknown value) : value_(value) {}
   Arg(const std::vector<Sym>& tensors);
   Arg(const Scalar& number);
@@ -135,7 +136,7 @@ class Arg {
   const T& get(std::string_view wanted) const;
 
   std::variant<None, bool, IntExpr, Real, std::string, Device, std::shared_ptr<Sym>, Sequence,
-               Element, Unknown>
+               Element, Unknown, Opaque>
       value_;
 };
 

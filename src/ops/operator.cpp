@@ -1,5 +1,6 @@
 #include "ops/operator.h"
 
+#include <ranges>
 #include <set>
 #include <unordered_map>
 
@@ -7,6 +8,7 @@
 #include "ops/compose.h"
 #include "support/error.h"
 #include "support/ranges.h"
+#include "tensor/guards.h"
 
 namespace fuseline {
 namespace {
@@ -72,7 +74,9 @@ const std::vector<const Operator*>& overloads_of(std::string_view name) {
 
 /// The text names no overload, unless the importer met one that the table lacks.
 bool is_candidate(const Node& node, const Operator& op) {
-  return node.attributes.empty() || !node.find_attribute("overload") ||
+  if (node.attributes.empty()) return true;
+  if (node.find_attribute(kForeign)) return false;
+  return !node.find_attribute("overload") ||
          node.attribute("overload").as<std::string>() == op.schema.overload;
 }
 
@@ -141,6 +145,19 @@ Arg run_body(Tracer& tracer, const Operator& op, const Node& node, const std::ve
   return op.body(invocation);
 }
 
+/// Ties a plan to positive values of the sizes from `first_dim` on that may be zero.
+void assume_not_empty(const Arg& value, size_t first_dim) {
+  if (value.is_sequence()) {
+    for (const Arg& item : value.items()) assume_not_empty(item, 0);
+  } else if (value.is<Sym>()) {
+    for (const IntExpr& size : value.tensor().sizes() | std::views::drop(first_dim)) {
+      if (may_be_zero(size)) decide_less(size, 1);
+    }
+  } else if (value.is<IntExpr>() && first_dim == 0 && may_be_zero(value.integer())) {
+    decide_less(value.integer(), 1);
+  }
+}
+
 std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vector<Arg>& inputs,
                               size_t count) {
   const Operator& op = select_or_fail(node, inputs);
@@ -151,7 +168,11 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
                   [](const Parameter& result) { return result.type.is(Kind::kTensor); }),
       "it needs a bool that depends on the data");
   tracer.default_float = default_float_of(node);
+  const size_t first_dim = op.has(kElementwise | kTakesEmpty) ? 1 : 0;
+  for (const Arg& input : inputs) assume_not_empty(input, first_dim);
   const Arg result = run_body(tracer, op, node, inputs);
+  for (const Arg& each : schema.results.size() > 1 ? result.items() : std::vector{result})
+    assume_not_empty(each, 1);
 
   std::vector<Arg> results;
   if (schema.variadic_results || schema.results.size() > 1) {
@@ -207,6 +228,13 @@ Arg ops::call_aten(Tracer& tracer, std::string_view name, const std::vector<Arg>
   Node node;
   node.kind = fmt::format("aten::{}", name);
   return run_body(tracer, select_or_fail(node, arguments), node, arguments);
+}
+
+const Schema* find_schema(std::string_view name, std::string_view overload) {
+  for (const Operator* op : overloads_of(name)) {
+    if (op->schema.overload == overload) return &op->schema;
+  }
+  return nullptr;
 }
 
 bool is_known(const Node& node) { return !candidates(node).empty(); }

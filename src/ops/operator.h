@@ -27,6 +27,9 @@ enum Traits : uint16_t {
   kReadsData = 128,    ///< Elements of a tensor may become a number, or the size of a result.
   kMovesItems = 256,   ///< It looks at no item of a container, and at nothing that it puts there.
   kSeesStorage = 512,  ///< Its result or last argument is an offset into a tensor's storage.
+
+  /// Its body is right for an outermost size that `may_be_zero`, as element-wise ones are.
+  kTakesEmpty = 1024,
 };
 
 constexpr Traits operator|(Traits a, Traits b) { return static_cast<Traits>(int{a} | int{b}); }
@@ -62,6 +65,9 @@ std::vector<const Operator*> all_operators();
 /// Its schema and traits show all the effects that the node may have.
 const Operator* find_operator(const Node& node);
 
+/// The schema of this overload, or null if the table lacks it.
+const Schema* find_schema(std::string_view name, std::string_view overload);
+
 /// Whether the table has any overload for `node`.
 bool is_known(const Node& node);
 
@@ -71,6 +77,9 @@ void require_known_operators(const Graph& graph);
 /// Runs a constant or an operator on `inputs` and returns one value per output. An error names
 /// the operator, its arguments and its source.
 std::vector<Arg> invoke(Tracer& tracer, const Node& node, std::vector<Arg> inputs);
+
+/// A node with this attribute counts as an operator that the table lacks, whatever its kind.
+inline constexpr std::string_view kForeign = "foreign";
 
 /// Lets an operator compile although its body calls `Tracer::read_size`. A node with the attribute
 /// `answers=k` has the results of the first `k` calls as further inputs. It has a further output:

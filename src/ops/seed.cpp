@@ -16,8 +16,6 @@ namespace {
 
 std::atomic<bool (*)(int64_t&)> host_source = nullptr;
 thread_local std::optional<int64_t> fixed;
-thread_local int sequences = 0;
-thread_local std::optional<int64_t> continued;
 
 // Each thread asks the system once and then counts. The child of a `fork` asks again.
 constinit thread_local uint64_t state = 0;
@@ -32,21 +30,10 @@ int64_t unpredictable_seed() {
 }  // namespace
 
 int64_t next_seed() {
-  if (continued) return *continued;
   if (fixed) return *fixed;
   const auto source = host_source.load();
   int64_t seed = 0;
   return source && source(seed) ? seed : unpredictable_seed();
-}
-
-SeedSequence::SeedSequence() { ++sequences; }
-
-SeedSequence::~SeedSequence() {
-  if (--sequences == 0) continued.reset();
-}
-
-void continue_seeds(int64_t seed, int64_t draws) {
-  if (sequences > 0) continued = static_cast<int64_t>(seed + kSeedStep * draws);
 }
 
 void set_seed_source(bool (*source)(int64_t&)) { host_source = source; }

@@ -11,18 +11,6 @@ int64_t next_seed();
 /// Draw number `k` of a call is a hash of its seed plus `k` times this.
 constexpr uint64_t kSeedStep = 0x9E3779B97F4A7C15;
 
-/// While it lives, the plans that this thread runs draw as if they were one.
-class SeedSequence {
- public:
-  SeedSequence();
-  SeedSequence(const SeedSequence&) = delete;
-  SeedSequence& operator=(const SeedSequence&) = delete;
-  ~SeedSequence();
-};
-
-/// Says that a plan has ended with `seed`, and made `draws` from it.
-void continue_seeds(int64_t seed, int64_t draws);
-
 /// Lets a host supply the seeds. Where it returns false, they differ in each process.
 void set_seed_source(bool (*source)(int64_t& seed));
 

@@ -101,7 +101,7 @@ class LayoutChooser {
       if (inner.empty()) inner = channel_dims(operand, layout.rank());
       if (primitive.kind == Kind::kGather) break;
     }
-    if (inner.empty() || layout.is_empty()) return;
+    if (inner.empty() || layout.is_surely_empty()) return;
 
     const Dims before = layout.dense_order().value();
     Dims order;

@@ -112,7 +112,7 @@ void Decomposer::flush(Written& memory) {
 
 void Decomposer::write(const Primitive& primitive, const std::vector<Sym>& operands) {
   const Sym& target = operands[0];
-  if (operands[1].layout().is_empty()) return;
+  if (operands[1].layout().is_surely_empty()) return;
   const Storage& storage = target.storage();
   std::vector<Value*> inputs(1);
   for (size_t index = 1; index < operands.size(); ++index)

@@ -10,7 +10,7 @@ namespace {
 /// The window `view` on memory laid out as `before`, once that is laid out as `after`.
 std::optional<Layout> relaid(const Layout& view, const Layout& before, const Layout& after) {
   if (before == after) return view;
-  if (view.is_empty()) return std::nullopt;
+  if (view.is_surely_empty()) return std::nullopt;
   const Shape coordinates = mapped(view.sizes, [](const IntExpr& size) {
     return size == 1 ? IntExpr(0) : IntExpr::variable("coordinate", size);
   });

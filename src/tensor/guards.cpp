@@ -124,9 +124,14 @@ Dims pin(const Shape& shape) {
   return mapped(shape, [](const IntExpr& size) { return pin(size); });
 }
 
+bool may_be_zero(const IntExpr& size) {
+  const Atom* atom = size.atom();
+  return atom && atom->kind == Atom::Kind::kSymbol && atom->hint && atom->range.low == 0;
+}
+
 Shape settled(Shape sizes) {
   for (IntExpr& size : sizes) {
-    if (!size.is_constant() && decide_less(size, 1)) size = pin(size);
+    if (!size.is_constant() && !may_be_zero(size) && decide_less(size, 1)) size = pin(size);
   }
   return sizes;
 }

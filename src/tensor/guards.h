@@ -39,7 +39,12 @@ bool decide_less(const IntExpr& a, const IntExpr& b);
 int64_t pin(const IntExpr& expr);
 Dims pin(const Shape& shape);
 
-/// `sizes`, with each that is below 1 in this call pinned. So a symbolic size is always positive.
+/// Whether `size` is a symbol that stands for 0 too. Its hint is positive all the same, so code for
+/// the general case is made, and what relies on its being positive leaves a guard.
+bool may_be_zero(const IntExpr& size);
+
+/// `sizes`, with each that is below 1 in this call pinned. So a symbolic size is positive, unless
+/// it `may_be_zero`.
 Shape settled(Shape sizes);
 
 /// The value of `expr` in this call. It records nothing.

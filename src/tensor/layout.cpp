@@ -60,6 +60,11 @@ bool Layout::is_empty() const {
   return any_of(sizes, [](const IntExpr& size) { return decide_equal(size, 0); });
 }
 
+bool Layout::is_surely_empty() const {
+  return any_of(sizes,
+                [](const IntExpr& size) { return !may_be_zero(size) && decide_equal(size, 0); });
+}
+
 bool Layout::is_constant() const {
   const auto is_known = [](const IntExpr& number) { return number.is_constant(); };
   return all_of(sizes, is_known) && all_of(strides, is_known) && is_known(offset);
@@ -124,7 +129,7 @@ IntExpr Layout::translate(const IntExpr& address, const Layout& other) const {
 std::optional<Layout> Layout::reshaped(const Shape& new_sizes) const {
   Layout result = row_major(new_sizes);
   result.offset = offset;
-  if (is_empty()) return new_sizes == sizes ? *this : result;
+  if (is_surely_empty()) return new_sizes == sizes ? *this : result;
 
   // From the inside out, each run of evenly spaced elements must be used up by whole dimensions.
   int64_t next = std::ssize(new_sizes) - 1;

@@ -26,6 +26,10 @@ struct Layout {
   int64_t rank() const { return std::ssize(sizes); }
   IntExpr numel() const { return product(sizes); }
   bool is_empty() const;
+
+  /// For a shortcut that need not be taken: it leaves a size that `may_be_zero` open.
+  bool is_surely_empty() const;
+
   bool is_constant() const;
 
   /// The dimensions whose size is not 1, outermost first, if they fill their memory exactly once.

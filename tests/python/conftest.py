@@ -32,13 +32,13 @@ def each_isa(request, monkeypatch):
 @pytest.fixture
 def dynamo(monkeypatch):
     """`torch.compile` with this backend and no earlier graphs. `.programs` are those it makes."""
-    from fuseline._traced import Traced
+    from fuseline._dynamo.traced import Traced
 
     def compile(source, **arguments):
         return torch.compile(source, backend="fuseline", **arguments)
 
-    def keeping(self, graph, make=Traced._program):
-        compile.programs.append(make(self, graph))
+    def keeping(self, *arguments, make=Traced._program):
+        compile.programs.append(make(self, *arguments))
         return compile.programs[-1]
 
     compile.programs = []

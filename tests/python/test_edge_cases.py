@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fuseline
-from fuseline._importer import in_schema_order
+from fuseline._capture.operators import operator_for
 from support import INF, NAN, assert_same, cases, sample
 
 T = torch.tensor
@@ -29,7 +29,7 @@ class Aten:
         def call(*args, **kwargs):
             overload = torch._C._jit_resolve_packet(f"aten::{name}", *args, **kwargs)
             op = getattr(getattr(torch.ops.aten, name), overload)
-            arguments = in_schema_order(op, args, kwargs)
+            arguments = operator_for(op).in_order(args, kwargs)
             graph = fuseline.Graph()
             inputs = [graph.add_input("x", "Any") for _ in arguments]
             node = graph.insert(f"aten::{name}", inputs, ["Any"] * len(op._schema.returns))

@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fuseline
-from fuseline._importer import Importer, in_schema_order, type_text
+from fuseline._aten import ATEN_CODES, type_text
+from fuseline._capture.operators import operator_for
 from support import TOLERANCES, cases, function_of, sample
 
 LINES = """
@@ -70,7 +71,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if "_backward" in op.name() or "_for_cpu" in op.name():
-            self.calls.append((op, in_schema_order(op, args, kwargs or {}), result))
+            self.calls.append((op, operator_for(op).in_order(args, kwargs or {}), result))
         return result
 
 
@@ -92,23 +93,25 @@ def recorded(line, dtype):
 
 def as_graph(calls):
     """One graph of all the calls, with the tensors that they take and eager's results."""
-    importer, inputs, results = Importer(), [], []
+    graph, inputs, results = fuseline.Graph(), [], []
     for op, arguments, result in calls:
         values = []
         for argument in arguments:
             if torch.is_tensor(argument):
                 inputs.append(argument.detach())
-                argument = importer.graph.add_input("", type_text(argument))
-            values.append(importer._value(argument))
+                values.append(graph.add_input("", type_text(argument)))
+            else:
+                is_code = isinstance(argument, torch.dtype | torch.layout | torch.memory_format)
+                values.append(graph.constant(ATEN_CODES[argument] if is_code else argument))
         wanted = result if isinstance(result, tuple) else (result,)
-        node = importer.graph.insert(op._schema.name, values, ["Tensor"] * len(wanted))
+        node = graph.insert(op._schema.name, values, ["Tensor"] * len(wanted))
         for output, tensor in zip(node.outputs, wanted, strict=True):
             # Eager may give a gradient that was not asked for.
             is_masked = op._schema.arguments[-1].name == "output_mask"
             if not is_masked or arguments[-1][node.outputs.index(output)]:
-                importer.graph.add_output(output)
+                graph.add_output(output)
                 results.append((op, tensor))
-    return importer.graph, inputs, results
+    return graph, inputs, results
 
 
 @cases(LINES)

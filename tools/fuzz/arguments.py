@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fuseline._importer import ATEN_CODES
+from fuseline._aten import ATEN_CODES
 from fuzz.operators import Operator
 from fuzz.tensors import Filler, draw_dtype, draw_filler, draw_layout
 from fuzz.terms import Scope, Shape, Size, Term

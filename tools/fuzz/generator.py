@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fuseline import Graph, Value
-from fuseline._importer import type_text
+from fuseline._aten import type_text
 from fuzz import eager
 from fuzz.arguments import BadGuess, Guess
 from fuzz.control import script_case

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fuseline._importer import ATEN_CODES
+from fuseline._aten import ATEN_CODES
 from fuzz import eager
 from fuzz.memory import differs, map_tensors, storage_of, tensors_in
 from fuzz.operators import REFUSALS, Operator

@@ -1,7 +1,7 @@
 """Passes and a minifier for `torch.fx`, on Fuseline's core. This module imports PyTorch."""
 
-from fuseline._manager import PassBase, this_before_that_pass_constraint
-from fuseline._manager import sort_passes as _topological_sort_passes
+from fuseline._pass_manager import PassBase, this_before_that_pass_constraint
+from fuseline._pass_manager import sort_passes as _topological_sort_passes
 from fuseline.fx._backend import minifying_backend
 from fuseline.fx._convert import FxGraph
 from fuseline.fx._cse import CSEPass, get_CSE_banned_ops

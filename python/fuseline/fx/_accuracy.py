@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from fuseline import _torch_private as private
 
 
 def copied(values: Sequence[Any]) -> list[Any]:
@@ -21,16 +22,16 @@ def copied(values: Sequence[Any]) -> list[Any]:
         is_plain &= not (tensor.is_quantized or tensor.is_nested or tensor.is_neg())
         if is_plain and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
-            if storage._cdata not in storages:
-                storages[storage._cdata] = storage.clone()
+            if storage not in storages:
+                storages[storage] = storage.clone()
             window = tensor.storage_offset(), tensor.size(), tensor.stride()
-            made = tensor.new_empty(0).set_(storages[storage._cdata], *window)
+            made = tensor.new_empty(0).set_(storages[storage], *window)
         else:
             made = tensor.detach().clone()
         made.requires_grad_(tensor.requires_grad)
         return made if tensor.is_leaf else made.clone()
 
-    return list(pytree.tree_map_only(torch.Tensor, copy_tensor, list(values)))
+    return list(private.pytree.tree_map_only(torch.Tensor, copy_tensor, list(values)))
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[Any]) -> torch.fx.GraphModule:
@@ -43,8 +44,8 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any], seed: int = 0) 
     inputs = copied(inputs)
     with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
         torch.manual_seed(seed)
-        results = pytree.tree_leaves(function(*inputs))
-    arguments = pytree.tree_leaves(inputs)
+        results = private.pytree.tree_leaves(function(*inputs))
+    arguments = private.pytree.tree_leaves(inputs)
     ends, sources = (
         [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
         for values in (results, arguments)
@@ -80,7 +81,7 @@ def observe_wide(module: torch.fx.GraphModule, inputs: Sequence[Any], shake: int
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        return observe(wide, pytree.tree_map(widen, list(inputs)))
+        return observe(wide, private.pytree.tree_map(widen, list(inputs)))
     finally:
         torch.set_default_dtype(default)
 
@@ -157,11 +158,11 @@ def backend_difference(
         own = copy.deepcopy(module)
         # Backends expect a flat tuple of results.
         output = own.graph.output_node()
-        output.args = (tuple(pytree.tree_leaves(output.args[0])),)
+        output.args = (tuple(private.pytree.tree_leaves(output.args[0])),)
         own.graph.set_codegen(torch.fx.graph.CodeGen())
         own.recompile()
         if dynamic:
             return torch.compile(own, backend=backend, dynamic=True)(*arguments)
-        return torch._dynamo.lookup_backend(backend)(own, copied(arguments))(*arguments)
+        return private.lookup_backend(backend)(own, copied(arguments))(*arguments)
 
     return difference(module, inputs, compiled)

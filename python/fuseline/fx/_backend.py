@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fuseline import _torch_private as private
 from fuseline._core import ExecutionError
-from fuseline._failures import Fails, verdict_of
-from fuseline._minify import PathLike, start_workers
+from fuseline._minifier.failures import Fails, verdict_of
+from fuseline._minifier.search import PathLike, start_workers
 from fuseline.fx._accuracy import difference
 from fuseline.fx._failures import differs_from_eager
 from fuseline.fx._minifier import minifier
@@ -24,11 +25,10 @@ Compiled = Callable[..., Any]
 
 def _compile(backend: Any, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
     """An error waits for the first call, which has real inputs to minify with."""
-    from torch._dynamo import exc
 
     try:
-        compiled: Compiled = torch._dynamo.lookup_backend(backend)(module, list(example_inputs))
-    except (exc.RestartAnalysis, exc.SkipFrame):
+        compiled: Compiled = private.lookup_backend(backend)(module, list(example_inputs))
+    except (private.dynamo_errors.RestartAnalysis, private.dynamo_errors.SkipFrame):
         raise
     except Exception as error:
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload, OpOverloadPacket
 
+from fuseline import _torch_private as private
+from fuseline._aten import ATEN_CODES, is_known, type_text
 from fuseline._core import Graph, Node, Unsupported, Value
-from fuseline._effects import Effects, effects_of
-from fuseline._importer import ATEN_CODES, known_overloads, type_text
+from fuseline.fx._effects import Effects, effects_of
 
 __all__ = ["FxGraph"]
 
@@ -92,7 +92,7 @@ class FxGraph:
     def export(self) -> fx.GraphModule:
         """A new module that shares the first one's parameters and submodules."""
         made = fx.Graph()
-        made.set_codegen(copy.copy(self._module.graph._codegen))
+        made.set_codegen(copy.copy(private.code_generator(self._module.graph)))
         values: dict[Value, Any] = {}
         for value in self.graph.inputs:
             known = self._origins.get(value)
@@ -120,7 +120,7 @@ class FxGraph:
             state = Effects("fx::get_attr() -> Tensor(*)")
             return self._insert(node, "fx::get_attr", [], [result], state).outputs[0]
 
-        if isinstance(node.target, OpOverload) and (effects := effects_of(node, [])):
+        if isinstance(node.target, private.OpOverload) and (effects := effects_of(node, [])):
             return self._import_overload(node, node.target, effects)
         arguments = [self._value(item) for item in (*node.args, *node.kwargs.values())]
         if kind := self._index_kind(node, arguments):
@@ -144,8 +144,8 @@ class FxGraph:
             return _INDEXES[0]
         return _INDEXES[1] if str(arguments[0].type).endswith("[]") else None
 
-    def _import_overload(self, node: fx.Node, op: OpOverload, effects: Effects) -> Value:
-        schema = op._schema
+    def _import_overload(self, node: fx.Node, op: Any, effects: Effects) -> Value:
+        schema = private.schema_of(op)
         given = [*node.args]
         given += [node.kwargs.get(p.name, p.default_value) for p in schema.arguments[len(given) :]]
         arguments = [self._value(argument, for_schema=True) for argument in given]
@@ -154,7 +154,7 @@ class FxGraph:
         examples = [example] if count == 1 else example or [None] * count
         types = [_result_type(*pair) for pair in zip(schema.returns, examples, strict=True)]
         made = self._insert(node, schema.name, arguments, types, effects)
-        if op.name() not in known_overloads():
+        if not is_known(op.name()):
             made._add_attribute("overload", schema.overload_name)
         if count == 0:
             return self._value(None)
@@ -289,7 +289,7 @@ class FxGraph:
         if kind.startswith("fx::") or kind in _INDEXES:
             keywords = dict(zip(origin.kwargs, inputs[count:], strict=True))
             return _copy(made, origin, tuple(inputs[:count]), keywords)
-        schema = origin.target._schema  # type: ignore[union-attr]
+        schema = private.schema_of(origin.target)  # type: ignore[union-attr]
         return _copy(made, origin, *_spelled(schema, inputs, count, origin.kwargs))
 
 
@@ -332,8 +332,8 @@ def _new_call(made: fx.Graph, node: Node, inputs: list[Any]) -> fx.Node:
     """A node that a pass made names no overload, so PyTorch chooses one when it runs."""
     namespace, _, name = node.kind.partition("::")
     packet = getattr(getattr(torch.ops, namespace), name, None)
-    if isinstance(packet, OpOverloadPacket) and not node.blocks:
-        schemas = [getattr(packet, overload)._schema for overload in packet.overloads()]
+    if isinstance(packet, private.OpOverloadPacket) and not node.blocks:
+        schemas = [private.schema_of(getattr(packet, overload)) for overload in packet.overloads()]
         for schema in sorted(schemas, key=lambda schema: len(schema.arguments)):
             if len(schema.arguments) >= len(inputs) and len(schema.returns) == len(node.outputs):
                 positional = sum(not parameter.kwarg_only for parameter in schema.arguments)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fuseline import passes
-from fuseline._manager import PassBase
+from fuseline._pass_manager import PassBase
 from fuseline.fx._convert import FxGraph
 from fuseline.fx._manager import PassResult
 

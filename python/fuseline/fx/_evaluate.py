@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuseline._collector import without_collection
+from fuseline import _torch_private as private
 from fuseline._core import Case, foreign_inputs
-from fuseline._failures import describe_error
+from fuseline._minifier.failures import describe_error
 from fuseline.fx._accuracy import copied
+from fuseline.fx._collector import without_collection
 from fuseline.fx._skeleton import Skeleton
 
 
@@ -26,7 +27,7 @@ class Trace:
 
 
 def _version(value: object) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    return private.version_of(value) if isinstance(value, torch.Tensor) else 0
 
 
 def _like(made: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
@@ -38,8 +39,8 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _only_reads(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return not node.target._schema.is_mutable
+    if isinstance(node.target, private.OpOverload):
+        return not private.schema_of(node.target).is_mutable
     return node.op in ("placeholder", "output")
 
 
@@ -93,7 +94,7 @@ class Host:
             if isinstance(result, torch.Tensor):
                 is_safe = not (self._may_write or result.requires_grad)
                 trace.contents[origin.name] = (
-                    result if is_safe and not result._is_view() else _snapshot(result)
+                    result if is_safe and not private.is_view(result) else _snapshot(result)
                 )
             elif self.is_number(result):
                 trace.contents[origin.name] = result

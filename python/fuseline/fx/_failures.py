@@ -9,11 +9,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import fx
 
+from fuseline import _torch_private as private
 from fuseline._core import ASSERT_NO_NAN, PRINT_RESULTS, Case, Graph, InvalidProgram
-from fuseline._failures import Fails
+from fuseline._minifier.failures import Fails
 from fuseline.fx import _accuracy
 from fuseline.fx._script import import_line
 
@@ -46,7 +46,7 @@ class differs_from_eager:
     worker_modules = ("torch._dynamo",)
 
     def __post_init__(self) -> None:
-        torch._dynamo.lookup_backend(self.backend)
+        private.lookup_backend(self.backend)
 
     def __call__(self, program: fx.GraphModule | Graph, inputs: Sequence[Any]) -> str | None:
         if isinstance(program, Graph):
@@ -75,7 +75,7 @@ class differs_from_eager:
 
 
 def _has_nan(value: object) -> bool:
-    leaves = pytree.tree_leaves(value)
+    leaves = private.pytree.tree_leaves(value)
     return any(isinstance(x, torch.Tensor) and bool(x.isnan().any()) for x in leaves)
 
 

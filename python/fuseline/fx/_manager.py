@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuseline._core import PassError
-from fuseline._manager import Constraint, Pass, Schedule, wrap_pass
+from fuseline._pass_manager import Constraint, Pass, Schedule, wrap_pass
 
 
 class PassResult(NamedTuple):

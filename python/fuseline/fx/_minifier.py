@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch.utils._pytree as pytree
 from torch import fx
 
 from fuseline import _core
+from fuseline import _torch_private as private
 from fuseline._core import Case, InvalidProgram, foreign_inputs
-from fuseline._failures import Fails, verdict_of
-from fuseline._minify import PathLike, start_workers, tested_script, warn_of_doubts
-from fuseline._workers import Workers
+from fuseline._minifier.failures import Fails, verdict_of
+from fuseline._minifier.search import PathLike, start_workers, tested_script, warn_of_doubts
+from fuseline._minifier.workers import Workers
 from fuseline.fx._accuracy import copied
 from fuseline.fx._evaluate import Host
 from fuseline.fx._failures import built_in
@@ -32,7 +32,7 @@ def get_placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 def get_outputs(graph: fx.Graph) -> list[Any]:
     """What the graph returns, without any nesting."""
-    return list(pytree.tree_leaves(graph.output_node().args[0]))
+    return list(private.pytree.tree_leaves(graph.output_node().args[0]))
 
 
 class _Announcer(fx.Interpreter):
@@ -79,8 +79,8 @@ class _Reduction:
 def _flat_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     placeholders = get_placeholders(module.graph)
     flat = list(inputs)
-    if hasattr(module.graph._codegen, "pytree_info"):
-        flat = pytree.tree_leaves(flat)
+    if hasattr(private.code_generator(module.graph), "pytree_info"):
+        flat = private.pytree.tree_leaves(flat)
     flat += [node.args[0] for node in placeholders[len(flat) :] if node.args]
     if len(flat) != len(placeholders):
         raise InvalidProgram(f"the graph takes {len(placeholders)} inputs, but got {len(flat)}")

@@ -72,7 +72,7 @@ def _inputs_text(inputs: Sequence[Any]) -> str:
     if None in literals:
         return _stored(list(inputs))
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    if len({tensor.untyped_storage()._cdata for tensor in tensors}) < len(tensors):
+    if len({tensor.untyped_storage() for tensor in tensors}) < len(tensors):
         return _stored(list(inputs))
     return "[\n" + "".join(f"        {literal},\n" for literal in literals) + "    ]"
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import fx
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fuseline._collector import without_collection
+from fuseline import _torch_private as private
 from fuseline._core import Graph, Value
+from fuseline.fx._collector import without_collection
 
 # A node's name, or the numbers that have taken its place.
 Operand = Any
@@ -27,7 +27,7 @@ class _GeneratedOnUse:
         return module.forward
 
 
-class _LazyModule(_LazyGraphModule):
+class _LazyModule(private.LazyGraphModule):
     """Generates its code when `forward` is looked up. At the call, Dynamo would trace that work."""
 
     forward = _lazy_forward = _GeneratedOnUse()
@@ -48,7 +48,7 @@ def _is_whole(leaf: object) -> bool:
 def _output_form(module: fx.GraphModule) -> Any:
     """What the module returns, in terms of its nodes."""
     result: Any = module.graph.output_node().args[0]
-    info = getattr(module.graph._codegen, "pytree_info", None)
+    info = getattr(private.code_generator(module.graph), "pytree_info", None)
     return result[0] if info and info.out_spec is not None and info.out_spec.is_leaf() else result
 
 
@@ -110,7 +110,7 @@ class Skeleton:
         def add(origin: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> None:
             # Given here, the arguments would be searched slowly for symbolic numbers.
             node = made.create_node(op, target, name=origin.name, type_expr=origin.type)
-            node._update_args_kwargs(args, kwargs)
+            private.set_arguments(node, args, kwargs)
             node.meta = origin.meta.copy()
             for key in _DESCRIPTIONS if is_resized or origin.name in stale else ():
                 node.meta.pop(key, None)

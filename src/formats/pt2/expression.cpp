@@ -44,7 +44,7 @@ std::string first_argument(Scanner& scanner) {
 
 class Parser {
  public:
-  Parser(std::string_view text, const Names& names, Builder& builder)
+  Parser(std::string_view text, const Names& names, GraphBuilder& builder)
       : scanner_(text, "an expression of its sizes"), names_(names), builder_(builder) {}
 
   Value* whole() {
@@ -147,7 +147,7 @@ class Parser {
 
   Scanner scanner_;
   const Names& names_;
-  Builder& builder_;
+  GraphBuilder& builder_;
 };
 
 std::optional<IntExpr> parse_linear(Scanner& scanner) {
@@ -174,7 +174,7 @@ std::optional<IntExpr> parse_linear(Scanner& scanner) {
 
 }  // namespace
 
-Value* import_expression(std::string_view text, const Names& names, Builder& builder) {
+Value* import_expression(std::string_view text, const Names& names, GraphBuilder& builder) {
   return Parser(text, names, builder).whole();
 }
 

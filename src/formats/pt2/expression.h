@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/pt2/builder.h"
+#include "formats/graph_builder.h"
 
 namespace fuseline::pt2 {
 
@@ -22,7 +22,7 @@ struct Names {
 };
 
 /// Appends the nodes that compute `text`.
-Value* import_expression(std::string_view text, const Names& names, Builder& builder);
+Value* import_expression(std::string_view text, const Names& names, GraphBuilder& builder);
 
 /// A size as a sum of symbols with constant factors, if it is one.
 std::optional<IntExpr> linear_size(std::string_view text);

@@ -1,6 +1,5 @@
 #include "formats/pt2/nodes.h"
 
-#include <map>
 #include <unordered_map>
 
 #include "formats/pt2/schema.h"
@@ -20,17 +19,6 @@ constexpr int64_t kPositional = 1;
 /// A loop's condition is imported twice, and so are the loops within it.
 constexpr int kMostNestedConditions = 4;
 
-const Schema* find_schema(const std::string& name, const std::string& overload) {
-  static const auto schemas = [] {
-    std::map<std::pair<std::string, std::string>, const Schema*> result;
-    for (const Operator* op : all_operators())
-      result.try_emplace({op->schema.name, op->schema.overload}, &op->schema);
-    return result;
-  }();
-  const auto found = schemas.find({name, overload});
-  return found == schemas.end() ? nullptr : found->second;
-}
-
 Tagged argument_at(const Json& node, size_t index) {
   return Tagged(node.at("inputs").at(index).at("arg"));
 }
@@ -42,7 +30,7 @@ const Json& subgraph_at(const Json& node, size_t index) {
 /// The values of one serialised graph, by name. A subgraph sees only what it is passed.
 class Scope {
  public:
-  Scope(const Json& graph, Builder& builder, int conditions)
+  Scope(const Json& graph, GraphBuilder& builder, int conditions)
       : graph_(graph), builder_(builder), conditions_(conditions) {}
 
   Values import(const Values& inputs) {
@@ -144,57 +132,29 @@ class Scope {
   }
 
   void import_cond(const Json& node) {
-    const Json::array_t results = results_of(node);
-    Value* condition = as_bool({value(argument_at(node, 0))});
     const Values operands = items(argument_at(node, 3));
-    Node* branch = builder_.insert(kIf, {condition}, types_of(results));
-    for (const size_t index : {1, 2}) {
-      Block* block = builder_.graph.add_block(branch);
-      const Builder::Inside inside(builder_, block);
-      for (Value* output : call(subgraph_at(node, index), operands)) block->add_output(output);
-    }
-    define(results, branch->outputs());
+    const auto side = [&](size_t index) {
+      return [&, index](const Values&) { return call(subgraph_at(node, index), operands); };
+    };
+    define(results_of(node), builder_.branch(value(argument_at(node, 0)), side(1), side(2)));
   }
 
   void import_while_loop(const Json& node) {
     require(conditions_ < kMostNestedConditions,
             "loops are nested more than {} deep in the conditions of loops", kMostNestedConditions);
-    const Json::array_t results = results_of(node);
-    const Values first = items(argument_at(node, 2));
     const Values fixed = items(argument_at(node, 3));
-    const auto with_fixed = [&](Values carried) {
-      append(carried, fixed);
-      return carried;
+    const auto part = [&](size_t index, int conditions) {
+      return [&, index, conditions](Values carried) {
+        append(carried, fixed);
+        return Scope(subgraph_at(node, index), builder_, conditions).import(carried);
+      };
     };
-    const auto goes_on = [&](const Values& carried) {
-      return as_bool(
-          Scope(subgraph_at(node, 0), builder_, conditions_ + 1).import(with_fixed(carried)));
-    };
-
-    Values inputs{builder_.constant(int64_t{INT64_MAX}), goes_on(first)};
-    append(inputs, first);
-    Node* loop = builder_.insert(kLoop, inputs, types_of(results));
-    Block* body = builder_.graph.add_block(loop);
-    builder_.graph.add_result(body->head(), Kind::kInt);
-    const Values carried = mapped(loop->outputs(), [&](const Value* output) {
-      return builder_.graph.add_result(body->head(), output->type);
-    });
-
-    const Builder::Inside inside(builder_, body);
-    const Values next = call(subgraph_at(node, 1), with_fixed(carried));
-    body->add_output(goes_on(next));
-    for (Value* output : next) body->add_output(output);
-    define(results, loop->outputs());
+    define(results_of(node), builder_.loop(items(argument_at(node, 2)), part(0, conditions_ + 1),
+                                           part(1, conditions_)));
   }
 
   Values call(const Json& graph, const Values& inputs) {
     return Scope(graph, builder_, conditions_).import(inputs);
-  }
-
-  Value* as_bool(const Values& condition) {
-    require(condition.size() == 1, "the condition of a loop must be one value");
-    if (condition[0]->type.is(Kind::kBool)) return condition[0];
-    return builder_.insert("aten::Bool", condition, {Kind::kBool})->output();
   }
 
   /// The outputs of a node, with the items of a list in its place.
@@ -279,14 +239,14 @@ class Scope {
   }
 
   const Json& graph_;
-  Builder& builder_;
+  GraphBuilder& builder_;
   int conditions_;  ///< How many conditions of loops this is within.
   std::unordered_map<std::string, Value*> values_;
 };
 
 }  // namespace
 
-Values import_nodes(const Json& graph, const Values& inputs, Builder& builder) {
+Values import_nodes(const Json& graph, const Values& inputs, GraphBuilder& builder) {
   return Scope(graph, builder, 0).import(inputs);
 }
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "formats/graph_builder.h"
 #include "formats/json.h"
-#include "formats/pt2/builder.h"
 
 namespace fuseline::pt2 {
 
@@ -11,6 +11,6 @@ namespace fuseline::pt2 {
 /// outputs. An operator that Fuseline lacks becomes a node all the same, so that all are named at
 /// once when the graph is run.
 std::vector<Value*> import_nodes(const Json& graph, const std::vector<Value*>& inputs,
-                                 Builder& builder);
+                                 GraphBuilder& builder);
 
 }  // namespace fuseline::pt2

@@ -40,7 +40,9 @@ class ProgramImporter {
         graph_(module_.at("graph")),
         input_specs_(items_of(module_.at("signature").at("input_specs"))),
         output_specs_(items_of(module_.at("signature").at("output_specs"))),
-        weights_(weights) {}
+        weights_(weights) {
+    builder_.origin = "exported";
+  }
 
   Model import() {
     require(input_specs_.size() == items_of(graph_.at("inputs")).size() &&
@@ -237,7 +239,7 @@ class ProgramImporter {
   const Json::array_t& input_specs_;
   const Json::array_t& output_specs_;
   Weights& weights_;
-  Builder builder_;
+  GraphBuilder builder_;
   std::map<std::string, Value*> stored_;         ///< By the weights' names.
   std::map<std::string, Value*> tensor_inputs_;  ///< By the placeholders' names.
   std::set<std::string> input_names_;

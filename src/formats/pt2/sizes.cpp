@@ -41,7 +41,7 @@ struct Measure {
 
 class Declarer {
  public:
-  Declarer(const Json& program, const std::vector<UserInput>& inputs, Builder& builder)
+  Declarer(const Json& program, const std::vector<UserInput>& inputs, GraphBuilder& builder)
       : program_(program), builder_(builder) {
     for (const UserInput& input : inputs) {
       by_path_.emplace(input.path, input.value);
@@ -251,7 +251,7 @@ class Declarer {
   }
 
   const Json& program_;
-  Builder& builder_;
+  GraphBuilder& builder_;
   std::vector<Measure> measures_;
   std::map<std::string, Definition> symbols_;
   std::map<std::string, int64_t> least_;  ///< Of each symbol, by the sizes derived from it.
@@ -261,7 +261,8 @@ class Declarer {
 
 }  // namespace
 
-void declare_sizes(const Json& program, const std::vector<UserInput>& inputs, Builder& builder) {
+void declare_sizes(const Json& program, const std::vector<UserInput>& inputs,
+                   GraphBuilder& builder) {
   Declarer(program, inputs, builder).declare();
 }
 

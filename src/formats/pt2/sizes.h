@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "formats/graph_builder.h"
 #include "formats/json.h"
-#include "formats/pt2/builder.h"
 
 namespace fuseline::pt2 {
 
@@ -19,6 +19,7 @@ struct UserInput {
 
 /// States what export assumed of `inputs`: as names in their types where a size is a sum of
 /// symbols, as ranges of those names, and as assertions for the rest.
-void declare_sizes(const Json& program, const std::vector<UserInput>& inputs, Builder& builder);
+void declare_sizes(const Json& program, const std::vector<UserInput>& inputs,
+                   GraphBuilder& builder);
 
 }  // namespace fuseline::pt2

@@ -205,16 +205,18 @@ void add_embedding_bag(Table& table) {
   table.add(schema("_embedding_bag", options + ", int padding_idx=-1"), embedding_bag<true>);
   table.add(schema("_embedding_bag_forward_only", options + ", int padding_idx=-1"),
             embedding_bag<false>);
-  table.add(schema("embedding_bag", options),
-            [](const Sym& weight, const Sym& indices, const Sym& offsets, const Arg& by_frequency,
-               int64_t mode, const Arg& sparse, const OptionalSym& factors, bool has_last_offset) {
-              return with_padding(weight, indices, offsets, by_frequency, mode, sparse, factors,
-                                  has_last_offset, {});
-            });
+  table.add(
+      schema("embedding_bag", options),
+      [](const Sym& weight, const Sym& indices, const Sym& offsets, const Arg& by_frequency,
+         int64_t mode, const Arg& sparse, const OptionalSym& factors, bool has_last_offset) {
+        return with_padding(weight, indices, offsets, by_frequency, mode, sparse, factors,
+                            has_last_offset, {});
+      },
+      kTakesEmpty);
   table.add(schema("embedding_bag.padding_idx",
                    "bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, "
                    "bool include_last_offset, int? padding_idx"),
-            with_padding);
+            with_padding, kTakesEmpty);
 
   table.add(
       "aten::_embedding_bag_backward(Tensor grad, Tensor indices, Tensor offsets, "

@@ -111,7 +111,8 @@ void add_indexing(Table& table) {
       [](const Sym& weight, const Sym& indices) {
         require(weight.rank() == 2, "the weight must have two dimensions");
         return advanced(weight, {0}, {indices}, false).read();
-      });
+      },
+      kTakesEmpty);
   table.add(
       "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) "
       "-> Tensor(a!)",

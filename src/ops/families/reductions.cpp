@@ -217,13 +217,14 @@ void add_truth(Table& table, std::string_view name) {
 
 template <auto function>
 void add_with_dtype(Table& table, std::string_view name, std::string_view overload,
-                    std::string_view dims) {
-  table.add(fmt::format("aten::{}(Tensor self, *, ScalarType? dtype=None) -> Tensor", name),
-            [](const Sym& x, OptionalDType dtype) { return function(x, {}, false, dtype); });
+                    std::string_view dims, Traits traits = kNoTraits) {
+  table.add(
+      fmt::format("aten::{}(Tensor self, *, ScalarType? dtype=None) -> Tensor", name),
+      [](const Sym& x, OptionalDType dtype) { return function(x, {}, false, dtype); }, traits);
   table.add(fmt::format("aten::{}.{}(Tensor self, {} dim, bool keepdim=False, *, "
                         "ScalarType? dtype=None) -> Tensor",
                         name, overload, dims),
-            function);
+            function, traits);
 }
 
 }  // namespace
@@ -238,7 +239,7 @@ Dims wrap_dims(const Sym& x, const Dims& dims) {
 }
 
 void add_reductions(Table& table) {
-  add_with_dtype<accumulate<kAdd>>(table, "sum", "dim_IntList", "int[1]?");
+  add_with_dtype<accumulate<kAdd>>(table, "sum", "dim_IntList", "int[1]?", kTakesEmpty);
   add_with_dtype<accumulate<kMul>>(table, "prod", "dim_int", "int");
   add_with_dtype<mean>(table, "mean", "dim", "int[1]?");
   add_extremes<kMaximum>(table, "max");

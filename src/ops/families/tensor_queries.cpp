@@ -88,7 +88,7 @@ void add_sizes(Table& table) {
   table.add(
       "aten::size.int(Tensor self, int dim) -> int "
       "aten::sym_size.int(Tensor self, int dim) -> SymInt",
-      [](const Sym& x, int64_t dim) { return with_dimensions(x).size(dim); });
+      [](const Sym& x, int64_t dim) { return with_dimensions(x).size(dim); }, kTakesEmpty);
   table.add(
       "aten::stride.int(Tensor self, int dim) -> int "
       "aten::sym_stride.int(Tensor self, int dim) -> SymInt",
@@ -97,7 +97,7 @@ void add_sizes(Table& table) {
             [](const Sym& x) { return with_dimensions(x).size(0); });
   table.add("aten::numel(Tensor self) -> int aten::sym_numel(Tensor self) -> SymInt",
             [](const Sym& x) { return x.layout().numel(); });
-  table.add("aten::dim(Tensor self) -> int", [](const Sym& x) { return x.rank(); });
+  table.add("aten::dim(Tensor self) -> int", [](const Sym& x) { return x.rank(); }, kTakesEmpty);
   table.add("aten::is_contiguous(Tensor self) -> bool",
             [](const Sym& x) { return is_contiguous(x, 0); });
   table.add(

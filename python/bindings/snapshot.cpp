@@ -1,0 +1,152 @@
+#include "snapshot.h"
+
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+namespace fuseline::python {
+namespace {
+
+/// Stands for an entry or a variable that has no value. It is never freed.
+PyObject* absent() {
+  static PyObject* const object =
+      PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type));
+  return object;
+}
+
+/// A number that changes with each change of a dict, or 0 in a Python that keeps none.
+uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030C0000
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#else
+  return 0;
+#endif
+}
+
+PyTypeObject* as_class(PyObject* object) { return reinterpret_cast<PyTypeObject*>(object); }
+
+/// Whether code could not tell the two apart: they are one object, or equal immutable values.
+bool is_same(PyObject* now, PyObject* saved) {
+  if (now == saved) return true;
+  if (!now) return saved == absent();
+  if (Py_TYPE(now) != Py_TYPE(saved)) return false;
+  if (PyFloat_CheckExact(now)) {
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(now)) ==
+           std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(saved));
+  }
+  if (PyTuple_CheckExact(now)) {
+    return std::equal(&PyTuple_GET_ITEM(now, 0), &PyTuple_GET_ITEM(now, PyTuple_GET_SIZE(now)),
+                      &PyTuple_GET_ITEM(saved, 0),
+                      &PyTuple_GET_ITEM(saved, PyTuple_GET_SIZE(saved)), is_same);
+  }
+  const bool is_value =
+      PyLong_CheckExact(now) || PyUnicode_CheckExact(now) || PyBytes_CheckExact(now);
+  return is_value && PyObject_RichCompareBool(now, saved, Py_EQ) == 1;
+}
+
+bool has_same_entries(PyObject* now, PyObject* saved) {
+  if (PyDict_GET_SIZE(now) != PyDict_GET_SIZE(saved)) return false;
+  Py_ssize_t positions[2] = {};
+  PyObject* keys[2];
+  PyObject* values[2];
+  while (PyDict_Next(now, &positions[0], &keys[0], &values[0]) &&
+         PyDict_Next(saved, &positions[1], &keys[1], &values[1])) {
+    if (!is_same(keys[0], keys[1]) || !is_same(values[0], values[1])) return false;
+  }
+  return true;
+}
+
+bool has_named_entries(PyObject* now, PyObject* saved) {
+  Py_ssize_t position = 0;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  while (PyDict_Next(saved, &position, &key, &value)) {
+    if (!is_same(PyDict_GetItem(now, key), value)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool Snapshot::agrees(const Fact& fact) {
+  PyObject* subject = fact.subject;
+  switch (fact.kind) {
+    case Kind::kDict: return has_same_entries(subject, fact.saved);
+    case Kind::kEntries: return has_named_entries(subject, fact.saved);
+    case Kind::kClass: return has_same_entries(as_class(subject)->tp_dict, fact.saved);
+    case Kind::kCell: return is_same(PyCell_GET(subject), fact.saved);
+    case Kind::kList: {
+      PyObject** items = PySequence_Fast_ITEMS(subject);
+      PyObject** saved = PySequence_Fast_ITEMS(fact.saved);
+      return std::equal(items, items + Py_SIZE(subject), saved, saved + Py_SIZE(fact.saved),
+                        is_same);
+    }
+    case Kind::kCall: break;
+  }
+  const nb::object result = nb::steal(PyObject_CallNoArgs(subject));
+  if (result.is_valid()) return is_same(result.ptr(), fact.saved);
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
+  PyErr_Clear();
+  return fact.saved == absent();
+}
+
+bool Snapshot::holds(Fact& fact) {
+  const bool is_dict = fact.kind == Kind::kDict || fact.kind == Kind::kEntries;
+  uint64_t version = is_dict ? version_of(fact.subject) : 0;
+  if (fact.kind == Kind::kClass) version = as_class(fact.subject)->tp_version_tag;
+  if (version != 0 && version == fact.version) return true;
+  if (!agrees(fact)) return false;
+  fact.version = version;
+  return true;
+}
+
+bool Snapshot::holds() {
+  return std::ranges::all_of(facts_, [](Fact& fact) { return holds(fact); });
+}
+
+std::vector<size_t> Snapshot::changed() {
+  std::vector<size_t> numbers;
+  for (size_t number = 0; number < facts_.size(); ++number) {
+    if (!holds(facts_[number])) numbers.push_back(number);
+  }
+  return numbers;
+}
+
+void bind_snapshot(nb::module_& module) {
+  using enum Snapshot::Kind;
+  module.attr("ABSENT") = nb::handle(absent());
+  nb::class_<Snapshot> snapshot(module, "Snapshot");
+  snapshot.def(nb::init<>())
+      .def("holds", nb::overload_cast<>(&Snapshot::holds))
+      .def("changed", &Snapshot::changed);
+  snapshot.def("add_dict", [](Snapshot& self, const nb::dict& now, const nb::dict& saved) {
+    self.add(kDict, now, saved);
+  });
+  snapshot.def("add_entries", [](Snapshot& self, const nb::dict& now, const nb::dict& saved) {
+    self.add(kEntries, now, saved);
+  });
+  snapshot.def("add_class", [](Snapshot& self, const nb::type_object& now, const nb::dict& saved) {
+    if (PyType_HasFeature(as_class(now.ptr()), Py_TPFLAGS_HEAPTYPE) == 0)
+      throw nb::type_error("a built-in class cannot change");
+    self.add(kClass, now, saved);
+  });
+  snapshot.def("add_list", [](Snapshot& self, const nb::list& now, const nb::list& saved) {
+    self.add(kList, now, saved);
+  });
+  const auto any = nb::arg().none();
+  snapshot.def(
+      "add_cell",
+      [](Snapshot& self, nb::handle cell, nb::handle saved) {
+        if (!PyCell_Check(cell.ptr())) throw nb::type_error("expected a cell");
+        self.add(kCell, cell, saved);
+      },
+      any, any);
+  snapshot.def(
+      "add_call",
+      [](Snapshot& self, nb::handle function, nb::handle saved) {
+        self.add(kCall, function, saved);
+      },
+      any, any);
+}
+
+}  // namespace fuseline::python

@@ -1,0 +1,1 @@
+"""Captures Python code by recording the operators that it dispatches."""

@@ -1,0 +1,294 @@
+"""A program's own copy of its module, and of the weights that its code reaches elsewhere."""
+
+import collections
+import copy
+import functools
+import sys
+import types
+from typing import Any
+
+import torch
+
+from fuseline import _torch_private as private
+from fuseline._aten import is_plain, memory_of, window_of
+from fuseline._capture.state import State
+from fuseline._core import Lease, Weight, lend, share
+
+PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
+
+_HOLDERS = tuple, list, type({}.values())
+
+# Packing a smaller parameter outside the module would save less than checking it costs.
+_LEAST_WATCHED_BYTES = 16 << 10
+_MOST_FALSE_ALARMS = 3
+
+
+def _reach(tensor: torch.Tensor) -> tuple[int, int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def overlapping(tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of those plain tensors that share elements with another, or may."""
+    found, holder, end = set(), None, 0
+    for (start, stop), tensor in sorted(((_reach(x), x) for x in tensors), key=lambda p: p[0]):
+        if start < end:
+            found |= {id(holder), id(tensor)}
+        if stop > end:
+            holder, end = tensor, stop
+    return found
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    is_usual = type(tensor) in PLAIN_CLASSES and is_plain(tensor)
+    return is_usual and tensor.numel() > 0 and not tensor.is_neg()
+
+
+def like(tensor: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
+    """`elements`, as the kind of object that `tensor` is."""
+    if isinstance(tensor, torch.nn.Parameter):
+        elements = torch.nn.Parameter(elements, tensor.requires_grad)
+    vars(elements).update(vars(tensor))
+    return elements
+
+
+class OwnCopy:
+    """A deep copy of a module whose tensors lie on Fuseline's memory. Graphs have those as
+    constants, until they turn out to be written."""
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+        self.root: Any = None
+        self.weights: dict[int, tuple[torch.Tensor, Weight]] = {}  # By the tensor's id.
+        self.excerpts: set[int] = set()  # The ids of those that did not start their storage.
+        self.private: dict[int, torch.Tensor] = {}  # Those that nothing else shares memory with.
+        self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
+        self.state_count = 0  # How many weights have turned out to be written.
+        self.assigned: list[tuple[dict[str, Any], str]] = []  # Slots that calls have set.
+        self._guarded: list[object] = []
+        self._state: State | None = None
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            self._state = State()
+            self._state.add(self.root)
+        return self._state
+
+    def has_changed(self) -> bool:
+        """Whether anything differs from the last snapshot, which is then dropped."""
+        if self._state is not None and self._state.holds():
+            return False
+        self._state = None
+        return True
+
+    def copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        weight = Weight(tensor, self._threads)
+        made = like(tensor, lend(weight))
+        self.weights[id(made)], self.private[id(made)] = (made, weight), made
+        self.paths[id(made)] = f"weight_{len(self.weights)}"
+        if tensor.storage_offset() != 0:
+            self.excerpts.add(id(made))
+        return made
+
+    def copy_module(self, source: Any) -> None:
+        """`source` is a module, or a method of one."""
+        original, memo = State(), dict[int, Any]()
+        original.add(source)
+        with torch.no_grad(), torch.inference_mode(False):
+            self._copy_tensors(original.tensors, memo)
+            for value in original.opaque:
+                _copy_or_share(value, memo)
+            cells = _rebind_closures(original, memo)
+            self.root = copy.deepcopy(source, memo)
+        for cell, held in cells:
+            cell.cell_contents = copy.deepcopy(held, memo)
+
+        modules = getattr(self.root, "__self__", self.root).named_modules()
+        names: dict[int, str] = {}
+        for path, module in modules:
+            self.paths[id(module)] = path
+            self._guarded.append(module)
+            named = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            for name, value in [*named, *vars(module).items()]:
+                if isinstance(value, torch.Tensor):
+                    names.setdefault(id(value), f"{path}.{name}".lstrip("."))
+        self.paths.update(names)
+        self._guarded += [tensor for tensor, _ in self.weights.values()]
+
+    def _copy_tensors(self, tensors: list[torch.Tensor], memo: dict[int, Any]) -> None:
+        windows = collections.defaultdict(list)
+        for tensor in filter(_is_ordinary, tensors):
+            windows[window_of(tensor)].append(tensor)
+        shared = overlapping([first for first, *_ in windows.values()])
+        for first, *others in windows.values():
+            if id(first) in shared:
+                continue
+            made = memo[id(first)] = self.copy_tensor(first)
+            for tensor in others:
+                twin = memo[id(tensor)] = like(tensor, made.detach())
+                self.weights[id(twin)] = twin, self.weights[id(made)][1]
+                self.private.pop(id(made), None)
+        # Those that overlap keep doing so, on PyTorch's memory.
+        rest = [x for x in tensors if id(x) not in memo and type(x) in PLAIN_CLASSES]
+        copies = copy.deepcopy([tensor.detach() for tensor in rest])
+        memo.update((id(x), like(x, made)) for x, made in zip(rest, copies, strict=True))
+
+    def make_state(self, weight: Weight) -> None:
+        """The tensors on this weight are no constants from now on."""
+        share(weight)
+        self.state_count += 1
+        self.weights = {key: pair for key, pair in self.weights.items() if pair[1] is not weight}
+
+    def make_private(self) -> bool:
+        """Gives memory of their own to the tensors that calls have assigned, unless another part of
+        the module shares it. A later assignment can then be a write. Returns whether it did."""
+        slots, self.assigned = self.assigned, []
+        count = 0
+        for holder, name in slots:
+            tensor = holder.get(name)
+            if type(tensor) is torch.Tensor and is_plain(tensor) and self.is_held_once(tensor):
+                made = holder[name] = tensor.detach().clone()
+                self.private = {**self._present_private(), id(made): made}
+                count += 1
+        return count > 0 and self.has_changed()
+
+    def _present_private(self) -> dict[int, torch.Tensor]:
+        return {key: tensor for key, tensor in self.private.items() if key in self.state.seen}
+
+    def is_held_once(self, tensor: torch.Tensor) -> bool:
+        """Whether nothing else in the module is `tensor`, or has its memory."""
+        containers = [each for each in self.state.seen.values() if isinstance(each, tuple)]
+        containers += [fact.saved for fact in self.state.facts]
+        items = (each.values() if isinstance(each, dict) else each for each in containers)
+        count = sum(x is tensor for each in items if isinstance(each, _HOLDERS) for x in each)
+        memory = memory_of(tensor)
+        return count == 1 and sum(memory_of(x) is memory for x in self.state.tensors) == 1
+
+    def keep_readable(self, tensor: torch.Tensor | None = None) -> None:
+        """The elements of a packed weight are given back to the system, unless this is called."""
+        for key, (_, weight) in self.weights.items():
+            if tensor is None or key == id(tensor):
+                share(weight)
+
+    def leases(self) -> list[Lease]:
+        """All weights are readable while these live."""
+        return [Lease(weight) for _, weight in self.weights.values()]
+
+    def count_references(self) -> int:
+        """It grows if a call lets a module or a weight out."""
+        return sum(map(sys.getrefcount, self._guarded))
+
+
+def _copy_or_share(value: object, memo: dict[int, Any]) -> None:
+    """A lock, a thread or an open file cannot be copied."""
+    if type(value).__module__.startswith("torch.fx"):
+        return
+    trial = dict(memo)
+    try:
+        copy.deepcopy(value, trial)
+    except Exception:
+        memo[id(value)] = value
+    else:
+        memo.update(trial)
+
+
+def _rebind_closures(original: State, memo: dict[int, Any]) -> list[tuple[types.CellType, Any]]:
+    """A function that closes over a part of the module is to close over the copy of that part.
+    Returns the new cells, each with the object whose copy belongs in it."""
+    cells: dict[int, tuple[types.CellType, Any]] = {}
+    visiting: set[int] = set()
+
+    def is_part(value: Any) -> bool:
+        if isinstance(value, types.MethodType):
+            return is_part(value.__self__)
+        if isinstance(value, types.FunctionType):
+            return rebind(value)
+        is_copied = memo.get(id(value), cells) is not value and not callable(value)
+        is_module = isinstance(value, torch.nn.Module)
+        return id(value) in original.seen and (is_module or is_copied)
+
+    def new_cell(cell: types.CellType) -> types.CellType:
+        try:
+            held = cell.cell_contents
+        except ValueError:
+            return cell
+        if not is_part(held):
+            return cell
+        return cells.setdefault(id(cell), (types.CellType(), held))[0]
+
+    def rebind(function: types.FunctionType) -> bool:
+        if id(function) not in visiting and function.__closure__:
+            visiting.add(id(function))
+            closure = tuple(map(new_cell, function.__closure__))
+            if any(new is not old for new, old in zip(closure, function.__closure__, strict=True)):
+                code, defaults = function.__code__, function.__defaults__
+                made = types.FunctionType(code, function.__globals__, None, defaults, closure)
+                made.__kwdefaults__ = function.__kwdefaults__
+                vars(made).update(vars(function))
+                memo[id(function)] = made
+        return id(function) in memo
+
+    for value in original.borders.values():
+        if isinstance(value, types.FunctionType):
+            rebind(value)
+    return list(cells.values())
+
+
+class OutsideWeights:
+    """Copies of the large parameters that code reaches through its closures and globals.
+
+    A copy serves while the parameter's memory is unwritten. A write through `.data` moves no
+    version counter, but any write ends the state that a lazy clone leaves memory in. A parameter
+    that has changed once is an input of later graphs.
+    """
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+        self._copies: dict[int, tuple[torch.Tensor, Weight | None, int]] = {}
+
+    def weight_of(self, tensor: torch.Tensor, state: State) -> Weight | None:
+        """Has `state` check that the result still stands for `tensor`."""
+        is_large = _is_ordinary(tensor) and tensor.nbytes >= _LEAST_WATCHED_BYTES
+        if not (is_large and type(tensor) is torch.nn.Parameter and tensor.dim() > 1):
+            return None
+        alias, weight, alarms = self._copies.get(id(tensor), (None, None, -1))
+        if alias is None or not (private.is_copy_on_write(tensor) and tensor.is_set_to(alias)):
+            weight = self._renewed(tensor, weight, alarms)
+            alias = tensor.detach()
+            self._copies[id(tensor)] = alias, weight, alarms + 1
+        if weight is not None:
+            state.add_result(functools.partial(private.is_copy_on_write, tensor))
+            state.add_result(functools.partial(tensor.is_set_to, alias))
+        return weight
+
+    def _renewed(self, tensor: torch.Tensor, weight: Weight | None, alarms: int) -> Weight | None:
+        # Memory that cannot be resized is shared with NumPy, a file or another process.
+        memory: Any = memory_of(tensor)
+        if alarms >= _MOST_FALSE_ALARMS or not memory.resizable() or memory.is_shared():
+            return None
+        if alarms < 0:
+            weight = Weight(tensor, self._threads)
+        elif weight is None or not _has_elements(weight, tensor):
+            return None
+        try:
+            private.lazy_clone(tensor.detach())
+        except RuntimeError:
+            return None
+        return weight
+
+    def make_input(self, tensor: torch.Tensor) -> None:
+        self._copies[id(tensor)] = tensor.detach(), None, _MOST_FALSE_ALARMS
+
+    def forget(self) -> None:
+        """Lets go of the copies. What has changed once stays an input."""
+        self._copies = {key: each for key, each in self._copies.items() if each[1] is None}
+
+
+def _has_elements(weight: Weight, tensor: torch.Tensor) -> bool:
+    lease, copied = Lease(weight), lend(weight)
+    is_same = copied.dtype == tensor.dtype and copied.stride() == tensor.stride()
+    is_same = is_same and torch.equal(copied, tensor.detach())
+    del lease
+    return is_same

@@ -1,0 +1,76 @@
+"""What a recording needs to know of one of PyTorch's operators."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuseline import _torch_private as private
+from fuseline._aten import is_known
+from fuseline._operator_effects import attributes_of, written_parameters
+
+
+class Operator:
+    def __init__(self, op: Any) -> None:
+        schema, name = private.schema_of(op), op.name()
+        self.op, self.kind, self.results = op, schema.name, len(schema.returns)
+        self._parameters = [(each.name, each.default_value) for each in schema.arguments]
+        self.is_known = is_known(name)
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.resizes = torch.Tag.inplace_view in op.tags
+        self.makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        self.may_alias = any(result.alias_info for result in schema.returns)
+        self.counts_from_storage = [name for name, _ in self._parameters[-1:]] == ["storage_offset"]
+        self.sees_storage = self.counts_from_storage or self.kind == "aten::storage_offset"
+        self.is_composite = self._has_kernel("CompositeImplicitAutograd")
+        self.is_aten = name.startswith(("aten::", "prims::"))
+
+    def _has_kernel(self, key: str) -> bool:
+        name = self.op.name()
+        return bool(private.has_kernel(name) and private.has_kernel_for_key(name, key))
+
+    @functools.cached_property
+    def is_autocast(self) -> bool:
+        return self._has_kernel("AutocastCPU")
+
+    @property
+    def has_fixed_sizes(self) -> bool:
+        """Whether the sizes of its results are known to follow from those of its arguments."""
+        is_tagged = torch.Tag.dynamic_output_shape in self.op.tags
+        is_named = any(word in self.kind for word in ("unique", "pack", "sparse", "nested", "lstsq"))
+        return self.is_aten and not (is_tagged or is_named or self.is_known)
+
+    def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """A value for each parameter."""
+        rest = self._parameters[len(args) :]
+        return [*args, *(kwargs.get(name, default) for name, default in rest)]
+
+    def written(self, values: list[Any]) -> list[torch.Tensor]:
+        """The tensors that a call with these values, which are in order, may write."""
+        named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
+        targets = [named[name] for name in written_parameters(self.op, named)]
+        return [x for x in private.pytree.tree_leaves(targets) if isinstance(x, torch.Tensor)]
+
+    def foreign_attributes(self, values: list[Any]) -> dict[str, Any]:
+        """Those of a node that is to run in PyTorch."""
+        named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
+        attributes = attributes_of(self.op, named)
+        overload = private.schema_of(self.op).overload_name
+        return {"overload": overload, **attributes, **({"foreign": 1} if self.is_known else {})}
+
+    @functools.cached_property
+    def decompositions(self) -> list[Callable[..., Any]]:
+        """PyTorch's ways to write it in terms of other operators. Eager's own comes first."""
+        ways = [functools.partial(private.run_composite, self.op)] * self.is_composite
+        if not self.is_known and self.op in _decompositions():
+            ways.append(_decompositions()[self.op])
+        return ways
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    return {**private.decomposition_table}
+
+
+operator_for = functools.cache(Operator)

@@ -1,0 +1,177 @@
+"""The tensors that Python code gets while it is recorded. They have a dtype and sizes, and no data.
+
+When the code needs the data, or keeps such a tensor beyond the call, the operators so far are run
+and the stand-in becomes an ordinary tensor, in place.
+"""
+
+import inspect
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fuseline import _torch_private as private
+from fuseline._aten import DTYPE_OF_CODE
+from fuseline._core import Recorded
+
+if TYPE_CHECKING:
+    from fuseline._capture.recording import Recording
+
+_aten = torch.ops.aten
+_INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
+
+# `tolist` of a tensor up to this size reads numbers that a later call can check.
+_MOST_LISTED = 64
+
+
+class Traced:
+    """What a recording knows of one tensor."""
+
+    __slots__ = "__weakref__", "from_arguments", "padding", "real", "recording", "value"
+
+    def __init__(
+        self, recording: "Recording", value: Recorded, real: Any = None, from_arguments: bool = False
+    ) -> None:
+        self.recording, self.value = recording, value
+        self.real = real  # The tensor, once it has been computed.
+        self.from_arguments = from_arguments
+
+        # If it stands for a nested tensor, the mask of the positions that this lacks.
+        self.padding: torch.Tensor | None = None
+
+
+def _is_scalar_index(item: object) -> bool:
+    if isinstance(item, torch.Tensor):
+        return item.dtype in _INTEGERS and item.dim() == 0
+    return isinstance(item, torch.SymInt)
+
+
+def _dims_indexed_by(item: Any) -> int:
+    """A mask indexes as many as it has."""
+    depth = 0
+    while isinstance(item, list | tuple) and item:
+        item, depth = item[0], depth + 1
+    if isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith(("bool", "uint8")):
+        return depth + getattr(item, "ndim", 0)
+    return 0 if item is None or item is ... else 1
+
+
+def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Applies the indices that are open ints or tensors of no dimensions, and returns the others.
+    PyTorch would ask those for plain ints, and so tie the graph to their values."""
+    items = index if type(index) is tuple else (index,)
+    if not any(map(_is_scalar_index, items)):
+        return tensor, index
+    unindexed = tensor.dim() - sum(map(_dims_indexed_by, items))
+    dim = 0
+    for item in items:
+        if _is_scalar_index(item):
+            tensor = tensor.select(dim, item.item() if isinstance(item, torch.Tensor) else item)
+        else:
+            dim += unindexed if item is ... else _dims_indexed_by(item)
+    return tensor, tuple(item for item in items if not _is_scalar_index(item))
+
+
+class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
+    """It is a `FakeTensor` only because libraries such as transformers ask for that class, and then
+    take a path that reads no data."""
+
+    traced: Traced
+    __torch_function__ = private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """PyTorch comes here where it has put modes aside, as in `torch.tensor([x])`."""
+        leaves = private.pytree.tree_leaves((args, kwargs))
+        recording = next(leaf for leaf in leaves if type(leaf) is StandIn).traced.recording
+        return recording.dispatch_directly(op, args, kwargs or {})
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.traced.recording.sizes_of(self.traced))
+
+    @property
+    def ndim(self) -> int:
+        return self.traced.recording.rank_of(self.traced)
+
+    @property
+    def is_nested(self) -> bool:
+        return self.traced.padding is not None
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        if dim is not None and not -self.ndim <= dim < self.ndim:
+            raise IndexError(f"dimension {dim} is out of range for {self.ndim} dimensions")
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> Any:
+        return math.prod(self.shape)
+
+    def stride(self, dim: int | None = None) -> Any:
+        strides = tuple(self.traced.recording.ask(_aten.stride.default, self))
+        return strides if dim is None else strides[dim]
+
+    def item(self) -> Any:
+        return self.traced.recording.dispatch_directly(_aten.item.default, (self,), {})
+
+    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
+        # PyTorch would first ask whether it is, and so tie the graph to the strides.
+        return _aten.contiguous.default(self, memory_format=memory_format)
+
+    def tolist(self) -> Any:
+        sizes = [int(size) for size in self.shape]
+        if math.prod(sizes) > _MOST_LISTED or 0 in sizes:
+            self.traced.recording.expose(self, "calls tolist")
+            return self.tolist()
+        numbers = self.traced.recording.read_all(self, [*itertools.product(*map(range, sizes))])
+        for size in reversed(sizes):
+            numbers = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+        return numbers[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return torch.Tensor.__getitem__(*_selected(self, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        torch.Tensor.__setitem__(*_selected(self, index), value)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def _needing_data(name: str) -> Any:
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        self.traced.recording.expose(self, f"calls {name}")
+        return getattr(self, name)(*args, **kwargs)
+
+    return method
+
+
+for _name in vars(private.FakeTensor).keys() - vars(StandIn).keys() - {"__annotations__"}:
+    if hasattr(torch.Tensor, _name):
+        setattr(StandIn, _name, inspect.getattr_static(torch.Tensor, _name))
+for _name in "__repr__ __format__ __reduce_ex__ __deepcopy__ __dlpack__ __array__".split():
+    setattr(StandIn, _name, _needing_data(_name))
+
+
+def stand_in_for(traced: Traced) -> StandIn:
+    made: StandIn = private.make_wrapper(
+        StandIn,
+        (0,),
+        dtype=DTYPE_OF_CODE[traced.value.dtype],
+        device="cpu",
+        dispatch_sizes_strides_policy="sizes",
+    )
+    made.traced = traced
+    return made
+
+
+def make_real(stand_in: Any, real: torch.Tensor) -> None:
+    """`stand_in` becomes an ordinary tensor on the memory of `real`."""
+    traced, husk = vars(stand_in).pop("traced"), real.detach()
+    husk.__class__ = torch.Tensor
+    private.swap_contents(stand_in, husk)
+    stand_in.__class__, husk.__class__ = torch.Tensor, StandIn
+    husk.traced = traced  # type: ignore[attr-defined]  # PyTorch's C++ may still hold it.

@@ -1,0 +1,294 @@
+"""`compile`, `capture` and the program that a user calls."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fuseline import _core
+from fuseline._core import (
+    Dispatcher,
+    Graph,
+    InvalidProgram,
+    Profile,
+    Weight,
+    count_complexity,
+    load_model,
+    source_of,
+)
+from fuseline._program import released
+from fuseline._program.archive_calling import Calling
+from fuseline._program.build import Bounds, Built, build_library
+from fuseline._program.graph_runner import GraphRunner
+from fuseline._program.report import Report
+
+if TYPE_CHECKING:
+    from fuseline._capture.runner import CodeRunner
+    from fuseline._capture.source import Source
+    from fuseline._torchscript.calling import ScriptCalling
+
+released.register_moved_modules()
+
+
+class Options(NamedTuple):
+    threads: int | None
+    strict: bool
+    exact: bool
+
+
+class Stats(NamedTuple):
+    """What compiling has taken, and what the last call needed."""
+
+    kernels: int
+    compilations: int
+    compile_seconds: float
+    arena_bytes: int
+
+
+class Complexity(NamedTuple):
+    """What a graph has besides tensor work."""
+
+    ifs_loops: int
+    non_tensor_ops: int
+
+
+def complexity(graph: Graph) -> Complexity:
+    """Counts branches and loops, and operators with no tensor in their results, in all blocks.
+
+    Constants and reads of attributes are not counted.
+    """
+    return Complexity(*count_complexity(graph))
+
+
+def _as_script(source: object) -> Any:
+    """The function or method of TorchScript that `source` is or holds; else None."""
+    if isinstance(source, str | os.PathLike):
+        from fuseline._torchscript.file import is_script_file, load_script
+
+        if not is_script_file(source):
+            return None
+        source = load_script(source)
+    # A PyTorch without TorchScript may lack its classes, so they are known by their names.
+    kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.startswith("torch")}
+    if not kinds & {"ScriptModule", "ScriptFunction", "ScriptMethod"}:
+        return None
+    from fuseline._torchscript.importer import function_of
+
+    return function_of(source)
+
+
+def _as_source(source: object, dynamic_shapes: object, threads: int | None = 1) -> Source:
+    if "torch" not in sys.modules and not callable(source):
+        raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
+    from fuseline._capture.source import Source
+
+    return source if isinstance(source, Source) else Source(source, dynamic_shapes, threads)
+
+
+def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, dict):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    return (example_inputs,), {}
+
+
+class Program(Dispatcher):
+    """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
+
+    def __init__(
+        self,
+        source: object,
+        threads: int | None,
+        strict: bool,
+        exact: bool,
+        dynamic_shapes: object = None,
+        calling: Calling | ScriptCalling | None = None,
+    ) -> None:
+        if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
+            raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
+        self._options = Options(threads, strict, exact)
+        if script := _as_script(source):
+            from fuseline._torchscript.calling import ScriptCalling
+            from fuseline._torchscript.importer import import_script
+
+            source, calling = import_script(script, threads), ScriptCalling(script)
+        elif isinstance(source, str | os.PathLike):
+            source, description = load_model(source)
+            calling = Calling(description) if description else None
+
+        self._runner: GraphRunner | CodeRunner
+        if not isinstance(source, Graph):
+            code = _as_source(source, dynamic_shapes, threads)
+            from fuseline._capture.runner import CodeRunner
+
+            super().__init__(takes_foreign=not strict, shares_threads=code.is_trusted)
+            self._runner = CodeRunner(self, code, self._options)
+        elif dynamic_shapes is not None:
+            raise InvalidProgram(
+                "a graph takes no dynamic_shapes; its inputs' types name its sizes"
+                if not script
+                else "a script takes no dynamic_shapes; its sizes open up as they vary"
+            )
+        else:
+            is_script = calling is not None and not isinstance(calling, Calling)
+            super().__init__(takes_foreign=is_script and not strict, shares_threads=False)
+            self._runner = GraphRunner(self, source, calling, self._options)
+
+    def _missed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The dispatcher calls this for each call that it cannot make by itself."""
+        return self._runner.call(self, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the weights and the state of this moment, and compiles its own plans."""
+        runner = self._runner
+        if isinstance(runner, GraphRunner):
+            return Program, (source_of(runner.compiled), *self._options, None, runner.calling)
+        from fuseline._capture.pickling import pack
+
+        with runner.exclusively():
+            return _of_code, (pack(runner.source), (*self._options,), set(self.fallbacks))
+
+    def __copy__(self) -> Program:
+        return copy.deepcopy(self)
+
+    def _last_parts(self) -> list[_core.Compiled]:
+        if self._last is not None or isinstance(self._runner, GraphRunner):
+            return [self._last] if self._last else []
+        return self._runner.pieces
+
+    @property
+    def graph(self) -> Graph:
+        """A copy of the optimised graph that ran last."""
+        if not (parts := self._last_parts()):
+            raise InvalidProgram("there is no graph before the first call or example inputs")
+        runner = self._runner
+        return parts[-1].graph if isinstance(runner, GraphRunner) else runner.last_graph(self)
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The operators that run in PyTorch."""
+        return sorted(self._runner.fallback.names) if self._runner.fallback else []
+
+    @property
+    def stats(self) -> Stats:
+        """Compilation time leaves out the time that recording Python code takes."""
+        runner, last = self._runner, [Stats(*part.stats) for part in self._last_parts()]
+        whole = Stats(*(runner.compiled if isinstance(runner, GraphRunner) else runner.programs).stats)
+        return whole._replace(
+            kernels=sum(stats.kernels for stats in last),
+            arena_bytes=sum(stats.arena_bytes for stats in last),
+        )
+
+    def _inspect(self, inspect: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        prepared: Any = self._runner.prepare(self, args, kwargs, whole=True)
+        if not self.fallbacks:
+            return inspect(*prepared)
+        with sys.modules["torch"].random.fork_rng(devices=[]):  # A fallback may draw numbers.
+            return inspect(*prepared)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel of this call. It changes neither the arguments nor any state."""
+        return self._inspect(_core.profile, args, kwargs)  # type: ignore[no-any-return]
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """A web page with the profile of this call, its fused groups, and what each pass did."""
+        return Report(self._inspect(_core.explain, args, kwargs))
+
+    def build(
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "model",
+        *,
+        example_inputs: object = None,
+        min: Bounds = None,
+        max: Bounds = None,
+        target: str | None = None,
+        cpu: str | None = None,
+    ) -> Built:
+        """Writes a C library with the weights inside, its header and an example to `folder`.
+
+        It serves calls like `example_inputs`, by default those that the program was first compiled
+        for, at all the sizes that are declared to vary. `min` and `max` bound those, by name. Its
+        state starts as the program's is now.
+        """
+        example = None if example_inputs is None else _as_call(example_inputs)
+        graph, examples = self._runner.standalone(self, example)
+        threads, _, exact = self._options
+        return build_library(graph, examples, folder, name, min, max, target, cpu, threads, exact)
+
+
+def _of_code(
+    packed: bytes | tuple[bytes, list[Weight]], options: tuple[Any, ...], fallbacks: set[str]
+) -> Program:
+    """Pickles name this function."""
+    from fuseline._capture.pickling import unpack
+
+    threads = options[0]
+    is_present = isinstance(packed, bytes)
+    source = unpack(packed, threads) if is_present else released.source_in(*packed, threads)  # type: ignore[arg-type]
+    program = Program(source, *options)
+    assert program._runner.fallback is not None
+    program._runner.fallback.names = fallbacks
+    return program
+
+
+def compile(
+    source: object,
+    example_inputs: object = None,
+    *,
+    dynamic_shapes: object = None,
+    threads: int | None = None,
+    strict: bool = False,
+    exact: bool = False,
+) -> Program:
+    """Compiles a module, function, `ExportedProgram`, `GraphModule`, script, `Graph` or file.
+
+    With `example_inputs` (a tuple of arguments, or a dict of keyword arguments) it compiles now,
+    and else at the first call. A module is copied now.
+
+    `dynamic_shapes`, in the form that `torch.export` takes, declares the sizes that one compilation
+    should serve. Other sizes, and ints, become so once they have varied.
+
+    `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
+    `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
+    """
+    program = Program(source, threads, strict, exact, dynamic_shapes)
+    if example_inputs is not None:
+        program._runner.prepare(program, *_as_call(example_inputs), whole=False)
+    return program
+
+
+def capture(
+    source: object, example_inputs: object = None, *, dynamic_shapes: object = None
+) -> Graph:
+    """The graph of a module or function for these arguments, with a copy of its weights.
+
+    Its inputs are the tensors among the arguments, and its outputs those among the results, in
+    order. The other arguments are baked in. The sizes that `dynamic_shapes` declares become names
+    in the inputs' types, and the ints that it declares become inputs.
+
+    A script keeps its own form: its inputs are the arguments that are given, or without
+    `example_inputs`, all its parameters.
+    """
+    if script := _as_script(source):
+        from fuseline._torchscript.calling import ScriptCalling, follow_default_dtype
+        from fuseline._torchscript.importer import import_script
+
+        if dynamic_shapes is not None:
+            raise InvalidProgram("a script takes no dynamic_shapes; without examples all are open")
+        given = (
+            None
+            if example_inputs is None
+            else ScriptCalling(script).given(*_as_call(example_inputs))
+        )
+        follow_default_dtype(graph := import_script(script, 1, given))
+        return graph
+    if example_inputs is None:
+        raise InvalidProgram(
+            "Python code is captured for example_inputs; without arguments, pass ()"
+        )
+    program = Program(_as_source(source, dynamic_shapes), 1, False, False)
+    return program._runner.standalone(program, _as_call(example_inputs))[0]

@@ -1,0 +1,178 @@
+"""All that Fuseline takes from PyTorch under names that are not public.
+
+Each name of `PATHS` becomes an attribute of this module at its first use, since some are slow to
+import. The functions below stand for private attributes of PyTorch's objects.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+PATHS = {
+    # Operators.
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "SchemaInfo": "torch._C:_SchemaInfo",
+    "parse_schema": "torch._C:parse_schema",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "decomposition_table": "torch._decomp:decomposition_table",
+    "core_decompositions": "torch._decomp:core_aten_decompositions",
+    "torch_functions": "torch._C:_VariableFunctions",
+    "nn_functions": "torch._C:_nn",
+    # Modes.
+    "get_default_dtype": "torch._C:get_default_dtype",
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "push_mode": "torch._C:_push_on_torch_dispatch_stack",
+    "pop_mode": "torch._C:_pop_torch_dispatch_stack",
+    "count_modes": "torch._C:_len_torch_dispatch_stack",
+    "mode_at": "torch._C:_get_dispatch_stack_at",
+    "RestoredModes": "torch._C:_RestorePythonTLSSnapshot",
+    "are_transforms_active": "torch._C:_are_functorch_transforms_active",
+    # Tensors.
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "no_torch_function": "torch._C:_disabled_torch_function_impl",
+    "make_wrapper": "torch:Tensor._make_wrapper_subclass",
+    "swap_contents": "torch._C:_swap_tensor_impl",
+    "increment_version": "torch._C:_increment_version",
+    "lazy_clone": "torch:_lazy_clone",
+    "is_copy_on_write": "torch._C:_is_cow_tensor",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "is_view": "torch:Tensor._is_view",
+    "pytree": "torch.utils._pytree",
+    # Dynamo, AOTAutograd and FX.
+    "lookup_backend": "torch._dynamo:lookup_backend",
+    "patch_dynamo_config": "torch._dynamo:patch_dynamo_config",
+    "dynamo_errors": "torch._dynamo.exc",
+    "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "TracingContext": "torch._guards:TracingContext",
+    "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "must_recompute": "torch._functorch.partitioners:must_recompute",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "side_effectful_functions": "torch.fx.node:_side_effectful_functions",
+}
+
+# These are missing from a PyTorch without TorchScript.
+SCRIPT_PATHS = {
+    "ScriptList": "torch._C:ScriptList",
+    "ScriptDict": "torch._C:ScriptDict",
+    "CompiledModule": "torch._C:ScriptModule",
+    "AnyType": "torch._C:AnyType",
+    "ListType": "torch._C:ListType",
+    "StringType": "torch._C:StringType",
+    "inline": "torch._C:_jit_pass_inline",
+    "inline_forks": "torch._C:_jit_pass_inline_fork_wait",
+    "schemas_of_operator": "torch._C:_jit_get_schemas_for_operator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    path = PATHS.get(name) or SCRIPT_PATHS.get(name)
+    if path is None:
+        raise AttributeError(name)
+    value = globals()[name] = pkgutil.resolve_name(path)
+    return value
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the C++ code of an operator that is written in terms of others."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def without_autograd() -> contextlib.AbstractContextManager[Any]:
+    """On this thread, operators then reach a mode whole: `linear`, and not `t` and `addmm`."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+    for name in "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor":
+        keys = keys.add(getattr(torch._C.DispatchKey, name))
+    return torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def autocast_dtype() -> torch.dtype | bool:
+    """The dtype that operators on the CPU cast to, or False."""
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+@contextlib.contextmanager
+def without_mode(mode: object) -> Iterator[None]:
+    """Takes `mode` off this thread's stack for a while, if it is on top."""
+    count = torch._C._len_torch_dispatch_stack()
+    is_on_top = count > 0 and torch._C._get_dispatch_stack_at(count - 1) is mode
+    if is_on_top:
+        torch._C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        if is_on_top:
+            torch._C._push_on_torch_dispatch_stack(mode)  # type: ignore[arg-type]
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Keeps Dynamo from tracing `function` and what it calls, without importing Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+# The code of the frame in which a module is called.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def node_of_frame(frame: FrameType) -> torch.fx.Node | None:
+    """The node that a frame of a `GraphModule`'s generated code is at."""
+    module: Any = frame.f_locals.get("self")
+    if not isinstance(module, torch.fx.GraphModule):
+        return None
+    lines: Any = module._lineno_map or {}
+    index = lines.get(frame.f_lineno - frame.f_code.co_firstlineno - module._prologue_start + 1)
+    nodes = vars(module.graph).setdefault("_nodes_in_order", list(module.graph.nodes))
+    return nodes[index] if index is not None and index < len(nodes) else None
+
+
+def recomputed_attributes(module: torch.nn.Module) -> set[str]:
+    """The attributes that a hook of weight norm, spectral norm or pruning sets before each call."""
+    hooks = module._forward_pre_hooks.values()
+    own = (hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils"))
+    return {getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in own}
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def script_method(module: Any, name: str) -> Any:
+    """The compiled method of a scripted module, or None."""
+    return module._c._get_method(name) if module._c._has_method(name) else None
+
+
+def code_generator(graph: torch.fx.Graph) -> Any:
+    return graph._codegen
+
+
+def set_arguments(node: torch.fx.Node, args: Any, kwargs: Any) -> None:
+    node._update_args_kwargs(args, kwargs)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_differentiating_forward() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)

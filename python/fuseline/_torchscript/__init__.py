@@ -1,0 +1,1 @@
+"""Scripts, traces and their archives as sources."""

@@ -1,0 +1,177 @@
+"""TorchScript's types and values as a graph has them.
+
+An object of a scripted class is a dict of its fields, and a member of an enum is a tuple of its
+name and its value.
+"""
+
+import collections
+import enum
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuseline import _torch_private as private
+from fuseline._aten import ATEN_CODES, is_plain, window_of
+from fuseline._core import Graph, Value, Weight
+
+_SIMPLE = {
+    "TensorType": "Tensor",
+    "IntType": "int",
+    "SymIntType": "int",
+    "FloatType": "float",
+    "BoolType": "bool",
+    "NumberType": "Scalar",
+    "StringType": "str",
+    "NoneType": "NoneType",
+    "DeviceObjType": "Device",
+    "ClassType": "Dict(str, Any)",
+    "EnumType": "(str, Any)",
+}
+_FORMS = {"ListType": "{}[]", "OptionalType": "{}?", "TupleType": "({})", "DictType": "Dict({})"}
+
+
+def _parts(kind: Any) -> list[Any]:
+    if kind.kind() == "OptionalType":
+        return [kind.getElementType()]
+    return list(kind.containedTypes()) if kind.kind() in _FORMS else []
+
+
+def script_type(kind: Any) -> str:
+    """The text of a type, without the sizes that a trace has recorded."""
+    if kind.kind() in _FORMS:
+        return _FORMS[kind.kind()].format(", ".join(map(script_type, _parts(kind))))
+    return _SIMPLE.get(kind.kind(), "Any")
+
+
+def _registered(lookup: str, key: object) -> Any:
+    """Asks PyTorch's register of scripted classes. A pickled script may run where there is none."""
+    find = getattr(sys.modules.get("torch.jit._state"), lookup, None)
+    return find(key) if find else None
+
+
+def to_plain(value: Any) -> Any:
+    """`value`, in the kinds that a graph takes."""
+    if isinstance(value, enum.Enum):
+        return value.name, value.value
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return ATEN_CODES.get(value, value)
+    if isinstance(value, list | tuple | private.ScriptList):
+        return (tuple if isinstance(value, tuple) else list)(map(to_plain, value))
+    if isinstance(value, dict | private.ScriptDict):
+        return {key: to_plain(item) for key, item in value.items()}
+    is_object = _registered("_get_script_class", type(value)) is not None
+    return to_plain(vars(value)) if is_object else value
+
+
+def is_converted(kind: Any) -> bool:
+    """Whether Python has values of this type in another form than a graph."""
+    is_named = kind.kind() == "TupleType" and kind.annotation_str[:6] != "Tuple["
+    return (
+        is_named or kind.kind() in ("ClassType", "EnumType") or any(map(is_converted, _parts(kind)))
+    )
+
+
+# What makes a result of each part of a type: its kind, its name, its fields and its parts.
+Recipe = tuple[str, str, tuple[str, ...], list[Any]]
+
+
+def recipe_for(kind: Any) -> Recipe | None:
+    if not is_converted(kind):
+        return None
+    fields = _field_names(kind.str()) if kind.kind() == "TupleType" else ()
+    return kind.kind(), kind.annotation_str, fields, [recipe_for(part) for part in _parts(kind)]
+
+
+def _field_names(text: str) -> tuple[str, ...]:
+    """Of a type such as `NamedTuple(a : int, b : (int, int))`."""
+    names, depth, word = [], 0, ""
+    for piece in text.replace("(", " ( ").replace(")", " ) ").split():
+        depth += (piece == "(") - (piece == ")")
+        if piece == ":" and depth == 1:
+            names.append(word)
+        word = piece
+    return tuple(names)
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Callable[..., Any]:
+    return collections.namedtuple(name.rpartition(".")[2], fields)
+
+
+def from_plain(value: Any, recipe: Recipe | None) -> Any:
+    if recipe is None or value is None:
+        return value
+    kind, name, fields, parts = recipe
+    if kind == "OptionalType":
+        return from_plain(value, parts[0])
+    if kind == "ListType":
+        return [from_plain(item, parts[0]) for item in value]
+    if kind == "DictType":
+        return {key: from_plain(item, parts[1]) for key, item in value.items()}
+    if kind == "TupleType":
+        items = tuple(map(from_plain, value, parts))
+        return _named_tuple(name, fields)(*items) if fields else items
+    known = _registered("_get_python_class", name.removeprefix("Enum<").removesuffix(">"))
+    if known is None:
+        return value
+    if kind == "EnumType":
+        return known[value[0]]
+    made = known.__new__(known)
+    vars(made).update(value)
+    return made
+
+
+class Constants:
+    """Makes the constants of a graph, at its front."""
+
+    def __init__(self, graph: Graph, threads: int | None) -> None:
+        self._graph, self._threads = graph, threads
+        self._front = graph.constant(None).node
+        self._plain: dict[str, Value] = {}
+        self._weights: dict[object, tuple[torch.Tensor, Value]] = {}
+
+    def plain(self, value: object) -> Value:
+        if repr(value) not in self._plain:
+            self._plain[repr(value)] = self._graph.constant(value, before=self._front)
+        return self._plain[repr(value)]
+
+    def value(self, value: Any, kind: Any, name: str = "") -> Value:
+        return self._built(to_plain(value), script_type(kind), name)
+
+    def _built(self, value: Any, text: str, name: str) -> Value:
+        if isinstance(value, int | float | str | torch.device | None):
+            return self.plain(value)
+        if isinstance(value, torch.Tensor) and is_plain(value):
+            return self._weight(value, name)
+        if not isinstance(value, list | tuple | dict):
+            # It is refused, with the name of its kind, if the program turns out to need it.
+            what = (
+                str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else ""
+            )
+            kind = f"prim::Constant_of_{what or type(value).__name__}"
+            return self._graph.insert(kind, [], [text], before=self._front).outputs[0]
+
+        items = []
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            items += [self._built(key, "Any", name)] if isinstance(value, dict) else []
+            items.append(self._built(item, "Any", f"{name}.{key}"))
+        form = next(each for each in (list, tuple, dict) if isinstance(value, each))
+        text = text.removesuffix("?")
+        if form is tuple or text == "Any":
+            inner = ", ".join(["Any"] * len(value))
+            text = {list: "Any[]", tuple: f"({inner})", dict: "Dict(Any, Any)"}[form]
+        kind = f"prim::{form.__name__.title()}Construct"
+        return self._graph.insert(kind, items, [text], before=self._front).outputs[0]
+
+    def _weight(self, tensor: torch.Tensor, name: str) -> Value:
+        key = window_of(tensor) if tensor.numel() else id(tensor)
+        if key not in self._weights:
+            value = self._graph.constant(Weight(tensor, self._threads), before=self._front)
+            value.name = name
+            if tensor.dim() > 0:
+                value.node._add_attribute("weight", name)
+            self._weights[key] = tensor, value
+        return self._weights[key][1]
