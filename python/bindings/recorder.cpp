@@ -138,16 +138,11 @@ void bind_questions(nb::class_<Recorder>& recorder) {
            [](const Recorder& self, const Recorded& number) {
              return Exchange().export_outputs({self.example(number.value)});
            })
-      .def("layout",
-           [](const Recorder& self, const Recorded& tensor) {
-             const Datum example = self.example(tensor.value);
-             return std::pair(example.as<Tensor>().sizes(), example.as<Tensor>().strides());
-           })
       .def("rank", [](Recorder& self, const Recorded& tensor) { return self.rank(tensor.value); })
       .def("sizes",
-           [](Recorder& self, const Recorded& tensor) {
+           [](Recorder& self, const Recorded& tensor, bool prefers_values) {
              nb::list sizes;
-             for (const auto& size : self.sizes(tensor.value)) {
+             for (const auto& size : self.sizes(tensor.value, prefers_values)) {
                const int64_t* constant = std::get_if<int64_t>(&size);
                sizes.append(constant ? nb::cast(*constant)
                                      : nb::cast(handle_of(std::get<Value*>(size))));

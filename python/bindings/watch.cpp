@@ -17,7 +17,7 @@ enum class Owner : uint8_t {
   kUser,       ///< Its calls of C functions are reported.
   kLibrary,    ///< They are if its caller's are.
   kMachinery,  ///< They are not.
-  kImport,     ///< Nothing is reported until it returns.
+  kUnrelated,  ///< Nothing is reported until it returns, as for an import.
 };
 
 bool is_named(PyObject* function, std::string_view name) {
@@ -61,7 +61,7 @@ class Watch {
   void note(PyFrameObject* frame, int event, PyObject* argument) {
     const Owner caller = owners_.empty() ? Owner::kUser : owners_.back();
     if (event == PyTrace_CALL) {
-      const Owner owner = caller == Owner::kImport ? caller : owner_of(frame);
+      const Owner owner = caller == Owner::kUnrelated ? caller : owner_of(frame);
       owners_.push_back(owner == Owner::kLibrary ? caller : owner);
     } else if (event == PyTrace_RETURN && !owners_.empty()) {
       owners_.pop_back();

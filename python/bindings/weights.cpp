@@ -13,12 +13,9 @@ namespace {
 using namespace nb::literals;
 
 /// Most of a large copy's time goes to page faults, which threads can take side by side.
-Tensor snapshot(const Tensor& source, int threads) {
+void copy_bytes(char* to, const char* from, int64_t bytes, int threads) {
   static constexpr int64_t kPiece = 2 << 20;
-  Tensor copy = Tensor::empty_weight(source.dtype(), source.sizes(), source.strides());
-  copy.provenance.is_excerpt = source.provenance.storage_offset != 0;
-  int64_t bytes = source.span() * size_of(source.dtype());
-  void* const arguments[] = {copy.address(), source.data(), &bytes};
+  void* const arguments[] = {to, const_cast<char*>(from), &bytes};
   runtime::parallel_for(
       [](void* const* given, int64_t begin, int64_t end, void*) {
         const int64_t start = begin * kPiece;
@@ -27,6 +24,21 @@ Tensor snapshot(const Tensor& source, int threads) {
                     static_cast<char*>(given[0]) + start);
       },
       arguments, (bytes + kPiece - 1) / kPiece, 1, threads);
+}
+
+/// A large one that `is_deferred` reads `source` until it is settled.
+Tensor snapshot(const Tensor& source, int threads, bool is_deferred) {
+  Tensor copy = Tensor::empty_weight(source.dtype(), source.sizes(), source.strides());
+  copy.provenance.is_excerpt = source.provenance.storage_offset != 0;
+  const auto* from = static_cast<const char*>(source.data());
+  if (is_deferred && copy.evictable()) {
+    copy.evictable()->borrow(from, [threads](char* to, const char* part, int64_t bytes) {
+      copy_bytes(to, part, bytes, threads);
+    });
+  } else {
+    copy_bytes(static_cast<char*>(copy.address()), from, source.span() * size_of(source.dtype()),
+               threads);
+  }
   return copy;
 }
 
@@ -43,14 +55,17 @@ void bind_weights(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
       .def(
           "__init__",
-          [](Weight* self, nb::handle tensor, std::optional<int> threads) {
+          [](Weight* self, nb::handle tensor, std::optional<int> threads, bool is_deferred) {
             static const int processors = runtime::default_thread_count();
             Exchange exchange;
             exchange.reads_storage = true;
-            new (self) Weight{
-                snapshot(exchange.import(tensor).as<Tensor>(), threads.value_or(processors))};
+            new (self) Weight{snapshot(exchange.import(tensor).as<Tensor>(),
+                                       threads.value_or(processors), is_deferred)};
           },
-          "tensor"_a, "threads"_a.none() = 1);
+          "tensor"_a, "threads"_a.none() = 1, "is_deferred"_a = false)
+      .def("settle", [](const Weight& self) {
+        if (self.tensor.evictable()) self.tensor.evictable()->settle();
+      });
 
   module.def(
       "share", [](const Weight& weight) { return export_weight(weight, weight.tensor.data()); },

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "capture/assumptions.h"
 #include "ir/arguments.h"
 #include "ir/printer.h"
 #include "support/ranges.h"
@@ -34,7 +35,9 @@ class Outline {
     text += fmt::format("\n{} {} {}", node.kind, node.outputs().size(), node.source.mark);
     for (const Attribute& attribute : node.attributes)
       text += " " + attribute.name + "=" + attribute_text(attribute);
-    for (uint32_t index = 0; index < node.inputs().size(); ++index) add_operand({&node, index});
+    // The message of an assumption may have a number in it.
+    const size_t count = node.kind == kAssertion ? 1 : node.inputs().size();
+    for (uint32_t index = 0; index < count; ++index) add_operand({&node, index});
     for (const Block* block : node.blocks()) add(*block);
     for (const Value* output : node.outputs()) numbers_[output->id()] = count_++;
   }

@@ -107,8 +107,9 @@ class Recorder {
   Datum example(const Value* value) const;
 
   /// The rank or the sizes. A size is a constant that the graph then relies on, or else a value.
+  /// PyTorch's own code `prefers_values`, since it asks for many sizes that it does not use.
   int64_t rank(Value* tensor);
-  std::vector<std::variant<int64_t, Value*>> sizes(Value* tensor);
+  std::vector<std::variant<int64_t, Value*>> sizes(Value* tensor, bool prefers_values);
 
   /// A function of numbers, by its name in Python. Null if it is not known.
   Value* number(std::string_view function, const Values& operands);
@@ -157,7 +158,8 @@ class Recorder {
     uint8_t doubts = 0;
     Value* root = nullptr;  ///< Null if it is its own.
     bool is_held = false;   ///< The caller has its elements, so pieces take it as an input.
-    Value* rank = nullptr;  ///< The last answer to that question.
+    bool is_pinned = false;
+    Value* rank = nullptr;            ///< The last answer to that question.
     std::map<int64_t, Value*> sizes;  ///< Likewise, by dimension.
   };
 

@@ -63,7 +63,7 @@ void Recorder::assume(Value* condition, const std::string& text, bool is_number)
 void Recorder::pin(Value* value) {
   const Datum now = example(value);
   if (!now.is<bool>()) {
-    const std::string text = arg(value).is_constant() ? value->name : arg(value).str();
+    const std::string text = arg(value).is_constant() ? "a size on this line" : arg(value).str();
     return assume(number("eq", {value, constant(now)}),
                   fmt::format("{} == {}", text, arg(constant(now)).str()), true);
   }
@@ -101,7 +101,7 @@ int64_t Recorder::rank(Value* tensor) {
   return arg(tensor).tensor().rank();
 }
 
-std::vector<std::variant<int64_t, Value*>> Recorder::sizes(Value* tensor) {
+std::vector<std::variant<int64_t, Value*>> Recorder::sizes(Value* tensor, bool prefers_values) {
   std::vector<std::variant<int64_t, Value*>> result;
   const uint8_t doubts = known(tensor).doubts;
   const bool is_input = tensor->node() == builder_.graph.body().head();
@@ -114,17 +114,17 @@ std::vector<std::variant<int64_t, Value*>> Recorder::sizes(Value* tensor) {
       continue;
     }
     Value*& asked = known(tensor).sizes[dim];
-    const bool is_new = !is_at_hand(asked);
-    if (is_new) {
+    if (!is_at_hand(asked)) {
       const Node* node = insert({"aten::sym_size", {tensor, constant(dim)}});
       run(*node);
       asked = node->output();
     }
-    if (is_open && is_symbolic_) {
+    if ((is_open || prefers_values) && is_symbolic_) {
       result.emplace_back(asked);
       continue;
     }
-    if (is_new) pin(asked);
+    if (!known(asked).is_pinned) pin(asked);
+    known(asked).is_pinned = open_blocks_ == 0;
     result.emplace_back(size.constant_term());
   }
   return result;

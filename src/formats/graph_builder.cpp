@@ -100,7 +100,8 @@ Value* compound(GraphBuilder& builder, std::string_view name, const Values& x) {
 }  // namespace
 
 bool is_failed_assumption(const Error& error) {
-  return std::string_view(error.what()).find("the graph was captured for ") != std::string_view::npos;
+  return std::string_view(error.what()).find("the graph was captured for ") !=
+         std::string_view::npos;
 }
 
 void GraphBuilder::count(size_t parts) {
@@ -109,7 +110,8 @@ void GraphBuilder::count(size_t parts) {
           kMostParts);
 }
 
-Node* GraphBuilder::insert(std::string_view kind, const Values& inputs, const std::vector<Type>& types) {
+Node* GraphBuilder::insert(std::string_view kind, const Values& inputs,
+                           const std::vector<Type>& types) {
   count(1 + inputs.size());
   for (const Type& type : types)
     count(1 + (type.details().sizes ? type.details().sizes->size() : 0));
@@ -177,6 +179,7 @@ Value* GraphBuilder::checked(std::string_view kind, const Values& operands, Kind
   if (kind == "aten::div" && common_kind(operands) == Kind::kInt) {
     for (Value* operand : operands) assume_exact(operand);
   }
+  if (result == Kind::kInt && common_kind(operands) == Kind::kFloat) assume_exact(operands[0]);
   if (result != Kind::kInt || common_kind(operands) != Kind::kInt)
     return insert(kind, operands, {result})->output();
 

@@ -70,7 +70,9 @@ class Packer {
   }
 
   /// Returns the channels' energies, for Winograd's method.
-  std::vector<double> pack(int threads) const {
+  std::vector<double> pack(const std::deque<TensorLease>& leases, int threads) {
+    for (size_t part = 0; part < parts_.size(); ++part)
+      parts_[part].source = static_cast<const T*>(leases[part].data());
     const int64_t channels = packing_.winograd > 0 ? std::ssize(parts_[0].depth) / 9 : 0;
     std::vector<float> by_panel(count_panels() * channels);
     for_each_panel(threads, [&](int64_t panel) {
@@ -95,6 +97,7 @@ class Packer {
     int64_t column_stride;
     Dims batches;
     Dims depth;
+    const T* source = nullptr;  ///< Where the elements are while they are packed.
   };
 
   int64_t panel_elements() const { return panels_.strides().end()[-3]; }
@@ -222,9 +225,10 @@ bool is_dense(const Tensor& tensor) {
 
 template <class T>
 Panels pack_as(const Weights& weights, const Packing& packing, const Tensor& panels, int threads) {
-  const std::deque<TensorLease> leases(weights.parts.begin(), weights.parts.end());
+  std::deque<TensorLease> leases;
+  for (const Tensor& part : weights.parts) leases.emplace_back(part, true);
   const auto packer = std::make_shared<Packer<T>>(weights, packing, panels);
-  std::vector<double> energies = packer->pack(threads);
+  std::vector<double> energies = packer->pack(leases, threads);
   for (size_t part = 0; part < leases.size(); ++part) {
     release_pages(weights.parts[part]);
     if (!weights.scale && packing.winograd == 0 && is_dense(weights.parts[part]))

@@ -23,7 +23,35 @@ void EvictableMemory::pin() {
   is_pinned_.store(true, std::memory_order_release);
 }
 
+void EvictableMemory::borrow(const char* source, Copy copy) {
+  source_ = source;
+  copy_ = std::move(copy);
+}
+
+void EvictableMemory::settle() {
+  const ForkGuard guard;
+  const std::lock_guard lock(mutex_);
+  fill();
+}
+
+/// Copies from the source all that has no packed copy.
+void EvictableMemory::fill() {
+  if (!source_) return;
+  char* next = start_;
+  const auto copy_up_to = [&](const char* end) {
+    if (end > next) copy_(next, source_ + (next - start_), end - next);
+  };
+  for (const auto& [range, backup] : backups_) {
+    if (!backup.is_evicted) continue;
+    copy_up_to(range.first);
+    next = std::max(next, range.second);
+  }
+  copy_up_to(start_ + bytes_);
+  source_ = nullptr;
+}
+
 void EvictableMemory::restore(const Range& range) {
+  fill();
   for (auto& [covered, backup] : backups_) {
     if (!backup.is_evicted || covered.first >= range.second || covered.second <= range.first)
       continue;
@@ -46,12 +74,17 @@ void EvictableMemory::evict() {
   }
 }
 
-TensorLease::TensorLease(Tensor tensor) : tensor_(std::move(tensor)) {
+TensorLease::TensorLease(Tensor tensor, bool is_anywhere)
+    : tensor_(std::move(tensor)), data_(tensor_.address()) {
   EvictableMemory* memory = tensor_.evictable();
   if (!memory) return;
   const ForkGuard guard;
   const std::lock_guard lock(memory->mutex_);
-  memory->restore(range());
+  if (is_anywhere && memory->source_) {
+    data_ = memory->source_ + (static_cast<const char*>(data_) - memory->start_);
+  } else {
+    memory->restore(range());
+  }
   ++memory->leases_;
 }
 

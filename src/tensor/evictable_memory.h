@@ -27,6 +27,12 @@ class EvictableMemory {
   /// Restores all, and evicts nothing from now on.
   void pin();
 
+  /// Lets `source` stand for the elements until `settle` is called, so that what is packed before
+  /// then is never copied. The caller keeps `source` alive and unchanged for that long.
+  using Copy = std::function<void(char* to, const char* from, int64_t bytes)>;
+  void borrow(const char* source, Copy copy);
+  void settle();
+
  private:
   friend class TensorLease;
 
@@ -38,6 +44,7 @@ class EvictableMemory {
     bool is_evicted = false;
   };
 
+  void fill();
   void restore(const Range& range);
   void evict();
 
@@ -48,17 +55,20 @@ class EvictableMemory {
   std::mutex mutex_;
   std::map<Range, Backup> backups_;
   int leases_ = 0;
+  const char* source_ = nullptr;  ///< While it is set, the memory itself holds nothing.
+  Copy copy_;
 };
 
 /// Keeps the elements of any tensor readable while it lives, without pinning them.
 class TensorLease {
  public:
-  explicit TensorLease(Tensor tensor);
+  /// With `is_anywhere`, the caller reads only through `data`, which may lie elsewhere.
+  explicit TensorLease(Tensor tensor, bool is_anywhere = false);
   TensorLease(const TensorLease&) = delete;
   TensorLease& operator=(const TensorLease&) = delete;
   ~TensorLease();
 
-  const void* data() const { return tensor_.address(); }
+  const void* data() const { return data_; }
 
   /// Lets the tensor be evicted after the last lease, since `restore` can write all of its span
   /// again. That function must not hold the tensor.
@@ -68,6 +78,7 @@ class TensorLease {
   EvictableMemory::Range range() const;
 
   Tensor tensor_;
+  const void* data_;
 };
 
 }  // namespace fuseline

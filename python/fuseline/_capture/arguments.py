@@ -234,7 +234,9 @@ class Call:
 
     def measures(self) -> dict[Measure, Any]:
         """The value of each size and each int."""
-        strided = [place for place in self.tensors if not getattr(self.leaves[place], "is_nested", 0)]
+        strided = [
+            place for place in self.tensors if not getattr(self.leaves[place], "is_nested", 0)
+        ]
         return {
             **{
                 (place, dim): size
@@ -249,7 +251,9 @@ class Call:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and the keyword arguments, with other leaves."""
         remaining = iter(leaves)
-        args, kwargs = map_leaves((self.args, self.kwargs), lambda _: next(remaining), copies=copies)
+        args, kwargs = map_leaves(
+            (self.args, self.kwargs), lambda _: next(remaining), copies=copies
+        )
         return args, kwargs
 
     def facts(self) -> dict[str, str]:

@@ -59,7 +59,10 @@ def changes_in(state: State) -> list[Change]:
         owner, entries = state.owners.get(id(fact.subject)), []
         if isinstance(fact.subject, dict) and isinstance(fact.saved, dict):
             keys = fact.saved if fact.is_partial else {**fact.saved, **fact.subject}
-            pairs = ((key, fact.saved.get(key, ABSENT), dict.get(fact.subject, key, ABSENT)) for key in keys)
+            pairs = (
+                (key, fact.saved.get(key, ABSENT), dict.get(fact.subject, key, ABSENT))
+                for key in keys
+            )
             entries = [Change(fact, owner, *each) for each in pairs if each[1] is not each[2]]
         found += entries or [Change(fact, owner)]
     return found

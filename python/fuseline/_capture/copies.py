@@ -68,6 +68,7 @@ class OwnCopy:
         self.assigned: list[tuple[dict[str, Any], str]] = []  # Slots that calls have set.
         self._guarded: list[object] = []
         self._state: State | None = None
+        self._deferred: list[tuple[Weight, torch.Tensor]] = []
 
     @property
     def state(self) -> State:
@@ -83,8 +84,16 @@ class OwnCopy:
         self._state = None
         return True
 
-    def copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        weight = Weight(tensor, self._threads)
+    def settle(self) -> None:
+        """Copies what has been deferred and is not packed by now."""
+        for weight, _ in self._deferred:
+            weight.settle()
+        self._deferred.clear()
+
+    def copy_tensor(self, tensor: torch.Tensor, *, is_deferred: bool = False) -> torch.Tensor:
+        weight = Weight(tensor, self._threads, is_deferred)
+        if is_deferred:
+            self._deferred.append((weight, tensor.detach()))
         made = like(tensor, lend(weight))
         self.weights[id(made)], self.private[id(made)] = (made, weight), made
         self.paths[id(made)] = f"weight_{len(self.weights)}"
@@ -92,12 +101,14 @@ class OwnCopy:
             self.excerpts.add(id(made))
         return made
 
-    def copy_module(self, source: Any) -> None:
-        """`source` is a module, or a method of one."""
+    def copy_module(self, source: Any, *, may_defer: bool) -> None:
+        """`source` is a module, or a method of one. If the caller compiles at once and then calls
+        `settle`, it `may_defer`: weights are then packed straight from the module's memory."""
         original, memo = State(), dict[int, Any]()
         original.add(source)
         with torch.no_grad(), torch.inference_mode(False):
-            self._copy_tensors(original.tensors, memo)
+            is_deferred = may_defer and not any(map(_restores_itself, original.borders.values()))
+            self._copy_tensors(original.tensors, memo, is_deferred)
             for value in original.opaque:
                 _copy_or_share(value, memo)
             cells = _rebind_closures(original, memo)
@@ -117,7 +128,9 @@ class OwnCopy:
         self.paths.update(names)
         self._guarded += [tensor for tensor, _ in self.weights.values()]
 
-    def _copy_tensors(self, tensors: list[torch.Tensor], memo: dict[int, Any]) -> None:
+    def _copy_tensors(
+        self, tensors: list[torch.Tensor], memo: dict[int, Any], is_deferred: bool
+    ) -> None:
         windows = collections.defaultdict(list)
         for tensor in filter(_is_ordinary, tensors):
             windows[window_of(tensor)].append(tensor)
@@ -125,7 +138,7 @@ class OwnCopy:
         for first, *others in windows.values():
             if id(first) in shared:
                 continue
-            made = memo[id(first)] = self.copy_tensor(first)
+            made = memo[id(first)] = self.copy_tensor(first, is_deferred=is_deferred)
             for tensor in others:
                 twin = memo[id(tensor)] = like(tensor, made.detach())
                 self.weights[id(twin)] = twin, self.weights[id(made)][1]
@@ -179,6 +192,18 @@ class OwnCopy:
     def count_references(self) -> int:
         """It grows if a call lets a module or a weight out."""
         return sum(map(sys.getrefcount, self._guarded))
+
+
+def _restores_itself(kind: Any) -> bool:
+    """Whether a user's class has code that runs when it is copied, and might read its weights."""
+    bases = (
+        base for base in getattr(kind, "__mro__", ()) if not base.__module__.startswith("torch.")
+    )
+    hooks = {"__setstate__", "__deepcopy__", "__reduce__", "__reduce_ex__"}
+    return any(
+        base.__module__ not in ("builtins", "collections") and hooks & vars(base).keys()
+        for base in bases
+    )
 
 
 def _copy_or_share(value: object, memo: dict[int, Any]) -> None:

@@ -7,6 +7,8 @@ number, is answered as in this call, and adds an assertion that later calls give
 import functools
 import math
 import operator
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -25,13 +27,36 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _DIVISIONS = "truediv", "floordiv", "mod"
 
 
+class NumberRecorder(Recorder):
+    """`torch.tensor(n)` asks for a plain number. That is noted instead of relied on, since the
+    tensor can then be made in the graph."""
+
+    def __init__(self, earlier: Recorder | None) -> None:
+        super().__init__(earlier)
+        self._literal_call: tuple[types.FrameType, int] | None = None
+        self._literal_parts: list[Node] = []
+
+    def expect_literal(self, frame: types.FrameType) -> None:
+        self._literal_call, self._literal_parts = (frame, frame.f_lasti), []
+
+    def note_literal_part(self, node: "Node", frame: types.FrameType) -> bool:
+        is_for_literal = self._literal_call == (frame, frame.f_lasti)
+        if is_for_literal:
+            self._literal_parts.append(node)
+        return is_for_literal
+
+    def take_literal_parts(self) -> list["Node"]:
+        parts, self._literal_call, self._literal_parts = self._literal_parts, None, []
+        return parts
+
+
 class Node:
     """A number of the graph, or a constant, with the methods that PyTorch's C++ asks of one."""
 
     __slots__ = "hint", "recorder", "value"
     shape_env = None
 
-    def __init__(self, recorder: Recorder, value: Recorded | None, hint: Any) -> None:
+    def __init__(self, recorder: NumberRecorder, value: Recorded | None, hint: Any) -> None:
         self.recorder, self.value, self.hint = recorder, value, hint
 
     @property
@@ -48,6 +73,11 @@ class Node:
             self.recorder.pin(self.value)
         return self.hint
 
+    def guard_int(self, *_: object) -> Any:
+        return (
+            self.hint if self.recorder.note_literal_part(self, sys._getframe(1)) else self.pinned()
+        )
+
     def constant(self, value: Any) -> "Node":
         return Node(self.recorder, None, value)
 
@@ -56,7 +86,8 @@ class Node:
         if name in _DIVISIONS and others[0].value is not None:
             others[0].apply("ne", self.constant(0)).pinned()
         hint = _FUNCTIONS[name](*(operand.hint for operand in operands))
-        if all(operand.value is None for operand in operands):
+        is_unbounded = name == "le" and self.is_int() and others[0].operand == sys.maxsize
+        if is_unbounded or all(operand.value is None for operand in operands):
             return self.constant(hint)
         if not self._has_node(name, operands, hint):
             for operand in operands:
@@ -70,7 +101,9 @@ class Node:
     def _has_node(self, name: str, operands: tuple["Node", ...], hint: Any) -> bool:
         """Whether the graph computes this as Python does, also for other values."""
         numbers = [hint, *(operand.hint for operand in operands)]
-        if any(type(x) is complex or (type(x) is int and not -(2**63) < x < 2**63) for x in numbers):
+        if any(
+            type(x) is complex or (type(x) is int and not -(2**63) < x < 2**63) for x in numbers
+        ):
             return False
         if name in ("floordiv", "mod", "max", "min"):
             return len({type(x) for x in numbers}) == 1 and (type(hint) is int or name[1] in "ai")
@@ -121,7 +154,8 @@ class Node:
         return None
 
     wrap_int = wrap_float = wrap_bool = constant
-    guard_int = guard_float = guard_bool = int_ = bool_ = expect_true = pinned
+    guard_float = guard_int
+    guard_bool = int_ = bool_ = expect_true = pinned
     guard_size_oblivious = guard_or_false = guard_or_true = pinned
     _graph_repr = str
 

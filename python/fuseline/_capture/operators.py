@@ -38,7 +38,9 @@ class Operator:
     def has_fixed_sizes(self) -> bool:
         """Whether the sizes of its results are known to follow from those of its arguments."""
         is_tagged = torch.Tag.dynamic_output_shape in self.op.tags
-        is_named = any(word in self.kind for word in ("unique", "pack", "sparse", "nested", "lstsq"))
+        is_named = any(
+            word in self.kind for word in ("unique", "pack", "sparse", "nested", "lstsq")
+        )
         return self.is_aten and not (is_tagged or is_named or self.is_known)
 
     def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

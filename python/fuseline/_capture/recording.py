@@ -27,7 +27,6 @@ from fuseline._core import (
     InvalidProgram,
     Obstacle,
     Recorded,
-    Recorder,
     Unsupported,
     call_watched,
 )
@@ -77,7 +76,7 @@ class Recording:
 
         With an `earlier` one of the same call it is symbolic, and runs no operator at all.
         """
-        self.recorder = Recorder(earlier and earlier.recorder)
+        self.recorder = numbers.NumberRecorder(earlier and earlier.recorder)
         self.tensors = Tensors(self, self.recorder, resources, state if packs_outside else None)
         self.watcher = Watcher(self, state)
         self.is_trial, self.is_symbolic, self._is_strict = is_trial, earlier is not None, is_strict
@@ -118,6 +117,7 @@ class Recording:
                 yield
         finally:
             _thread.recording, self._direct_call = outer, None
+            self.recorder.take_literal_parts()
             torch.set_autocast_cache_enabled(caches_casts)
 
     @property
@@ -182,8 +182,9 @@ class Recording:
             if self._has_pending_effect:
                 self.flush()
 
-    def before_literal(self) -> None:
+    def before_literal(self, frame: types.FrameType) -> None:
         """`torch.tensor([x])` reads a real tensor of one element without any operator."""
+        self.recorder.expect_literal(frame)
         if self._has_pending_effect and any(tensor.numel() == 1 for tensor in self.written):
             self.flush()
 
@@ -239,10 +240,11 @@ class Recording:
     def rank_of(self, traced: Traced) -> int:
         return self.recorder.rank(traced.value)
 
-    def sizes_of(self, traced: Traced) -> list[Any]:
+    def sizes_of(self, traced: Traced, *, prefers_values: bool = False) -> list[Any]:
         if self.recorder.varies(traced.value):
             self.recorder.locate(*self._place())
-        return [x if type(x) is int else self.number(x) for x in self.recorder.sizes(traced.value)]
+        sizes = self.recorder.sizes(traced.value, prefers_values)
+        return [size if type(size) is int else self.number(size) for size in sizes]
 
     def number(self, value: Recorded, *, varies: bool = True) -> Any:
         """What the code gets for a number of the graph."""
@@ -459,14 +461,21 @@ class Recording:
         attributes = operator.foreign_attributes(values) if is_foreign else _settings()
         given = reals and tuple(map(_as_result, reals))
         results = self.recorder.add_evaluated(
-            operator.kind, operands, operator.results, attributes, given, not operator.has_fixed_sizes
+            operator.kind,
+            operands,
+            operator.results,
+            attributes,
+            given,
+            not operator.has_fixed_sizes,
         )
         made = self._with_reals(results, reals, values)
         return made[0] if operator.results == 1 else tuple(made) or None
 
     def _real_arguments(self, args: Any, kwargs: Any) -> Any:
         tensors = [x for x in private.pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        nested = {id(x): nested_tensor(self, x) for x in tensors if type(x) is StandIn and x.is_nested}
+        nested = {
+            id(x): nested_tensor(self, x) for x in tensors if type(x) is StandIn and x.is_nested
+        }
         traced = {id(x): self.tensors.traced(nested.get(id(x), x)) for x in tensors}
         self.flush(*traced.values())
         return private.pytree.tree_map_only(
@@ -474,7 +483,13 @@ class Recording:
         )
 
     def _run_in_pytorch(
-        self, operator: Operator, args: Any, kwargs: Any, written: list[torch.Tensor], *, is_foreign: bool
+        self,
+        operator: Operator,
+        args: Any,
+        kwargs: Any,
+        written: list[torch.Tensor],
+        *,
+        is_foreign: bool,
     ) -> tuple[Any, ...]:
         self._real_arguments(args, kwargs)
         targets = [self.tensors.traced(tensor) for tensor in written]
@@ -504,7 +519,9 @@ class Recording:
 
     def _with_reals(self, result: Any, real: Any, given: list[Any]) -> Any:
         if not isinstance(result, Recorded):
-            pairs = zip(result or (), itertools.repeat(None) if real is None else real, strict=False)
+            pairs = zip(
+                result or (), itertools.repeat(None) if real is None else real, strict=False
+            )
             return result and [self._with_reals(*pair, given) for pair in pairs]
         if not result.is_tensor:
             return self.number(result)
@@ -538,7 +555,9 @@ class Recording:
         rejection, kind = self._rejection
         if isinstance(failure, Error) or not (is_from_torch or failure is rejection):
             return failure
-        error = (kind if failure is rejection else InvalidProgram)(f"PyTorch rejects this call: {failure}")
+        error = (kind if failure is rejection else InvalidProgram)(
+            f"PyTorch rejects this call: {failure}"
+        )
         error.__cause__ = failure
         return error
 

@@ -55,7 +55,9 @@ class Template:
             return None
 
         file = io.BytesIO()
-        type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(place_of)})(file).dump(result)
+        type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(place_of)})(file).dump(
+            result
+        )
         self._pickle = file.getvalue()
         self._has_arguments = any(type(value) is _Argument for value in self.kept)
 
@@ -83,7 +85,9 @@ def computed_in(result: object) -> list[Any]:
     return found
 
 
-def form_of(result: Any, computed: list[Any], outer: set[int], *, with_numbers: bool = True) -> object:
+def form_of(
+    result: Any, computed: list[Any], outer: set[int], *, with_numbers: bool = True
+) -> object:
     """Equal for results that differ at most in their tensors, which are added to `computed`."""
     if isinstance(result, COMPUTED):
         computed.append(result)
@@ -96,4 +100,7 @@ def form_of(result: Any, computed: list[Any], outer: set[int], *, with_numbers: 
         return None
     parts = result if isinstance(result, dict) else labelled_parts(result)
     inner = outer | {id(result)}
-    return type(result), [(key, form_of(part, computed, inner, with_numbers=with_numbers)) for key, part in parts.items()]
+    return type(result), [
+        (key, form_of(part, computed, inner, with_numbers=with_numbers))
+        for key, part in parts.items()
+    ]

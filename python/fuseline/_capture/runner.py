@@ -166,7 +166,8 @@ class CodeRunner:
     ) -> tuple[Compiled, tuple[Any, ...]] | None:
         """Compiles for a call, without any of its effects. If the caller wants the call as a
         `whole`, it gets a program for that, and the inputs."""
-        with self.exclusively():
+        with self.exclusively(), contextlib.ExitStack() as stack:
+            stack.callback(self.source.own.settle)
             found = program._find_capture(args, kwargs)
             if found is None or (whole and found[0].reads_data):
                 call = self.source.call(args, kwargs)
@@ -208,12 +209,6 @@ class CodeRunner:
         copies = (Weight(each.detach()) if torch.is_tensor(each) else each for each in held)
         names = (value.name or f"literal_{index}" for index, value in enumerate(inputs))
         return with_weights(graph, list(zip(names, copies, strict=True)))
-
-    def written_by(self, args: tuple[Any, ...]) -> list[torch.Tensor]:
-        """The tensors that a call would write. It changes nothing."""
-        with Take(self.source, self._resources, self.source.call(args, {}), is_trial=True) as take:
-            take.run({})
-            return take.recording.written.copy()
 
     def standalone(self, program: "Program", example: Any) -> tuple[Graph, dict[str, Any]]:
         """A graph that serves all calls like `example`, and a value for each input by its name."""
@@ -318,7 +313,10 @@ class CodeRunner:
                 best.state,
                 None if best.template.is_plain else best.template,
                 is_symbolic,
-                [best.places.index(place) if place in best.places else -1 for place in call.integers],
+                [
+                    best.places.index(place) if place in best.places else -1
+                    for place in call.integers
+                ],
                 family,
                 best.places,
                 call.facts(),
@@ -362,7 +360,9 @@ class CodeRunner:
         finally:
             trial.undo()
         if graph is None or (must_agree and not trial.agrees_with(take)):
-            log(f"some sizes stay fixed, because {trial.obstacle or 'the code tells them from ints'}")
+            log(
+                f"some sizes stay fixed, because {trial.obstacle or 'the code tells them from ints'}"
+            )
             return None
         return graph
 
@@ -394,7 +394,10 @@ class CodeRunner:
             if not capture.state.holds():
                 reason = "a global, a closure or a class that its code reads has changed"
             elif capture.is_symbolic and capture.family is self._families.get(call.family()):
-                inputs = (*(as_tensor(call.leaves[place]) for place in capture.places), *capture.held)
+                inputs = (
+                    *(as_tensor(call.leaves[place]) for place in capture.places),
+                    *capture.held,
+                )
                 reason = objection(source_of(capture.compiled), inputs) or reason
             lines.append(f"a capture misses: {reason or 'the arguments or their data differ'}")
         log("\n  ".join(lines))

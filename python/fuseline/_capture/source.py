@@ -13,7 +13,9 @@ from fuseline._core import InvalidProgram
 
 
 class Source:
-    def __init__(self, code: Any, dynamic_shapes: object, threads: int | None) -> None:
+    def __init__(
+        self, code: Any, dynamic_shapes: object, threads: int | None, *, may_defer: bool = False
+    ) -> None:
         """A module is copied, and so is one whose method `code` is."""
         exported = code if isinstance(code, torch.export.ExportedProgram) else None
         code = code if exported is None else exported.module()
@@ -21,7 +23,7 @@ class Source:
             raise InvalidProgram(f"cannot compile a value of type {type(code).__name__}")
         self.own = OwnCopy(threads)
         if isinstance(getattr(code, "__self__", code), torch.nn.Module):
-            self.own.copy_module(code)
+            self.own.copy_module(code, may_defer=may_defer)
         self.function: Callable[..., Any] = self.own.root if self.own.root is not None else code
         self._parameters = parameter_names(self._forward)
 

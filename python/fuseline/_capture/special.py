@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fuseline._aten import is_plain
+from fuseline._capture.numbers import number_of
 from fuseline._capture.operators import operator_for
 from fuseline._capture.stand_ins import StandIn, Traced
 from fuseline._core import Recorded, Unsupported, Weight
@@ -50,7 +51,9 @@ def _plain(numbers: Any) -> list[int]:
 
 
 _question(_aten.dim.default)(lambda _, x: x.ndim)
-_question(_aten.sym_size.default)(lambda _, x: tuple(x.shape))
+_question(_aten.sym_size.default)(
+    lambda recording, x: tuple(recording.sizes_of(x.traced, prefers_values=True))
+)
 _question(_aten.size.default)(lambda _, x: _plain(x.shape))
 _question(_aten.sym_size.int, _aten.size.int)(lambda _, x, dim: x.size(dim))
 _question(_aten.sym_numel.default)(lambda _, x: x.numel())
@@ -105,6 +108,13 @@ def _literal(recording: "Recording", x: Any) -> Any:
     if not is_plain(x):
         return recording.record(operator_for(_aten.clone.default), (x,), {})
     recorder = recording.recorder
+    parts = recorder.take_literal_parts()
+    if parts and x.dim() <= 1 and x.reshape(-1).tolist() == [part.hint for part in parts]:
+        with recording.listening():
+            each = [torch.full((), number_of(part), dtype=x.dtype) for part in parts]
+            return torch.stack(each) if x.dim() else each[0]
+    for part in parts:
+        part.pinned()
     recording.literals.append(x)
     literal = recorder.add_weight("", Weight(x))
     (copied,), _ = recorder.infer("aten::clone", [literal, None], 1, {})

@@ -31,7 +31,11 @@ class Traced:
     __slots__ = "__weakref__", "from_arguments", "padding", "real", "recording", "value"
 
     def __init__(
-        self, recording: "Recording", value: Recorded, real: Any = None, from_arguments: bool = False
+        self,
+        recording: "Recording",
+        value: Recorded,
+        real: Any = None,
+        from_arguments: bool = False,
     ) -> None:
         self.recording, self.value = recording, value
         self.real = real  # The tensor, once it has been computed.

@@ -139,14 +139,19 @@ class _Standalone:
                 continue
             tensor, wanted = leaves[place], size.at(point[size.name])
             if tensor.size(dim) == 0:
-                leaves[place] = tensor.new_zeros(*tensor.shape[:dim], wanted, *tensor.shape[dim + 1 :])
+                leaves[place] = tensor.new_zeros(
+                    *tensor.shape[:dim], wanted, *tensor.shape[dim + 1 :]
+                )
             elif tensor.size(dim) != wanted:
-                leaves[place] = tensor.detach().index_select(dim, torch.arange(wanted) % tensor.size(dim))
+                leaves[place] = tensor.detach().index_select(
+                    dim, torch.arange(wanted) % tensor.size(dim)
+                )
         return self._source.call(*self._call.with_leaves(leaves, copies=False))
 
     def allows(self, name: str, value: int) -> bool:
         return all(
-            (size.low or 0) <= value <= (value if size.high is None else size.high) and size.at(value) >= 0
+            (size.low or 0) <= value <= (value if size.high is None else size.high)
+            and size.at(value) >= 0
             for size in self._sizes.values()
             if size.name == name
         )
@@ -170,7 +175,13 @@ class _Standalone:
         return general._replace(graph=graph)
 
     def _with_variant(
-        self, graph: Graph, general: _Recorded, point: dict[str, int], names: list[str], name: str, value: int
+        self,
+        graph: Graph,
+        general: _Recorded,
+        point: dict[str, int],
+        names: list[str],
+        name: str,
+        value: int,
     ) -> Graph:
         """Where the code fails or returns something else, the graph goes on refusing the size."""
         try:
@@ -180,18 +191,24 @@ class _Standalone:
         if variant.form != general.form:
             return graph
         (place, dim), size = next(
-            (key, size) for key, size in self._sizes.items() if size.name == name and key[0] in self._call.tensors
+            (key, size)
+            for key, size in self._sizes.items()
+            if size.name == name and key[0] in self._call.tensors
         )
         return with_variant(graph, variant.graph, general.places.index(place), dim, size.at(value))
 
 
-def standalone_graph(source: Source, resources: Resources, call: Call) -> tuple[Graph, dict[str, Any]]:
+def standalone_graph(
+    source: Source, resources: Resources, call: Call
+) -> tuple[Graph, dict[str, Any]]:
     """Serves all calls of the declared sizes, or says what it assumes. Also returns its inputs."""
     sizes = {key: size for key, size in source.declared_sizes(call).items() if not size.is_fixed}
     standalone, measures = _Standalone(source, resources, call, sizes), call.measures()
 
     # The general case is recorded where no size is special.
-    point = {size.name: size.root(measures[key]) for key, size in sizes.items() if key[0] in call.tensors}
+    point = {
+        size.name: size.root(measures[key]) for key, size in sizes.items() if key[0] in call.tensors
+    }
     typical = {
         name: next((x for x in (value, 2, 3) if x >= 2 and standalone.allows(name, x)), value)
         for name, value in point.items()
@@ -204,7 +221,9 @@ def standalone_graph(source: Source, resources: Resources, call: Call) -> tuple[
         recorded = standalone.with_small_sizes(typical := point, list(point))
     for key, size in sizes.items():
         if size.must_vary and size.name in recorded.fixed_sizes and typical.get(size.name, 2) > 1:
-            raise InvalidProgram(f"the size {size.name} must vary, but is {measures[key]}: the code fixes it")
+            raise InvalidProgram(
+                f"the size {size.name} must vary, but is {measures[key]}: the code fixes it"
+            )
     inputs = (as_tensor(call.leaves[place]) for place in recorded.places)
     names = [value.name for value in recorded.graph.inputs]
     return recorded.graph, dict(zip(names, inputs, strict=True))

@@ -127,7 +127,9 @@ class State(Snapshot):
         for _, put, before in self._generators:
             put(pickle.loads(before))
 
-    def add_result(self, function: Callable[[], Any], subject: Any = None, restore: Any = None) -> Any:
+    def add_result(
+        self, function: Callable[[], Any], subject: Any = None, restore: Any = None
+    ) -> Any:
         """Notes what `function` returns now."""
         try:
             saved = function()
@@ -263,7 +265,9 @@ class OutsideState(State):
         new, found = names - self._names, self._read(scope, globals)
         self._names |= new
         for attributes, module_scope in self._namespaces if new else ():
-            if not new.isdisjoint(attributes if len(attributes) < len(new) else new & attributes.keys()):
+            if not new.isdisjoint(
+                attributes if len(attributes) < len(new) else new & attributes.keys()
+            ):
                 found += self._named(attributes, module_scope, new)
         for function in self._waiting.pop(code, ()):
             found += self._captured_by(function)

@@ -80,7 +80,9 @@ class Take:
         recording = self.recording
         args, kwargs = self._arguments(sizes)
         if self.is_watched and not self.source.is_trusted:
-            self.state.add(self.source.function, *self._own_state.borders.values(), *self.call.identities)
+            self.state.add(
+                self.source.function, *self._own_state.borders.values(), *self.call.identities
+            )
             self._arguments_state.add(*args, *kwargs.values())
         try:
             self.result = recording.run(self.source.function, args, kwargs)
@@ -190,7 +192,8 @@ class Take:
             "is passed a tensor that it also holds": not recording.is_trial
             and any(id(x) in enclosed for x in (*self._own_state.tensors, *self.state.tensors)),
             "may make a literal from a tensor": self._reads_scalar(),
-            "reshapes an argument in place": recording.has_acted and recording.has_reshaped
+            "reshapes an argument in place": recording.has_acted
+            and recording.has_reshaped
             and not self._is_standalone,
         }
         reason = next((reason for reason, holds in reasons.items() if holds), None)
@@ -231,7 +234,12 @@ class Take:
             is_own = id(old) in self._own.private and self._own.is_held_once(old)
             is_new = root.id not in roots and not roots.add(root.id)  # type: ignore[func-returns-value]
             is_free = is_own or (self._is_standalone and id(old) not in self._own_state.seen)
-            return is_free and is_new and not is_other and (old.dtype, old.shape) == (new.dtype, new.shape)
+            return (
+                is_free
+                and is_new
+                and not is_other
+                and (old.dtype, old.shape) == (new.dtype, new.shape)
+            )
 
         return [change for change in changes if is_write(change)]
 
@@ -279,7 +287,11 @@ class Take:
     def agrees_with(self, other: "Take") -> bool:
         """Whether both have done the same at the present sizes. Each must have become a graph."""
         ours, theirs = self.recording.recorder, other.recording.recorder
-        return (ours.fingerprint, self._used, self.form) == (theirs.fingerprint, other._used, other.form)
+        return (ours.fingerprint, self._used, self.form) == (
+            theirs.fingerprint,
+            other._used,
+            other.form,
+        )
 
     def whole_graph(self) -> Graph:
         """The graph of this very call, even if the next call may do something else."""
@@ -297,7 +309,9 @@ class Take:
         if self.result is ABSENT and self.template is not None:
             tensors = self.recording.tensors
             values = [
-                hole if type(hole) is not tuple else _alive(hole[0]()) or [tensors.stand_in(hole[1])]
+                hole
+                if type(hole) is not tuple
+                else _alive(hole[0]()) or [tensors.stand_in(hole[1])]
                 for hole in self._holes
             ]
             values = [each[0] if type(each) is list else each for each in values]
@@ -312,7 +326,9 @@ class Take:
             if isinstance(leaf, np.ndarray) and not leaf.flags.writeable and recording.written:
                 start = leaf.__array_interface__["data"][0]
                 if any(tensor.data_ptr() == start for tensor in recording.written):
-                    raise InvalidProgram(f"the code writes {self.call.names[place]}, which is read-only")
+                    raise InvalidProgram(
+                        f"the code writes {self.call.names[place]}, which is read-only"
+                    )
 
         # An argument that comes back is the caller's own object.
         def original(leaf: Any) -> Any:
@@ -345,7 +361,9 @@ def map_containers(value: Any, change: Any) -> Any:
     """Like `map_leaves`, but it enters only tuples, lists and dicts."""
     if type(value) in (tuple, list):
         items = [map_containers(item, change) for item in value]
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else type(value)(items)
+        return (
+            value if all(a is b for a, b in zip(items, value, strict=True)) else type(value)(items)
+        )
     if type(value) is dict:
         entries = {key: map_containers(item, change) for key, item in value.items()}
         return value if all(entries[key] is item for key, item in value.items()) else entries

@@ -8,6 +8,7 @@ import contextvars
 import dis
 import enum
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -32,7 +33,7 @@ class Owner(enum.IntEnum):
     USER = 0
     LIBRARY = 1
     MACHINERY = 2
-    IMPORT = 3
+    UNRELATED = 3
 
 
 FUSELINE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -40,9 +41,17 @@ _PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 _LOGGING_FOLDER = _PYTHON_FOLDER + "logging" + os.sep
 _MACHINERY = (
-    *(FUSELINE_FOLDER, _LOGGING_FOLDER, _PYTHON_FOLDER + "warnings.py", _PYTHON_FOLDER + "_py_warn"),
+    *(
+        FUSELINE_FOLDER,
+        _LOGGING_FOLDER,
+        _PYTHON_FOLDER + "warnings.py",
+        _PYTHON_FOLDER + "_py_warn",
+    ),
     *(TORCH_FOLDER + name for name in ("_dynamo", "_higher_order_ops", "_ops.py", "_library")),
-    *(TORCH_FOLDER + name for name in ("_compile.py", "_logging", "fx/experimental", "utils/_config")),
+    *(
+        TORCH_FOLDER + name
+        for name in ("_compile.py", "_logging", "fx/experimental", "utils/_config")
+    ),
 )
 
 # The code of PyTorch's that reads settings, hooks or functions which users change.
@@ -83,7 +92,7 @@ _WRITES_GLOBAL = bytes(dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOB
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> Owner:
     if file.startswith("<frozen importlib"):
-        return Owner.IMPORT
+        return Owner.UNRELATED
     if file.startswith(_MACHINERY):
         return Owner.MACHINERY
     is_python = file.startswith((_PYTHON_FOLDER, "<frozen")) and "-packages" not in file
@@ -136,6 +145,10 @@ class Watcher:
     def on_code(self, frame: types.FrameType) -> int:
         code = frame.f_code
         owner = owner_of(code.co_filename)
+        if code.co_name == "__del__" or any(
+            getattr(f, "__code__", 0) is code for f in gc.callbacks
+        ):
+            return Owner.UNRELATED.value  # The garbage collector runs it, at any time.
         if code.co_name == "emit" and code.co_filename.startswith(_LOGGING_FOLDER):
             self._recording.note_output("writes to a log")
         if code.co_name in _DIFFERENTIATING and owner == Owner.LIBRARY:
@@ -185,7 +198,7 @@ class Watcher:
             recording.hand_over("reads a tensor's memory", sys._getframe(2))
         elif name in _LITERAL_FUNCTIONS:
             self.makes_literals = True
-            recording.before_literal()
+            recording.before_literal(sys._getframe(2))
         else:
             if name in _SETTINGS:
                 self._settings.add(function)

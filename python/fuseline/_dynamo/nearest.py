@@ -60,9 +60,7 @@ def _interpolate(
     usual: torch.Tensor = functional.interpolate(
         input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     )
-    is_transformed = (
-        private.are_transforms_active() or private.is_differentiating_forward()
-    )
+    is_transformed = private.are_transforms_active() or private.is_differentiating_forward()
     if mode not in _NAMES or is_transformed or private.is_wrapper_subclass(input):
         return usual
 

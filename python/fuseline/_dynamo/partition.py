@@ -36,9 +36,7 @@ def partition(
     itself overwrites, or an input or a result that eager does not save, and so lets others write.
     """
     protected = _saved_by_eager(joint.graph)
-    forward, backward = private.min_cut(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-    )
+    forward, backward = private.min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     graph, output = forward.graph, forward.graph.output_node()
     results: Any = list(output.args[0])  # type: ignore[arg-type]
     writes = list(graph.find_nodes(op="call_function", target=_aten.copy_.default))

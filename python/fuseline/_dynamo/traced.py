@@ -15,7 +15,11 @@ from torch import fx
 from fuseline import _torch_private as private
 from fuseline._capture.declarations import Declaration
 from fuseline._capture.source import Source
-from fuseline._core import Error, Unsupported
+from fuseline._capture.copies import OutsideWeights
+from fuseline._capture.take import Take
+from fuseline._capture.tensors import Resources
+from fuseline._core import Error, ProgramCache, Unsupported
+from fuseline._program.fallback import Fallback
 from fuseline._program import Program
 
 # From a list of the arguments, which it may change, to one of the results.
@@ -86,8 +90,12 @@ class Traced:
     def written(self, arguments: list[Any]) -> set[int]:
         """The places of the arguments that a call may write."""
         places = [*range(len(arguments))]
-        written = self._program(places, {})._runner.written_by(tuple(arguments))  # type: ignore[union-attr]
-        return {place for place in places if any(arguments[place] is each for each in written)}
+        source = self._source(places, {})
+        resources = Resources(source.own, OutsideWeights(1), ProgramCache(1, True, Fallback()))
+        with Take(source, resources, source.call(tuple(arguments), {}), is_trial=True) as take:
+            take.run({})
+            written = {id(tensor) for tensor in take.recording.written}
+        return {place for place in places if id(arguments[place]) in written}
 
     def compile(self, frozen: dict[int, torch.Tensor] | None = None) -> Boxed:
         """`frozen` has the arguments that are to be constants, by their places."""
@@ -119,6 +127,9 @@ class Traced:
         return call
 
     def _program(self, passed: list[int], frozen: dict[int, torch.Tensor]) -> Program:
+        return Program(self._source(passed, frozen), self._threads, self._strict, self._exact)
+
+    def _source(self, passed: list[int], frozen: dict[int, torch.Tensor]) -> Source:
         """It takes the arguments at `passed`, and returns what is computed."""
         module, values = self._module, list[Any]([None] * len(self._inputs))
         picks = [self._results.index(node) for node in self._computed]
@@ -136,4 +147,4 @@ class Traced:
         source.declaration = Declaration.of_examples(source.call(examples, {}), {})
         for place, tensor in frozen.items():
             values[place] = source.own.copy_tensor(tensor)
-        return Program(source, self._threads, self._strict, self._exact)
+        return source

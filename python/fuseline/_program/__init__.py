@@ -79,12 +79,18 @@ def _as_script(source: object) -> Any:
     return function_of(source)
 
 
-def _as_source(source: object, dynamic_shapes: object, threads: int | None = 1) -> Source:
+def _as_source(
+    source: object, dynamic_shapes: object, threads: int | None, *, may_defer: bool = False
+) -> Source:
     if "torch" not in sys.modules and not callable(source):
         raise InvalidProgram(f"cannot compile a value of type {type(source).__name__}")
     from fuseline._capture.source import Source
 
-    return source if isinstance(source, Source) else Source(source, dynamic_shapes, threads)
+    return (
+        source
+        if isinstance(source, Source)
+        else Source(source, dynamic_shapes, threads, may_defer=may_defer)
+    )
 
 
 def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -106,6 +112,7 @@ class Program(Dispatcher):
         exact: bool,
         dynamic_shapes: object = None,
         calling: Calling | ScriptCalling | None = None,
+        example_inputs: object = None,
     ) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
@@ -121,7 +128,7 @@ class Program(Dispatcher):
 
         self._runner: GraphRunner | CodeRunner
         if not isinstance(source, Graph):
-            code = _as_source(source, dynamic_shapes, threads)
+            code = _as_source(source, dynamic_shapes, threads, may_defer=example_inputs is not None)
             from fuseline._capture.runner import CodeRunner
 
             super().__init__(takes_foreign=not strict, shares_threads=code.is_trusted)
@@ -136,6 +143,8 @@ class Program(Dispatcher):
             is_script = calling is not None and not isinstance(calling, Calling)
             super().__init__(takes_foreign=is_script and not strict, shares_threads=False)
             self._runner = GraphRunner(self, source, calling, self._options)
+        if example_inputs is not None:
+            self._runner.prepare(self, *_as_call(example_inputs), whole=False)
 
     def _missed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The dispatcher calls this for each call that it cannot make by itself."""
@@ -176,7 +185,9 @@ class Program(Dispatcher):
     def stats(self) -> Stats:
         """Compilation time leaves out the time that recording Python code takes."""
         runner, last = self._runner, [Stats(*part.stats) for part in self._last_parts()]
-        whole = Stats(*(runner.compiled if isinstance(runner, GraphRunner) else runner.programs).stats)
+        whole = Stats(
+            *(runner.compiled if isinstance(runner, GraphRunner) else runner.programs).stats
+        )
         return whole._replace(
             kernels=sum(stats.kernels for stats in last),
             arena_bytes=sum(stats.arena_bytes for stats in last),
@@ -255,10 +266,7 @@ def compile(
     `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
     `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
     """
-    program = Program(source, threads, strict, exact, dynamic_shapes)
-    if example_inputs is not None:
-        program._runner.prepare(program, *_as_call(example_inputs), whole=False)
-    return program
+    return Program(source, threads, strict, exact, dynamic_shapes, None, example_inputs)
 
 
 def capture(
@@ -290,5 +298,5 @@ def capture(
         raise InvalidProgram(
             "Python code is captured for example_inputs; without arguments, pass ()"
         )
-    program = Program(_as_source(source, dynamic_shapes), 1, False, False)
+    program = Program(_as_source(source, dynamic_shapes, None), 1, False, False)
     return program._runner.standalone(program, _as_call(example_inputs))[0]

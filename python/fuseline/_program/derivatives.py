@@ -33,7 +33,10 @@ def _is_differentiable(value: object) -> bool:
 
 def refuse_tangents(arguments: Any) -> None:
     for tensor in filter(_is_differentiable, private.pytree.tree_leaves(arguments)):
-        if private.is_differentiating_forward() and forward_ad.unpack_dual(tensor).tangent is not None:
+        if (
+            private.is_differentiating_forward()
+            and forward_ad.unpack_dual(tensor).tangent is not None
+        ):
             raise Unsupported("a program of fuseline.compile has no forward-mode derivative")
 
 

@@ -28,7 +28,9 @@ class Fallback:
             return
         space, _, name = schema.partition("(")[0].partition("::")
         name, _, overload = name.partition(".")
-        packet = getattr(getattr(torch.ops, space), name, None) if "..." not in schema and name else None
+        packet = (
+            getattr(getattr(torch.ops, space), name, None) if "..." not in schema and name else None
+        )
         operator = getattr(packet, overload or "default", None)
         parsed = operator and private.schema_of(operator)
         if not parsed or any(x.is_write and "Tensor" not in str(x.type) for x in parsed.arguments):

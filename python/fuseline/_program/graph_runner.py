@@ -92,5 +92,7 @@ class GraphRunner:
         return self.compiled, inputs
 
     def standalone(self, program: Program, example: Any) -> tuple[Graph, dict[str, Any]]:
-        inputs = self.prepare(program, *example, whole=True)[1] if example else filled(self._example)
+        inputs = (
+            self.prepare(program, *example, whole=True)[1] if example else filled(self._example)
+        )
         return source_of(self.compiled), dict(zip(self._names, inputs, strict=False))

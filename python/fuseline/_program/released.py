@@ -64,7 +64,11 @@ class _Unpickler(pickle.Unpickler):
             return getattr(declarations, name)
         captures = ("_capture", "_entries", "_assumptions", "_call")
         is_capture = module.removeprefix("fuseline.") in captures or name == "Compiled"
-        return _Fields if is_capture and module.startswith("fuseline.") else super().find_class(module, name)
+        return (
+            _Fields
+            if is_capture and module.startswith("fuseline.")
+            else super().find_class(module, name)
+        )
 
 
 def source_in(data: bytes, weights: list[Weight], threads: int | None) -> Any:

@@ -44,7 +44,9 @@ def _of_packet(packet: Any) -> Effects | None:
         for index, parameter in enumerate(private.schema_of(op).arguments)
         if parameter.is_write
     }
-    is_opaque = any(not private.schema_of(op).returns or writes_unmarked(op, {}) for op in overloads)
+    is_opaque = any(
+        not private.schema_of(op).returns or writes_unmarked(op, {}) for op in overloads
+    )
     if not overloads or is_opaque or written - {(0, "Tensor")}:
         return None
 
