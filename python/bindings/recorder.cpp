@@ -241,6 +241,10 @@ void bind_recorder(nb::module_& module) {
         return GraphHandle::of(self.finish(values_of(self, outputs)));
       });
   bind_questions(recorder);
+  module.def("hide_sequence_protocol", [](const nb::type_object& kind) {
+    if (auto* methods = reinterpret_cast<PyTypeObject*>(kind.ptr())->tp_as_sequence)
+      methods->sq_item = nullptr;
+  });
   bind_standalone(module);
 }
 

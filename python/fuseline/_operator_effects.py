@@ -1,4 +1,4 @@
-"""What one of PyTorch's operators may do, as the attributes that the core's alias analysis reads."""
+"""What one of PyTorch's operators may do, as attributes for the core's alias analysis."""
 
 import functools
 from dataclasses import dataclass

@@ -6,11 +6,13 @@ import. The functions below stand for private attributes of PyTorch's objects.
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,17 +26,17 @@ PATHS = {
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "decomposition_table": "torch._decomp:decomposition_table",
-    "core_decompositions": "torch._decomp:core_aten_decompositions",
     "torch_functions": "torch._C:_VariableFunctions",
     "nn_functions": "torch._C:_nn",
+    "assert_metadata": "torch:ops.aten._assert_tensor_metadata.default",
+    "may_assign_data": "torch:ops.aten._has_compatible_shallow_copy_type.default",
+    "nested_from_mask": "torch:ops.aten._nested_tensor_from_mask.default",
+    "is_mask_left_aligned": "torch:ops.aten._nested_tensor_from_mask_left_aligned.default",
+    "encoder_layer": "torch:ops.aten._transformer_encoder_layer_fwd.default",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Modes.
     "get_default_dtype": "torch._C:get_default_dtype",
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
-    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
-    "push_mode": "torch._C:_push_on_torch_dispatch_stack",
-    "pop_mode": "torch._C:_pop_torch_dispatch_stack",
-    "count_modes": "torch._C:_len_torch_dispatch_stack",
-    "mode_at": "torch._C:_get_dispatch_stack_at",
     "RestoredModes": "torch._C:_RestorePythonTLSSnapshot",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     # Tensors.
@@ -74,6 +76,26 @@ SCRIPT_PATHS = {
     "schemas_of_operator": "torch._C:_jit_get_schemas_for_operator",
 }
 
+# The files within PyTorch whose code only carries calls on, or logs them.
+MACHINERY_FILES = (
+    *("_dynamo", "_higher_order_ops", "_ops.py", "_library", "_compile.py", "_logging"),
+    *("fx/experimental", "utils/_config_module.py"),
+)
+
+# The functions of `torch._C` that reach a tensor's memory or switch modes off, and those that read
+# a setting.
+MEMORY_FUNCTIONS = "_to_dlpack", "_to_dlpack_versioned", "_pop_torch_dispatch_stack"
+SETTINGS = (
+    *("_get_mkldnn_enabled", "_get_deterministic_algorithms", "_get_float32_matmul_precision"),
+    "_get_default_device",
+)
+
+# The functions of Python that each way of taking a derivative passes through.
+DIFFERENTIATING = "_engine_run_backward", "grad_increment_nesting", "jvp_increment_nesting"
+
+# Dynamo leaves a change of mode in its graph, as a call into one of these modules or packages.
+_MODE_PACKAGES = "torch.amp", "torch.autograd", "torch._functorch", "torch._C._functorch"
+
 
 def __getattr__(name: str) -> Any:
     path = PATHS.get(name) or SCRIPT_PATHS.get(name)
@@ -105,8 +127,28 @@ def autocast_dtype() -> torch.dtype | bool:
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
+class DispatchMode(TorchDispatchMode):
+    """A mode that gets `torch.cond` and its kin too, and does not make PyTorch import Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 @contextlib.contextmanager
-def without_mode(mode: object) -> Iterator[None]:
+def with_mode(mode: DispatchMode) -> Iterator[None]:
+    """Puts `mode` on this thread's stack. Entering it would set flags of the whole process."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def without_mode(mode: DispatchMode) -> Iterator[None]:
     """Takes `mode` off this thread's stack for a while, if it is on top."""
     count = torch._C._len_torch_dispatch_stack()
     is_on_top = count > 0 and torch._C._get_dispatch_stack_at(count - 1) is mode
@@ -116,7 +158,7 @@ def without_mode(mode: object) -> Iterator[None]:
         yield
     finally:
         if is_on_top:
-            torch._C._push_on_torch_dispatch_stack(mode)  # type: ignore[arg-type]
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
@@ -124,6 +166,18 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def changes_mode(target: object) -> bool:
+    """Whether a node of Dynamo's that calls `target` may switch autograd or autocast."""
+    home = getattr(target, "__module__", None) or ""
+    return home == "torch._C" or home.startswith(_MODE_PACKAGES)
+
+
+def takes_list(function: _Function) -> _Function:
+    """Has AOTAutograd pass the arguments in one list, which `function` may clear."""
+    vars(function)["_boxed_call"] = True
     return function
 
 
@@ -137,7 +191,7 @@ def node_of_frame(frame: FrameType) -> torch.fx.Node | None:
     if not isinstance(module, torch.fx.GraphModule):
         return None
     lines: Any = module._lineno_map or {}
-    index = lines.get(frame.f_lineno - frame.f_code.co_firstlineno - module._prologue_start + 1)
+    index = lines.get(frame.f_lineno - frame.f_code.co_firstlineno)
     nodes = vars(module.graph).setdefault("_nodes_in_order", list(module.graph.nodes))
     return nodes[index] if index is not None and index < len(nodes) else None
 
@@ -156,6 +210,17 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def script_method(module: Any, name: str) -> Any:
     """The compiled method of a scripted module, or None."""
     return module._c._get_method(name) if module._c._has_method(name) else None
+
+
+def is_scripted_class(kind: type) -> bool:
+    """A pickled script may run where PyTorch has no register of such classes."""
+    find = getattr(sys.modules.get("torch.jit._state"), "_get_script_class", None)
+    return find is not None and find(kind) is not None
+
+
+def scripted_class_named(name: str) -> Any:
+    find = getattr(sys.modules.get("torch.jit._state"), "_get_python_class", None)
+    return find(name) if find else None
 
 
 def code_generator(graph: torch.fx.Graph) -> Any:

@@ -37,6 +37,9 @@ Recorder::Piece Recorder::cut(const Values& wanted) {
       piece.inputs.push_back(const_cast<Value*>(value));
       return piece.graph.add_input(value->type, value->name);
     }
+    for (const Value* input : value->node()->inputs()) {
+      if (!copies.contains(input)) copies[input] = outer(input);
+    }
     Node* copy = piece.graph.append_copy(*value->node(), piece.graph.body(), copies, outer);
     if (copy->kind == kConstant) copy->move_before(front);
     return copies.at(value);

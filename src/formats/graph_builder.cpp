@@ -16,6 +16,9 @@ constexpr size_t kMostParts = 2'000'000;
 
 constexpr auto kMostElements = static_cast<double>(kMaxElements);
 
+/// It leaves room for a size to be added, as the check of a plan's guard does.
+constexpr int64_t kMostProduct = INT64_MAX - 256 * kMaxElements;
+
 /// As an arity: two or more operands, taken in pairs. As a result: that of the operands.
 constexpr size_t kMany = 0;
 constexpr Kind kAsOperands = Kind::kUntyped;
@@ -39,6 +42,7 @@ constexpr Function kFunctions[] = {
     {" max sym_max Max ", kMany, "prim::max", kAsOperands},
     {" min sym_min Min ", kMany, "prim::min", kAsOperands},
     {" sqrt sym_sqrt _sym_sqrt OpaqueUnaryFn_sqrt ", 1, "aten::sqrt", Kind::kFloat},
+    {" nearest ", 1, "aten::round", Kind::kFloat},
     {" floor FloorToInt ", 1, "aten::floor", Kind::kInt},
     {" ceil ceiling CeilToInt ", 1, "aten::ceil", Kind::kInt},
     {" trunc int sym_int TruncToInt Integer ", 1, "aten::Int", Kind::kInt},
@@ -85,8 +89,7 @@ Value* compound(GraphBuilder& builder, std::string_view name, const Values& x) {
   const auto two_to = [&](Value* bits) { return power(builder, builder.constant(2), bits); };
   if (is(1, {"pos", "Identity"})) return x[0];
   if (is(1, {"abs", "Abs"})) return builder.number("max", {x[0], builder.number("neg", x)});
-  if (is(1, {"round", "RoundToInt"}))
-    return builder.number("int", builder.insert("aten::round", x, {Kind::kFloat})->outputs());
+  if (is(1, {"round", "RoundToInt"})) return builder.number("int", {builder.number("nearest", x)});
   if (is(2, {"pow", "Pow", "PowByNatural"})) return power(builder, x[0], x[1]);
   if (is(2, {"lshift"})) return builder.number("mul", {x[0], two_to(x[1])});
   if (is(2, {"rshift"})) return builder.number("floordiv", {x[0], two_to(x[1])});
@@ -168,11 +171,27 @@ Value* GraphBuilder::number(std::string_view name, const Values& operands) {
 }
 
 GraphBuilder::Magnitude GraphBuilder::magnitude_of(const Value* value) const {
-  if (const Datum* known = value->constant(); known && known->is<int64_t>())
+  const Datum* known = value->constant();
+  if (known && known->is<int64_t>())
     return {std::abs(static_cast<double>(known->as<int64_t>())), {}};
+  if (known && known->is<double>() && std::isfinite(known->as<double>()))
+    return {std::abs(known->as<double>()), {}};
   if (value->node()->kind.starts_with("aten::sym_")) return {kMostElements, {value}};
   const auto found = magnitudes_.find(value);
-  return found == magnitudes_.end() ? Magnitude() : found->second;
+  if (found != magnitudes_.end()) return found->second;
+  return {value->type.is(Kind::kFloat) ? INFINITY : 0x1p63, {}};
+}
+
+double GraphBuilder::bound_of_real(std::string_view kind, const Values& operands) const {
+  const double a = magnitude_of(operands.front()).most;
+  const double b = magnitude_of(operands.back()).most;
+  const Value* last = operands.back();
+  if (kind == "aten::add" || kind == "aten::sub") return a + b;
+  if (kind == "aten::mul") return a > 0 && b > 0 ? a * b : INFINITY;
+  if (kind == "aten::div" && last->constant() && b > 0) return a / b;
+  if (kind == "aten::div" && last->type.is(Kind::kInt)) return a;
+  const bool keeps_magnitude = operands.size() == 1 || kind.starts_with("prim::m");
+  return keeps_magnitude ? std::max(a, b) + 1 : INFINITY;
 }
 
 Value* GraphBuilder::checked(std::string_view kind, const Values& operands, Kind result) {
@@ -180,8 +199,11 @@ Value* GraphBuilder::checked(std::string_view kind, const Values& operands, Kind
     for (Value* operand : operands) assume_exact(operand);
   }
   if (result == Kind::kInt && common_kind(operands) == Kind::kFloat) assume_exact(operands[0]);
-  if (result != Kind::kInt || common_kind(operands) != Kind::kInt)
-    return insert(kind, operands, {result})->output();
+  if (result != Kind::kInt || common_kind(operands) != Kind::kInt) {
+    Value* value = insert(kind, operands, {result})->output();
+    magnitudes_[value] = {bound_of_real(kind, operands), {}};
+    return value;
+  }
 
   const Magnitude a = magnitude_of(operands.front());
   const Magnitude b = magnitude_of(operands.back());
@@ -203,7 +225,7 @@ Value* GraphBuilder::checked(std::string_view kind, const Values& operands, Kind
       // A constant is the divisor, so that the limit is a constant too.
       const size_t other = operands[0]->constant() ? 1 : 0;
       Value* factor = number("max", {number("abs", {operands[1 - other]}), constant(1)});
-      assume_within(operands[other], number("floordiv", {constant(INT64_MAX / 2), factor}));
+      assume_within(operands[other], number("floordiv", {constant(kMostProduct), factor}));
     }
   }
   Value* value = insert(kind, operands, {result})->output();

@@ -23,8 +23,8 @@ class GraphBuilder {
 
   Graph graph;
   std::string_view origin = "captured";  ///< For messages: how the graph came to be.
-  Source source;                ///< For the nodes that follow.
-  std::vector<Node*> inserted;  ///< In order, without the constants.
+  Source source;                         ///< For the nodes that follow.
+  std::vector<Node*> inserted;           ///< In order, without the constants.
 
   Node* insert(std::string_view kind, const std::vector<Value*>& inputs,
                const std::vector<Type>& types);
@@ -56,7 +56,7 @@ class GraphBuilder {
     bool operator()(const Datum& a, const Datum& b) const { return a.identical(b); }
   };
 
-  /// What is known of an int: a bound, and the sizes whose product it is, if it is that.
+  /// What is known of a number: a bound, and the sizes whose product it is, if it is that.
   struct Magnitude {
     double most = 0x1p63;
     std::vector<const Value*> sizes;
@@ -70,6 +70,9 @@ class GraphBuilder {
   void fill(Block* block, const std::function<Values()>& body);
 
   Magnitude magnitude_of(const Value* value) const;
+
+  /// A bound on the magnitude of a result that is a float, or is computed from floats.
+  double bound_of_real(std::string_view kind, const Values& operands) const;
 
   /// One node of arithmetic. Python's ints are unbounded, so a call fails where this overflows.
   Value* checked(std::string_view kind, const std::vector<Value*>& operands, Type::Kind result);

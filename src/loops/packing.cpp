@@ -129,7 +129,7 @@ class Packer {
       const int64_t step = part.column_stride == 1 ? width : kStreams;
       for (int64_t column = std::max(first, part.first); column < end; column += step) {
         const T* from =
-            part.data + part.batches[batch] + (column - part.first) * part.column_stride;
+            part.source + part.batches[batch] + (column - part.first) * part.column_stride;
         copy_columns(from, part.column_stride, &part.depth[start], count,
                      std::min(step, end - column), to + column - first);
       }

@@ -45,3 +45,17 @@ def dynamo(monkeypatch):
     monkeypatch.setattr(Traced, "_program", keeping)
     torch.compiler.reset()
     return compile
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The calls for which Python code has been run, once for each time."""
+    from fuseline._capture.recorded_call import RecordedCall
+
+    def noting(self, sizes, run=RecordedCall.run):
+        calls.append(self.call)
+        run(self, sizes)
+
+    calls = []
+    monkeypatch.setattr(RecordedCall, "run", noting)
+    return calls

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -115,7 +116,7 @@ def cases(table):
 def function_of(line, names):
     """The expression `line` as a function of `names`."""
     scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
-    scope["aten"] = torch.ops.aten
+    scope.update(aten=torch.ops.aten, np=np)
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
 
 

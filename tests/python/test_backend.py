@@ -146,7 +146,7 @@ def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
     x = sample(4, 8)
     with pytest.warns(UserWarning, match="runs these in PyTorch: .*fft"):
         assert_same(dynamo(body)(x), body(x))
-    with pytest.raises(BackendCompilerFailed, match="fft"):
+    with pytest.raises(fuseline.Unsupported, match=r"fft_rfft\n  at .*test_backend.py:\d+"):
         dynamo(body, options={"strict": True})(x)
 
 
@@ -160,10 +160,21 @@ def assign_data(x):
 
 
 @pytest.mark.parametrize(
+    "body, make",
+    [
+        (add_to_first, lambda: (x := torch.ones(4), x.view(torch.int32))),
+        (lambda x, k: x * (k % 7), lambda: (torch.ones(4), 10**30)),
+    ],
+)
+def test_inputs_that_no_plan_takes(dynamo, body, make):
+    compiled = dynamo(body, dynamic=True)
+    for ours, theirs in (make(), make()), (make(), make()):
+        torch.testing.assert_close((compiled(*ours), ours), (body(*theirs), theirs))
+
+
+@pytest.mark.parametrize(
     "body, make, reason",
     [
-        (add_to_first, lambda: (x := torch.ones(4), x.view(torch.int32)), "different dtypes"),
-        (lambda x, k: x * (k % 7), lambda: (torch.ones(4), 10**30), "does not fit in 64 bits"),
         (assign_data, lambda: (torch.ones(4),), "assigns the `.data`"),
         (lambda x, i: x[i] * 2, lambda: (torch.ones(4).requires_grad_(), torch.tensor(2)), "aten"),
     ],

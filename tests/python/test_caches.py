@@ -64,14 +64,13 @@ def test_plans_are_evicted_while_threads_use_them():
     assert program.stats.compilations > 80
 
 
-def test_the_capture_that_was_used_longest_ago_goes():
-    seen = []
-    program, x = fuseline.compile(lambda x, label: seen.append(label) or x), sample(1)
+def test_the_capture_that_was_used_longest_ago_goes(recordings):
+    program, x = fuseline.compile(lambda x, label: x), sample(1)
     for index in range(129):
         assert program(x, "often") is program(x, str(index)) is x
-    assert len(seen) == program.stats.compilations == 130
+    assert len(recordings) == 130
     program(x, "often"), program(x, "128"), program(x, "0")
-    assert seen[130:] == ["0"]
+    assert [call.args[1] for call in recordings[130:]] == ["0"]
 
 
 def test_the_log_says_what_differed(monkeypatch, capfd):
@@ -85,7 +84,7 @@ def test_the_log_says_what_differed(monkeypatch, capfd):
     monkeypatch.setenv("FUSELINE_LOG", "1")
     for program, args, words in [
         (function, (sample(4),), "x is torch.float32[4], not torch.float32[3]"),
-        (function, (sample(9),), "it assumes x_0 <= 8"),
+        (function, (sample(9),), "captured for x_0 < 9"),
         (function, (sample(9), 2.0), "scale is 2.0, not absent"),
         (graph, (sample(2, 4), 0), "%x.size(1) is 4, not 3"),
         (graph, (sample(2, 4).double(), 0), "%x is Double(2, 4), not Float(2, 3)"),

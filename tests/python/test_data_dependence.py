@@ -40,7 +40,7 @@ def test_sizes_that_depend_on_the_data_are_native(function):
 
 
 def test_bad_counts_are_errors():
-    with pytest.raises(fuseline.ExecutionError, match="not negative"):
+    with pytest.raises(fuseline.ExecutionError, match="negative"):
         fuseline.compile(torch.bincount)(-INTEGERS)
     with pytest.raises(fuseline.ExecutionError, match="negative"):
         fuseline.compile(torch.repeat_interleave)(-INTEGERS)

@@ -1,5 +1,6 @@
 """Symbolic sizes in Python code: declared, traced by PyTorch, or found to vary."""
 
+import math
 import random
 
 import pytest
@@ -24,7 +25,7 @@ def samples(*shapes):
 
 
 @cases("""
-    (x @ x.t() / math.sqrt(x.shape[1])).softmax(-1), x.sum(0) / x.shape[0], x * x.numel() ** -0.5
+    (x @ x.t() / x.shape[1] ** 0.5).softmax(-1), x.sum(0) / x.shape[0], x * x.numel() ** -0.5
     x.view(-1), x.t().reshape(x.shape[0] * x.shape[1], 1), x.repeat(2, 1), x[1:, :-1] * 2
     x.roll(2, 1), x.roll(-x.shape[0] // 2, 0), x.flip(1), F.pad(x, (1, x.shape[0] % 3 + 1))
     x[: math.ceil(x.shape[0] / 2)] + 1, x[:, : math.floor(x.shape[1] * 0.75)] + 1
@@ -45,7 +46,7 @@ def test_a_size_opens_once_it_has_varied():
     program = fuseline.compile(module, strict=True)
     for (x,) in samples(*shapes):
         torch.testing.assert_close(program(x), module(x))
-    assert program.stats.compilations == 3
+    assert program.stats.compilations == 2
 
     program(sample(4, 10, 16))
     small = program.stats.arena_bytes
@@ -100,18 +101,25 @@ def test_an_int_opens_once_it_has_varied():
     assert serve(program, body, [(x, count) for count in (*range(-20, 20), 2**40)]) == before
 
 
-def test_what_cannot_be_symbolic_is_tried_once():
-    captures = []
+def test_a_function_of_math_ties_a_capture_to_the_size():
+    def body(x):
+        return x / math.sqrt(x.shape[1])
 
-    def body(x, key):
-        captures.append(key)
-        return x * {1: 2.0, 2: 3.0, 3: 4.0}[key]
+    program = fuseline.compile(body, dynamic_shapes=[[Dim.AUTO, Dim.AUTO]])
+    assert serve(program, body, samples((7, 9), (8, 9), (33, 9))) == 1
+    assert serve(program, body, samples((7, 4), (8, 4), (5, 9))) == 2
 
-    program = fuseline.compile(body)
-    for rows, key in (3, 1), (4, 2), (5, 3), (6, 3), (7, 2):
+
+def test_an_int_that_is_looked_up_leaves_the_sizes_open(recordings):
+    program = fuseline.compile(lambda x, key: x * {1: 2.0, 2: 3.0, 3: 4.0}[key])
+    for rows, key in (3, 1), (4, 2), (5, 3), (6, 3), (7, 2), (8, 1):
         x = sample(rows)
         assert_same(program(x, key), x * (key + 1))
-    assert [type(key) is int for key in captures] == [True, False, True, True]
+    recordings.clear()
+    for key in 1, 2, 3:
+        x = sample(20 + key)
+        assert_same(program(x, key), x * (key + 1))
+    assert not recordings
 
 
 def test_sizes_among_the_results():

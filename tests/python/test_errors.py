@@ -141,7 +141,7 @@ def test_arguments_must_suit_the_declared_types():
 )
 def test_tensors_that_we_lack(tensor):
     with pytest.raises(Unsupported):
-        fuseline.compile(lambda x: x + 1)(tensor)
+        fuseline.compile(lambda x: x * 2, strict=True)(tensor)
 
 
 def test_missing_operators_are_named_all_at_once():
@@ -157,20 +157,12 @@ def test_missing_operators_are_named_all_at_once():
 
 
 def test_python_that_cannot_be_captured():
-    with pytest.raises(Unsupported, match="torch.compile"):
-        fuseline.compile(lambda x: x if x.sum() > 0 else -x, sample(2))
     with pytest.raises(InvalidProgram, match="must match"):
         fuseline.compile(lambda x, y: x + y, (sample(2), sample(3)))
-    with pytest.raises(Unsupported, match="could change unnoticed"):
-        fuseline.compile(lambda x, settings: x)(sample(2), object())
     with pytest.raises(InvalidProgram, match="cannot compile a value of type int"):
         fuseline.compile(3)
     with pytest.raises(InvalidProgram, match="threads"):
         fuseline.compile(torch.sin, threads=0)
-
-    program = fuseline.compile(lambda x: x @ x, sample(2, 2))
-    with torch.autocast("cpu"), pytest.raises(Unsupported, match="autocast"):
-        program(sample(2, 2))
 
 
 def test_missing_and_damaged_files(tmp_path):

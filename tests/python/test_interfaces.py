@@ -106,12 +106,11 @@ def test_a_graph_refuses_ints_that_would_overflow():
     graph = fuseline.capture(body, (x, 5), dynamic_shapes=(None, torch.export.Dim.DYNAMIC))
     program = fuseline.compile(graph)
     assert_same(program(x, 10**6), body(x, 10**6))
-    with pytest.raises(fuseline.InvalidProgram, match=r"captured for k <= \d+"):
+    with pytest.raises(fuseline.InvalidProgram, match="does not overflow"):
         program(x, 10**7)
 
 
-def test_an_int_from_a_tensor_is_refused_where_it_would_overflow():
+def test_an_int_from_a_tensor_does_not_overflow():
     program, x = fuseline.compile(lambda x, k: x * (k.item() * 2**40 % 1009)), sample(3)
     assert_same(program(x, torch.tensor(2**20)), x * (2**60 % 1009))
-    with pytest.raises(fuseline.ExecutionError, match="overflows"):
-        program(x, torch.tensor(2**40))
+    assert_same(program(x, torch.tensor(2**40)), x * (2**80 % 1009))

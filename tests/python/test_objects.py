@@ -130,10 +130,19 @@ def test_a_result_keeps_its_place_in_its_storage():
     assert result.as_strided((2,), (1,), 0).tolist() == [1, 2]
 
 
-def test_an_offset_into_the_storage_of_a_sliced_weight_is_refused():
+def test_an_offset_into_the_storage_of_a_sliced_tensor():
     weight = torch.arange(40.0)[20:]
+    program = fuseline.compile(lambda x: x + weight.as_strided((3,), (1,), 1))
+    assert program(torch.ones(3)).tolist() == program(torch.ones(3)).tolist() == [2, 3, 4]
+
+    class Window(torch.nn.Module):
+        def forward(self, x):
+            return x + self.weight.as_strided((3,), (1,), 1)
+
+    module = Window()
+    module.weight = weight
     with pytest.raises(fuseline.Unsupported, match="only a part of this weight's storage"):
-        fuseline.compile(lambda x: x + weight.as_strided((3,), (1,), 1))(torch.ones(3))
+        fuseline.compile(module)(torch.ones(3))
 
 
 @pytest.mark.parametrize("rows", [3, 1])
@@ -176,12 +185,11 @@ def test_a_tangent_is_refused():
             transform(program)(x)
 
 
-def test_a_graph_refuses_another_offset_than_its_code_has_read():
+def test_a_graph_reads_the_offset_of_each_input():
     whole = torch.arange(9.0)
     program = fuseline.compile(fuseline.capture(lambda x: x + x.storage_offset(), whole[2:5]))
     assert program(whole[2:5]).tolist() == [4, 5, 6]
-    with pytest.raises(fuseline.Error, match=r"x.storage_offset\(\) == 2"):
-        program(whole[3:6])
+    assert program(whole[3:6]).tolist() == [6, 7, 8]
 
 
 def test_a_class_that_changes_operators_is_refused():

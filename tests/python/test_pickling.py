@@ -37,12 +37,6 @@ def copied(program):
     return pickle.loads(pickle.dumps(program))
 
 
-def exports(monkeypatch):
-    made, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *a, **k: made.append(a) or export(*a, **k))
-    return made
-
-
 @pytest.mark.parametrize("calls_before", [0, 2])
 @pytest.mark.parametrize("duplicate", [copied, copy.copy])
 def test_a_copy_has_the_snapshot_and_state_of_its_own(duplicate, calls_before):
@@ -60,20 +54,17 @@ def test_a_copy_has_the_snapshot_and_state_of_its_own(duplicate, calls_before):
             assert_same(each(y), reference(y))
 
 
-def test_captures_travel_with_their_program(monkeypatch):
+def test_a_copy_takes_new_kinds_of_calls():
     module = Counter()
     program = fuseline.compile(module)
     for rows in 2, 3:
         x = sample(rows, 3)
         assert_same(program(x, shift=rows), module(x, shift=rows))
 
-    made, other = exports(monkeypatch), copied(program)
-    for rows in 3, 9, 2:
+    other = copied(program)
+    for rows, shift in (3, 4), (9, 10), (2, 3), (1, 0.5):
         x = sample(rows, 3)
-        assert_same(other(x, shift=rows + 1), module(x, shift=rows + 1))
-    assert not made
-    assert_same(other(x[:1], shift=0.5), module(x[:1], shift=0.5))
-    assert made
+        assert_same(other(x, shift=shift), module(x, shift=shift))
 
 
 def test_a_weight_travels_once():
@@ -91,19 +82,21 @@ def test_closures_and_fallbacks():
     with pytest.warns(UserWarning, match="fft"):
         wanted = program(x)
     assert_same(wanted, body(x))
+    other = copied(program)
     weight.zero_()
-    assert copied(program).fallbacks == program.fallbacks
-    assert_same(copied(program)(x), wanted)
+    assert other.fallbacks == program.fallbacks
+    assert_same(other(x), wanted)
 
 
-def test_global_state_travels_or_is_refused():
+def test_global_state_that_the_function_names_travels():
     program = fuseline.compile(adds_to_the_table)
     program(torch.ones(3))
     assert copied(program)(torch.ones(())).tolist() == [2, 2, 2]
+    assert TABLE.tolist() == [1, 1, 1]
 
+    # Code that travels by name sees the globals of the process that it arrives in.
     indirect = fuseline.compile(lambda x: adds_to_the_table(x), torch.ones(3))
-    with pytest.raises(fuseline.Unsupported, match="make that a buffer"):
-        pickle.dumps(indirect)
+    assert copied(indirect)(torch.ones(3)).tolist() == TABLE.tolist() == [2, 2, 2]
 
 
 def test_weights_that_share_memory_still_do():
@@ -112,8 +105,10 @@ def test_weights_that_share_memory_still_do():
     program = fuseline.compile(
         lambda x: part + x if x.dim() else whole.add_(x) + part.sum(), whole[:2] + 1
     )
-    with pytest.raises(fuseline.Unsupported, match="shares its memory"):
-        copied(program)(torch.ones(()))
+    other = copied(program)
+    assert other(torch.ones(())).tolist() == [3, 3, 3, 3]
+    assert other(torch.ones(2)).tolist() == [2, 2]
+    assert not whole.any()
 
 
 def test_exported_programs_and_their_archives(tmp_path):

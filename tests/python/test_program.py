@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import fuseline
-from support import ROOT, assert_same, run_python, sample
+from support import ROOT, assert_same, assert_same_values, run_python, sample
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -145,13 +145,14 @@ class Smoother(nn.Module):
         return before, self.level * 1
 
 
-@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: lambda x: module(x)])
-def test_an_assigned_buffer_is_state(wrap):
+@pytest.mark.parametrize("is_closed_over", [False, True])
+def test_an_assigned_buffer_is_state(is_closed_over):
     ours, theirs = (Smoother(lambda self, x: ("level", self.level * 0.5 + x)) for _ in range(2))
-    program, x = fuseline.compile(wrap(ours), strict=True), sample(3)
+    program = fuseline.compile((lambda x: ours(x)) if is_closed_over else ours, strict=True)
+    x = sample(3)
     for _ in range(3):
         assert_same(program(x), theirs(x))
-    assert_same(ours.level, torch.zeros(3))
+    assert_same(ours.level, theirs.level if is_closed_over else torch.zeros(3))
 
 
 @pytest.mark.parametrize(
@@ -162,24 +163,30 @@ def test_an_assigned_buffer_is_state(wrap):
         lambda self, x: ("calls", self.calls + 1),
     ],
 )
-def test_other_state_is_refused(assign):
-    with pytest.raises(fuseline.Unsupported, match="assigns Smoother"):
-        fuseline.compile(Smoother(assign), sample(3))
+def test_other_state_changes_in_each_call(assign):
+    module, x = Smoother(assign), sample(3)
+    program = fuseline.compile(module, x)
+    for _ in range(3):
+        assert_same_values(program(x), module(x))
+    with pytest.raises(fuseline.Unsupported, match="it assigns "):
+        fuseline.capture(Smoother(assign), x)
 
 
-def test_changes_to_a_container_are_refused():
-    with pytest.raises(fuseline.Unsupported, match="changes a list"):
-        fuseline.compile(lambda items: items.append(items[0] + 1))([sample(3)])
+def test_a_container_that_is_passed_in_may_be_changed():
+    program, items = fuseline.compile(lambda items: items.append(items[-1] + 1)), [torch.zeros(2)]
+    for _ in range(3):
+        program(items)
+    assert torch.stack(items).tolist() == [[0, 0], [1, 1], [2, 2], [3, 3]]
 
 
-def test_weights_in_closures_and_lists_are_copied_once():
+def test_a_module_is_copied_and_a_closure_is_followed():
     module, x = network(), sample(4, 6)
     module.extra = [sample(3)]
     module.forward = lambda x: nn.Sequential.forward(module, x) + module.extra[0]
     want, programs = module(x), [fuseline.compile(module), fuseline.compile(lambda x: module(x), x)]
     module[0].weight.zero_(), module.extra[0].zero_()
-    for program in programs:
-        assert_same(program(x[:2]), want[:2])
+    assert_same(programs[0](x[:2]), want[:2])
+    assert_same(programs[1](x), module(x))
 
 
 def test_float_inputs_of_a_graph_do_not_cause_compilations():

@@ -244,7 +244,7 @@ def test_a_captured_graph_keeps_its_names_and_ranges(tmp_path):
         for rows, count, message in [
             (41, 1, "n is 41 .* at most 40"),
             (12, 8, "8 in the input %count, but must be at most 7"),
-            (11, 1, r"captured for \(n % 4\) != 3"),
+            (11, 1, r"captured for mod\(n, 4\) != 3"),
         ]:
             with pytest.raises(fuseline.InvalidProgram, match=message):
                 run(sample(rows), sample(2 * rows + 1), count)

@@ -185,11 +185,30 @@ def test_a_write_sees_the_views_of_an_open_size_of_one():
     assert program.stats.compilations == 2
 
 
+class Stateful(torch.nn.Module):
+    def __init__(self, statement):
+        super().__init__()
+        self.a, self.b = torch.nn.Buffer(torch.zeros(2)), torch.nn.Buffer(torch.zeros(2))
+        self.part = torch.nn.Buffer(self.b[:1])
+        self.first, self.items, self.table, self.cache = True, [], {}, None
+        self.statement = statement
+
+    def forward(self, x):
+        names = {"self": self, "x": x}
+        exec(self.statement, names)
+        kept = sum(self.items) + sum(self.table.values()) + self.first
+        return names["x"] + self.a + kept + (0 if self.cache is None else self.cache)
+
+
+@pytest.mark.parametrize("statement", ["self.a.data = self.a + x", "x.data = x * 2"])
+def test_assigning_data_is_refused(statement):
+    with pytest.raises(fuseline.Unsupported, match=r"x.data.copy_\(y\)` instead\n  at <string>:1"):
+        fuseline.compile(Stateful(statement), torch.ones(2))
+
+
 @pytest.mark.parametrize(
     "statement",
     [
-        "self.a.data = self.a + x",
-        "x.data = x * 2",
         "self.a.unsqueeze_(0)",
         "self.first = False",
         "self.items.append(x)",
@@ -200,22 +219,12 @@ def test_a_write_sees_the_views_of_an_open_size_of_one():
         "self.b = self.b + x; x = x + self.part",
     ],
 )
-def test_state_that_would_be_lost_is_refused(statement):
-    class Stateful(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.a, self.b = torch.nn.Buffer(torch.zeros(2)), torch.nn.Buffer(torch.zeros(2))
-            self.part = torch.nn.Buffer(self.b[:1])
-            self.first, self.items, self.table, self.cache = True, [], {}, None
-
-        def forward(self, x):
-            names = {"self": self, "x": x}
-            exec(statement, names)
-            return names["x"] + self.a
-
-    module = Stateful()
-    with pytest.raises(fuseline.Unsupported):
-        fuseline.compile(module, torch.ones(2))
+def test_no_state_is_lost(statement):
+    module, eager = Stateful(statement), Stateful(statement)
+    program = fuseline.compile(module, torch.ones(2))
+    for _ in range(4):
+        x = sample(2)
+        assert_same(program(x), eager(x))
     assert (module.first, module.items, module.table, module.cache) == (True, [], {}, None)
 
 

@@ -89,9 +89,9 @@ def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
     """An object like `value`, with these values within it."""
     items = {key: part for key, part in parts.items() if not isinstance(key, _Attribute)}
     if isinstance(value, tuple):
-        is_named = hasattr(value, "_fields")
-        made = tuple.__new__(type(value), items.values()) if is_named else None
-        made = made if is_named else type(value)(items.values())
+        kind = type(value)
+        is_named = hasattr(value, "_fields")  # Its own constructor may check or convert the items.
+        made = tuple.__new__(kind, items.values()) if is_named else kind(items.values())
     else:
         made = copy.copy(value)
         for key, item in items.items():
@@ -141,6 +141,10 @@ def as_tensor(value: Any) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A write to it is refused before it happens.
         return torch.from_numpy(value)
+
+
+def as_arrays(result: Any) -> Any:
+    return map_leaves(result, lambda x: x.detach().numpy() if isinstance(x, torch.Tensor) else x)
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
@@ -255,6 +259,18 @@ class Call:
             (self.args, self.kwargs), lambda _: next(remaining), copies=copies
         )
         return args, kwargs
+
+    def outline(self, *, keeps_data: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments like these, which keep none of their memory alive."""
+
+        def outlined(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested:
+                return leaf
+            if keeps_data:
+                return leaf.detach().clone()
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+
+        return self.with_leaves([outlined(as_tensor(leaf)) for leaf in self.leaves], copies=True)
 
     def facts(self) -> dict[str, str]:
         """What a capture may depend on, as text."""

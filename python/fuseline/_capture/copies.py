@@ -1,26 +1,19 @@
-"""A program's own copy of its module, and of the weights that its code reaches elsewhere."""
+"""A program's own copy of its module."""
 
 import collections
 import copy
-import functools
 import sys
-import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from fuseline import _torch_private as private
 from fuseline._aten import is_plain, memory_of, window_of
+from fuseline._capture.closures import rebind_closures
 from fuseline._capture.state import State
 from fuseline._core import Lease, Weight, lend, share
 
 PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
-
-_HOLDERS = tuple, list, type({}.values())
-
-# Packing a smaller parameter outside the module would save less than checking it costs.
-_LEAST_WATCHED_BYTES = 16 << 10
-_MOST_FALSE_ALARMS = 3
 
 
 def _reach(tensor: torch.Tensor) -> tuple[int, int]:
@@ -40,7 +33,7 @@ def overlapping(tensors: list[torch.Tensor]) -> set[int]:
     return found
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
+def is_ordinary(tensor: torch.Tensor) -> bool:
     is_usual = type(tensor) in PLAIN_CLASSES and is_plain(tensor)
     return is_usual and tensor.numel() > 0 and not tensor.is_neg()
 
@@ -111,7 +104,7 @@ class OwnCopy:
             self._copy_tensors(original.tensors, memo, is_deferred)
             for value in original.opaque:
                 _copy_or_share(value, memo)
-            cells = _rebind_closures(original, memo)
+            cells = rebind_closures(original, memo)
             self.root = copy.deepcopy(source, memo)
         for cell, held in cells:
             cell.cell_contents = copy.deepcopy(held, memo)
@@ -132,7 +125,7 @@ class OwnCopy:
         self, tensors: list[torch.Tensor], memo: dict[int, Any], is_deferred: bool
     ) -> None:
         windows = collections.defaultdict(list)
-        for tensor in filter(_is_ordinary, tensors):
+        for tensor in filter(is_ordinary, tensors):
             windows[window_of(tensor)].append(tensor)
         shared = overlapping([first for first, *_ in windows.values()])
         for first, *others in windows.values():
@@ -174,8 +167,7 @@ class OwnCopy:
         """Whether nothing else in the module is `tensor`, or has its memory."""
         containers = [each for each in self.state.seen.values() if isinstance(each, tuple)]
         containers += [fact.saved for fact in self.state.facts]
-        items = (each.values() if isinstance(each, dict) else each for each in containers)
-        count = sum(x is tensor for each in items if isinstance(each, _HOLDERS) for x in each)
+        count = sum(item is tensor for container in containers for item in _items_of(container))
         memory = memory_of(tensor)
         return count == 1 and sum(memory_of(x) is memory for x in self.state.tensors) == 1
 
@@ -192,6 +184,12 @@ class OwnCopy:
     def count_references(self) -> int:
         """It grows if a call lets a module or a weight out."""
         return sum(map(sys.getrefcount, self._guarded))
+
+
+def _items_of(container: object) -> Iterable[Any]:
+    if isinstance(container, dict):
+        return container.values()
+    return container if isinstance(container, tuple | list) else ()
 
 
 def _restores_itself(kind: Any) -> bool:
@@ -217,103 +215,3 @@ def _copy_or_share(value: object, memo: dict[int, Any]) -> None:
         memo[id(value)] = value
     else:
         memo.update(trial)
-
-
-def _rebind_closures(original: State, memo: dict[int, Any]) -> list[tuple[types.CellType, Any]]:
-    """A function that closes over a part of the module is to close over the copy of that part.
-    Returns the new cells, each with the object whose copy belongs in it."""
-    cells: dict[int, tuple[types.CellType, Any]] = {}
-    visiting: set[int] = set()
-
-    def is_part(value: Any) -> bool:
-        if isinstance(value, types.MethodType):
-            return is_part(value.__self__)
-        if isinstance(value, types.FunctionType):
-            return rebind(value)
-        is_copied = memo.get(id(value), cells) is not value and not callable(value)
-        is_module = isinstance(value, torch.nn.Module)
-        return id(value) in original.seen and (is_module or is_copied)
-
-    def new_cell(cell: types.CellType) -> types.CellType:
-        try:
-            held = cell.cell_contents
-        except ValueError:
-            return cell
-        if not is_part(held):
-            return cell
-        return cells.setdefault(id(cell), (types.CellType(), held))[0]
-
-    def rebind(function: types.FunctionType) -> bool:
-        if id(function) not in visiting and function.__closure__:
-            visiting.add(id(function))
-            closure = tuple(map(new_cell, function.__closure__))
-            if any(new is not old for new, old in zip(closure, function.__closure__, strict=True)):
-                code, defaults = function.__code__, function.__defaults__
-                made = types.FunctionType(code, function.__globals__, None, defaults, closure)
-                made.__kwdefaults__ = function.__kwdefaults__
-                vars(made).update(vars(function))
-                memo[id(function)] = made
-        return id(function) in memo
-
-    for value in original.borders.values():
-        if isinstance(value, types.FunctionType):
-            rebind(value)
-    return list(cells.values())
-
-
-class OutsideWeights:
-    """Copies of the large parameters that code reaches through its closures and globals.
-
-    A copy serves while the parameter's memory is unwritten. A write through `.data` moves no
-    version counter, but any write ends the state that a lazy clone leaves memory in. A parameter
-    that has changed once is an input of later graphs.
-    """
-
-    def __init__(self, threads: int | None) -> None:
-        self._threads = threads
-        self._copies: dict[int, tuple[torch.Tensor, Weight | None, int]] = {}
-
-    def weight_of(self, tensor: torch.Tensor, state: State) -> Weight | None:
-        """Has `state` check that the result still stands for `tensor`."""
-        is_large = _is_ordinary(tensor) and tensor.nbytes >= _LEAST_WATCHED_BYTES
-        if not (is_large and type(tensor) is torch.nn.Parameter and tensor.dim() > 1):
-            return None
-        alias, weight, alarms = self._copies.get(id(tensor), (None, None, -1))
-        if alias is None or not (private.is_copy_on_write(tensor) and tensor.is_set_to(alias)):
-            weight = self._renewed(tensor, weight, alarms)
-            alias = tensor.detach()
-            self._copies[id(tensor)] = alias, weight, alarms + 1
-        if weight is not None:
-            state.add_result(functools.partial(private.is_copy_on_write, tensor))
-            state.add_result(functools.partial(tensor.is_set_to, alias))
-        return weight
-
-    def _renewed(self, tensor: torch.Tensor, weight: Weight | None, alarms: int) -> Weight | None:
-        # Memory that cannot be resized is shared with NumPy, a file or another process.
-        memory: Any = memory_of(tensor)
-        if alarms >= _MOST_FALSE_ALARMS or not memory.resizable() or memory.is_shared():
-            return None
-        if alarms < 0:
-            weight = Weight(tensor, self._threads)
-        elif weight is None or not _has_elements(weight, tensor):
-            return None
-        try:
-            private.lazy_clone(tensor.detach())
-        except RuntimeError:
-            return None
-        return weight
-
-    def make_input(self, tensor: torch.Tensor) -> None:
-        self._copies[id(tensor)] = tensor.detach(), None, _MOST_FALSE_ALARMS
-
-    def forget(self) -> None:
-        """Lets go of the copies. What has changed once stays an input."""
-        self._copies = {key: each for key, each in self._copies.items() if each[1] is None}
-
-
-def _has_elements(weight: Weight, tensor: torch.Tensor) -> bool:
-    lease, copied = Lease(weight), lend(weight)
-    is_same = copied.dtype == tensor.dtype and copied.stride() == tensor.stride()
-    is_same = is_same and torch.equal(copied, tensor.detach())
-    del lease
-    return is_same

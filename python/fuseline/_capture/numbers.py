@@ -4,175 +4,13 @@ Arithmetic on such a number adds nodes to the graph. A comparison, and any use t
 number, is answered as in this call, and adds an assertion that later calls give the same answer.
 """
 
-import functools
-import math
 import operator
-import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fuseline._core import Recorded, Recorder, Unsupported
-
-# The functions that the graph builder knows, by its names for them.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul truediv floordiv mod pow".split()},
-    **{name: getattr(operator, name) for name in "eq ne lt le gt ge neg abs and_ or_ not_".split()},
-    **{"lshift": operator.lshift, "rshift": operator.rshift, "max": max, "min": min},
-    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round},
-    **{"float": float, "sqrt": math.sqrt},
-}
-_DIVISIONS = "truediv", "floordiv", "mod"
-
-
-class NumberRecorder(Recorder):
-    """`torch.tensor(n)` asks for a plain number. That is noted instead of relied on, since the
-    tensor can then be made in the graph."""
-
-    def __init__(self, earlier: Recorder | None) -> None:
-        super().__init__(earlier)
-        self._literal_call: tuple[types.FrameType, int] | None = None
-        self._literal_parts: list[Node] = []
-
-    def expect_literal(self, frame: types.FrameType) -> None:
-        self._literal_call, self._literal_parts = (frame, frame.f_lasti), []
-
-    def note_literal_part(self, node: "Node", frame: types.FrameType) -> bool:
-        is_for_literal = self._literal_call == (frame, frame.f_lasti)
-        if is_for_literal:
-            self._literal_parts.append(node)
-        return is_for_literal
-
-    def take_literal_parts(self) -> list["Node"]:
-        parts, self._literal_call, self._literal_parts = self._literal_parts, None, []
-        return parts
-
-
-class Node:
-    """A number of the graph, or a constant, with the methods that PyTorch's C++ asks of one."""
-
-    __slots__ = "hint", "recorder", "value"
-    shape_env = None
-
-    def __init__(self, recorder: NumberRecorder, value: Recorded | None, hint: Any) -> None:
-        self.recorder, self.value, self.hint = recorder, value, hint
-
-    @property
-    def operand(self) -> Any:
-        return self.hint if self.value is None else self.value
-
-    @property
-    def pytype(self) -> type:
-        return type(self.hint)
-
-    def pinned(self, *_: object) -> Any:
-        """The plain number, on which the graph then relies."""
-        if self.value is not None:
-            self.recorder.pin(self.value)
-        return self.hint
-
-    def guard_int(self, *_: object) -> Any:
-        return (
-            self.hint if self.recorder.note_literal_part(self, sys._getframe(1)) else self.pinned()
-        )
-
-    def constant(self, value: Any) -> "Node":
-        return Node(self.recorder, None, value)
-
-    def apply(self, name: str, *others: "Node") -> "Node":
-        operands = self, *others
-        if name in _DIVISIONS and others[0].value is not None:
-            others[0].apply("ne", self.constant(0)).pinned()
-        hint = _FUNCTIONS[name](*(operand.hint for operand in operands))
-        is_unbounded = name == "le" and self.is_int() and others[0].operand == sys.maxsize
-        if is_unbounded or all(operand.value is None for operand in operands):
-            return self.constant(hint)
-        if not self._has_node(name, operands, hint):
-            for operand in operands:
-                operand.pinned()
-            return self.constant(hint)
-        value = self.recorder.number(name, [operand.operand for operand in operands])
-        if self.recorder.example(value) != hint and hint == hint:
-            raise Unsupported(f"{name} of open numbers would not give Python's result")
-        return Node(self.recorder, value, hint)
-
-    def _has_node(self, name: str, operands: tuple["Node", ...], hint: Any) -> bool:
-        """Whether the graph computes this as Python does, also for other values."""
-        numbers = [hint, *(operand.hint for operand in operands)]
-        if any(
-            type(x) is complex or (type(x) is int and not -(2**63) < x < 2**63) for x in numbers
-        ):
-            return False
-        if name in ("floordiv", "mod", "max", "min"):
-            return len({type(x) for x in numbers}) == 1 and (type(hint) is int or name[1] in "ai")
-        if name in ("pow", "lshift", "rshift"):
-            base, exponent = operands
-            is_whole = exponent.value is None and type(exponent.hint) is int and exponent.hint >= 0
-            positive = exponent if name != "pow" or type(hint) is int else base
-            return is_whole or bool(positive.apply("gt", self.constant(0)).pinned())
-        return type(hint) is bool or name not in ("and_", "or_")
-
-    def sym_sum(self, terms: list["Node"]) -> "Node":
-        return functools.reduce(lambda total, term: total.apply("add", term), terms)
-
-    def is_int(self) -> bool:
-        return type(self.hint) is int
-
-    def is_float(self) -> bool:
-        return type(self.hint) is float
-
-    def is_bool(self) -> bool:
-        return type(self.hint) is bool
-
-    def is_symbolic(self) -> bool:
-        return self.value is not None
-
-    def is_constant(self) -> bool:
-        return self.value is None
-
-    def maybe_as_int(self) -> Any:
-        return self.hint if self.value is None and self.is_int() else None
-
-    def statically_known_true(self, *_: object) -> bool:
-        return self.value is None and bool(self.hint)
-
-    def str(self) -> Any:
-        return f"{self.hint}"
-
-    def clone(self) -> "Node":
-        return self
-
-    def has_hint(self) -> bool:
-        return True
-
-    def is_nested_int(self) -> bool:
-        return False
-
-    def nested_int(self) -> None:
-        return None
-
-    wrap_int = wrap_float = wrap_bool = constant
-    guard_float = guard_int
-    guard_bool = int_ = bool_ = expect_true = pinned
-    guard_size_oblivious = guard_or_false = guard_or_true = pinned
-    _graph_repr = str
-
-
-def _node_method(name: str) -> Callable[..., Node]:
-    return lambda self, *others: self.apply(name, *others)
-
-
-_SYNONYMS = {
-    **{name: name for name in _FUNCTIONS},
-    **{f"sym_{name}": name for name in ("max", "min", "float", "sqrt")},
-    **{"sym_and": "and_", "sym_or": "or_", "sym_not": "not_", "sym_int": "trunc"},
-    **{"int_truediv": "truediv", "float_truediv": "truediv", "int_floordiv": "floordiv"},
-    **{"float_pow": "pow", "pow_by_natural": "pow"},
-}
-for _method, _function in _SYNONYMS.items():
-    setattr(Node, _method, _node_method(_function))
+from fuseline._capture.number_nodes import ARITHMETIC, COMPARISONS, FUNCTIONS, Node
 
 
 class _Number:
@@ -184,7 +22,7 @@ class _Number:
     def __class__(self) -> type:
         return self.node.pytype
 
-    def __bool__(self) -> bool:
+    def __bool__(self: Any) -> bool:
         return bool(self != 0)
 
     def __pos__(self) -> Any:
@@ -207,7 +45,7 @@ class _Number:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        getattr(self.node.hint, name)
+        getattr(self.node.hint, name)  # Asking for a missing attribute relies on no value.
         return getattr(self.node.pinned(), name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -227,7 +65,7 @@ def _binary(name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
             return NotImplemented
         else:  # Such as a list that is repeated, or one of NumPy's numbers.
             operands = (other, self.node.pinned()) if is_reflected else (self.node.pinned(), other)
-            return _FUNCTIONS[name](*operands)
+            return FUNCTIONS[name](*operands)
         left, right = (node, self.node) if is_reflected else (self.node, node)
         return number_of(left.apply(name, right))
 
@@ -246,27 +84,27 @@ def _on_plain_number(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(self.node.pinned(), *others)
 
 
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and_ or_".split():
+for _name in ARITHMETIC:
     setattr(_Number, f"__{_name.rstrip('_')}__", _binary(_name))
     setattr(_Number, f"__r{_name.rstrip('_')}__", _binary(_name, is_reflected=True))
-for _name in "eq ne lt le gt ge".split():
+for _name in COMPARISONS:
     setattr(_Number, f"__{_name}__", _binary(_name))
 for _name in "max", "min":
     setattr(_Number, f"__sym_{_name}__", _binary(_name))
 for _name in "float", "sqrt":
     setattr(_Number, f"__sym_{_name}__", _unary(_name))
-for _name in "neg abs floor ceil trunc".split():
+for _name in ["neg", "abs", "floor", "ceil", "trunc"]:
     setattr(_Number, f"__{_name}__", _unary(_name))
 for _plain in float, hash, str, repr, format, operator.index, operator.invert, operator.xor:
     setattr(_Number, f"__{_plain.__name__}__", _on_plain_number(_plain))
 _Number.__rxor__ = _on_plain_number(operator.xor)  # type: ignore[attr-defined]
 
 
-class Int(_Number, torch.SymInt):  # type: ignore[misc]
+class Int(_Number, torch.SymInt):
     pass
 
 
-class Float(_Number, torch.SymFloat):  # type: ignore[misc]
+class Float(_Number, torch.SymFloat):
     pass
 
 

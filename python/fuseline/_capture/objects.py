@@ -1,6 +1,5 @@
 """Which of Python's objects are nothing but their attributes."""
 
-import functools
 import types
 from typing import Any
 
@@ -14,16 +13,16 @@ _MACHINERY = (
 )
 
 
-@functools.lru_cache(maxsize=4096)
 def is_machinery(kind: type) -> bool:
     if issubclass(kind, torch.nn.Module):
         return False
-    return any(f"{base.__module__}.".startswith(_MACHINERY) for base in kind.__mro__[:1])
+    return f"{kind.__module__}.".startswith(_MACHINERY)
 
 
-@functools.lru_cache(maxsize=4096)
 def slots_of(kind: type) -> dict[str, Any]:
     """The descriptor of each attribute that lies outside an object's `__dict__`."""
+    if not hasattr(kind, "__slots__"):
+        return {}
     return {
         name: member
         for base in kind.__mro__

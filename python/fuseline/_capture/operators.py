@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fuseline import _torch_private as private
-from fuseline._aten import is_known
+from fuseline._aten import ATEN_CODES, is_known
 from fuseline._operator_effects import attributes_of, written_parameters
 
 
@@ -48,6 +48,10 @@ class Operator:
         rest = self._parameters[len(args) :]
         return [*args, *(kwargs.get(name, default) for name, default in rest)]
 
+    def as_result(self, results: list[Any]) -> Any:
+        """What a call returns, given a value for each result."""
+        return results[0] if self.results == 1 else tuple(results) or None
+
     def written(self, values: list[Any]) -> list[torch.Tensor]:
         """The tensors that a call with these values, which are in order, may write."""
         named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
@@ -64,7 +68,9 @@ class Operator:
     @functools.cached_property
     def decompositions(self) -> list[Callable[..., Any]]:
         """PyTorch's ways to write it in terms of other operators. Eager's own comes first."""
-        ways = [functools.partial(private.run_composite, self.op)] * self.is_composite
+        ways: list[Callable[..., Any]] = []
+        if self.is_composite:
+            ways.append(functools.partial(private.run_composite, self.op))
         if not self.is_known and self.op in _decompositions():
             ways.append(_decompositions()[self.op])
         return ways
@@ -76,3 +82,9 @@ def _decompositions() -> dict[Any, Any]:
 
 
 operator_for = functools.cache(Operator)
+
+
+def node_settings() -> dict[str, int]:
+    """The attributes of a node that stand for PyTorch's present settings."""
+    dtype = torch.get_default_dtype()
+    return {} if dtype == torch.float32 else {"default_dtype": ATEN_CODES[dtype]}

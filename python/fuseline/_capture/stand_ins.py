@@ -7,13 +7,14 @@ and the stand-in becomes an ordinary tensor, in place.
 import inspect
 import itertools
 import math
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fuseline import _torch_private as private
 from fuseline._aten import DTYPE_OF_CODE
-from fuseline._core import Recorded
+from fuseline._core import Recorded, hide_sequence_protocol
 
 if TYPE_CHECKING:
     from fuseline._capture.recording import Recording
@@ -23,6 +24,10 @@ _INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
 
 # `tolist` of a tensor up to this size reads numbers that a later call can check.
 _MOST_LISTED = 64
+
+
+class NeedsData(BaseException):
+    """Ends an attempt to record some operators without running any. No `except` should stop it."""
 
 
 class Traced:
@@ -61,7 +66,7 @@ def _dims_indexed_by(item: Any) -> int:
     return 0 if item is None or item is ... else 1
 
 
-def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+def _selected(tensor: Any, index: Any) -> tuple[torch.Tensor, Any]:
     """Applies the indices that are open ints or tensors of no dimensions, and returns the others.
     PyTorch would ask those for plain ints, and so tie the graph to their values."""
     items = index if type(index) is tuple else (index,)
@@ -77,7 +82,7 @@ def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     return tensor, tuple(item for item in items if not _is_scalar_index(item))
 
 
-class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
+class StandIn(private.FakeTensor):  # type: ignore[misc]
     """It is a `FakeTensor` only because libraries such as transformers ask for that class, and then
     take a path that reads no data."""
 
@@ -89,7 +94,7 @@ class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
         """PyTorch comes here where it has put modes aside, as in `torch.tensor([x])`."""
         leaves = private.pytree.tree_leaves((args, kwargs))
         recording = next(leaf for leaf in leaves if type(leaf) is StandIn).traced.recording
-        return recording.dispatch_directly(op, args, kwargs or {})
+        return recording.dispatch.directly(op, args, kwargs or {})
 
     @property
     def shape(self) -> torch.Size:
@@ -97,7 +102,7 @@ class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
 
     @property
     def ndim(self) -> int:
-        return self.traced.recording.rank_of(self.traced)
+        return self.traced.recording.recorder.rank(self.traced.value)
 
     @property
     def is_nested(self) -> bool:
@@ -112,14 +117,15 @@ class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> Any:
-        return math.prod(self.shape)
+        first, *others = self.shape or (1,)
+        return math.prod(others, start=first)
 
     def stride(self, dim: int | None = None) -> Any:
-        strides = tuple(self.traced.recording.ask(_aten.stride.default, self))
+        strides = tuple(self.traced.recording.dispatch.ask(_aten.stride.default, self))
         return strides if dim is None else strides[dim]
 
     def item(self) -> Any:
-        return self.traced.recording.dispatch_directly(_aten.item.default, (self,), {})
+        return self.traced.recording.dispatch.directly(_aten.item.default, (self,), {})
 
     def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
         # PyTorch would first ask whether it is, and so tie the graph to the strides.
@@ -128,8 +134,7 @@ class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
     def tolist(self) -> Any:
         sizes = [int(size) for size in self.shape]
         if math.prod(sizes) > _MOST_LISTED or 0 in sizes:
-            self.traced.recording.expose(self, "calls tolist")
-            return self.tolist()
+            return _needing_data("tolist")(self)
         numbers = self.traced.recording.read_all(self, [*itertools.product(*map(range, sizes))])
         for size in reversed(sizes):
             numbers = [numbers[start : start + size] for start in range(0, len(numbers), size)]
@@ -147,17 +152,38 @@ class StandIn(private.FakeTensor):  # type: ignore[misc, name-defined]
 
 def _needing_data(name: str) -> Any:
     def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
-        self.traced.recording.expose(self, f"calls {name}")
-        return getattr(self, name)(*args, **kwargs)
+        recording = self.traced.recording
+        recording.expose(self, f"calls {name}")
+        with recording.aside():
+            return getattr(self, name)(*args, **kwargs)
 
     return method
 
 
+def _converting(convert: Any) -> Any:
+    """Within `torch.tensor([x])`, PyTorch's own method would read memory that is not there."""
+
+    def method(self: StandIn) -> Any:
+        is_refused = convert is operator.index and self.dtype.is_floating_point
+        if is_refused or self.numel() != 1:
+            return getattr(torch.Tensor, f"__{convert.__name__}__")(self)
+        return convert(self.item())
+
+    return method
+
+
+for _convert in float, int, complex, operator.index:
+    setattr(StandIn, f"__{_convert.__name__}__", _converting(_convert))
+
+# In all else it is a plain tensor.
 for _name in vars(private.FakeTensor).keys() - vars(StandIn).keys() - {"__annotations__"}:
     if hasattr(torch.Tensor, _name):
         setattr(StandIn, _name, inspect.getattr_static(torch.Tensor, _name))
-for _name in "__repr__ __format__ __reduce_ex__ __deepcopy__ __dlpack__ __array__".split():
+for _name in ["__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "__dlpack__", "__array__"]:
     setattr(StandIn, _name, _needing_data(_name))
+
+# Its `__getitem__` would make it a sequence for C, unlike a tensor, as in `torch.tensor([x])`.
+hide_sequence_protocol(StandIn)
 
 
 def stand_in_for(traced: Traced) -> StandIn:

@@ -11,10 +11,10 @@ from fuseline._capture.arguments import Call, as_tensor
 from fuseline._capture.changes import Change
 from fuseline._capture.copies import overlapping
 from fuseline._capture.declarations import Sizes
-from fuseline._capture.recording import NeedsData
+from fuseline._capture.recorded_call import RecordedCall
 from fuseline._capture.results import computed_in, form_of
 from fuseline._capture.source import Source
-from fuseline._capture.take import Take
+from fuseline._capture.stand_ins import NeedsData
 from fuseline._capture.tensors import Resources
 from fuseline._core import (
     Graph,
@@ -50,80 +50,76 @@ class _Standalone:
         self._weights: dict[int, tuple[torch.Tensor, str, Weight]] = {}
         self._stashed: dict[int, Change] = {}  # Results of a first run, by their ids.
 
-    def _take(self, call: Call, earlier: Take | None = None) -> Take:
-        options = {"is_trial": True, "is_standalone": True}
-        return Take(self._source, self._resources, call, earlier=earlier, **options)
-
     def record(self, call: Call) -> _Recorded:
         with contextlib.ExitStack() as stack:
 
-            def run(sizes: Sizes, earlier: Take | None = None) -> Take:
-                take = stack.enter_context(self._take(call, earlier))
-                stack.callback(take.undo)
-                take.run(sizes)
-                return take
+            def run(sizes: Sizes, earlier: RecordedCall | None = None) -> RecordedCall:
+                trial = RecordedCall(
+                    self._source,
+                    self._resources,
+                    call,
+                    is_trial=True,
+                    is_standalone=True,
+                    earlier=earlier,
+                )
+                stack.enter_context(trial)
+                stack.callback(trial.undo)
+                trial.run(sizes)
+                return trial
 
-            take = run({})
-            if self._lasting_changes(take):
-                self._settle(take)
-                take = run({})
-            recorded = self._finished(take)
-            if not (self._sizes or take.recording.recorder.late_numbers):
+            concrete = run({})
+            if concrete.assignments.split(concrete.changes())[1]:
+                self._settle(concrete)
+                concrete = run({})
+            recorded = self._finished(concrete)
+            if not (self._sizes or concrete.recording.recorder.late_numbers):
                 return recorded
             try:
-                return self._finished(run(self._sizes, take))
+                return self._finished(run(self._sizes, concrete))
             except (Exception, NeedsData) as failure:
                 if not self._sizes:
                     return recorded
                 reason = str(failure) or "it needs the data of a tensor"
                 raise Unsupported(f"the declared sizes cannot stay open: {reason}") from failure
 
-    @staticmethod
-    def _lasting_changes(take: Take) -> list[Change]:
-        changes = [change for some in take.changes() for change in some]
-        writes = take.assignments(changes)
-        return [change for change in changes if not any(change is each for each in writes)]
-
-    def _settle(self, take: Take) -> None:
+    def _settle(self, trial: RecordedCall) -> None:
         """The first call may fill a cache. It is then recorded again, with that in place."""
-        changes = [change for some in take.changes() for change in some]
-        for change in take.assignments(changes):
+        changes = trial.changes()
+        for change in trial.assignments.split(changes)[0]:
             change.undo()
-        for tensor in take.recording.tensors.survivors():
+        for tensor in trial.recording.tensors.survivors():
             if tensor.traced.from_arguments:
                 holders = (change for change in changes if change.new is tensor)
                 self._stashed[id(tensor)] = next(holders, changes[0])
-        take.marked = [change for change in changes if change.holds_stand_in()]
-        take.complete()
+        trial.complete()
         self._source.own.has_changed()
 
-    def _finished(self, take: Take) -> _Recorded:
+    def _finished(self, trial: RecordedCall) -> _Recorded:
         """A tensor that the call assigns is state if the code reads it, and otherwise left out."""
-        recording, used = take.recording, set(take.recording.tensors.used())
+        recording, results = trial.recording, computed_in(trial.result)
+        used = {*recording.tensors.used(), *map(id, results)}
         for key in used & self._stashed.keys():
             raise _refusal(f"it {self._stashed[key]}, and reads that in its next call")
-        changes = [change for some in take.changes() for change in some]
-        for change in changes:
-            if change.assigns_tensor and torch.is_tensor(change.old) and id(change.old) not in used:
-                if id(change.old) in self._stashed or change.is_recomputed:
-                    change.undo()
-        lasting = self._lasting_changes(take)
-        take.find_obstacle(lasting)
+        for change in trial.changes():
+            is_unread = change.assigns_tensor and id(change.old) not in used
+            if is_unread and (id(change.old) in self._stashed or change.is_recomputed):
+                change.undo()
+        writes, others = trial.assignments.split(trial.changes())
+        trial.find_obstacle(others)
         if recording.obstacle:
             raise _refusal(recording.obstacle)
 
-        changes = [change for some in take.changes() for change in some]
-        form = form_of(take.result, [], set(), with_numbers=False)
-        outputs = take.write_back(take.assignments(changes), computed_in(take.result))
-        graph = with_weights(recording.recorder.finish(outputs), self._weights_of(take))
-        return _Recorded(graph, take.places, form, recording.recorder.fixed_sizes)
+        form = form_of(trial.result, [], set(), with_numbers=False)
+        outputs = recording.values_of(trial.assignments.write_back(writes, results))
+        graph = with_weights(recording.recorder.finish(outputs), self._weights_of(trial))
+        return _Recorded(graph, trial.inputs.places, form, recording.recorder.fixed_sizes)
 
-    def _weights_of(self, take: Take) -> list[tuple[str, Weight]]:
-        held = take.recording.tensors.held
+    def _weights_of(self, trial: RecordedCall) -> list[tuple[str, Weight]]:
+        held = trial.recording.tensors.held
         if not all(torch.is_tensor(each) and is_plain(each) for each in held):
             raise _refusal("it uses a tensor or an object that only PyTorch can")
         shared = overlapping([each for each in held if each.numel() > 0])
-        if any(id(tensor) in shared for tensor in take.recording.written):
+        if any(id(tensor) in shared for tensor in trial.recording.effects.written):
             raise _refusal("it writes a tensor that shares its memory with another weight")
         for tensor in held:
             if id(tensor) not in self._weights:
@@ -157,7 +153,7 @@ class _Standalone:
         )
 
     def with_small_sizes(self, point: dict[str, int], names: list[str]) -> _Recorded:
-        """The graph for `point`, with a variant wherever it would refuse some of `names` at 0 or 1."""
+        """The graph for `point`, with a variant where it would refuse some of `names` at 0 or 1."""
         general = self.record(self.call_at(point))
         graph, tried = general.graph, set[tuple[str, int]]()
         for count in range(1, len(names) + 1 if len(names) <= _MOST_COMBINED else 2):

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import pickle
 import random
-import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -22,13 +22,8 @@ from fuseline._capture.objects import dict_of, is_machinery, slots_of
 from fuseline._core import ABSENT, Snapshot
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
-_HEAP_TYPE = 1 << 9
 
-# The modules of Python's library whose contents count as state.
-_STATEFUL_LIBRARY = {"os", "random"}
-
-# Checking more items than this would cost more than running the code.
-_MOST_ITEMS = 200_000
+# This many bytes of an array cost as much to check as an item of a list.
 _BYTES_PER_ITEM = 16
 
 
@@ -41,7 +36,7 @@ class Fact(NamedTuple):
     is_partial: bool = False  # It has only some of a dict's entries.
 
 
-def _restore_entries(subject: dict[Any, Any], saved: dict[Any, Any]) -> None:
+def restore_entries(subject: dict[Any, Any], saved: dict[Any, Any]) -> None:
     for key, value in saved.items():
         if value is ABSENT:
             subject.pop(key, None)
@@ -50,17 +45,10 @@ def _restore_entries(subject: dict[Any, Any], saved: dict[Any, Any]) -> None:
 
 
 def _restore_dict(subject: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    _restore_entries(subject, {**dict.fromkeys(subject, ABSENT), **saved})
-    for key in saved if [*subject] != [*saved] else ():
-        subject[key] = subject.pop(key)
-
-
-def _restore_class(subject: type, saved: dict[str, Any]) -> None:
-    for name in vars(subject).keys() - saved.keys():
-        delattr(subject, name)
-    for name, value in saved.items():
-        if vars(subject).get(name, ABSENT) is not value:
-            setattr(subject, name, value)
+    restore_entries(subject, {**dict.fromkeys(subject, ABSENT), **saved})
+    if list(subject) != list(saved):
+        for key in saved:
+            subject[key] = subject.pop(key)
 
 
 def _restore_items(subject: Any, saved: Iterable[Any]) -> None:
@@ -88,6 +76,12 @@ def _generator_state(source: Any) -> tuple[Callable[[], Any], Callable[[Any], ob
     bits = getattr(source, "bit_generator", source)
     accessors = (lambda: bits.state), functools.partial(setattr, bits, "state")
     return accessors if hasattr(bits, "state") else None
+
+
+def _changes_unseen(kind: type) -> bool:
+    """Whether an object of C is one whose use changes it, as an iterator or a queue is."""
+    is_stateful = hasattr(kind, "__next__") or kind.__module__ in ("_thread", "_queue", "mmap")
+    return is_stateful and not hasattr(kind, "acquire")  # A lock is the same after each use.
 
 
 class State(Snapshot):
@@ -163,9 +157,8 @@ class State(Snapshot):
             self.owners[id(attributes)] = value
         elif within is None and not slots_of(kind):
             self.opaque.append(value)
-            if hasattr(kind, "__next__") or kind.__module__ in ("_thread", "_queue", "mmap"):
-                is_lock = hasattr(kind, "acquire")
-                self.obstacle = self.obstacle if is_lock else f"can reach a {kind.__name__}"
+            if _changes_unseen(kind):
+                self.obstacle = f"can reach a {kind.__name__}"
         slots = [
             self.add_result(functools.partial(slot.__get__, value), value, slot.__set__)
             for slot in slots_of(kind).values()
@@ -229,7 +222,7 @@ class State(Snapshot):
             return [value()]
         if issubclass(kind, types.MappingProxyType):
             return [*self.add_result(lambda: tuple(value.items()))]
-        if kind.__name__ == "_local" or "_local" in (base.__name__ for base in kind.__mro__):
+        if issubclass(kind, threading.local):
             self.opaque.append(value)  # Its attributes are those of the thread that asks.
             return [*self.add_result(lambda: tuple(vars(value).items()))]
         if accessors := _generator_state(value):
@@ -240,85 +233,3 @@ class State(Snapshot):
     def _enter_code(self, value: Any) -> list[Any]:
         self.borders[id(value)] = self.seen.pop(id(value))
         return []
-
-
-class OutsideState(State):
-    """What code reads outside its own module: globals, closures and the attributes of classes.
-
-    It grows as the code runs. Of a module or a class it enters only what that code has names for,
-    and of a function's closure only if the function runs.
-    """
-
-    def __init__(self, known: Any) -> None:
-        super().__init__(known)
-        self._names: set[str] = set()
-        self._namespaces: list[tuple[Any, dict[str, Any] | None]] = []
-        self._entries: dict[int, dict[str, Any]] = {}  # By the id of a module's dict.
-        self._has_run: set[types.CodeType] = set()
-        self._waiting: dict[types.CodeType, list[types.FunctionType]] = {}
-
-    def add_code(
-        self, code: types.CodeType, scope: dict[str, Any], globals: set[str], names: set[str]
-    ) -> None:
-        """`code` is about to run. It names `globals` of `scope`, and the attributes `names`."""
-        self._has_run.add(code)
-        new, found = names - self._names, self._read(scope, globals)
-        self._names |= new
-        for attributes, module_scope in self._namespaces if new else ():
-            if not new.isdisjoint(
-                attributes if len(attributes) < len(new) else new & attributes.keys()
-            ):
-                found += self._named(attributes, module_scope, new)
-        for function in self._waiting.pop(code, ()):
-            found += self._captured_by(function)
-        self.add(*found)
-
-    def _has_room(self) -> bool:
-        if self.items > _MOST_ITEMS:
-            self.obstacle = "can reach more data than a call could check"
-        return self.items <= _MOST_ITEMS
-
-    def _read(self, scope: dict[str, Any], names: set[str]) -> list[Any]:
-        if not names:
-            return []
-        saved = self._entries.get(id(scope))
-        if saved is None:
-            saved = self._entries[id(scope)] = {}
-            self.add_entries(scope, saved)
-            self.facts.append(Fact(scope, saved, _restore_entries, True))
-        new = {name: scope.get(name, ABSENT) for name in names - saved.keys()}
-        saved.update(new)
-        return [value for value in new.values() if value is not ABSENT]
-
-    def _named(self, attributes: Any, scope: dict[str, Any] | None, names: set[str]) -> list[Any]:
-        present = {name for name in names if name in attributes}
-        return self._read(scope, present) if scope else [attributes[name] for name in present]
-
-    @staticmethod
-    def _captured_by(function: types.FunctionType) -> list[Any]:
-        return [function.__closure__, function.__defaults__, function.__kwdefaults__]
-
-    def _enter_code(self, value: Any) -> list[Any]:
-        if isinstance(value, types.FunctionType):
-            code, attributes = value.__code__, [vars(value)] if vars(value) else []
-            if code in self._has_run:
-                return [*self._captured_by(value), *attributes]
-            self._waiting.setdefault(code, []).append(value)
-            return attributes
-        if isinstance(value, types.ModuleType):
-            scope = dict_of(value) or {}
-            package = str(scope.get("__name__")).partition(".")[0]
-            if package in sys.stdlib_module_names - _STATEFUL_LIBRARY or package == "fuseline":
-                return []
-            if package == "torch" and "._" in str(scope.get("__name__")):
-                return []
-            self._namespaces.append((scope, scope))
-            return self._named(scope, scope, self._names & scope.keys())
-        if not value.__flags__ & _HEAP_TYPE or is_machinery(value):
-            return []
-        saved = dict(vars(value))
-        self.add_class(value, saved)
-        self.facts.append(Fact(value, saved, _restore_class))
-        self._namespaces.append((saved, None))
-        special = [item for name, item in saved.items() if name[:2] == "__" and callable(item)]
-        return [*self._named(saved, None, self._names & saved.keys()), *special, *value.__bases__]

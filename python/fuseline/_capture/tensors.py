@@ -11,10 +11,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from fuseline._aten import is_plain, memory_of
-from fuseline._capture.copies import OutsideWeights, OwnCopy
+from fuseline._capture.copies import OwnCopy
+from fuseline._capture.outside_weights import OutsideWeights
 from fuseline._capture.stand_ins import StandIn, Traced, make_real, stand_in_for
 from fuseline._capture.state import State
-from fuseline._core import Boxed, Compiled, Mark, ProgramCache, Recorded, Recorder, Weight, share
+from fuseline._core import (
+    Boxed,
+    Compiled,
+    Mark,
+    ProgramCache,
+    Recorded,
+    Recorder,
+    Weight,
+    share,
+)
 
 if TYPE_CHECKING:
     from fuseline._capture.recording import Recording
@@ -49,8 +59,12 @@ class Tensors:
         self._stand_ins: list[weakref.ref[StandIn]] = []
         self._trial_copies: dict[Any, Any] = {}
 
+        # The tensors that the code has made on the memory of arrays, by their ids.
+        self._arrays: dict[int, torch.Tensor] = {}
+
     def close(self) -> None:
-        for table in self._by_object, self._roots, self._weights, self.operands, self._trial_copies:
+        tables = self._by_object, self._roots, self._weights, self._trial_copies, self._arrays
+        for table in *tables, self.operands:
             table.clear()
 
     def mark(self) -> tuple[Mark, int, int]:
@@ -90,8 +104,9 @@ class Tensors:
     def _add_root(self, tensor: torch.Tensor) -> Traced:
         name = self._own.paths.get(id(tensor)) or f"tensor_{len(self._roots)}"
         _, weight = self._own.weights.get(id(tensor), (None, None))
-        is_outside = weight is None and self._state is not None and id(tensor) in self._state.seen
-        if is_outside and self._state is not None:
+        if id(tensor) in self._arrays:
+            weight = Weight(tensor)
+        elif weight is None and self._state is not None and id(tensor) in self._state.seen:
             weight = self._outside.weight_of(tensor, self._state)
         if weight is None:
             value = self.add_held(name, tensor if is_plain(tensor) else Boxed(tensor))
@@ -111,7 +126,19 @@ class Tensors:
     def root_tensor(self, root: Recorded) -> torch.Tensor | None:
         """The argument, weight or other older tensor that `root` is; None if the call makes it."""
         traced = self._roots.get(root.id)
-        return traced and traced.real
+        return traced.real if traced else None
+
+    def root_of(self, tensor: torch.Tensor) -> Recorded:
+        """The value that `tensor` is, or is a view of."""
+        return self._recorder.root(self.traced(tensor).value)
+
+    def note_writes(self, roots: list[Recorded]) -> bool:
+        """Returns whether any of them is older than the call."""
+        older = [tensor for tensor in map(self.root_tensor, roots) if tensor is not None]
+        for root in roots:
+            self.make_writable(root)
+        self._recording.effects.written += older
+        return bool(older)
 
     def make_writable(self, root: Recorded) -> None:
         """A constant becomes an input, here and in all later graphs."""
@@ -120,6 +147,9 @@ class Tensors:
         tensor, weight = self._weights.pop(root.id)
         if id(tensor) in self._own.weights:
             self._own.make_state(weight)
+        elif id(tensor) in self._arrays:
+            self._recording.needs_python("changes an array that a tensor has the memory of")
+            self._recording.exposed.add(memory_of(tensor))
         else:
             self._outside.make_input(tensor)
         traced = self._roots[root.id]
@@ -129,10 +159,36 @@ class Tensors:
 
     def used(self) -> list[int]:
         """The ids of the real tensors that operators have taken, but for the arguments."""
-        return [key for key, (_, traced) in self._by_object.items() if not traced.from_arguments]
+        return [
+            key
+            for key, (_, traced) in self._by_object.items()
+            if not traced.from_arguments and key not in self._arrays
+        ]
 
     def has_outside_weights(self) -> bool:
-        return any(id(tensor) not in self._own.weights for tensor, _ in self._weights.values())
+        ids = (id(tensor) for tensor, _ in self._weights.values())
+        return any(key not in self._own.weights and key not in self._arrays for key in ids)
+
+    def add_array(self, tensor: torch.Tensor) -> None:
+        """Until an operator writes it, it is a constant, with the elements of its first use."""
+        if self._recording.obstacle is None:
+            self._arrays[id(tensor)] = tensor
+        else:
+            self._recording.exposed.add(memory_of(tensor))
+
+    def follow_arrays(self, used: Traced | None = None) -> None:
+        """An array that has changed since it became a constant is an input from here on. This
+        looks at the one that `used` views, or at all."""
+        if not self._arrays:
+            return
+        only = None if used is None else self._recorder.root(used.value).id
+        for key, (tensor, weight) in list(self._weights.items()):
+            if id(tensor) in self._arrays and only in (None, key):
+                with self._recording.aside():
+                    has_changed = share(weight).numpy().tobytes() != tensor.numpy().tobytes()
+                if has_changed:
+                    self._recording.flush()
+                    self.make_writable(self._roots[key].value)
 
     # How they get their elements.
 

@@ -6,53 +6,25 @@ The core reports each piece of code before it first runs, and the calls of funct
 
 import contextvars
 import dis
-import enum
 import functools
 import gc
 import os
+import random
 import sys
-import sysconfig
 import types
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER
-from fuseline._capture.state import OutsideState
+from fuseline._capture.frames import LOGGING_FOLDER, Owner, owner_of, present_line
+from fuseline._capture.outside_state import OutsideState
 from fuseline._core import Unsupported
 
 if TYPE_CHECKING:
     from fuseline._capture.recording import Recording
 
-
-class Owner(enum.IntEnum):
-    """Whose code a frame runs. See `bindings/watch.cpp`."""
-
-    USER = 0
-    LIBRARY = 1
-    MACHINERY = 2
-    UNRELATED = 3
-
-
-FUSELINE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
-_NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
-_LOGGING_FOLDER = _PYTHON_FOLDER + "logging" + os.sep
-_MACHINERY = (
-    *(
-        FUSELINE_FOLDER,
-        _LOGGING_FOLDER,
-        _PYTHON_FOLDER + "warnings.py",
-        _PYTHON_FOLDER + "_py_warn",
-    ),
-    *(TORCH_FOLDER + name for name in ("_dynamo", "_higher_order_ops", "_ops.py", "_library")),
-    *(
-        TORCH_FOLDER + name
-        for name in ("_compile.py", "_logging", "fx/experimental", "utils/_config")
-    ),
-)
 
 # The code of PyTorch's that reads settings, hooks or functions which users change.
 _READ_LIBRARY = tuple(TORCH_FOLDER + name for name in ("nn/", "distributions/", "backends/"))
@@ -75,29 +47,13 @@ _WRITING_NAMES = {"print", "write", "flush"}
 _MEMORY_METHODS = {
     *("numpy", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
 }
-_MEMORY_FUNCTIONS = {"_to_dlpack", "_to_dlpack_versioned", "_pop_torch_dispatch_stack"}
 _LITERAL_FUNCTIONS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_DIFFERENTIATING = {"_engine_run_backward", "grad_increment_nesting", "jvp_increment_nesting"}
 
 # PyTorch's settings that a capture follows if its code asks for them. Others are in every key.
-_SETTINGS = {
-    *("is_grad_enabled", "is_inference_mode_enabled", "get_num_threads", "_get_mkldnn_enabled"),
-    *("_get_deterministic_algorithms", "_get_float32_matmul_precision", "_get_default_device"),
-}
+_SETTINGS = {"is_grad_enabled", "is_inference_mode_enabled", "get_num_threads", *private.SETTINGS}
 
 _READS_GLOBAL = bytes(dis.opmap[name] for name in ("LOAD_GLOBAL", "LOAD_NAME"))
 _WRITES_GLOBAL = bytes(dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL"))
-
-
-@functools.lru_cache(maxsize=4096)
-def owner_of(file: str) -> Owner:
-    if file.startswith("<frozen importlib"):
-        return Owner.UNRELATED
-    if file.startswith(_MACHINERY):
-        return Owner.MACHINERY
-    is_python = file.startswith((_PYTHON_FOLDER, "<frozen")) and "-packages" not in file
-    is_library = is_python or file.startswith((TORCH_FOLDER, _NUMPY_FOLDER))
-    return Owner.LIBRARY if is_library else Owner.USER
 
 
 @functools.lru_cache(maxsize=4096)
@@ -133,28 +89,28 @@ class Watcher:
         self._recording, self._state = recording, state
         self._settings: set[Any] = set()
         self._variables: set[contextvars.ContextVar[Any]] = set()
+        self._seeded: list[random.Random] = []  # Those that the call has made, with a fixed seed.
         self.makes_literals = False
 
     def finish(self) -> None:
         """Has the state follow the settings that the code has asked for."""
-        for setting in self._settings if self._state else ():
-            assert self._state is not None
-            self._state.add_result(setting)
+        if self._state is not None:
+            for setting in self._settings:
+                self._state.add_result(setting)
 
     @private.hidden_from_dynamo
     def on_code(self, frame: types.FrameType) -> int:
         code = frame.f_code
         owner = owner_of(code.co_filename)
-        if code.co_name == "__del__" or any(
-            getattr(f, "__code__", 0) is code for f in gc.callbacks
-        ):
+        is_callback = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+        if is_callback or code.co_name == "__del__":
             return Owner.UNRELATED.value  # The garbage collector runs it, at any time.
-        if code.co_name == "emit" and code.co_filename.startswith(_LOGGING_FOLDER):
+        if code.co_name == "emit" and code.co_filename.startswith(LOGGING_FOLDER):
             self._recording.note_output("writes to a log")
-        if code.co_name in _DIFFERENTIATING and owner == Owner.LIBRARY:
+        if code.co_name in private.DIFFERENTIATING and owner == Owner.LIBRARY:
             raise Unsupported(
                 "a program of fuseline.compile takes no derivatives within its code; use "
-                f'torch.compile(model, backend="fuseline")\n  at {self._recording.line()}'
+                f'torch.compile(model, backend="fuseline")\n  at {present_line()}'
             )
         # The other globals of libraries are taken to be constants, or caches.
         is_read = owner == Owner.USER or code.co_filename.startswith(_READ_LIBRARY)
@@ -169,8 +125,11 @@ class Watcher:
         name, module, recording = function.__name__, _module_of(function), self._recording
         if module == "torch":
             return self._on_torch(function, name)
-        if isinstance(function.__self__, contextvars.ContextVar):
-            self._on_variable(function.__self__)
+        owner = function.__self__
+        if isinstance(owner, contextvars.ContextVar):
+            self._on_variable(owner)
+        elif isinstance(owner, random.Random) and self._is_seeded(owner, sys._getframe(1)):
+            pass
         elif name in _WRITING_NAMES and module in ("builtins", "_io"):
             recording.note_output(f"calls {name}")
         elif module in _WORLDLY_MODULES or (module == "builtins" and name in _WORLDLY_NAMES):
@@ -183,6 +142,14 @@ class Watcher:
             recording.hand_over(f"calls {module}.{name}", sys._getframe(1))
         return True
 
+    def _is_seeded(self, generator: random.Random, caller: types.FrameType) -> bool:
+        """Whether `generator` gives the same numbers in each call, as `Random(1)` does."""
+        outer = caller.f_back
+        is_new = outer is not None and outer.f_code is random.Random.__init__.__code__
+        if is_new and caller.f_locals.get("a") is not None:
+            self._seeded.append(generator)
+        return any(generator is each for each in self._seeded)
+
     def _on_variable(self, variable: contextvars.ContextVar[Any]) -> None:
         if self._state is not None and variable not in self._variables:
             self._variables.add(variable)
@@ -191,10 +158,10 @@ class Watcher:
     def _on_torch(self, function: Any, name: str) -> bool:
         recording, owner = self._recording, function.__self__
         if isinstance(owner, torch.Tensor) and (name in _MEMORY_METHODS or name == "tolist"):
-            recording.expose(owner, f"calls {name}")
+            recording.expose(owner, f"calls {name}", sys._getframe(2))
         elif isinstance(owner, torch.Generator):
             recording.before_seeding(owner, f"calls Generator.{name}")
-        elif name in _MEMORY_FUNCTIONS:
+        elif name in private.MEMORY_FUNCTIONS:
             recording.hand_over("reads a tensor's memory", sys._getframe(2))
         elif name in _LITERAL_FUNCTIONS:
             self.makes_literals = True
@@ -202,6 +169,6 @@ class Watcher:
         else:
             if name in _SETTINGS:
                 self._settings.add(function)
-            recording.may_autocast |= name == "set_autocast_enabled"
+            recording.dispatch.may_autocast |= name == "set_autocast_enabled"
             return False
         return True

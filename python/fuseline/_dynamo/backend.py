@@ -29,7 +29,7 @@ _aten = torch.ops.aten
 # with. Nothing is written through a view there, so a copy may stand in.
 _STAND_INS: dict[Any, Any] = {
     _aten.view.default: _aten.reshape.default,
-    _aten._unsafe_view.default: _aten.reshape.default,
+    private.unsafe_view: _aten.reshape.default,
     torch.ops.prims.convert_element_type.default: _aten.to.dtype,
     **ORIGINALS,
 }
@@ -90,8 +90,7 @@ def _for_autograd(compile: Callable[[fx.GraphModule], Boxed]) -> Callable[..., B
             finally:
                 arguments.clear()  # This lets go of what autograd has saved.
 
-        call._boxed_call = True  # type: ignore[attr-defined]
-        return call
+        return private.takes_list(call)
 
     return compiler
 

@@ -1,7 +1,7 @@
 """Takes a graph from Dynamo as it is, if autograd has no part in it.
 
-AOTAutograd could take it too, but it removes writes as if no inputs overlapped, makes an update of a
-cache copy all of it, and takes apart the operators that Fuseline knows as a whole.
+AOTAutograd could take it too, but it removes writes as if no inputs overlapped, makes an update of
+a cache copy all of it, and takes apart the operators that Fuseline knows as a whole.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,20 +14,12 @@ from fuseline import _torch_private as private
 from fuseline._aten import memory_of
 from fuseline._dynamo.traced import Boxed
 
-# Dynamo leaves a change of mode in the graph, as a call into one of these.
-_MODE_MODULES = ("torch.amp", "torch.autograd", "torch._functorch", "torch._C._functorch")
-
 
 def _is_plain(node: fx.Node) -> bool:
     if isinstance(node.target, private.HigherOrderOperator):
         return node.target.name() in ("cond", "while_loop")
-    home = getattr(node.target, "__module__", None) or ""
-    return not (
-        node.op == "call_module"
-        or home == "torch._C"
-        or home.startswith(_MODE_MODULES)
-        or node.kwargs.get("out") is not None
-    )
+    has_out = node.kwargs.get("out") is not None
+    return not (node.op == "call_module" or private.changes_mode(node.target) or has_out)
 
 
 def is_plain_inference(nodes: list[fx.Node], inputs: Sequence[Any]) -> bool:

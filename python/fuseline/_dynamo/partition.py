@@ -38,7 +38,7 @@ def partition(
     protected = _saved_by_eager(joint.graph)
     forward, backward = private.min_cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     graph, output = forward.graph, forward.graph.output_node()
-    results: Any = list(output.args[0])  # type: ignore[arg-type]
+    results: Any = list(output.args[0])
     writes = list(graph.find_nodes(op="call_function", target=_aten.copy_.default))
     visible = _memories([*graph.find_nodes(op="placeholder"), *results[:num_fwd_outputs]])
     endangered = _memories(write.args[0] for write in writes) | (visible - protected)

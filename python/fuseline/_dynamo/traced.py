@@ -14,13 +14,13 @@ from torch import fx
 
 from fuseline import _torch_private as private
 from fuseline._capture.declarations import Declaration
+from fuseline._capture.outside_weights import OutsideWeights
+from fuseline._capture.recorded_call import RecordedCall
 from fuseline._capture.source import Source
-from fuseline._capture.copies import OutsideWeights
-from fuseline._capture.take import Take
 from fuseline._capture.tensors import Resources
 from fuseline._core import Error, ProgramCache, Unsupported
-from fuseline._program.fallback import Fallback
 from fuseline._program import Program
+from fuseline._program.fallback import Fallback
 
 # From a list of the arguments, which it may change, to one of the results.
 Boxed = Callable[[list[Any]], list[Any]]
@@ -92,9 +92,10 @@ class Traced:
         places = [*range(len(arguments))]
         source = self._source(places, {})
         resources = Resources(source.own, OutsideWeights(1), ProgramCache(1, True, Fallback()))
-        with Take(source, resources, source.call(tuple(arguments), {}), is_trial=True) as take:
-            take.run({})
-            written = {id(tensor) for tensor in take.recording.written}
+        call = source.call(tuple(arguments), {})
+        with RecordedCall(source, resources, call, is_trial=True) as trial:
+            trial.run({})
+            written = {id(tensor) for tensor in trial.recording.effects.written}
         return {place for place in places if id(arguments[place]) in written}
 
     def compile(self, frozen: dict[int, torch.Tensor] | None = None) -> Boxed:

@@ -238,8 +238,10 @@ def _of_code(
     from fuseline._capture.pickling import unpack
 
     threads = options[0]
-    is_present = isinstance(packed, bytes)
-    source = unpack(packed, threads) if is_present else released.source_in(*packed, threads)  # type: ignore[arg-type]
+    if isinstance(packed, bytes):
+        source = unpack(packed, threads)
+    else:
+        source = released.source_in(*packed, threads)
     program = Program(source, *options)
     assert program._runner.fallback is not None
     program._runner.fallback.names = fallbacks

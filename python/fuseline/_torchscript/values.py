@@ -7,7 +7,6 @@ name and its value.
 import collections
 import enum
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,12 +45,6 @@ def script_type(kind: Any) -> str:
     return _SIMPLE.get(kind.kind(), "Any")
 
 
-def _registered(lookup: str, key: object) -> Any:
-    """Asks PyTorch's register of scripted classes. A pickled script may run where there is none."""
-    find = getattr(sys.modules.get("torch.jit._state"), lookup, None)
-    return find(key) if find else None
-
-
 def to_plain(value: Any) -> Any:
     """`value`, in the kinds that a graph takes."""
     if isinstance(value, enum.Enum):
@@ -62,7 +55,7 @@ def to_plain(value: Any) -> Any:
         return (tuple if isinstance(value, tuple) else list)(map(to_plain, value))
     if isinstance(value, dict | private.ScriptDict):
         return {key: to_plain(item) for key, item in value.items()}
-    is_object = _registered("_get_script_class", type(value)) is not None
+    is_object = private.is_scripted_class(type(value))
     return to_plain(vars(value)) if is_object else value
 
 
@@ -114,7 +107,7 @@ def from_plain(value: Any, recipe: Recipe | None) -> Any:
     if kind == "TupleType":
         items = tuple(map(from_plain, value, parts))
         return _named_tuple(name, fields)(*items) if fields else items
-    known = _registered("_get_python_class", name.removeprefix("Enum<").removesuffix(">"))
+    known = private.scripted_class_named(name.removeprefix("Enum<").removesuffix(">"))
     if known is None:
         return value
     if kind == "EnumType":

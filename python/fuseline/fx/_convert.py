@@ -11,7 +11,8 @@ from torch import fx
 from fuseline import _torch_private as private
 from fuseline._aten import ATEN_CODES, is_known, type_text
 from fuseline._core import Graph, Node, Unsupported, Value
-from fuseline.fx._effects import Effects, effects_of
+from fuseline._operator_effects import Effects
+from fuseline.fx._effects import effects_of
 
 __all__ = ["FxGraph"]
 
@@ -289,7 +290,7 @@ class FxGraph:
         if kind.startswith("fx::") or kind in _INDEXES:
             keywords = dict(zip(origin.kwargs, inputs[count:], strict=True))
             return _copy(made, origin, tuple(inputs[:count]), keywords)
-        schema = private.schema_of(origin.target)  # type: ignore[union-attr]
+        schema = private.schema_of(origin.target)
         return _copy(made, origin, *_spelled(schema, inputs, count, origin.kwargs))
 
 

@@ -27,7 +27,7 @@ class _GeneratedOnUse:
         return module.forward
 
 
-class _LazyModule(private.LazyGraphModule):
+class _LazyModule(private.LazyGraphModule):  # type: ignore[misc]
     """Generates its code when `forward` is looked up. At the call, Dynamo would trace that work."""
 
     forward = _lazy_forward = _GeneratedOnUse()

@@ -1,0 +1,171 @@
+"""A program is a deep copy of its module and follows all other state. Compiling changes none."""
+
+import concurrent.futures
+import copy
+import random
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import fuseline
+from support import assert_same, assert_same_values, run_python, sample
+
+TEMPERATURE = 1.0
+SETTINGS = {"shift": 0.0}
+
+
+def squash(x):
+    return x.tanh()
+
+
+class Head(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.activation = nn.Linear(5, 5), nn.ReLU()
+        self.config, self.columns = types.SimpleNamespace(power=1), [0, 1, 2]
+        self.requires_grad_(False)
+
+    def forward(self, x):
+        y = self.activation(self.linear(x)) * self.gain / TEMPERATURE + SETTINGS["shift"]
+        return (squash(y) ** self.config.power)[:, self.columns] + self.training
+
+
+CHANGES = {
+    "training": lambda model, patch: model.train(),
+    "nested_attribute": lambda model, patch: setattr(model.config, "power", 2),
+    "list_item": lambda model, patch: model.columns.reverse(),
+    "class_attribute": lambda model, patch: patch.setattr(Head, "gain", 3.0),
+    "library_method": lambda model, patch: patch.setattr(nn.ReLU, "forward", lambda _, x: -x),
+    "global": lambda model, patch: patch.setitem(globals(), "TEMPERATURE", 0.25),
+    "global_dict": lambda model, patch: patch.setitem(SETTINGS, "shift", 0.5),
+    "global_function": lambda model, patch: patch.setitem(globals(), "squash", torch.sigmoid),
+    "submodule": lambda model, patch: setattr(model, "activation", nn.Softplus()),
+    "weight": lambda model, patch: model.linear.weight.data.mul_(2),
+    "hook": lambda model, patch: model.linear.register_forward_hook(lambda *call: -call[2]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_module_is_copied_and_a_closure_is_followed(change, monkeypatch):
+    model, seen, new = Head().eval(), sample(4, 5), sample(1, 5)
+    twin = copy.deepcopy(model)
+    copied, closing = fuseline.compile(model, seen), fuseline.compile(lambda x: model(x), seen)
+    CHANGES[change](model, monkeypatch)
+    for x in seen, new:
+        assert_same_values((copied(x), closing(x)), (twin(x), model(x)))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight.detach()[3].zero_(),
+        lambda weight: weight.detach().numpy().fill(0.5),
+        lambda weight: setattr(weight, "data", weight.data * 2),
+    ],
+)
+def test_a_large_parameter_in_a_closure_is_followed(write):
+    layer, x = nn.Linear(128, 96).requires_grad_(False), sample(3, 128)
+    program = fuseline.compile(lambda x: layer(x))
+    for _ in range(3):
+        assert_same_values((program(x), program(x)), (layer(x), layer(x)))
+        write(layer.weight)
+
+
+def test_large_weights_are_copied_when_an_example_is_given():
+    model = nn.Sequential(nn.Embedding(4096, 256), nn.Linear(256, 2048), nn.Linear(2048, 256))
+    twin, ids = copy.deepcopy(model.requires_grad_(False)), torch.randint(4096, (5,))
+    program = fuseline.compile(model, ids)
+    for weight in model.parameters():
+        weight.zero_()
+    for each in program, copy.deepcopy(program):
+        for given in ids, ids[0], ids.repeat(9):
+            assert_same_values(each(given), twin(given))
+
+
+def test_unchanged_state_needs_no_recording(recordings):
+    scale, x = 2.0, sample(3)
+    program = fuseline.compile(lambda x: x * scale)
+    for scale in 2.0, 5.0, float("2"), 5.0:
+        assert_same(program(x), x * scale)
+    assert len(recordings) == 2
+
+
+def test_forward_may_be_replaced_by_its_program():
+    model, x = Head(), sample(4, 5)
+    want = model(x)
+    model.forward = fuseline.compile(model, x)
+    assert_same_values((model(x), model(x[:2])), (want, want[:2]))
+
+
+class Counting(nn.BatchNorm1d):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) + self.calls
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_compiling_for_an_example_changes_nothing(fails):
+    norm, inner = Counting(4), fuseline.compile(Counting(4))
+    table, seen = torch.zeros(4), {}
+
+    def body(x):
+        seen["last"] = norm(x) + inner(x) + table.add_(1) + random.random() + torch.rand(())
+        x.mul_(2)
+        return seen["missing" if fails else "last"]
+
+    x = sample(3, 4)
+    before = x.tolist(), random.getstate(), torch.get_rng_state().tolist()
+    if fails:
+        with pytest.raises(KeyError):
+            fuseline.compile(body, x)
+    else:
+        fuseline.compile(body, x)
+    assert before == (x.tolist(), random.getstate(), torch.get_rng_state().tolist())
+    assert not (seen or norm.calls or norm.running_mean.any() or table.any())
+    assert_same_values(inner(x), Counting(4)(x).detach())
+
+
+def test_other_threads_see_nothing_of_a_recording():
+    model, other, x = Head(), Counting(5), sample(4, 5)
+    pool, results = concurrent.futures.ThreadPoolExecutor(1), []
+
+    def meanwhile():
+        other(x)
+        return model(x), torch.ones(1, requires_grad=True) * 2
+
+    def hook(*_):
+        if not results:
+            results.append(None)
+            results.extend(pool.submit(meanwhile).result())
+
+    model.linear.register_forward_hook(hook)
+    with pool:
+        result = fuseline.compile(model)(x)
+    assert_same_values(result, results[1])
+    assert type(results[1]) is torch.Tensor and results[2].requires_grad and other.calls == 1
+
+
+def test_threads_share_a_program_whose_python_runs():
+    program, x = fuseline.compile(Counting(4).eval()), torch.zeros(2, 4)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        counts = pool.map(lambda _: program(x)[0, 0].item(), range(40))
+    assert sorted(counts) == list(range(1, 41))
+
+
+def test_a_capture_imports_no_compiler_of_pytorchs():
+    code = """
+import sys, torch, fuseline
+program = fuseline.compile(torch.nn.TransformerEncoderLayer(8, 2, 8).eval())
+for length in 3, 4, 5:
+    program(torch.ones(length, 2, 8))
+print([name for name in ("sympy", "torch._dynamo", "torch.export._trace") if name in sys.modules])
+"""
+    assert run_python(code) == "[]\n"

@@ -1,0 +1,1 @@
+"""Runs random Python around tensors through `fuseline.compile`, and compares with eager."""
