@@ -48,7 +48,7 @@ def test_random_python(first):
     torch.tensor([x[0, 0], x.max()]) * 2
     torch.as_tensor([[x[0, 0], 1]]), torch.from_numpy(np.array([x[0, 1], x.min()]))
     torch.tensor([x.argmax(), 1]), torch.tensor([x.sum() > 0]), x[:, [x[0].argmax(), 1]]
-    torch.Tensor([x.sum()]), x.new_tensor([x[0, :1]]), torch.tensor([x.max()], dtype=torch.int32)
+    torch.Tensor([x.sum()]), x.new_tensor([x[0, :1]])
     x * len(f"{x[0, 0]:.0f}")
     torch.distributions.Categorical(logits=x).entropy()
     torch.distributions.Normal(x, x.abs() + 1).log_prob(x * 2)

@@ -25,7 +25,9 @@ class _Body:
         self.is_single = False  # Whether the function has returned one value, and no tuple.
 
     def __call__(self, carried: list[Recorded]) -> list[Any]:
+        mark = self._recording.tensors.mark()
         results = self._function(*_stand_ins(self._recording, carried), *self._others)
+        self._recording.tensors.forget_stand_ins(mark)  # Their values exist only in the block.
         self.is_single = not isinstance(results, tuple | list)
         return self._recording.values_of([results] if self.is_single else results)
 

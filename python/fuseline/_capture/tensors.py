@@ -73,6 +73,9 @@ class Tensors:
     def rewind(self, mark: tuple[Mark, int, int]) -> None:
         """Forgets the operators since `mark`, none of which has run."""
         self._recorder.rewind(mark[0])
+        self.forget_stand_ins(mark)
+
+    def forget_stand_ins(self, mark: tuple[Mark, int, int]) -> None:
         del self._unknown[mark[1] :], self._stand_ins[mark[2] :]
 
     # Where tensors come from.
