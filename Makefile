@@ -8,6 +8,7 @@ CPP_FILES = $(shell find examples include src python tests -name '*.cpp' -o -nam
 
 SECONDS := 1200
 SEED := 0
+TORCH_VERSIONS := 2.11 2.13 newest
 CROSS_TESTS := attention convolution elementwise fusion kernels operators pooling scatters sorting \
 	special_functions
 FORMATS := pt2 safetensors npy
@@ -23,8 +24,8 @@ SANITIZER_PACKAGES := libclang-rt-22-dev libgtest-dev llvm-19-tools
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench architectures operators opinfo nn-tables cross \
-	fuzz fuzz-parser fuzz-formats sanitize race lint format core build packages \
+.PHONY: demo test bench architectures operators opinfo nn-tables cross torch-versions \
+	fuzz fuzz-python fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
 
@@ -40,6 +41,7 @@ test: build lint
 bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
+	$(PYTHON) bench/start.py
 	$(PYTHON) bench/graph_passes.py
 	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
@@ -74,6 +76,21 @@ nn-tables: build
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)
+
+fuzz-python: build
+	PYTHONPATH=tools $(PYTHON) -m fuzz_python --seconds $(SECONDS) --seed $(SEED)
+
+# Nothing links against PyTorch, so one build serves all its releases.
+torch-versions: build
+	set -e; for version in $(TORCH_VERSIONS); do \
+		python=build/torch-$$version/bin/python; \
+		wanted=$$([ $$version = newest ] && echo torch || echo "torch==$$version.*"); \
+		python3 -m venv build/torch-$$version; \
+		$$python -m pip install --quiet 'pip>=25.1'; \
+		$$python -m pip install --quiet --no-compile --upgrade --group pytest "$$wanted"; \
+		$$python tools/link_checkout.py; \
+		$$python -m pytest -q -n auto; \
+	done
 
 fuzz-parser: sanitizer-packages
 	cmake --preset sanitize --log-level=WARNING
@@ -122,6 +139,7 @@ core: packages
 build: packages $(VENV)/ready
 	cmake --preset dev --log-level=WARNING
 	cmake --build $(BUILD) --parallel $(shell nproc)
+	$(PYTHON) -m compileall -q python/fuseline
 
 packages:
 	@tools/install_packages.sh $(BUILD_PACKAGES)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "redirect.h"
 
 namespace fuseline::python {
 namespace {
@@ -31,10 +32,12 @@ constinit thread_local Watch* present = nullptr;
 class Watch {
  public:
   /// `on_code` takes a frame, once for each code object, and returns its owner. `on_builtin` takes
-  /// a function of C, and returns whether it wants to hear of later calls of it too.
-  Watch(nb::object on_code, nb::object on_builtin)
+  /// a function of C, and returns whether it wants to hear of later calls of it too. Calls of the
+  /// keys of `replacements` go to their values.
+  Watch(nb::object on_code, nb::object on_builtin, nb::dict replacements)
       : on_code_(std::move(on_code)),
         on_builtin_(std::move(on_builtin)),
+        replacements_(std::move(replacements)),
         outer_(std::exchange(present, this)),
         outer_function_(PyThreadState_Get()->c_profilefunc),
         outer_object_(nb::borrow(PyThreadState_Get()->c_profileobj)) {
@@ -66,8 +69,7 @@ class Watch {
     } else if (event == PyTrace_RETURN && !owners_.empty()) {
       owners_.pop_back();
     } else if (event == PyTrace_C_RETURN && is_named(argument, "set_eval_frame")) {
-      // `torch.compile` has just turned Dynamo on, as `torch.cond` does. The code is to run as it
-      // is.
+      // `torch.compile` has just turned Dynamo on, as `torch.cond` does, and that is undone.
       const nb::handle set_eval_frame = argument;
       set_eval_frame(nb::none());
     } else if (event == PyTrace_C_CALL && caller == Owner::kUser && PyCFunction_Check(argument)) {
@@ -76,6 +78,8 @@ class Watch {
         const bool is_wanted = nb::cast<bool>(on_builtin_(nb::handle(argument)));
         is_wanted_[method] = is_wanted;
       }
+      if (PyObject* replacement = PyDict_GetItem(replacements_.ptr(), argument))
+        redirect_next_call(reinterpret_cast<PyCFunctionObject*>(argument), replacement);
     }
   }
 
@@ -91,6 +95,7 @@ class Watch {
 
   nb::object on_code_;
   nb::object on_builtin_;
+  nb::dict replacements_;
   Watch* outer_;
   Py_tracefunc outer_function_;
   nb::object outer_object_;
@@ -105,11 +110,12 @@ class Watch {
 bool is_watching() { return present != nullptr; }
 
 void bind_watch(nb::module_& module) {
-  module.def("call_watched", [](nb::object on_code, nb::object on_builtin, nb::handle function,
-                                const nb::tuple& args, const nb::dict& kwargs) {
-    const Watch watch(std::move(on_code), std::move(on_builtin));
-    return function(*args, **kwargs);
-  });
+  module.def(
+      "call_watched", [](nb::object on_code, nb::object on_builtin, nb::dict replacements,
+                         nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
+        const Watch watch(std::move(on_code), std::move(on_builtin), std::move(replacements));
+        return function(*args, **kwargs);
+      });
 }
 
 }  // namespace fuseline::python

@@ -250,6 +250,7 @@ class Snapshot:
 def call_watched(
     on_code: Callable[[FrameType], int],
     on_builtin: Callable[[Any], bool],
+    replacements: dict[Callable[..., Any], Callable[..., Any]],
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],

@@ -25,13 +25,15 @@ def samples(*shapes):
 
 
 @cases("""
-    (x @ x.t() / x.shape[1] ** 0.5).softmax(-1), x.sum(0) / x.shape[0], x * x.numel() ** -0.5
+    (x @ x.t() / math.sqrt(x.shape[1])).softmax(-1), x.sum(0) / x.shape[0], x * x.numel() ** -0.5
     x.view(-1), x.t().reshape(x.shape[0] * x.shape[1], 1), x.repeat(2, 1), x[1:, :-1] * 2
     x.roll(2, 1), x.roll(-x.shape[0] // 2, 0), x.flip(1), F.pad(x, (1, x.shape[0] % 3 + 1))
     x[: math.ceil(x.shape[0] / 2)] + 1, x[:, : math.floor(x.shape[1] * 0.75)] + 1
     x[: round(x.shape[0] / 3)] + 1, F.interpolate(x[None, None], scale_factor=0.75)
     x[: min(x.shape)] + max(x.shape), torch.full((2,), x.shape[0] ** 2), torch.tensor(x.shape[1])
     torch.arange(x.shape[1]) + x, torch.eye(x.shape[0]) @ x, x[x.shape[0] // 2]
+    x.view(len(x), -1) + 1, x * min(len(x), 9, x.shape[1]) * math.pow(len(x), -0.5)
+    x[:, 0] * max(n for n in (8, *x.shape)), x * len(x.shape) * min(2, 1.5) * max([], default=2)
     *x.chunk(2, 1), torch.einsum("ij,kj->ik", x, x), F.cosine_similarity(x, x.flip(0))
 """)
 def test_arithmetic_on_sizes_stays_symbolic(line):
@@ -101,9 +103,9 @@ def test_an_int_opens_once_it_has_varied():
     assert serve(program, body, [(x, count) for count in (*range(-20, 20), 2**40)]) == before
 
 
-def test_a_function_of_math_ties_a_capture_to_the_size():
+def test_a_logarithm_ties_a_capture_to_the_size():
     def body(x):
-        return x / math.sqrt(x.shape[1])
+        return x / math.log(x.shape[1])
 
     program = fuseline.compile(body, dynamic_shapes=[[Dim.AUTO, Dim.AUTO]])
     assert serve(program, body, samples((7, 9), (8, 9), (33, 9))) == 1

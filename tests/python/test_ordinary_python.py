@@ -134,9 +134,9 @@ class Rotary(nn.Module):
     table = None
 
     def forward(self, x):
-        if self.table is None or len(self.table) < x.shape[0]:
-            self.table = torch.arange(2.0 * x.shape[0]).cos()[:, None]
-        return x * self.table[: x.shape[0]]
+        if self.table is None or len(self.table) < len(x):
+            self.table = torch.arange(2.0 * len(x)).cos()[:, None]
+        return x * self.table[: len(x)]
 
 
 def test_a_table_that_is_cached(recordings):

@@ -53,7 +53,7 @@ def test_a_library_takes_the_branch_of_one_row_with_the_same_state(tmp_path):
 )
 def test_a_size_that_fails_or_has_other_results_is_refused(line):
     graph = fuseline.capture(function_of(line, "x"), sample(4, 5), dynamic_shapes=[{0: ROWS}])
-    with pytest.raises(fuseline.InvalidProgram, match="captured for rows > [12]"):
+    with pytest.raises(fuseline.InvalidProgram, match="captured for .*rows"):
         fuseline.compile(graph)(sample(1, 5))
 
 

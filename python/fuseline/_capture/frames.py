@@ -52,7 +52,8 @@ def owner_of(file: str) -> Owner:
 
 def call_recorded(watcher: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `function`, and tells `watcher` what runs. Its frame is where the call begins."""
-    return call_watched(watcher.on_code, watcher.on_builtin, function, args, kwargs)
+    hooks = watcher.on_code, watcher.on_builtin, watcher.replacements
+    return call_watched(*hooks, function, args, kwargs)
 
 
 def recorded_frames() -> Iterator[FrameType]:

@@ -48,13 +48,13 @@ class Recording:
 
         With an `earlier` one of the same call it is symbolic, and runs no operator at all.
         """
+        self.is_trial, self.is_symbolic, self.is_strict = is_trial, earlier is not None, is_strict
+        self.own = resources.own
         self.recorder: NumberRecorder = NumberRecorder(earlier.recorder if earlier else None)
         self.tensors = Tensors(self, self.recorder, resources, state if packs_outside else None)
         self.effects = Effects(self.recorder)
         self.dispatch = Dispatch(self)
         self.watcher = Watcher(self, state)
-        self.own = resources.own
-        self.is_trial, self.is_symbolic, self.is_strict = is_trial, earlier is not None, is_strict
 
         self.obstacle: str | None = None  # Why the Python must run in each call.
         self.output: str | None = None  # What it prints or logs, which a graph could leave out.

@@ -19,6 +19,7 @@ import torch
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER
 from fuseline._capture.frames import LOGGING_FOLDER, Owner, owner_of, present_line
+from fuseline._capture.open_builtins import REPLACEMENTS
 from fuseline._capture.outside_state import OutsideState
 from fuseline._core import Unsupported
 
@@ -91,6 +92,7 @@ class Watcher:
         self._variables: set[contextvars.ContextVar[Any]] = set()
         self._seeded: list[random.Random] = []  # Those that the call has made, with a fixed seed.
         self.makes_literals = False
+        self.replacements = REPLACEMENTS if recording.is_symbolic else {}
 
     def finish(self) -> None:
         """Has the state follow the settings that the code has asked for."""

@@ -3,7 +3,6 @@
 The graph is recorded at its first call, like any other Python code.
 """
 
-import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -56,9 +55,7 @@ def report_refusal(obstacle: Exception, *, strict: bool) -> None:
 
 
 def _respell(node: fx.Node) -> None:
-    if node.target is math.sqrt:
-        node.target = torch.sym_sqrt  # It keeps a size open.
-    elif str(node.target) == "prims.fma.default":
+    if str(node.target) == "prims.fma.default":
         # Dynamo writes `addcmul_` and its kin with an operator of Inductor's.
         term, factor, total = node.args
         if isinstance(factor, fx.Node) and isinstance(example_of(factor), torch.Tensor):
