@@ -51,28 +51,19 @@ struct Key {
 
   /// Whether `call` differs at most in what is open here.
   bool covers(const Key& call) const {
-    return agrees(call, [](Role role) { return role != Role::kOpen; });
-  }
-
-  /// Whether `call` differs at most in sizes, strides and ints.
-  bool is_related(const Key& call) const {
-    return agrees(call, [](Role role) { return role == Role::kStructure; });
+    const auto is_alike = [](const Word& own, const Word& other) {
+      return own.value == other.value || own.role == Role::kOpen;
+    };
+    const auto is_equal = [](const nb::object& a, const nb::object& b) {
+      return a.is(b) || (a.type().is(b.type()) && a.equal(b));
+    };
+    return std::ranges::equal(words, call.words, is_alike) &&
+           std::ranges::equal(objects, call.objects, is_equal);
   }
 
   std::vector<Word> words;
   std::vector<nb::object> objects;  ///< Compared by type and `==`.
   size_t hash = 0;                  ///< Of the structure.
-
- private:
-  bool agrees(const Key& call, auto counts) const {
-    return std::ranges::equal(words, call.words,
-                              [&](const Word& a, const Word& b) {
-                                return a.value == b.value || !counts(a.role);
-                              }) &&
-           std::ranges::equal(objects, call.objects, [](const nb::object& a, const nb::object& b) {
-             return a.is(b) || (a.type().is(b.type()) && a.equal(b));
-           });
-  }
 };
 
 /// Takes a call's arguments apart into its key and its tensors. It meets the leaves in the order
@@ -80,7 +71,7 @@ struct Key {
 class Flattener {
  public:
   /// `parts_of` is `fuseline._capture.arguments.parts_of`. With `tells_twins`, the key says which
-  /// tensors are one object.
+  /// tensors are one object, and which have attributes.
   Flattener(nb::handle parts_of, Exchange& exchange, bool tells_twins)
       : parts_of_(parts_of), exchange_(exchange), tells_twins_(tells_twins) {
     key.words.reserve(32);
@@ -146,9 +137,16 @@ class Flattener {
     add(nb::object(parts[1]), depth + 1);
   }
 
+  static bool has_attributes(nb::handle object) {
+    PyObject** attributes = _PyObject_GetDictPtr(object.ptr());
+    return attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0;
+  }
+
   void add_tensor(nb::handle object) {
-    if (tells_twins_)
-      key.add(std::ranges::find(objects, object.ptr(), &nb::object::ptr) - objects.begin());
+    if (tells_twins_) {
+      const auto twin = std::ranges::find(objects, object.ptr(), &nb::object::ptr);
+      key.add(2 * (twin - objects.begin()) + has_attributes(object));
+    }
     objects.push_back(nb::borrow(object));
     if (Exchange::is_subclass(object)) key.objects.emplace_back(parts_of_(object)[0]);
     const Datum& datum = tensors.emplace_back(exchange_.import(object));

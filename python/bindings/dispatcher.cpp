@@ -19,7 +19,7 @@ namespace fuseline::python {
 namespace {
 
 /// A recorded call, with the conditions under which it stands for others. It reads the fields of a
-/// `fuseline._capture.runner.Capture`, which owns the objects that it points to.
+/// `fuseline._capture.captures.Capture`, which owns the objects that it points to.
 class Capture {
  public:
   Capture(nb::object described, Key of_call)
@@ -28,6 +28,7 @@ class Capture {
         program(nb::cast<std::shared_ptr<Program>>(description.attr("compiled"))),
         state(&nb::cast<Snapshot&>(description.attr("state"))),
         rebuild(nb::object(description.attr("rebuild"))),
+        rerun(nb::object(description.attr("rerun"))),
         is_symbolic(nb::cast<bool>(description.attr("is_symbolic"))),
         held_(nb::object(description.attr("held"))) {
     const auto positions = nb::cast<std::vector<int>>(description.attr("integer_positions"));
@@ -63,6 +64,7 @@ class Capture {
   std::shared_ptr<Program> program;
   Snapshot* state;
   nb::handle rebuild;  ///< Makes the result from the outputs and the arguments, or is None.
+  nb::handle rerun;    ///< Gives a tuple of the result if the code handles an error, or is None.
   bool is_symbolic;
   int64_t used_at = 0;
 
@@ -157,14 +159,12 @@ class Dispatcher {
       const std::shared_ptr<Capture> capture = captures_[index];
       if (!capture->key.covers(call.key) || !capture->state->holds()) continue;
       const Attempt attempt = try_capture(*capture, call, exchange, false);
-      if (attempt.outputs)
-        return result_of(*capture, *attempt.outputs, call, exchange, args, kwargs);
+      if (attempt.is_final()) return result_of(*capture, attempt, call, exchange, args, kwargs);
       if (attempt.lacks_plan) unprepared.push_back(capture);
     }
     for (const std::shared_ptr<Capture>& capture : unprepared) {
       const Attempt attempt = try_capture(*capture, call, exchange, true);
-      if (attempt.outputs)
-        return result_of(*capture, *attempt.outputs, call, exchange, args, kwargs);
+      if (attempt.is_final()) return result_of(*capture, attempt, call, exchange, args, kwargs);
     }
     return {};
   }
@@ -205,6 +205,9 @@ class Dispatcher {
   struct Attempt {
     std::optional<std::vector<Datum>> outputs;
     bool lacks_plan = false;
+    std::exception_ptr failure;  ///< An error on the call's data, which its code may handle.
+
+    bool is_final() const { return outputs || failure; }
   };
 
   Flattener flatten(const nb::tuple& args, nb::handle kwargs, Exchange& exchange) const {
@@ -237,13 +240,24 @@ class Dispatcher {
       return attempt;
     } catch (const Error& error) {
       // No capture writes anything before it has checked what Python code read from tensors.
-      if (!is_failed_assumption(error)) throw;
-      return {};
+      if (is_failed_assumption(error)) return {};
+      if (capture.rerun.is_none() || !dynamic_cast<const ExecutionError*>(&error)) throw;
+      return {.failure = std::current_exception()};
+    } catch (const nb::python_error& error) {  // From an operator that has run in PyTorch.
+      const nb::object kind = nb::module_::import_("fuseline._core").attr("ExecutionError");
+      if (capture.rerun.is_none() || !error.matches(kind)) throw;
+      return {.failure = std::current_exception()};
     }
   }
 
-  nb::object result_of(Capture& capture, const std::vector<Datum>& outputs, const Flattener& call,
+  nb::object result_of(Capture& capture, const Attempt& attempt, const Flattener& call,
                        Exchange& exchange, nb::handle args, nb::handle kwargs) {
+    if (!attempt.outputs) {
+      const nb::object handled = capture.rerun(args, kwargs ? nb::borrow(kwargs) : nb::dict());
+      if (handled.is_none()) std::rethrow_exception(attempt.failure);
+      return handled[0];
+    }
+    const std::vector<Datum>& outputs = *attempt.outputs;
     capture.used_at = ++clock_;
     if (last != capture.program) last = capture.program;
     const bool is_plain = capture.rebuild.is_none();

@@ -230,6 +230,7 @@ void bind_recorder(nb::module_& module) {
                  self.loop(values_of(self, first), body_of(self, goes_on), body_of(self, step)));
            })
       .def("mark", &Recorder::mark)
+      .def("forget_fingerprint", &Recorder::forget_fingerprint)
       .def("rewind", &Recorder::rewind)
       .def("cut",
            [](Recorder& self, nb::handle wanted) {

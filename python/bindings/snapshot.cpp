@@ -75,6 +75,11 @@ bool Snapshot::agrees(const Fact& fact) {
     case Kind::kEntries: return has_named_entries(subject, fact.saved);
     case Kind::kClass: return has_same_entries(as_class(subject)->tp_dict, fact.saved);
     case Kind::kCell: return is_same(PyCell_GET(subject), fact.saved);
+    case Kind::kFunction: {
+      PyObject* defaults = PyFunction_GET_DEFAULTS(subject);
+      return PyFunction_GET_CODE(subject) == PyTuple_GET_ITEM(fact.saved, 0) &&
+             (defaults ? defaults : Py_None) == PyTuple_GET_ITEM(fact.saved, 1);
+    }
     case Kind::kList: {
       PyObject** items = PySequence_Fast_ITEMS(subject);
       PyObject** saved = PySequence_Fast_ITEMS(fact.saved);
@@ -132,6 +137,11 @@ void bind_snapshot(nb::module_& module) {
   });
   snapshot.def("add_list", [](Snapshot& self, const nb::list& now, const nb::list& saved) {
     self.add(kList, now, saved);
+  });
+  snapshot.def("add_function", [](Snapshot& self, nb::handle function, const nb::tuple& saved) {
+    if (!PyFunction_Check(function.ptr()) || saved.size() != 2)
+      throw nb::type_error("expected a function and a pair");
+    self.add(kFunction, function, saved);
   });
   const auto any = nb::arg().none();
   snapshot.def(

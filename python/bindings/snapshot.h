@@ -11,12 +11,13 @@ namespace fuseline::python {
 class Snapshot {
  public:
   enum class Kind : uint8_t {
-    kDict,     ///< All entries, in their order, against a copy.
-    kEntries,  ///< Those that another dict has keys for. It has `kAbsent` for a missing one.
-    kClass,    ///< The attributes of a class, against a dict.
-    kList,     ///< All items, against a copy.
-    kCell,     ///< The variable of a closure, against its value or `kAbsent`.
-    kCall,     ///< What a function of no arguments returns.
+    kDict,      ///< All entries, in their order, against a copy.
+    kEntries,   ///< Those that another dict has keys for. It has `kAbsent` for a missing one.
+    kClass,     ///< The attributes of a class, against a dict.
+    kList,      ///< All items, against a copy.
+    kCell,      ///< The variable of a closure, against its value or `kAbsent`.
+    kFunction,  ///< Its code and its defaults, against a pair.
+    kCall,      ///< What a function of no arguments returns.
   };
 
   void add(Kind kind, nb::handle subject, nb::handle saved) {

@@ -1,7 +1,10 @@
 """Pickles closures, with PyTorch's operators and FX graphs in them, for a worker process."""
 
+import functools
 import operator
 import types
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +13,9 @@ import torch
 from torch import fx
 
 from fuseline import _torch_private as private
+
+# The classes that this process has pickled by value.
+_originals: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class _Reference:
@@ -48,6 +54,12 @@ def _build_module(attributes: dict[str, Any], calls: list[_Call], codegen: Any) 
     return fx.GraphModule(attributes, graph)
 
 
+def _fill_class(fill: Callable[[type, Any], object], kind: type, state: Any) -> None:
+    """Where a class was pickled, cloudpickle finds it again, and would replace its methods."""
+    if kind not in _originals:
+        fill(kind, state)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, private.OpOverload | private.OpOverloadPacket):
@@ -66,7 +78,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 for n in value.graph.nodes
             ]
             return _build_module, (attributes_of(value), calls, private.code_generator(value.graph))
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
+            _originals.add(value)
+            return *reduced[:5], functools.partial(_fill_class, reduced[5])
+        return reduced
 
 
 def save(value: object, path: Path) -> None:

@@ -33,6 +33,8 @@ PATHS = {
     "nested_from_mask": "torch:ops.aten._nested_tensor_from_mask.default",
     "is_mask_left_aligned": "torch:ops.aten._nested_tensor_from_mask_left_aligned.default",
     "encoder_layer": "torch:ops.aten._transformer_encoder_layer_fwd.default",
+    "enter_profiled_range": "torch:ops.profiler._record_function_enter_new.default",
+    "exit_profiled_range": "torch:ops.profiler._record_function_exit._RecordFunction",
     "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Modes.
     "get_default_dtype": "torch._C:get_default_dtype",
@@ -43,6 +45,7 @@ PATHS = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "no_torch_function": "torch._C:_disabled_torch_function_impl",
     "make_wrapper": "torch:Tensor._make_wrapper_subclass",
+    "forbid_storage": "torch._C:_set_storage_access_error_msg",
     "swap_contents": "torch._C:_swap_tensor_impl",
     "increment_version": "torch._C:_increment_version",
     "lazy_clone": "torch:_lazy_clone",
@@ -229,6 +232,11 @@ def code_generator(graph: torch.fx.Graph) -> Any:
 
 def set_arguments(node: torch.fx.Node, args: Any, kwargs: Any) -> None:
     node._update_args_kwargs(args, kwargs)
+
+
+def is_cache_of_sizes(attribute: str) -> bool:
+    """PyTorch keeps the sizes that a subclass has told it in attributes of the tensor."""
+    return attribute.startswith("_") and "_capsule" in attribute
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

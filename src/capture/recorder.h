@@ -101,6 +101,9 @@ class Recorder {
   Mark mark() const;
   void rewind(const Mark& mark);
 
+  /// Leaves the operators since `mark` out of the fingerprint. They must have made no new memory.
+  void forget_fingerprint(const Mark& mark) { fingerprint_.state = mark.fingerprint; }
+
   // Questions.
 
   /// The type of a tensor, or a number, as it is in this call. A tensor has no memory.

@@ -1,5 +1,6 @@
 """What the tests share: sample tensors, and the comparison with eager PyTorch."""
 
+import copy
 import math
 import os
 import re
@@ -116,7 +117,7 @@ def cases(table):
 def function_of(line, names):
     """The expression `line` as a function of `names`."""
     scope = {"torch": torch, "F": torch.nn.functional, "math": math, "NAN": NAN, "INF": INF}
-    scope.update(aten=torch.ops.aten, np=np)
+    scope.update(aten=torch.ops.aten, np=np, copy=copy)
     return eval(f"lambda {', '.join(names)}: ({line})", scope)
 
 

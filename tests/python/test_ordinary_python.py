@@ -49,6 +49,8 @@ def test_random_python(first):
     torch.as_tensor([[x[0, 0], 1]]), torch.from_numpy(np.array([x[0, 1], x.min()]))
     torch.tensor([x.argmax(), 1]), torch.tensor([x.sum() > 0]), x[:, [x[0].argmax(), 1]]
     torch.Tensor([x.sum()]), x.new_tensor([x[0, :1]])
+    x.as_subclass(torch.nn.Parameter).detach() + 1, copy.deepcopy(x * 2)
+    x.tensor_split(torch.tensor([1]))
     x * len(f"{x[0, 0]:.0f}")
     torch.distributions.Categorical(logits=x).entropy()
     torch.distributions.Normal(x, x.abs() + 1).log_prob(x * 2)
@@ -56,6 +58,7 @@ def test_random_python(first):
     torch.stack([row * index for index, row in enumerate(x)])
     torch.vmap(lambda row: row.sin().sum())(x)
 """)
+@pytest.mark.filterwarnings("ignore:Fuseline runs")
 def test_python_that_reads_its_tensors(line):
     agree(function_of(line, "x"), *rows(3, 3, 6, 1, 8, 3))
 
@@ -76,6 +79,64 @@ def test_an_assertion_on_data_fails_when_it_should():
     program = agree(checked, *rows(3))
     with pytest.raises(AssertionError, match="there is a NaN"):
         program(torch.full((3, 4), float("nan")))
+
+
+@pytest.mark.filterwarnings("ignore:Fuseline runs")
+def test_code_may_handle_an_error_on_its_data():
+    table = nn.Embedding(300, 300).requires_grad_(False)
+
+    def look_up(self, ids):
+        try:
+            return (
+                torch.linalg.cholesky(torch.diag(ids - 1.0)) + nn.Embedding.forward(self, ids)[0, 0]
+            )
+        except IndexError:
+            return self.weight[:2, :2] + 1
+        except torch.linalg.LinAlgError:
+            return torch.zeros(2, 2)
+
+    table.forward = types.MethodType(look_up, table)
+    agree(table, *[(torch.tensor(ids),) for ids in ([2, 3], [2, 999], [0, 2], [4, 5])])
+
+
+def test_a_conversion_that_changes_nothing():
+    layer = nn.Linear(4, 4).requires_grad_(False)
+    agree(lambda x: layer.to(x.device).float()(x), *rows(2, 3))
+
+
+def test_a_module_that_a_call_makes_can_be_trained():
+    made = {}
+    fuseline.compile(lambda x: made.setdefault(0, nn.Linear(4, 1))(x))(x := sample(2, 4))
+    made[0](x).sum().backward()
+    assert type(made[0].weight) is nn.Parameter
+    assert_same_values(made[0].weight.grad[0], x.sum(0))
+
+
+def test_the_attributes_of_tensors_pass_in_and_out():
+    def body(x):
+        y = x * getattr(x, "scale", 1)
+        x.is_seen, y.label = True, "scaled"
+        return y
+
+    for program in fuseline.compile(body), fuseline.compile(lambda x: x * getattr(x, "scale", 1)):
+        for scale in 1, 2, 3:
+            x = torch.ones(1)
+            vars(x).update({"scale": scale} if scale > 1 else {})
+            result = program(x)
+            assert result.item() == scale
+            assert vars(result) == ({"label": "scaled"} if hasattr(x, "is_seen") else {})
+
+
+@cases("""
+    x.sum() * torch.tensor(x.shape), torch.tensor([[len(x), 99], [98, len(x) + 1]])
+    torch.autograd.profiler.record_function("step")(torch.relu)(x)
+""")
+def test_later_sizes_need_no_python(line, recordings):
+    body = function_of(line, "x")
+    program = agree(body, *rows(5, 6, 7))
+    recordings.clear()
+    assert_same_values(program(x := sample(11, 4)), body(x))
+    assert not recordings
 
 
 def test_a_write_before_a_branch_happens_once():
@@ -109,7 +170,8 @@ def test_packed_sequences():
     lstm = nn.LSTM(4, 8, batch_first=True)
 
     def last_state(x, lengths):
-        return lstm(rnn.pack_padded_sequence(x, lengths, batch_first=True))[1]
+        packed, state = lstm(rnn.pack_padded_sequence(x, lengths, batch_first=True))
+        return rnn.pad_packed_sequence(packed), state
 
     agree(last_state, *[(sample(3, 5, 4), torch.tensor(each)) for each in ([5, 3, 2], [4, 4, 1])])
     gru, packed = nn.GRU(4, 3), rnn.pack_sequence([sample(3, 4), sample(2, 4)])

@@ -108,6 +108,19 @@ def test_what_tensors_say_of_themselves():
     assert private.base_of(x[1:]) is private.base_of(x) is x and private.version_of(x) == 1
 
 
+def test_a_subclass_has_no_attributes_but_cached_sizes():
+    class Sized(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, *_, **__):
+            return (3,) if op in (aten.sym_size.default, aten.size.default) else 1
+
+    x = private.make_wrapper(Sized, (0,), dispatch_sizes_strides_policy="sizes")
+    assert x.shape == (3,) and vars(x) and all(map(private.is_cache_of_sizes, vars(x)))
+    private.forbid_storage(x, "it has none")
+    with pytest.raises(RuntimeError, match="it has none"):
+        x.data_ptr()
+
+
 def test_modes_of_the_thread():
     assert not private.autocast_dtype() and not private.is_differentiating_forward()
     with torch.autocast("cpu"), forward_ad.dual_level():

@@ -1,8 +1,12 @@
 """A program is a deep copy of its module and follows all other state. Compiling changes none."""
 
 import concurrent.futures
+import contextlib
 import copy
+import functools
+import pickle
 import random
+import sys
 import types
 
 import pytest
@@ -86,6 +90,68 @@ def test_large_weights_are_copied_when_an_example_is_given():
     for each in program, copy.deepcopy(program):
         for given in ids, ids[0], ids.repeat(9):
             assert_same_values(each(given), twin(given))
+
+
+@pytest.mark.parametrize(
+    "setup, read, change",
+    [
+        ("get = functools.cache(lambda: [0]); get()", "get()[0]", "get()[0] = i"),
+        ("get = functools.lru_cache(9)(lambda: i)", "get()", "get.cache_clear()"),
+        ("", "settings.scale", "settings.scale = i"),
+        ("", "imported()", "settings.scale = i"),
+        ("", "getattr(settings, 'later', 0)", "if i: settings.later = i"),
+        ("class C: table_a = [0]", "getattr(C, 'table_' + str('a'))[0]", "C.table_a[0] = i"),
+        ("", "globals()['i']", ""),
+        ("def f(): pass", "getattr(f, 'n', 0)", "if i: f.n = i"),
+        ("def f(): return 0", "f()", "f.__code__ = eval(f'lambda: {i}').__code__"),
+        ("def f(n=0): return n", "f()", "f.__defaults__ = (i,)"),
+        ("t = torch.ones(1)", "t.scale", "t.scale = i"),
+        ("t = torch.ones(1)", "len(t)", "t.data = torch.ones(i)"),
+        ("t = torch.ones(1)", "t.grad", "t.grad = torch.full((1,), i * 1.0)"),
+        ("event = threading.Event()", "event.is_set()", "event.set() if i % 2 else event.clear()"),
+        ("log = logging.getLogger('followed')", "log.isEnabledFor(3)", "log.setLevel(i + 2)"),
+        ("table = weakref.WeakKeyDictionary()", "table[int]", "table[int] = i"),
+        ("number = ctypes.c_int()", "number.value", "number.value = i"),
+    ],
+)
+def test_state_is_followed_however_it_is_reached(setup, read, change, monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", types.ModuleType("settings"))
+    scope = {"i": 0}
+    exec("import ctypes, functools, logging, settings, threading, torch, weakref", scope)
+    exec(f"def imported():\n from settings import scale\n return scale\n{setup}", scope)
+    function, x = eval(f"lambda x: x + ({read})", scope), torch.zeros(1)
+    program = fuseline.compile(function)
+    for scope["i"] in 0, 0, 1, 1, 2, 3:
+        exec(change, scope)
+        assert_same(program(x), function(x))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_cache_that_an_example_fills_holds_real_tensors(fails):
+    table = functools.cache(lambda count: torch.arange(count) * 2)
+    with contextlib.suppress(ZeroDivisionError):
+        fuseline.capture(lambda x: x * table(3) * (1 / (not fails)), torch.ones(3))
+    assert type(table(3)) is torch.Tensor and table(3).tolist() == [0, 2, 4]
+
+
+def test_a_mode_that_the_code_sets_is_set_in_each_call():
+    program = fuseline.compile(lambda x: torch.set_grad_enabled(False) and x, x := sample(1))
+    for _ in range(3):
+        assert torch.is_grad_enabled()
+        with torch.enable_grad():
+            program(x)
+            assert not torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copying_a_program_leaves_its_class_alone(duplicate, monkeypatch):
+    class Local(nn.Module):
+        def forward(self, x):
+            return x * TEMPERATURE
+
+    other = duplicate(fuseline.compile(Local()))
+    monkeypatch.setitem(globals(), "TEMPERATURE", 3.0)
+    assert Local()(torch.ones(1)).item() == other(torch.ones(1)).item() == 3
 
 
 def test_unchanged_state_needs_no_recording(recordings):

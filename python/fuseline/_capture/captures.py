@@ -31,12 +31,13 @@ class Family:
 
 @dataclasses.dataclass(eq=False)
 class Capture:
-    """The dispatcher reads the first six fields. See `bindings/dispatcher.cpp`."""
+    """The dispatcher reads the first seven fields. See `bindings/dispatcher.cpp`."""
 
     compiled: Compiled
     held: tuple[Any, ...]  # The program's inputs after those from the arguments.
     state: Snapshot  # It must hold.
     rebuild: Any  # Makes the result from the outputs. With None, they are the result.
+    rerun: Any  # Runs the Python of a call whose operators have failed on their data.
     is_symbolic: bool
     integer_positions: list[int]  # For each int among the arguments, its place as an input or -1.
 
@@ -51,7 +52,13 @@ class Capture:
 
 
 def generalize(
-    concrete: RecordedCall, graph: Graph, family: Family, resources: Resources, *, warns: bool
+    concrete: RecordedCall,
+    graph: Graph,
+    family: Family,
+    resources: Resources,
+    rerun: Any,
+    *,
+    warns: bool,
 ) -> Capture:
     """`graph` is that of `concrete`. If it `warns`, it names the declared sizes that stay fixed."""
     source, call = concrete.source, concrete.call
@@ -76,6 +83,7 @@ def generalize(
             (*recording.tensors.held, *constants),
             best.state,
             None if template is None or template.is_plain else template,
+            None if source.is_trusted or recording.effects.written else rerun,
             is_symbolic,
             [places.index(place) if place in places else -1 for place in call.integers],
             family,

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import types
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,8 @@ class Change(NamedTuple):
         return is_module and self.key in private.recomputed_attributes(self.owner)
 
     def undo(self) -> None:
+        if isinstance(self.new, types.ModuleType):
+            return  # An import is not taken back.
         if self.key is ABSENT:
             if self.fact.restore is not None:
                 self.fact.restore(self.fact.subject, self.fact.saved)

@@ -51,7 +51,7 @@ class OwnCopy:
     constants, until they turn out to be written."""
 
     def __init__(self, threads: int | None) -> None:
-        self._threads = threads
+        self.threads = threads
         self.root: Any = None
         self.weights: dict[int, tuple[torch.Tensor, Weight]] = {}  # By the tensor's id.
         self.excerpts: set[int] = set()  # The ids of those that did not start their storage.
@@ -84,7 +84,7 @@ class OwnCopy:
         self._deferred.clear()
 
     def copy_tensor(self, tensor: torch.Tensor, *, is_deferred: bool = False) -> torch.Tensor:
-        weight = Weight(tensor, self._threads, is_deferred)
+        weight = Weight(tensor, self.threads, is_deferred)
         if is_deferred:
             self._deferred.append((weight, tensor.detach()))
         made = like(tensor, lend(weight))

@@ -28,10 +28,20 @@ class DirectCall(NamedTuple):
     """An instruction that is calling a function of C, whose operators must give real results."""
 
     frame: FrameType
-    instruction: int
+    instruction: int | None  # With None, it is all that the frame does.
     is_reported: bool  # Whether those count as fallbacks.
 
+    @staticmethod
+    def of_method(caller: FrameType) -> "DirectCall":
+        """Copying a real tensor takes its memory, and then needs real results until it is done."""
+        copying = (x for x in recorded_frames() if x.f_code is torch.Tensor.__deepcopy__.__code__)
+        if frame := next(copying, None):
+            return DirectCall(frame, None, False)
+        return DirectCall(caller, caller.f_lasti, False)
+
     def is_running(self) -> bool:
+        if self.instruction is None:
+            return self.frame in recorded_frames()
         is_innermost = next(recorded_frames(), None) is self.frame
         return is_innermost and self.frame.f_lasti == self.instruction
 
@@ -117,6 +127,8 @@ class Dispatch(private.DispatchMode):
     def record(self, operator: Operator, args: Any, kwargs: Any, *, varies: bool = False) -> Any:
         """The table's own operator comes first, then a decomposition, and then PyTorch."""
         recording, given = self._recording, operator.in_order(args, kwargs)
+        if recording.is_eager:
+            return evaluate(recording, operator, args, kwargs, Obstacle.NEEDS_DATA)
         operands = Operands(recording, given)
         recording.locate()
         if operator.counts_from_storage and given[-1] is not None:

@@ -37,11 +37,11 @@ class Operator:
     @property
     def has_fixed_sizes(self) -> bool:
         """Whether the sizes of its results are known to follow from those of its arguments."""
-        is_tagged = torch.Tag.dynamic_output_shape in self.op.tags
-        is_named = any(
-            word in self.kind for word in ("unique", "pack", "sparse", "nested", "lstsq")
-        )
-        return self.is_aten and not (is_tagged or is_named or self.is_known)
+        tags, words = self.op.tags, ("unique", "pack", "sparse", "nested", "lstsq")
+        if torch.Tag.dynamic_output_shape in tags or any(word in self.kind for word in words):
+            return False
+        is_simple = torch.Tag.pointwise in tags or (self.may_alias and len(self._parameters) == 1)
+        return self.is_aten and (is_simple or not self.is_known)
 
     def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A value for each parameter."""

@@ -1,5 +1,6 @@
 """One recording of a call, from its arguments to its graph or its result."""
 
+import contextlib
 import gc
 import pickle
 import weakref
@@ -75,8 +76,12 @@ class RecordedCall:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.recording.close()
-        self.result = None
+        self.result, self._arguments_state = None, State()
+        recording = self.recording
+        if recording.is_trial and not recording.is_symbolic and self._has_survivors():
+            with contextlib.suppress(Error):
+                recording.make_all_real()  # A cache that cannot be taken back holds some.
+        recording.close()
 
     def run(self, sizes: Sizes) -> None:
         recording, function = self.recording, self.source.function
@@ -131,7 +136,11 @@ class RecordedCall:
         except (pickle.PicklingError, TypeError, AttributeError) as failure:
             recording.obstacle = f"it returns what cannot be copied ({failure})"
             return None
-        holes = self.assignments.write_back(writes, template.take_holes())
+        holes = template.take_holes()
+        if any(type(x) is StandIn and x.has_attributes for x in holes):
+            recording.obstacle = "it gives attributes to a tensor that it returns"
+            return None
+        holes = self.assignments.write_back(writes, holes)
         outputs = recording.values_of(holes)
         self._outline = form_of(self.result, [], set()), recording.tensors.used()
         self._holes = [*map(_released, holes)]

@@ -33,6 +33,16 @@ def present_recording() -> "Recording | None":
     return getattr(_thread, "recording", None)
 
 
+def _present_modes() -> tuple[torch.dtype, bool, bool]:
+    return torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+
+def _set_modes(default_dtype: torch.dtype, has_gradients: bool, autocasts: bool) -> None:
+    torch.set_default_dtype(default_dtype)
+    torch.set_grad_enabled(has_gradients)
+    torch.set_autocast_enabled("cpu", autocasts)
+
+
 class Recording:
     def __init__(
         self,
@@ -56,6 +66,8 @@ class Recording:
         self.dispatch = Dispatch(self)
         self.watcher = Watcher(self, state)
 
+        self.is_eager = False  # If so, PyTorch runs each operator at once, on leased weights.
+
         self.obstacle: str | None = None  # Why the Python must run in each call.
         self.output: str | None = None  # What it prints or logs, which a graph could leave out.
         self.foreign: dict[str, str] = {}  # The operators that have run in PyTorch, with a line.
@@ -66,8 +78,15 @@ class Recording:
         self.rejection: tuple[Exception | None, type[Error]] = None, InvalidProgram
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self.active():
-            result = call_recorded(self.watcher, function, args, kwargs)
+        modes = _present_modes()
+        try:
+            with self.active():
+                result = call_recorded(self.watcher, function, args, kwargs)
+        finally:
+            if _present_modes() != modes:
+                self.obstacle = self.obstacle or "it leaves a mode of PyTorch's changed"
+                if self.is_trial:
+                    _set_modes(*modes)
         self.tensors.follow_arrays()
         self.watcher.finish()
         return result
@@ -138,7 +157,7 @@ class Recording:
             self.own.keep_readable(tensor)
             self.exposed.add(memory_of(tensor))
         self.exposed.discard(None)
-        self.dispatch.direct_call = DirectCall(frame, frame.f_lasti, False) if frame else None
+        self.dispatch.direct_call = DirectCall.of_method(frame) if frame else None
 
     def hand_over(self, reason: str, frame: FrameType | None = None) -> None:
         """Code that cannot be recorded is about to run: another thread, or an extension's function

@@ -6,8 +6,10 @@ dispatches is compiled piece by piece.
 """
 
 import contextlib
+import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,7 @@ from fuseline._capture.tensors import Resources
 from fuseline._core import (
     Boxed,
     Compiled,
+    Error,
     Graph,
     InvalidProgram,
     ProgramCache,
@@ -133,6 +136,20 @@ class CodeRunner:
             result = derivatives.guard(result, call.leaves, recording.effects.written)
             return as_arrays(result) if call.gives_arrays else result
 
+    def _rerun(self, program: Any, args: Any, kwargs: Any) -> tuple[Any] | None:
+        """Gives the code the error of its operator where eager would raise it, so that it can
+        handle that. None if it does not."""
+        own, call = self.source.own, self.source.call(args, kwargs)
+        with self.exclusively(), contextlib.suppress(Error):
+            leases = own.leases()
+            with self._recorded(program, call, is_trial=False, is_eager=True) as recorded:
+                result = recorded.complete()
+            own.keep_readable()  # The code may now hold views of its weights.
+            del leases
+            result = derivatives.guard(result, call.leaves, [])
+            return (as_arrays(result) if call.gives_arrays else result,)
+        return None
+
     def _try_call(self, program: "Program", call: Call) -> Any:
         """Gives the result of a call, without any of its effects."""
         with self._recorded(program, call, is_trial=True) as recorded:
@@ -178,7 +195,13 @@ class CodeRunner:
 
     @contextlib.contextmanager
     def _recorded(
-        self, program: "Program", call: Call, *, is_trial: bool, is_watched: bool = True
+        self,
+        program: "Program",
+        call: Call,
+        *,
+        is_trial: bool,
+        is_watched: bool = True,
+        is_eager: bool = False,
     ) -> Iterator[RecordedCall]:
         """A concrete recording that has run. Afterwards no capture is left that it made wrong."""
         own = self.source.own
@@ -198,6 +221,7 @@ class CodeRunner:
         )
         try:
             with recorded:
+                recorded.recording.is_eager = is_eager
                 recorded.run({})
                 self._report_fallbacks(recorded)
                 yield recorded
@@ -224,7 +248,8 @@ class CodeRunner:
             self._example = call.outline(keeps_data=True)
         self._drop_stale(program)
         family = self._family_of(call)
-        capture = generalize(recorded, graph, family, self._resources, warns=is_first)
+        rerun = functools.partial(self._rerun, weakref.proxy(program))
+        capture = generalize(recorded, graph, family, self._resources, rerun, warns=is_first)
         program._add_capture(capture, call.args, call.kwargs)
         return capture
 

@@ -35,6 +35,14 @@ class Source:
         # Whether it is known to read and change nothing but tensors, as a graph from Dynamo is.
         self.is_trusted = False
 
+    def copy(self) -> "Source":
+        """It has its own copy of the module, as that is now."""
+        leases = self.own.leases()
+        made = Source(self.function, self.dynamic_shapes, self.own.threads)
+        made.declaration = self.declaration
+        del leases
+        return made
+
     @property
     def _forward(self) -> Callable[..., Any]:
         function = self.function

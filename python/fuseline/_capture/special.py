@@ -13,6 +13,7 @@ import torch
 from fuseline import _torch_private as private
 from fuseline._aten import is_plain
 from fuseline._capture.frames import present_line
+from fuseline._capture.number_nodes import Node
 from fuseline._capture.numbers import number_of
 from fuseline._capture.operators import operator_for
 from fuseline._capture.stand_ins import StandIn, Traced
@@ -95,11 +96,18 @@ def _assert_metadata(*_: Any, **__: Any) -> None:
 
 
 @_handles(private.may_assign_data)
-def _assign_data(*_: Any) -> Any:
+def _assign_data(_: "Recording", target: Any, source: Any) -> bool:
+    if target is source:  # `Module.to` does this to the weights that it need not convert.
+        return True
     raise Unsupported(
-        "the code assigns the `.data` of a tensor; write `x.data.copy_(y)` instead"
+        "the code replaces the `.data` of a tensor, as converting a module and the first call of a "
+        "lazy one do; do that before compiling, or write `x.data.copy_(y)` instead"
         f"\n  at {present_line()}"
     )
+
+
+for _op in private.enter_profiled_range, private.exit_profiled_range:
+    SPECIAL[_op] = lambda _, *args, op=_op: op(*args)  # A graph has no need of these.
 
 
 @_handles(_aten.lift_fresh.default)
@@ -112,15 +120,26 @@ def _literal(recording: "Recording", x: Any) -> Any:
     if not x.untyped_storage().resizable():  # It has the memory of an array.
         recording.tensors.add_array(x)
         return x
-    recorder = recording.recorder
-    parts = recorder.take_literal_parts()
-    if parts and x.dim() <= 1 and x.reshape(-1).tolist() == [part.hint for part in parts]:
-        with recording.listening():
-            each = [torch.full((), number_of(part), dtype=x.dtype) for part in parts]
-            return torch.stack(each) if x.dim() else each[0]
-    for part in parts:
-        part.pinned()
+    parts = recording.recorder.take_literal_parts()
     recording.literals.append(x)
-    literal = recorder.add_weight("", Weight(x))
-    (copied,), _ = recorder.infer("aten::clone", [literal, None], 1, {})
-    return recording.tensors.stand_in(Traced(recording, copied))
+    literal = recording.recorder.add_weight("", Weight(x))
+    (copied,), _ = recording.recorder.infer("aten::clone", [literal, None], 1, {})
+    made = recording.tensors.stand_in(Traced(recording, copied))
+    if parts:
+        _fill_in(recording, made, x.reshape(-1).tolist(), parts)
+    return made
+
+
+def _fill_in(recording: "Recording", made: StandIn, elements: list[Any], parts: list[Node]) -> None:
+    """Writes the open numbers `parts` into a literal that has been made from their values."""
+    hints = [part.hint for part in parts]
+    places = [place for place, element in enumerate(elements) if element in hints]
+    if [elements[place] for place in places] != hints:  # A constant has the value of one of them.
+        for part in parts:
+            part.pinned()
+        return
+    mark = recording.recorder.mark()
+    with recording.listening():
+        for place, part in zip(places, parts, strict=True):
+            made.view(-1)[place].fill_(number_of(part))
+    recording.recorder.forget_fingerprint(mark)

@@ -82,6 +82,14 @@ def _selected(tensor: Any, index: Any) -> tuple[torch.Tensor, Any]:
     return tensor, tuple(item for item in items if not _is_scalar_index(item))
 
 
+def _is_users(attribute: str) -> bool:
+    """Whether it is the name of one that the user's code may have given a tensor."""
+    is_taken = (
+        attribute == "traced" or attribute.startswith("__") or hasattr(torch.Tensor, attribute)
+    )
+    return not (is_taken or private.is_cache_of_sizes(attribute))
+
+
 class StandIn(private.FakeTensor):  # type: ignore[misc]
     """It is a `FakeTensor` only because libraries such as transformers ask for that class, and then
     take a path that reads no data."""
@@ -146,6 +154,30 @@ class StandIn(private.FakeTensor):  # type: ignore[misc]
     def __setitem__(self, index: Any, value: Any) -> None:
         torch.Tensor.__setitem__(*_selected(self, index), value)
 
+    def __getattr__(self, name: str) -> Any:
+        """The caller may have given an argument attributes of its own."""
+        argument = self._argument()
+        if argument is None or not vars(argument) or not _is_users(name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        self.traced.recording.needs_python("reads an attribute of an argument")
+        return getattr(argument, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        argument = self._argument()
+        if argument is not None and _is_users(name):
+            self.traced.recording.needs_python("sets an attribute of an argument")
+            if not self.traced.recording.is_trial:
+                setattr(argument, name, value)
+        super().__setattr__(name, value)
+
+    @property
+    def has_attributes(self) -> bool:
+        return self.requires_grad or any(map(_is_users, vars(self)))
+
+    def _argument(self) -> torch.Tensor | None:
+        traced = vars(self).get("traced")
+        return traced.recording.tensors.root_tensor(traced.value) if traced else None
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -179,7 +211,15 @@ for _convert in float, int, complex, operator.index:
 for _name in vars(private.FakeTensor).keys() - vars(StandIn).keys() - {"__annotations__"}:
     if hasattr(torch.Tensor, _name):
         setattr(StandIn, _name, inspect.getattr_static(torch.Tensor, _name))
-for _name in ["__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "__dlpack__", "__array__"]:
+for _name in [
+    "__repr__",
+    "__format__",
+    "__reduce_ex__",
+    "__deepcopy__",
+    "__dlpack__",
+    "__array__",
+    "as_subclass",
+]:
     setattr(StandIn, _name, _needing_data(_name))
 
 # Its `__getitem__` would make it a sequence for C, unlike a tensor, as in `torch.tensor([x])`.
@@ -194,14 +234,19 @@ def stand_in_for(traced: Traced) -> StandIn:
         device="cpu",
         dispatch_sizes_strides_policy="sizes",
     )
-    made.traced = traced
+    # C++ code that reads elements directly then gets an error, and no null pointer.
+    private.forbid_storage(made, "this tensor has no data while Fuseline records a call")
+    vars(made)["traced"] = traced
     return made
 
 
 def make_real(stand_in: Any, real: torch.Tensor) -> None:
     """`stand_in` becomes an ordinary tensor on the memory of `real`."""
-    traced, husk = vars(stand_in).pop("traced"), real.detach()
+    kind = torch.nn.Parameter if isinstance(stand_in, torch.nn.Parameter) else torch.Tensor
+    husk: Any = real.detach()
+    husk.requires_grad = stand_in.requires_grad
     husk.__class__ = torch.Tensor
+    for name in [name for name in vars(stand_in) if not _is_users(name)]:
+        vars(husk)[name] = vars(stand_in).pop(name)  # PyTorch's C++ may still hold the old one.
     private.swap_contents(stand_in, husk)
-    stand_in.__class__, husk.__class__ = torch.Tensor, StandIn
-    husk.traced = traced  # type: ignore[attr-defined]  # PyTorch's C++ may still hold it.
+    stand_in.__class__, husk.__class__ = kind, StandIn

@@ -4,8 +4,10 @@ It answers two questions: whether a call has changed any of them, and whether th
 capture has read.
 """
 
+import array
 import collections
 import contextlib
+import ctypes
 import functools
 import pickle
 import random
@@ -19,9 +21,11 @@ import numpy as np
 import torch
 
 from fuseline._capture.objects import dict_of, is_machinery, slots_of
+from fuseline._capture.stand_ins import StandIn
 from fuseline._core import ABSENT, Snapshot
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
+_BUFFERS: Any = bytearray, array.array, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__
 
 # This many bytes of an array cost as much to check as an item of a list.
 _BYTES_PER_ITEM = 16
@@ -144,7 +148,7 @@ class State(Snapshot):
             return self._enter_dict(value)
         if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
-            return []
+            return [] if type(value) is StandIn else [vars(value)]
         if issubclass(kind, types.FunctionType | type | types.ModuleType):
             return self._enter_code(value)
         within = self._enter_builtin(value)
@@ -190,8 +194,8 @@ class State(Snapshot):
         if issubclass(kind, set | collections.deque):
             self.items += len(value)
             return [*self.add_result(functools.partial(tuple, value), value, _restore_items)]
-        if issubclass(kind, bytearray) or kind.__module__ == "array":
-            self.items += len(value) // _BYTES_PER_ITEM
+        if issubclass(kind, _BUFFERS):
+            self.items += memoryview(value).nbytes // _BYTES_PER_ITEM
             return [self.add_result(functools.partial(bytes, value))]
         if issubclass(kind, np.ndarray):
             self.items += value.nbytes // _BYTES_PER_ITEM
@@ -215,7 +219,7 @@ class State(Snapshot):
         if issubclass(kind, functools.partial):
             return [value.func, value.args, value.keywords]
         if issubclass(kind, property):
-            return [value.fget]
+            return [value.fget, value.fset, value.fdel]
         if issubclass(kind, staticmethod | classmethod):
             return [value.__func__]
         if issubclass(kind, weakref.ref):

@@ -199,7 +199,8 @@ class Tensors:
         """The tensor, which has been computed. A trial gets a copy of one that is older than it."""
         if traced.value.id in self._weights:
             tensor, weight = self._weights[traced.value.id]
-            return share(weight) if id(tensor) in self._own.weights else tensor
+            is_evictable = id(tensor) in self._own.weights and not self._recording.is_eager
+            return share(weight) if is_evictable else tensor
         if not self._recording.is_trial or self._roots.get(traced.value.id) is not traced:
             return traced.real
         key = "tensor", traced.value.id

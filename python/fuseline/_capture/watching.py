@@ -5,13 +5,13 @@ The core reports each piece of code before it first runs, and the calls of funct
 """
 
 import contextvars
-import dis
 import functools
 import gc
 import os
 import random
 import sys
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +19,7 @@ import torch
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER
 from fuseline._capture.frames import LOGGING_FOLDER, Owner, owner_of, present_line
+from fuseline._capture.names import Names, names_in
 from fuseline._capture.open_builtins import REPLACEMENTS
 from fuseline._capture.outside_state import OutsideState
 from fuseline._core import Unsupported
@@ -41,7 +42,7 @@ _PLAIN_NAMES = {"get_ident", "allocate_lock", "fspath", "release", "locked", "_i
 
 # These have effects or results of their own, but never see a tensor.
 _WORLDLY_MODULES = {"time", "posix", "_io", "io", "_random", "random", "datetime", "_socket", "gc"}
-_WORLDLY_NAMES = {"input", "open", "breakpoint"}
+_WORLDLY_NAMES = {"input", "open", "breakpoint", "globals", "fromfile", "tofile"}
 _WRITING_NAMES = {"print", "write", "flush"}
 
 # The methods of a tensor that reach its memory without an operator.
@@ -52,25 +53,6 @@ _LITERAL_FUNCTIONS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 # PyTorch's settings that a capture follows if its code asks for them. Others are in every key.
 _SETTINGS = {"is_grad_enabled", "is_inference_mode_enabled", "get_num_threads", *private.SETTINGS}
-
-_READS_GLOBAL = bytes(dis.opmap[name] for name in ("LOAD_GLOBAL", "LOAD_NAME"))
-_WRITES_GLOBAL = bytes(dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL"))
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The globals that `code` names, and all that it may use as the name of an attribute."""
-    # `dis` would take a millisecond for each function.
-    instructions, globals = code.co_code, set()
-    for place, opcode in enumerate(instructions[::2]):
-        if opcode in _READS_GLOBAL or opcode in _WRITES_GLOBAL:
-            index = instructions[2 * place + 1]
-            if instructions[2 * place - 2] == dis.EXTENDED_ARG:
-                index += instructions[2 * place - 1] << 8
-            has_flag = opcode == _READS_GLOBAL[0] and sys.version_info >= (3, 11)
-            globals.add(code.co_names[index >> has_flag])
-    strings = {each for each in code.co_consts if type(each) is str and each.isidentifier()}
-    return globals, {*code.co_names, *strings}
 
 
 def _module_of(function: Any) -> str:
@@ -83,6 +65,12 @@ def _module_of(function: Any) -> str:
     return str(next(found, kinds[0]).__module__).partition(".")[0]
 
 
+def _by_name(state: OutsideState, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `getattr` or `hasattr`, whose name the code may have computed."""
+    state.add_attribute_names({name for name in args[1:2] if type(name) is str})
+    return function(*args)
+
+
 class Watcher:
     """Without a `state`, it only keeps the recording in step with what the code does."""
 
@@ -92,13 +80,18 @@ class Watcher:
         self._variables: set[contextvars.ContextVar[Any]] = set()
         self._seeded: list[random.Random] = []  # Those that the call has made, with a fixed seed.
         self.makes_literals = False
-        self.replacements = REPLACEMENTS if recording.is_symbolic else {}
+        self.replacements = dict(REPLACEMENTS) if recording.is_symbolic else {}
+        if state is not None:
+            for function in getattr, hasattr:
+                self.replacements[function] = functools.partial(_by_name, state, function)
 
     def finish(self) -> None:
-        """Has the state follow the settings that the code has asked for."""
-        if self._state is not None:
-            for setting in self._settings:
-                self._state.add_result(setting)
+        """Has the state follow what can be told only once the code has run."""
+        if self._state is None:
+            return
+        for setting in self._settings:
+            self._state.add_result(setting)
+        self._state.finish(self._recording.own.state.opaque, set(self._recording.tensors.used()))
 
     @private.hidden_from_dynamo
     def on_code(self, frame: types.FrameType) -> int:
@@ -117,8 +110,8 @@ class Watcher:
         # The other globals of libraries are taken to be constants, or caches.
         is_read = owner == Owner.USER or code.co_filename.startswith(_READ_LIBRARY)
         is_read = is_read or frame.f_globals is vars(os)
-        if self._state is not None and is_read and owner <= Owner.LIBRARY:
-            self._state.add_code(code, frame.f_globals, *_names_in(code))
+        if self._state is not None and owner <= Owner.LIBRARY:
+            self._state.add_code(code, frame.f_globals, names_in(code) if is_read else Names())
         return owner.value
 
     @private.hidden_from_dynamo
@@ -134,7 +127,7 @@ class Watcher:
             pass
         elif name in _WRITING_NAMES and module in ("builtins", "_io"):
             recording.note_output(f"calls {name}")
-        elif module in _WORLDLY_MODULES or (module == "builtins" and name in _WORLDLY_NAMES):
+        elif module in _WORLDLY_MODULES or name in _WORLDLY_NAMES:
             if name in _PLAIN_NAMES:
                 return False
             recording.needs_python(f"calls {module.lstrip('_')}.{name}")
@@ -163,6 +156,8 @@ class Watcher:
             recording.expose(owner, f"calls {name}", sys._getframe(2))
         elif isinstance(owner, torch.Generator):
             recording.before_seeding(owner, f"calls Generator.{name}")
+            if name == "set_state":
+                recording.make_all_real()
         elif name in private.MEMORY_FUNCTIONS:
             recording.hand_over("reads a tensor's memory", sys._getframe(2))
         elif name in _LITERAL_FUNCTIONS:

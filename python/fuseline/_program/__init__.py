@@ -160,6 +160,13 @@ class Program(Dispatcher):
         with runner.exclusively():
             return _of_code, (pack(runner.source), (*self._options,), set(self.fallbacks))
 
+    def __deepcopy__(self, memo: object) -> Program:
+        runner = self._runner
+        if isinstance(runner, GraphRunner):
+            return Program(*copy.deepcopy(self.__reduce__()[1]))
+        with runner.exclusively():
+            return _with_fallbacks(runner.source.copy(), self._options, set(self.fallbacks))
+
     def __copy__(self) -> Program:
         return copy.deepcopy(self)
 
@@ -242,6 +249,11 @@ def _of_code(
         source = unpack(packed, threads)
     else:
         source = released.source_in(*packed, threads)
+    return _with_fallbacks(source, options, fallbacks)
+
+
+def _with_fallbacks(source: Source, options: tuple[Any, ...], fallbacks: set[str]) -> Program:
+    """A program that does not warn of `fallbacks` again."""
     program = Program(source, *options)
     assert program._runner.fallback is not None
     program._runner.fallback.names = fallbacks
