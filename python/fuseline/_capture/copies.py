@@ -11,6 +11,7 @@ import torch
 from fuseline._aten import is_plain, memory_of, window_of
 from fuseline._capture.closures import rebind_closures
 from fuseline._capture.state import State
+from fuseline._collector import without_collection
 from fuseline._core import Lease, Weight, lend, share
 
 PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
@@ -67,7 +68,8 @@ class OwnCopy:
     def state(self) -> State:
         if self._state is None:
             self._state = State()
-            self._state.add(self.root)
+            with without_collection():
+                self._state.add(self.root)
         return self._state
 
     def has_changed(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 # Objects of these modules belong to the workings of Python or PyTorch, and are not looked into.
 _MACHINERY = (
     *("abc.", "asyncio.", "concurrent.", "importlib.", "logging.", "multiprocessing.", "re."),
-    *("threading.", "typing.", "_pytest.", "fuseline."),
+    *("threading.", "typing.", "dataclasses.", "_pytest.", "fuseline."),
     *("torch._", "torch.fx.graph.", "torch.fx.node.", "torch.utils._", "torch.backends."),
 )
 

@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 import types
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ _LRU_CACHE = type(functools.cache(int))
 # The modules of Python's library whose contents count as state.
 _STATEFUL_LIBRARY = {"os", "random"}
 
-# Checking more items than this would cost more than running the code. Asking a tensor a question
+# Checking more items than this would cost more than running the code. Calling a function
 # costs as much as many items do.
 _MOST_ITEMS = 200_000
-_ITEMS_PER_QUESTION = 200
+_ITEMS_PER_QUESTION = 50
 
 # The attributes of a tensor that are followed if some code names them.
 _AUTOGRAD_ATTRIBUTES = "grad", "requires_grad"
@@ -66,11 +66,15 @@ class OutsideState(State):
     def __init__(self, known: Any) -> None:
         super().__init__(known)
         self._names: set[str] = set()
-        self._namespaces: list[tuple[dict[str, Any], bool]] = []  # With whether it is a module's.
+        self._modules: list[dict[str, Any]] = []  # Their dicts.
+        self._unnamed: dict[
+            str, list[Any]
+        ] = {}  # The attributes of classes that no code has named.
         self._entries: dict[int, dict[str, Any]] = {}  # By the id of a module's dict.
         self._has_run: set[types.CodeType] = set()
         self._waiting: dict[types.CodeType, list[types.FunctionType]] = {}
         self._caches: list[Any] = []
+        self._followed: set[object] = set()
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any], names: Names) -> None:
         """`code` is about to run, with the globals `scope`."""
@@ -80,20 +84,23 @@ class OutsideState(State):
             modules = imported_modules(names, scope.get("__package__"))
             found += self._read(sys.modules, {x for x in modules if not _is_constant_module(x)})
         for function in self._waiting.pop(code, ()):
-            found += self._captured_by(function)
+            found += self._once_run(function)
         self.add_attribute_names(names.attributes)
         self.add(*found)
 
     def add_attribute_names(self, names: Set[str]) -> None:
         if new := names - self._names:
             self._names |= new
-            found = [self._named(*namespace, new) for namespace in self._namespaces]
-            self.add(*(value for values in found for value in values))
+            found = [value for name in new for value in self._unnamed.pop(name, ())]
+            for scope in self._modules:
+                found += self._read(scope, scope.keys() & new)
+            self.add(*found)
 
     def finish(self, shared: list[Any], used: set[int]) -> None:
         """The code has run. Its module has the objects `shared`, which cannot be copied. Operators
         have taken the tensors whose ids are `used`, and so each call checks the types of those."""
-        for function in self._caches:
+        caches, self._caches = self._caches, []
+        for function in caches:
             table, results = _cache_of(function)
             self.add_entries(table, saved := dict(table))  # Other code may add to it.
             self._checks.append((table, saved))
@@ -102,17 +109,24 @@ class OutsideState(State):
             self.add(*results)
         for value in *self.opaque, *shared:
             if isinstance(value, threading.Event):
-                self.add_result(value.is_set)
+                self.follow(threading.Event.is_set, value)
             elif isinstance(value, logging.Logger):
-                self.add_result(value.getEffectiveLevel)
+                self.follow(logging.Logger.getEffectiveLevel, value)
         attributes = [name for name in _AUTOGRAD_ATTRIBUTES if name in self._names]
         for tensor in self.tensors:
-            questions = [functools.partial(getattr, tensor, name) for name in attributes]
+            for name in attributes if tensor.is_leaf else ():
+                self.follow(getattr, tensor, name)
             if id(tensor) not in used:
-                questions.append(functools.partial(_type_of, tensor))
-            self.items += _ITEMS_PER_QUESTION * len(questions)
-            for question in questions if tensor.is_leaf and self._has_room() else ():
-                self.add_result(question)
+                self.follow(_type_of, tensor)
+
+    def follow(self, question: Callable[..., Any], *arguments: Any) -> Any:
+        """Has each call check that `question` gives the same answer. Returns that, if it is new."""
+        key = question, *map(id, arguments)
+        if key in self._followed or not self._has_room():
+            return None
+        self._followed.add(key)
+        self.items += _ITEMS_PER_QUESTION
+        return self.add_result(functools.partial(question, *arguments))
 
     def _has_room(self) -> bool:
         if self.items > _MOST_ITEMS:
@@ -131,12 +145,14 @@ class OutsideState(State):
         saved.update(new)
         return [value for value in new.values() if value is not ABSENT]
 
-    def _named(self, attributes: dict[str, Any], is_module: bool, names: Set[str]) -> list[Any]:
-        present = attributes.keys() & names
-        return self._read(attributes, present) if is_module else [attributes[x] for x in present]
-
-    @staticmethod
-    def _captured_by(function: types.FunctionType) -> list[Any]:
+    def _once_run(self, function: types.FunctionType) -> list[Any]:
+        """What counts only if the function runs. Until then it waits, and this is empty."""
+        if function.__code__ not in self._has_run:
+            self._waiting.setdefault(function.__code__, []).append(function)
+            return []
+        saved = function.__code__, function.__defaults__  # Reloading a module may replace them.
+        self.add_function(function, saved)
+        self.facts.append(Fact(function, saved, None))
         return [function.__closure__, function.__defaults__, function.__kwdefaults__]
 
     def _enter_callable(self, value: Any) -> list[Any] | None:
@@ -147,19 +163,10 @@ class OutsideState(State):
 
     def _enter_code(self, value: Any) -> list[Any]:
         if isinstance(value, types.FunctionType):
-            return self._enter_function(value)
+            return [*self._once_run(value), vars(value)]
         if isinstance(value, types.ModuleType):
             return self._enter_module(dict_of(value) or {})
         return self._enter_class(value)
-
-    def _enter_function(self, function: types.FunctionType) -> list[Any]:
-        saved = function.__code__, function.__defaults__  # Reloading a module may replace them.
-        self.add_function(function, saved)
-        self.facts.append(Fact(function, saved, None))
-        if function.__code__ in self._has_run:
-            return [*self._captured_by(function), vars(function)]
-        self._waiting.setdefault(function.__code__, []).append(function)
-        return [vars(function)]
 
     def _enter_module(self, scope: dict[str, Any]) -> list[Any]:
         name = str(scope.get("__name__"))
@@ -167,8 +174,8 @@ class OutsideState(State):
             return []
         if name.partition(".")[0] != "torch":
             self.add_result(scope.__len__, scope)  # The code may ask for what is not yet there.
-        self._namespaces.append((scope, True))
-        return self._named(scope, True, self._names)
+        self._modules.append(scope)
+        return self._read(scope, scope.keys() & self._names)
 
     def _enter_class(self, kind: type) -> list[Any]:
         if not kind.__flags__ & _HEAP_TYPE or is_machinery(kind):
@@ -176,6 +183,12 @@ class OutsideState(State):
         saved = dict(vars(kind))
         self.add_class(kind, saved)
         self.facts.append(Fact(kind, saved, _restore_class))
-        self._namespaces.append((saved, False))
-        special = [item for name, item in saved.items() if name[:2] == "__" and callable(item)]
-        return [*self._named(saved, False, self._names), *special, *kind.__bases__]
+        found = list[Any](kind.__bases__)
+        for name, item in saved.items():
+            if name[:2] == "__" and callable(item):  # Code uses these without naming them.
+                found += self._once_run(item) if type(item) is types.FunctionType else [item]
+            elif name in self._names:
+                found.append(item)
+            else:
+                self._unnamed.setdefault(name, []).append(item)
+        return found

@@ -22,6 +22,7 @@ from fuseline._capture.source import Source
 from fuseline._capture.stand_ins import StandIn, Traced
 from fuseline._capture.state import State
 from fuseline._capture.tensors import Resources
+from fuseline._collector import without_collection
 from fuseline._core import Error, Graph, InvalidProgram
 
 
@@ -54,7 +55,7 @@ class RecordedCall:
         self._is_standalone = is_standalone
         self._follows_state = is_watched and not source.is_trusted
         self._own_state = source.own.state if self._follows_state else State()
-        self.state = OutsideState(self._own_state.seen)
+        self.state: OutsideState = earlier.state if earlier else OutsideState(self._own_state.seen)
         self._arguments_state = State()
         self.recording: Recording = Recording(
             resources,
@@ -92,7 +93,8 @@ class RecordedCall:
             self.state.add(function, *self._own_state.borders.values(), *self.call.identities)
             self._arguments_state.add(*args, *kwargs.values())
         try:
-            self.result = recording.run(function, args, kwargs)
+            with without_collection() if self.is_watched else contextlib.nullcontext():
+                self.result = recording.run(function, args, kwargs)
         except BaseException as failure:
             if recording.is_trial:
                 self.undo()

@@ -9,6 +9,7 @@ from fuseline import _torch_private as private
 from fuseline._capture.arguments import Call, parameter_names
 from fuseline._capture.copies import OwnCopy
 from fuseline._capture.declarations import Declaration, Sizes
+from fuseline._collector import without_collection
 from fuseline._core import InvalidProgram
 
 
@@ -23,7 +24,8 @@ class Source:
             raise InvalidProgram(f"cannot compile a value of type {type(code).__name__}")
         self.own = OwnCopy(threads)
         if isinstance(getattr(code, "__self__", code), torch.nn.Module):
-            self.own.copy_module(code, may_defer=may_defer)
+            with without_collection():
+                self.own.copy_module(code, may_defer=may_defer)
         self.function: Callable[..., Any] = self.own.root if self.own.root is not None else code
         self._parameters = parameter_names(self._forward)
 

@@ -226,8 +226,8 @@ for _name in [
 hide_sequence_protocol(StandIn)
 
 
-def stand_in_for(traced: Traced) -> StandIn:
-    made: StandIn = private.make_wrapper(
+def stand_in_for(traced: Traced) -> Any:
+    made: Any = private.make_wrapper(
         StandIn,
         (0,),
         dtype=DTYPE_OF_CODE[traced.value.dtype],
@@ -246,7 +246,8 @@ def make_real(stand_in: Any, real: torch.Tensor) -> None:
     husk: Any = real.detach()
     husk.requires_grad = stand_in.requires_grad
     husk.__class__ = torch.Tensor
-    for name in [name for name in vars(stand_in) if not _is_users(name)]:
-        vars(husk)[name] = vars(stand_in).pop(name)  # PyTorch's C++ may still hold the old one.
+    ours = [name for name in vars(stand_in) if not _is_users(name)]
+    moved = {name: vars(stand_in).pop(name) for name in ours}
+    vars(husk).update(moved)  # The C++ of PyTorch may still hold the old tensor.
     private.swap_contents(stand_in, husk)
     stand_in.__class__, husk.__class__ = kind, StandIn

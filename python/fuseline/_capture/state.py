@@ -24,7 +24,10 @@ from fuseline._capture.objects import dict_of, is_machinery, slots_of
 from fuseline._capture.stand_ins import StandIn
 from fuseline._core import ABSENT, Snapshot
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
+_ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, torch.dtype}
+    | {types.UnionType, types.GenericAlias, types.GetSetDescriptorType, types.WrapperDescriptorType}
+)
 _BUFFERS: Any = bytearray, array.array, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__
 
 # This many bytes of an array cost as much to check as an item of a list.

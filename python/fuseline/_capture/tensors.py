@@ -89,7 +89,7 @@ class Tensors:
         self._by_object[id(tensor)] = tensor, traced
 
     def stand_in(self, traced: Traced) -> StandIn:
-        made = stand_in_for(traced)
+        made: StandIn = stand_in_for(traced)
         self._stand_ins.append(weakref.ref(made))
         if traced.real is None:
             self._unknown.append(weakref.ref(traced))

@@ -77,7 +77,6 @@ class Watcher:
     def __init__(self, recording: "Recording", state: OutsideState | None) -> None:
         self._recording, self._state = recording, state
         self._settings: set[Any] = set()
-        self._variables: set[contextvars.ContextVar[Any]] = set()
         self._seeded: list[random.Random] = []  # Those that the call has made, with a fixed seed.
         self.makes_literals = False
         self.replacements = dict(REPLACEMENTS) if recording.is_symbolic else {}
@@ -90,7 +89,7 @@ class Watcher:
         if self._state is None:
             return
         for setting in self._settings:
-            self._state.add_result(setting)
+            self._state.follow(setting)
         self._state.finish(self._recording.own.state.opaque, set(self._recording.tensors.used()))
 
     @private.hidden_from_dynamo
@@ -122,7 +121,8 @@ class Watcher:
             return self._on_torch(function, name)
         owner = function.__self__
         if isinstance(owner, contextvars.ContextVar):
-            self._on_variable(owner)
+            if self._state is not None:
+                self._state.add(self._state.follow(contextvars.ContextVar.get, owner))
         elif isinstance(owner, random.Random) and self._is_seeded(owner, sys._getframe(1)):
             pass
         elif name in _WRITING_NAMES and module in ("builtins", "_io"):
@@ -144,11 +144,6 @@ class Watcher:
         if is_new and caller.f_locals.get("a") is not None:
             self._seeded.append(generator)
         return any(generator is each for each in self._seeded)
-
-    def _on_variable(self, variable: contextvars.ContextVar[Any]) -> None:
-        if self._state is not None and variable not in self._variables:
-            self._variables.add(variable)
-            self._state.add(self._state.add_result(variable.get))
 
     def _on_torch(self, function: Any, name: str) -> bool:
         recording, owner = self._recording, function.__self__

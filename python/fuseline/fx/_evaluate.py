@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from fuseline import _torch_private as private
+from fuseline._collector import without_collection
 from fuseline._core import Case, foreign_inputs
 from fuseline._minifier.failures import describe_error
 from fuseline.fx._accuracy import copied
-from fuseline.fx._collector import without_collection
 from fuseline.fx._skeleton import Skeleton
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import fx
 
 from fuseline import _torch_private as private
+from fuseline._collector import without_collection
 from fuseline._core import Graph, Value
-from fuseline.fx._collector import without_collection
 
 # A node's name, or the numbers that have taken its place.
 Operand = Any
