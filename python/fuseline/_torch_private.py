@@ -96,6 +96,10 @@ SETTINGS = (
 # The functions of Python that each way of taking a derivative passes through.
 DIFFERENTIATING = "_engine_run_backward", "grad_increment_nesting", "jvp_increment_nesting"
 
+# What Dynamo calls in its graph to read `x.data`, and to assign it, which differs between releases.
+READS_DATA = "_get_data_attr"
+ASSIGNS_DATA = "_lower_version_count_by_1", "shallow_copy_data_"
+
 # Dynamo leaves a change of mode in its graph, as a call into one of these modules or packages.
 _MODE_PACKAGES = "torch.amp", "torch.autograd", "torch._functorch", "torch._C._functorch"
 

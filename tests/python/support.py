@@ -23,6 +23,10 @@ COMMAND = os.environ.get("FUSELINE_COMMAND", ROOT / "build/dev/fuseline")
 # If it names a target, `check` also builds each case as a library, and runs that.
 BUILT_FOR = os.environ.get("FUSELINE_BUILT_FOR")
 
+# Releases of PyTorch differ in the odd calls that they refuse. The operator table follows this one.
+IS_REFERENCE_TORCH = torch.__version__.startswith("2.13.")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+
 NAN, INF = float("nan"), float("inf")
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

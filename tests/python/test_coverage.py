@@ -6,7 +6,7 @@ import torch
 
 import list_operators
 from fuseline import _core
-from support import ROOT, run_python
+from support import ROOT, needs_torchscript, run_python
 
 
 def test_core_aten_is_in_the_table_but_for_its_ffts():
@@ -39,6 +39,7 @@ def test_a_slice_of_opinfo_matches_eager():
     assert len(natives) == 10 and sum(map(int, natives)) > 120, report
 
 
+@needs_torchscript
 def test_a_slice_of_the_scripted_nn_tables_leaves_only_tensor_work():
     report = run_tool("nn_tables.py", "--every", "7")
     counts = {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", report)}

@@ -119,12 +119,12 @@ def test_other_files_are_named_with_the_way_to_convert_them(archive, tmp_path):
     module, file = nn.Linear(2, 2), tmp_path / "file"
     old = {**entries_of(archive), "data/weights/model.pt": b""}
     writers = {
-        "TorchScript archive": lambda: torch.jit.save(torch.jit.trace(module, sample(2)), file),
         "checkpoint from torch.save": lambda: torch.save(module.state_dict(), file),
         "pickled checkpoint": lambda: file.write_bytes(pickle.dumps({"epoch": 1}, 2)),
         "safetensors checkpoint": lambda: safetensors.torch.save_file(module.state_dict(), file),
         "ONNX model": lambda: file.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x042.13"),
         "older PyTorch": lambda: pack(file, old),
+        "TorchScript archive": lambda: torch.jit.save(torch.jit.trace(module, sample(2)), file),
     }
     for kind, write in writers.items():
         write()

@@ -10,7 +10,7 @@ import torch
 
 import fuseline
 from fuseline._capture.operators import operator_for
-from support import INF, NAN, assert_same, cases, sample
+from support import INF, IS_REFERENCE_TORCH, NAN, assert_same, cases, sample
 
 T = torch.tensor
 
@@ -49,6 +49,14 @@ def evaluate(line, aten):
     scope |= {"v": sample(4), "m": sample(3, 4), "c": sample(1, 2, 4, 4), "i": T([1, 3])}
     scope |= {"h": sample(4).half(), "places": torch.arange(4)}
     return eval(line, scope)
+
+
+def is_refused_by_eager(line):
+    try:
+        evaluate(line, torch.ops.aten)
+    except (RuntimeError, IndexError, ValueError):
+        return True
+    return False
 
 
 @cases("""
@@ -126,8 +134,10 @@ def evaluate(line, aten):
     aten.tril_indices(2, 2, dtype=torch.float32)
 """)
 def test_what_eager_refuses(line):
-    with pytest.raises((RuntimeError, IndexError)):
-        evaluate(line, torch.ops.aten)
+    is_refused = is_refused_by_eager(line)
+    if not (is_refused or IS_REFERENCE_TORCH):
+        pytest.skip("this release of PyTorch takes it")
+    assert is_refused
     for aten in ENGINES:
         with pytest.raises((fuseline.InvalidProgram, fuseline.ExecutionError)) as caught:
             evaluate(line, aten)
@@ -159,6 +169,8 @@ def test_what_eager_refuses(line):
     aten._upsample_bilinear2d_aa(c.masked_fill(c > 1, INF), [3, 3], False)
 """)
 def test_what_eager_takes(line):
+    if not IS_REFERENCE_TORCH and is_refused_by_eager(line):
+        pytest.skip("this release of PyTorch refuses it")
     want = evaluate(line, torch.ops.aten)
     for aten in ENGINES:
         assert_same(evaluate(line, aten), want)

@@ -89,6 +89,8 @@ def test_a_size_rounded_to_tens(agree):
     ],
 )
 def test_ints_do_not_overflow(agree, line, values):
+    if "<<" in line and torch.__version__ < "2.12":
+        pytest.skip("Dynamo fails on a shift by a symbolic int")
     agree(function_of(f"x * ({line})", "xk"), [(sample(3), k) for k in values])
 
 

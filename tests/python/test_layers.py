@@ -24,7 +24,8 @@ from support import INF, NAN, assert_same, cases, check, function_of, sample
     F.interpolate(x, (11, 4), mode="bicubic"), F.interpolate(x, 5, None, "bicubic", True)
     F.interpolate(x, (4, 13), mode="bilinear", antialias=True)
     F.interpolate(x.flatten(2)[None], (1, 3), mode="bicubic", antialias=True)
-    [F.interpolate(x, None, 0.6, mode, antialias=True) for mode in ("bicubic", "lanczos")]
+    F.interpolate(x, None, 0.6, "bicubic", antialias=True)
+    F.interpolate(x, None, 0.6, "lanczos", antialias=True)
     F.unfold(x, (2, 3), 2, 1, (1, 2))
     F.fold(x.flatten(2)[..., :12], (4, 5), 2, 2, 1, (1, 2)), F.channel_shuffle(x, 2)
     F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3)
@@ -37,6 +38,8 @@ from support import INF, NAN, assert_same, cases, check, function_of, sample
     F.rrelu(x), F.dropout2d(x, 0.5, False), F.affine_grid(x[:, 0, :2, :3], [2, 1, 4, 5], False)
 """)
 def test_of_images(line, dtype, memory_format):
+    if "lanczos" in line and not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
+        pytest.skip("this release of PyTorch lacks it")
     x = sample(2, 8, 6, 9, dtype=dtype).to(memory_format=memory_format)
     check(function_of(line, "xw"), x, sample(8, dtype=dtype))
 

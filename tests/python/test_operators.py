@@ -6,7 +6,7 @@ import torch
 import fuseline
 from fuseline import _core
 from lines import check_line
-from support import assert_same, cases, sample
+from support import IS_REFERENCE_TORCH, assert_same, cases, sample
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])
@@ -123,6 +123,7 @@ def test_an_int_beside_a_float_becomes_one(call, want):
     assert repr(fuseline.compile(graph)(6, 1.5)) == repr(want)
 
 
+@pytest.mark.skipif(not IS_REFERENCE_TORCH, reason="releases add operators and rename arguments")
 def test_schemas_are_those_of_aten():
     """In-place forms are derived, also where ATen has none, and numbers have TorchScript's."""
     wrong = []

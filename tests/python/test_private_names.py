@@ -13,10 +13,9 @@ from torch.nn.utils import prune
 
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER
-from support import ROOT
+from support import ROOT, needs_torchscript
 
 aten = torch.ops.aten
-needs_torchscript = pytest.mark.skipif(not hasattr(torch._C, "ScriptModule"), reason="it is gone")
 
 
 class Listing(private.DispatchMode):
@@ -143,6 +142,20 @@ def test_what_dynamo_sees():
     torch.compile(lambda x: x + 2, backend=backend)(x)
     torch.compile(cast, backend=backend)(x)
     assert [any(graph) for graph in graphs] == [False, True]
+
+
+def test_how_dynamo_spells_data():
+    names = []
+
+    def backend(module, _):
+        names.extend(getattr(node.target, "__name__", "") for node in module.graph.nodes)
+        return module.forward
+
+    def assign(x):
+        x.data = x.data * 2
+
+    torch.compile(assign, backend=backend)(torch.ones(1))
+    assert private.READS_DATA in names and set(private.ASSIGNS_DATA) & set(names)
 
 
 def test_aot_autograd_can_pass_a_list():

@@ -8,7 +8,7 @@ from torch import nn
 
 import fuseline
 from exporting import entries_of, pack
-from support import assert_same, cases, sample
+from support import assert_same, cases, needs_torchscript, sample
 
 CODE = "code/__torch__.py"
 
@@ -37,12 +37,14 @@ def archive_with(path, statement="pass", pickle=PICKLE, compression=zipfile.ZIP_
     return pack(path, entries, compression)
 
 
+@needs_torchscript
 def test_a_state_that_only_computes_is_restored(tmp_path):
     x = sample(3)
     path = archive_with(tmp_path / "model.pt", "y = (x).add(1); z = torch.linalg_qr(torch.eye(2))")
     assert_same(fuseline.compile(path)(x), -x)
 
 
+@needs_torchscript
 @cases("""
     torch.save(x, PATH)
     ops.aten.save(x, PATH)
@@ -61,6 +63,7 @@ def test_a_file_is_refused_before_it_can_write(line, tmp_path):
     assert written.exists()
 
 
+@needs_torchscript
 @pytest.mark.parametrize(
     "changes, reason",
     [
@@ -111,9 +114,8 @@ def test_ordinary_archives_load(form, tmp_path):
 
 def test_a_pytorch_without_torchscript(tmp_path, monkeypatch):
     x = sample(3)
-    fuseline.compile(torch.neg, x)  # This PyTorch needs the names while it imports its tracer.
     for name in "load", "script", "trace", "ScriptFunction":
-        monkeypatch.delattr(torch.jit, name)
+        monkeypatch.delattr(torch.jit, name, raising=False)
     with pytest.raises(fuseline.Unsupported, match="has no torch.jit.load"):
         fuseline.compile(archive_with(tmp_path / "model.pt"))
     assert_same(fuseline.compile(torch.neg)(x), -x)

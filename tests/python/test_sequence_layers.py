@@ -71,7 +71,7 @@ def test_an_lstm_in_core_aten():
     lstm, x = module_of("nn.LSTM(5, 6, bidirectional=True)", torch.float32), sample(4, 3, 5)
     with torch.no_grad():
         exported = torch.export.export(lstm, (x,)).run_decompositions()
-    torch.testing.assert_close(fuseline.compile(exported, strict=True)(x), lstm(x))
+    torch.testing.assert_close(fuseline.compile(exported, strict=True)(x), exported.module()(x))
 
 
 PACKED = """graph(%rows, %counts, %state, %weights : Tensor[]):

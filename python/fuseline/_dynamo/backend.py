@@ -55,10 +55,10 @@ def _checked(options: dict[str, Any], mode: str | None) -> dict[str, bool]:
 def _respell_data(module: fx.GraphModule) -> None:
     """A tracer takes a read of `x.data` for a constant, and loses x's gradient at an assignment."""
     named = [(getattr(node.target, "__name__", ""), node) for node in all_nodes(module)]
-    if any(name == "_lower_version_count_by_1" for name, _ in named):
+    if any(name in private.ASSIGNS_DATA for name, _ in named):
         raise Unsupported("it assigns the `.data` of a tensor")
     for name, node in named:
-        if name == "_get_data_attr":
+        if name == private.READS_DATA:
             node.target = torch.detach
             node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
