@@ -18,6 +18,7 @@ struct GraphHandle {
 };
 
 void bind_build(nb::module_& module);
+void bind_builder(nb::module_& module);
 void bind_dispatcher(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_interrupts();

@@ -7,6 +7,7 @@
 #include "bindings.h"
 #include "exchange.h"
 #include "formats/graph_file.h"
+#include "handles.h"
 #include "ir/parser.h"
 #include "ops/operator.h"
 #include "support/error.h"
@@ -18,52 +19,12 @@ namespace {
 using namespace nb::literals;
 
 template <class Part>
-struct Handle {
-  std::shared_ptr<Graph> graph;
-  Part* part;
-
-  Part* operator->() const { return part; }
-
-  /// The part, which must belong to `owner`.
-  Part* in(const std::shared_ptr<Graph>& owner) const {
-    require(graph == owner, "this belongs to another graph");
-    return part;
-  }
-};
-
-using NodeHandle = Handle<Node>;
-using ValueHandle = Handle<Value>;
-using BlockHandle = Handle<Block>;
-
-template <class Part>
-std::vector<Handle<Part>> handles(const std::shared_ptr<Graph>& graph,
-                                  const std::vector<Part*>& parts) {
-  return mapped(parts, [&](Part* part) { return Handle<Part>{graph, part}; });
-}
-
-template <class Part>
 nb::class_<Handle<Part>> bind_handle(nb::module_& module, const char* name, const char* doc) {
   return nb::class_<Handle<Part>>(module, name, doc)
       .def(
           "__eq__", [](const Handle<Part>& a, const Handle<Part>& b) { return a.part == b.part; },
           nb::is_operator())
       .def("__hash__", [](const Handle<Part>& self) { return std::hash<Part*>()(self.part); });
-}
-
-Type type_from_text(std::string_view text) {
-  Scanner scanner(text, "a type");
-  Type type = parse_type(scanner);
-  if (!scanner.at_end()) scanner.fail_expecting("the end of the type");
-  return type;
-}
-
-/// A Python value as a constant, with a copy of any tensor that is not already a weight.
-Datum owned(nb::handle object) {
-  Exchange exchange;
-  const Datum value = exchange.import(object);
-  require(!value.items() || !Type::of(value).holds_tensor() || value.items()->empty(),
-          "a constant list cannot hold tensors; use prim::ListConstruct");
-  return Exchange::is_tensor(object) ? value.as<Tensor>().clone() : value;
 }
 
 NodeHandle place(const GraphHandle& self, Node* node, const std::optional<NodeHandle>& before) {
@@ -161,19 +122,6 @@ void bind_parts(nb::module_& module) {
              const Operator* op = find_operator(*self.part);
              return op ? std::optional(op->schema.text) : std::nullopt;
            })
-      .def("_add_attribute",
-           [](const NodeHandle& self, std::string name, nb::handle value) {
-             self->attributes.push_back({std::move(name), owned(value)});
-           })
-      .def("_add_block",
-           [](const NodeHandle& self) {
-             return BlockHandle{self.graph, self.graph->add_block(self.part)};
-           })
-      .def("_add_size",
-           [](const NodeHandle& self, std::string name, std::string_view text) {
-             Scanner scanner(text, "a size");
-             self->attributes.push_back({std::move(name), parse_size(scanner)});
-           })
       .def("__repr__", [](const NodeHandle& self) { return "<Node " + self->kind + ">"; });
 
   bind_handle<Block>(module, "Block", "A branch, or the body of a loop.")
@@ -182,20 +130,25 @@ void bind_parts(nb::module_& module) {
       .def_prop_ro("outputs",
                    [](const BlockHandle& self) { return handles(self.graph, self->outputs()); })
       .def_prop_ro("nodes",
-                   [](const BlockHandle& self) { return handles(self.graph, self->nodes()); })
-      .def_prop_ro("_end",
-                   [](const BlockHandle& self) { return NodeHandle{self.graph, self->tail()}; })
-      .def("_add_input",
-           [](const BlockHandle& self, std::string_view type) {
-             return ValueHandle{self.graph,
-                                self.graph->add_result(self->head(), type_from_text(type))};
-           })
-      .def("_add_output", [](const BlockHandle& self, const ValueHandle& value) {
-        self->add_output(value.in(self.graph));
-      });
+                   [](const BlockHandle& self) { return handles(self.graph, self->nodes()); });
 }
 
 }  // namespace
+
+Type type_from_text(std::string_view text) {
+  Scanner scanner(text, "a type");
+  Type type = parse_type(scanner);
+  if (!scanner.at_end()) scanner.fail_expecting("the end of the type");
+  return type;
+}
+
+Datum owned(nb::handle object) {
+  Exchange exchange;
+  const Datum value = exchange.import(object);
+  require(!value.items() || !Type::of(value).holds_tensor() || value.items()->empty(),
+          "a constant list cannot hold tensors; use prim::ListConstruct");
+  return Exchange::is_tensor(object) ? value.as<Tensor>().clone() : value;
+}
 
 void bind_graph(nb::module_& module) {
   bind_parts(module);

@@ -94,6 +94,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_weights(module);
   bind_graph(module);
+  bind_builder(module);
   bind_interrupts();
   bind_minify(module);
   bind_passes(module);

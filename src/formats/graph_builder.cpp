@@ -124,19 +124,23 @@ Node* GraphBuilder::insert(std::string_view kind, const Values& inputs,
   return (open_.empty() ? &graph.body() : open_.back())->append(node);
 }
 
-Value* GraphBuilder::place_constant(const Datum& value) {
-  count(2);
+Value* GraphBuilder::place_outside(Node* node) {
+  count(2 + node->inputs().size());
   Node* position = open_.empty() ? graph.body().tail() : open_.front()->owner();
-  return graph.create_constant(value)->insert_before(position)->output();
+  return node->insert_before(position)->output();
+}
+
+Value* GraphBuilder::insert_outside(std::string_view kind, const Values& inputs, const Type& type) {
+  return place_outside(graph.create(kind, inputs, {type}));
 }
 
 Value* GraphBuilder::constant(const Datum& value) {
   Value*& known = constants_[value];
-  return known ? known : known = place_constant(value);
+  return known ? known : known = place_outside(graph.create_constant(value));
 }
 
 Value* GraphBuilder::weight(const Tensor& tensor, const std::string& name) {
-  Value* value = place_constant(tensor);
+  Value* value = place_outside(graph.create_constant(tensor));
   value->name = name;
   if (!name.empty()) value->node()->attributes.push_back({"weight", Datum(name)});
   return value;
@@ -256,10 +260,12 @@ Value* GraphBuilder::as_bool(const Values& condition) {
   return insert("aten::Bool", condition, {Kind::kBool})->output();
 }
 
-void GraphBuilder::fill(Block* block, const std::function<Values()>& body) {
+void GraphBuilder::add_block(Node* node, const std::vector<Type>& types, const Body& body) {
+  Block* block = graph.add_block(node);
+  for (const Type& type : types) graph.add_result(block->head(), type);
   open_.push_back(block);
   try {
-    for (Value* output : body()) block->add_output(output);
+    for (Value* output : body(block->inputs())) block->add_output(output);
   } catch (...) {
     open_.pop_back();
     throw;
@@ -269,8 +275,7 @@ void GraphBuilder::fill(Block* block, const std::function<Values()>& body) {
 
 Values GraphBuilder::branch(Value* condition, const Body& when_true, const Body& when_false) {
   Node* node = insert(kIf, {as_bool({condition})}, {});
-  for (const Body* side : {&when_true, &when_false})
-    fill(graph.add_block(node), [&] { return (*side)({}); });
+  for (const Body* side : {&when_true, &when_false}) add_block(node, {}, *side);
   for (const Value* output : node->blocks()[0]->outputs()) graph.add_result(node, output->type);
   return node->outputs();
 }
@@ -278,14 +283,11 @@ Values GraphBuilder::branch(Value* condition, const Body& when_true, const Body&
 Values GraphBuilder::loop(const Values& first, const Body& goes_on, const Body& step) {
   Values inputs{constant(int64_t{INT64_MAX}), as_bool(goes_on(first))};
   append(inputs, first);
-  const auto types = mapped(first, [](const Value* value) { return value->type; });
+  auto types = mapped(first, [](const Value* value) { return value->type; });
   Node* node = insert(kLoop, inputs, types);
-  Block* body = graph.add_block(node);
-  graph.add_result(body->head(), Kind::kInt);
-  const Values carried =
-      mapped(types, [&](const Type& type) { return graph.add_result(body->head(), type); });
-  fill(body, [&] {
-    const Values next = step(carried);
+  types.insert(types.begin(), Kind::kInt);  // The first input counts the iterations.
+  add_block(node, types, [&](const Values& carried) {
+    const Values next = step({carried.begin() + 1, carried.end()});
     Values outputs{as_bool(goes_on(next))};
     append(outputs, next);
     return outputs;

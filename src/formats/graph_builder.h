@@ -34,6 +34,12 @@ class GraphBuilder {
   Value* weight(const Tensor& tensor, const std::string& name);
   Value* list(const std::vector<Value*>& items);
 
+  /// A value that is made from constants, once for each call and outside all blocks.
+  Value* insert_outside(std::string_view kind, const Values& inputs, const Type& type);
+
+  /// Gives `node` a block with inputs of these types, and with the nodes and results of `body`.
+  void add_block(Node* node, const std::vector<Type>& types, const Body& body);
+
   /// A function of numbers, by its name in Python (`floordiv`, `sym_max`) or in SymPy (`FloorDiv`).
   /// Null if it is not known.
   Value* number(std::string_view function, const std::vector<Value*>& operands);
@@ -63,11 +69,8 @@ class GraphBuilder {
   };
 
   void count(size_t parts);
-  Value* place_constant(const Datum& value);
+  Value* place_outside(Node* node);
   Value* as_bool(const Values& condition);
-
-  /// Adds the nodes of `body` to `block`, and makes its results those of the block.
-  void fill(Block* block, const std::function<Values()>& body);
 
   Magnitude magnitude_of(const Value* value) const;
 

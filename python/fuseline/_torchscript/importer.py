@@ -1,15 +1,14 @@
 """Turns a TorchScript function or method into a `Graph`, node by node."""
 
-import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER, is_known, type_text
-from fuseline._core import Block, Graph, Node, Unsupported, Value
+from fuseline._core import Graph, GraphBuilder, Node, Unsupported, Value
 from fuseline._torchscript.attributes import Attributes, Module
 from fuseline._torchscript.values import Constants, script_type
 
@@ -49,17 +48,17 @@ def _source_mark(node: Any) -> str:
 
 class _Importer:
     def __init__(self, source: Any, owner: Any, threads: int | None) -> None:
-        self.graph = Graph()
-        self._constants = Constants(self.graph, threads)
+        self._builder = GraphBuilder()
+        self.graph = self._builder.graph
+        self._constants = Constants(self._builder, threads)
         self._attributes = Attributes(source, owner)
         self._values: dict[int, Value] = {}
-        self._end: Node | None = None  # New nodes go before it.
-        self._origin: Any = None
 
         self._variables: dict[str, Value] = {}
         for path, (value, kind) in self._attributes.variables.items():
             initial = self._constants.value(value, kind, path)
-            self._variables[path] = self._named(self._one("prim::GetState", [initial], kind), path)
+            (state,) = self._insert("prim::GetState", [initial], [kind], name=path).outputs
+            state.name, self._variables[path] = path, state
 
     def bind(self, value: Any, ours: Value) -> None:
         self._values[value.unique()] = ours
@@ -68,21 +67,15 @@ class _Importer:
 
     def finish(self, source: Any) -> Graph:
         self._nodes(source)
-        self._origin = None
+        self._builder.locate("", "")
         for output in source.outputs():
             self.graph.add_output(self._value(output))
         for path, value in self._variables.items():
-            self._insert("prim::SetState", [value], [])._add_attribute("name", path)
+            self._insert("prim::SetState", [value], [], name=path)
         return self.graph
 
     def constant(self, value: object, kind: Any) -> Value:
         return self._constants.value(value, kind)
-
-    @staticmethod
-    def _named(value: Value, path: str) -> Value:
-        value.node._add_attribute("name", path)
-        value.name = path
-        return value
 
     def _value(self, value: Any) -> Value:
         if value.unique() in self._values:
@@ -92,22 +85,20 @@ class _Importer:
         # A module, of which only the attributes can be used.
         return self._one("prim::ModuleAsValue", [], value.type())
 
-    def _insert(self, kind: str, inputs: Iterable[object], types: Iterable[Any]) -> Node:
-        values = [x if isinstance(x, Value) else self._constants.plain(x) for x in inputs]
-        made = self.graph.insert(kind, values, [*map(script_type, types)], before=self._end)
-        if self._origin is not None:
-            made.source, made.scope = _source_mark(self._origin), self._origin.scopeName()
-        return made
+    def _insert(
+        self, kind: str, inputs: Iterable[object], types: Iterable[Any], **attributes: object
+    ) -> Node:
+        return self._builder.insert(kind, [*inputs], [*map(script_type, types)], attributes)
 
     def _one(self, kind: str, inputs: Iterable[object], result: Any) -> Value:
         return self._insert(kind, inputs, [result]).outputs[0]
 
     def _nodes(self, block: Any) -> None:
         for node in block.nodes():
-            self._origin = node
             kind = node.kind()
             if kind == "prim::Constant" or kind in _IGNORED:
                 continue
+            self._builder.locate(_source_mark(node), node.scopeName())
             special = getattr(self, "_" + kind.removeprefix("prim::").lower() + "_node", None)
             results = special(node) if special else self._operator(node)
             for output, result in zip(node.outputs(), results, strict=False):
@@ -130,60 +121,52 @@ class _Importer:
             inputs = [
                 self._one("prim::TupleIndex", [x, 0], private.StringType.get()) for x in inputs
             ]
-        made = self._insert(_RENAMED.get(name, node.kind()), inputs, types)
         # The table has its own overloads for numbers and containers, and ATen's for tensors.
-        is_on_tensors = "Tensor" in rest and not rest.startswith("Dict")
+        attributes: dict[str, object] = {}
         if name and not is_known(name) and name not in _RENAMED:
+            is_on_tensors = "Tensor" in rest and not rest.startswith("Dict")
             if is_on_tensors:
-                made._add_attribute("overload", name.partition(".")[2])
-            if is_on_tensors or made._schema() is None:
-                made._add_attribute("schema", schema)
+                attributes["overload"] = name.partition(".")[2]
+            if is_on_tensors or not self._is_in_table(node.kind(), inputs, types):
+                attributes["schema"] = schema
             if node.isNondeterministic():
-                made._add_attribute("random", 1)
-        return made.outputs
+                attributes["random"] = 1
+        return self._insert(_RENAMED.get(name, node.kind()), inputs, types, **attributes).outputs
 
-    @contextlib.contextmanager
-    def _within(self, block: Block) -> Iterator[None]:
-        outer = self._end, self._variables.copy()
-        self._end = block._end
-        yield
-        self._end, self._variables = outer
+    def _is_in_table(self, kind: str, inputs: list[object], types: list[Any]) -> bool:
+        trial = self._insert(kind, inputs, types)
+        is_there = trial._schema() is not None
+        trial.erase()
+        return is_there
 
-    def _close(self, block: Block, source: Any, paths: list[str]) -> None:
-        self._nodes(source)
-        for value in [
-            *map(self._value, source.outputs()),
-            *map(self._variables.__getitem__, paths),
-        ]:
-            block._add_output(value)
+    def _add_block(self, made: Node, source: Any, paths: list[str], types: list[str]) -> None:
+        """The last of a loop's inputs, which have these `types`, are the attributes at `paths`."""
 
-    def _with_blocks(self, node: Any) -> tuple[Node, list[str], list[Any]]:
-        """An attribute that is assigned within is a further result."""
-        paths = self._attributes.assigned_in(node)
-        types = [output.type() for output in node.outputs()]
-        types += [self._attributes.variables[path][1] for path in paths]
-        carried = [self._variables[path] for path in paths if node.kind() == "prim::Loop"]
-        return self._insert(node.kind(), [*self._inputs(node), *carried], types), paths, types
-
-    def _if_node(self, node: Any) -> list[Value]:
-        made, paths, _ = self._with_blocks(node)
-        for source in node.blocks():
-            with self._within(block := made._add_block()):
-                self._close(block, source, paths)
-        self._variables.update(zip(paths, made.outputs[node.outputsSize() :], strict=True))
-        return made.outputs
-
-    def _loop_node(self, node: Any) -> list[Value]:
-        made, paths, types = self._with_blocks(node)
-        (source,) = node.blocks()
-        with self._within(block := made._add_block()):
-            inputs = [block._add_input(text) for text in ["int", *map(script_type, types)]]
+        def body(inputs: list[Value]) -> list[Value]:
             for given, ours in zip(source.inputs(), inputs, strict=False):
                 self.bind(given, ours)
-            self._variables.update(zip(paths, inputs[1 + node.outputsSize() :], strict=True))
-            self._close(block, source, paths)
+            self._variables.update(zip(paths, inputs[len(inputs) - len(paths) :], strict=False))
+            self._nodes(source)
+            return [*map(self._value, source.outputs()), *map(self._variables.__getitem__, paths)]
+
+        outer = self._variables.copy()
+        self._builder.add_block(made, types, body)
+        self._variables = outer
+
+    def _if_node(self, node: Any) -> list[Value]:
+        """An attribute that is assigned within is a further result, and a loop carries it."""
+        paths, is_loop = self._attributes.assigned_in(node), node.kind() == "prim::Loop"
+        types = [output.type() for output in node.outputs()]
+        types += [self._attributes.variables[path][1] for path in paths]
+        carried = [self._variables[path] for path in paths if is_loop]
+        made = self._insert(node.kind(), [*self._inputs(node), *carried], types)
+        for source in node.blocks():
+            inputs = ["int", *map(script_type, types)] if is_loop else []
+            self._add_block(made, source, paths, inputs)
         self._variables.update(zip(paths, made.outputs[node.outputsSize() :], strict=True))
         return made.outputs
+
+    _loop_node = _if_node
 
     def _getattr_node(self, node: Any) -> list[Value]:
         name, kind = node.s("name"), node.output().type()
@@ -212,7 +195,7 @@ class _Importer:
     def _enter_node(self, node: Any) -> list[Value]:
         """Of the context managers, only `torch.no_grad` is known, and it changes nothing here."""
         is_known = str(node.input().type()).endswith("grad_mode.no_grad")
-        return [self._constants.plain(None)] if is_known else self._operator(node)
+        return [self._builder.constant(None)] if is_known else self._operator(node)
 
     _exit_node = _enter_node
 

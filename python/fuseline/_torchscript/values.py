@@ -14,7 +14,7 @@ import torch
 
 from fuseline import _torch_private as private
 from fuseline._aten import ATEN_CODES, is_plain, window_of
-from fuseline._core import Graph, Value, Weight
+from fuseline._core import GraphBuilder, Value, Weight
 
 _SIMPLE = {
     "TensorType": "Tensor",
@@ -118,25 +118,18 @@ def from_plain(value: Any, recipe: Recipe | None) -> Any:
 
 
 class Constants:
-    """Makes the constants of a graph, at its front."""
+    """Makes the constants of a graph."""
 
-    def __init__(self, graph: Graph, threads: int | None) -> None:
-        self._graph, self._threads = graph, threads
-        self._front = graph.constant(None).node
-        self._plain: dict[str, Value] = {}
+    def __init__(self, builder: GraphBuilder, threads: int | None) -> None:
+        self._builder, self._threads = builder, threads
         self._weights: dict[object, tuple[torch.Tensor, Value]] = {}
-
-    def plain(self, value: object) -> Value:
-        if repr(value) not in self._plain:
-            self._plain[repr(value)] = self._graph.constant(value, before=self._front)
-        return self._plain[repr(value)]
 
     def value(self, value: Any, kind: Any, name: str = "") -> Value:
         return self._built(to_plain(value), script_type(kind), name)
 
     def _built(self, value: Any, text: str, name: str) -> Value:
         if isinstance(value, int | float | str | torch.device | None):
-            return self.plain(value)
+            return self._builder.constant(value)
         if isinstance(value, torch.Tensor) and is_plain(value):
             return self._weight(value, name)
         if not isinstance(value, list | tuple | dict):
@@ -145,7 +138,7 @@ class Constants:
                 str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else ""
             )
             kind = f"prim::Constant_of_{what or type(value).__name__}"
-            return self._graph.insert(kind, [], [text], before=self._front).outputs[0]
+            return self._builder.insert_outside(kind, [], text)
 
         items = []
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -157,14 +150,14 @@ class Constants:
             inner = ", ".join(["Any"] * len(value))
             text = {list: "Any[]", tuple: f"({inner})", dict: "Dict(Any, Any)"}[form]
         kind = f"prim::{form.__name__.title()}Construct"
-        return self._graph.insert(kind, items, [text], before=self._front).outputs[0]
+        return self._builder.insert_outside(kind, items, text)
 
     def _weight(self, tensor: torch.Tensor, name: str) -> Value:
         key = window_of(tensor) if tensor.numel() else id(tensor)
         if key not in self._weights:
-            value = self._graph.constant(Weight(tensor, self._threads), before=self._front)
+            value = self._builder.weight(
+                Weight(tensor, self._threads), name if tensor.dim() else ""
+            )
             value.name = name
-            if tensor.dim() > 0:
-                value.node._add_attribute("weight", name)
             self._weights[key] = tensor, value
         return self._weights[key][1]

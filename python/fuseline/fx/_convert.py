@@ -10,7 +10,7 @@ from torch import fx
 
 from fuseline import _torch_private as private
 from fuseline._aten import ATEN_CODES, is_known, type_text
-from fuseline._core import Graph, Node, Unsupported, Value
+from fuseline._core import GraphBuilder, Node, Unsupported, Value
 from fuseline._operator_effects import Effects
 from fuseline.fx._effects import effects_of
 
@@ -55,7 +55,7 @@ def _decoded(parameter: Any, argument: Any) -> Any:
     return argument
 
 
-def _builder(aggregate: Any) -> Callable[..., Any]:
+def _maker(aggregate: Any) -> Callable[..., Any]:
     """What makes a slice, a dictionary or a named tuple like this one from its items."""
     if isinstance(aggregate, dict):
         keys = list(aggregate)
@@ -73,14 +73,15 @@ class FxGraph:
     def __init__(
         self, module: fx.GraphModule, keep_apart: Callable[[fx.Node], bool] = lambda node: False
     ) -> None:
-        self.graph = Graph()
+        self._builder = GraphBuilder()
+        self.graph = self._builder.graph
         self._module = module
         self._keep_apart = keep_apart
         self._values: dict[fx.Node, Value] = {}
         self._origins: dict[Node | Value, tuple[str, fx.Node]] = {}  # With the kind it was given.
         self._literals: dict[object, Value] = {}
         self._objects: dict[Value, Any] = {}
-        self._builders: dict[Node, Callable[..., Any]] = {}
+        self._makers: dict[Node, Callable[..., Any]] = {}
         self._forms: dict[object, int] = {}
         self._mode = 0
         for node in module.graph.nodes:
@@ -125,7 +126,7 @@ class FxGraph:
             return self._import_overload(node, node.target, effects)
         arguments = [self._value(item) for item in (*node.args, *node.kwargs.values())]
         if kind := self._index_kind(node, arguments):
-            made = self.graph.insert(kind, arguments, [_type_of(_example(node), "Any")])
+            made = self._builder.insert(kind, arguments, [_type_of(_example(node), "Any")])
             self._origins[made] = kind, node
             return made.outputs[0]
 
@@ -154,14 +155,13 @@ class FxGraph:
         count, example = len(schema.returns), _example(node)
         examples = [example] if count == 1 else example or [None] * count
         types = [_result_type(*pair) for pair in zip(schema.returns, examples, strict=True)]
-        made = self._insert(node, schema.name, arguments, types, effects)
-        if not is_known(op.name()):
-            made._add_attribute("overload", schema.overload_name)
+        overload = {} if is_known(op.name()) else {"overload": schema.overload_name}
+        made = self._insert(node, schema.name, arguments, types, effects, **overload)
         if count == 0:
             return self._value(None)
         if count == 1:
             return made.outputs[0]
-        return self.graph.insert("prim::TupleConstruct", made.outputs, ["Any"]).outputs[0]
+        return self._builder.insert("prim::TupleConstruct", made.outputs, ["Any"]).outputs[0]
 
     def _import_output(self, node: fx.Node) -> None:
         result: Any = node.args[0]
@@ -179,9 +179,8 @@ class FxGraph:
         inputs: list[Value],
         types: list[str],
         effects: Effects | None,
+        **others: object,
     ) -> Node:
-        made = self.graph.insert(kind, inputs, types)
-        self._origins[made] = kind, origin
         attributes = effects.attributes() if effects else {}
         if kind.startswith("fx::"):
             target = origin.target
@@ -192,8 +191,8 @@ class FxGraph:
             attributes["unique"] = origin.name
         if self._mode:
             attributes["mode"] = self._mode
-        for name, value in attributes.items():
-            made._add_attribute(name, value)
+        made = self._builder.insert(kind, inputs, types, {**attributes, **others})
+        self._origins[made] = kind, origin
         return made
 
     def _form(self, key: object) -> int:
@@ -215,12 +214,11 @@ class FxGraph:
         key = (kind, repr(argument)) if is_immutable else id(argument)
         if key not in self._literals:
             if is_constant:
-                value = self.graph.constant(argument)
+                value = self._builder.constant(argument)
             else:
                 result = "Scalar" if is_immutable else "Any"
-                value = self.graph.insert("fx::object", [], [result]).outputs[0]
-                value.node._add_attribute("schema", f"fx::object() -> {result}(*)")
-                value.node._add_attribute("form", self._form(key))
+                attributes = {"schema": f"fx::object() -> {result}(*)", "form": self._form(key)}
+                value = self._builder.insert("fx::object", [], [result], attributes).outputs[0]
             self._literals[key] = value
             self._objects[value] = argument
         return self._literals[key]
@@ -234,15 +232,15 @@ class FxGraph:
         if isinstance(argument, list) or (for_schema and isinstance(argument, tuple)):
             kinds = {"Tensor" if _is_tensor(item) else str(item.type) for item in items} or {"int"}
             element = kinds.pop() if len(kinds) == 1 else "Any"
-            return self.graph.insert("prim::ListConstruct", items, [element + "[]"]).outputs[0]
+            return self._builder.insert("prim::ListConstruct", items, [element + "[]"]).outputs[0]
         if isinstance(argument, tuple) and not hasattr(argument, "_fields"):
-            return self.graph.insert("prim::TupleConstruct", items, ["Any"]).outputs[0]
+            return self._builder.insert("prim::TupleConstruct", items, ["Any"]).outputs[0]
 
-        made = self.graph.insert("fx::aggregate", items, ["Any"])
         keys = repr(list(argument)) if isinstance(argument, dict) else ""
-        made._add_attribute("schema", "fx::aggregate(...) -> Any")
-        made._add_attribute("form", self._form((type(argument), keys)))
-        self._builders[made] = _builder(argument)
+        form = self._form((type(argument), keys))
+        attributes = {"schema": "fx::aggregate(...) -> Any", "form": form}
+        made = self._builder.insert("fx::aggregate", items, ["Any"], attributes)
+        self._makers[made] = _maker(argument)
         return made.outputs[0]
 
     def _export(
@@ -278,8 +276,8 @@ class FxGraph:
         return made.call_function(torch.ops.aten.view.default, (flat, list(constant.shape)))
 
     def _export_result(self, made: fx.Graph, node: Node, inputs: list[Any]) -> Any:
-        if node in self._builders:
-            return self._builders[node](*inputs)
+        if node in self._makers:
+            return self._makers[node](*inputs)
         if node.kind in ("prim::ListConstruct", "prim::TupleConstruct"):
             return inputs if node.kind == "prim::ListConstruct" else tuple(inputs)
 
