@@ -135,7 +135,8 @@ class Dispatcher {
     captures_.push_back(std::move(capture));
     if (captures_.size() <= kMostCaptures) return;
     const auto oldest = std::ranges::min_element(captures_, {}, &Capture::used_at);
-    const std::shared_ptr<Capture> evicted = *oldest;  // It must go after the list is whole again.
+    // It must go only after the list is whole again.
+    const std::shared_ptr<Capture> evicted = std::move(*oldest);
     captures_.erase(oldest);
   }
 

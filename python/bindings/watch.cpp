@@ -26,6 +26,27 @@ bool is_named(PyObject* function, std::string_view name) {
          reinterpret_cast<PyCFunctionObject*>(function)->m_ml->ml_name == name;
 }
 
+/// Switches the thread's profile function on or off, for as long as it lives. Python runs at full
+/// speed only while that is off. Before 3.11 it cannot be switched, and stays as it is.
+class Profiling {
+ public:
+  explicit Profiling(bool is_on) { set_pauses(is_on ? 0 : pauses_ + 1); }
+  Profiling(const Profiling&) = delete;
+  Profiling& operator=(const Profiling&) = delete;
+  ~Profiling() { set_pauses(pauses_); }
+
+ private:
+  void set_pauses([[maybe_unused]] int count) const {
+#if PY_VERSION_HEX >= 0x030B0000
+    while (thread_->tracing < count) PyThreadState_EnterTracing(thread_);
+    while (thread_->tracing > count) PyThreadState_LeaveTracing(thread_);
+#endif
+  }
+
+  PyThreadState* thread_ = PyThreadState_Get();
+  int pauses_ = thread_->tracing;
+};
+
 class Watch;
 constinit thread_local Watch* present = nullptr;
 
@@ -96,6 +117,7 @@ class Watch {
   nb::object on_code_;
   nb::object on_builtin_;
   nb::dict replacements_;
+  Profiling profiling_{true};
   Watch* outer_;
   Py_tracefunc outer_function_;
   nb::object outer_object_;
@@ -110,6 +132,10 @@ class Watch {
 bool is_watching() { return present != nullptr; }
 
 void bind_watch(nb::module_& module) {
+  module.def("call_unwatched", [](nb::handle function, const nb::args& args) {
+    const Profiling profiling(false);
+    return function(*args);
+  });
   module.def(
       "call_watched", [](nb::object on_code, nb::object on_builtin, nb::dict replacements,
                          nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {

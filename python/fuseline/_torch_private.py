@@ -7,7 +7,7 @@ import. The functions below stand for private attributes of PyTorch's objects.
 import contextlib
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -121,12 +121,14 @@ def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+_AUTOGRAD_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+for _name in "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor":
+    _AUTOGRAD_KEYS = _AUTOGRAD_KEYS.add(getattr(torch._C.DispatchKey, _name))
+
+
 def without_autograd() -> contextlib.AbstractContextManager[Any]:
     """On this thread, operators then reach a mode whole: `linear`, and not `t` and `addmm`."""
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-    for name in "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor":
-        keys = keys.add(getattr(torch._C.DispatchKey, name))
-    return torch._C._ExcludeDispatchKeyGuard(keys)
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS)
 
 
 def autocast_dtype() -> torch.dtype | bool:
@@ -144,28 +146,40 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
-@contextlib.contextmanager
-def with_mode(mode: DispatchMode) -> Iterator[None]:
-    """Puts `mode` on this thread's stack. Entering it would set flags of the whole process."""
-    torch._C._push_on_torch_dispatch_stack(mode)
-    try:
-        yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
-
-
-@contextlib.contextmanager
-def without_mode(mode: DispatchMode) -> Iterator[None]:
-    """Takes `mode` off this thread's stack for a while, if it is on top."""
+def drop_mode(mode: DispatchMode) -> bool:
+    """Takes `mode` off this thread's stack if it is on top, and says whether it was."""
     count = torch._C._len_torch_dispatch_stack()
     is_on_top = count > 0 and torch._C._get_dispatch_stack_at(count - 1) is mode
     if is_on_top:
         torch._C._pop_torch_dispatch_stack(None)
-    try:
-        yield
-    finally:
-        if is_on_top:
-            torch._C._push_on_torch_dispatch_stack(mode)
+    return is_on_top
+
+
+class WithMode:
+    """Puts a mode on this thread's stack. Entering it would set flags of the whole process."""
+
+    def __init__(self, mode: DispatchMode) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        drop_mode(self._mode)
+
+
+class WithoutMode:
+    """Takes a mode off this thread's stack for a while, if it is on top."""
+
+    def __init__(self, mode: DispatchMode) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._was_on_top = drop_mode(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_on_top:
+            torch._C._push_on_torch_dispatch_stack(self._mode)
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:

@@ -129,6 +129,7 @@ def test_the_attributes_of_tensors_pass_in_and_out():
 
 @cases("""
     x.sum() * torch.tensor(x.shape), torch.tensor([[len(x), 99], [98, len(x) + 1]])
+    x[: (x[:, 0] > -9).sum()] * 2
     torch.autograd.profiler.record_function("step")(torch.relu)(x)
 """)
 def test_later_sizes_need_no_python(line, recordings):
@@ -329,6 +330,36 @@ def test_an_array_on_a_tensor_shares_its_memory():
         return y + torch.from_numpy(before)
 
     agree(body, *rows(2, 3))
+
+
+def test_an_array_that_each_call_makes_is_compiled_once():
+    program = fuseline.compile(lambda x: (x + torch.from_numpy(np.ones(4)), time.time())[0])
+    for (x,) in rows(2, 2, 2):
+        assert_same(program(x), x.double() + 1)
+    assert program.stats.compilations == 1
+
+
+def test_a_weight_may_be_written_through_an_array():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            self.weight.detach().numpy()[:] *= 2
+            return y
+
+    agree(Doubling(4, 4), *rows(2, 3))
+
+
+def test_printing_a_weight_leaves_autograd_on(capsys):
+    layer = nn.Linear(4, 4)
+    fuseline.compile(lambda x: print(layer.bias) or layer(x))(x := sample(4))
+    assert capsys.readouterr().out == f"{layer.bias!r}\n" and layer(x).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_unflattened_export():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), sample(3, 4)
+    program = fuseline.compile(torch.export.unflatten(torch.export.export(model, (x,))))
+    assert_same(program(x), model(x).detach())
 
 
 def test_a_table_from_numpy_is_a_constant():

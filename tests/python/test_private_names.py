@@ -83,12 +83,13 @@ def test_each_derivative_passes_through_a_known_function(differentiate):
 
 def test_a_mode_gets_whole_operators():
     x, mode = torch.ones(2, 2), Listing()
-    with private.without_autograd(), private.with_mode(mode):
+    with private.without_autograd(), private.WithMode(mode):
         nn.functional.linear(x, x)
-        with private.without_mode(mode):
+        with private.WithoutMode(mode):
             x.sin()
         assert mode.seen == ["aten::linear"]
         private.run_composite(aten.square.default, x)
+    assert not private.drop_mode(mode)
     assert mode.seen[1:] == ["aten::pow.Tensor_Scalar"]
     assert private.schema_of(aten.square.default).name == "aten::square"
 

@@ -81,6 +81,35 @@ def test_a_large_parameter_in_a_closure_is_followed(write):
         write(layer.weight)
 
 
+def test_one_program_does_not_hide_a_write_from_another():
+    layer, x = nn.Linear(128, 96).requires_grad_(False), sample(3, 128)
+    first, second = fuseline.compile(lambda x: layer(x), x), fuseline.compile(lambda x: layer(x))
+    layer.weight.mul_(2)
+    assert_same_values((second(x), first(x)), (layer(x), layer(x)))
+
+
+@pytest.mark.parametrize("calls_before", [1, 8])
+def test_a_call_that_fails_leaves_usable_state(calls_before):
+    class Summing(nn.Module):
+        calls, total = 0, torch.zeros(())
+
+        def forward(self, index, is_interrupted=False):
+            self.calls += 1
+            self.total = self.total + torch.ones(3)[index].sum()
+            if is_interrupted:
+                raise KeyboardInterrupt
+            return self.total * 1
+
+    program, good = fuseline.compile(Summing()), torch.tensor([0])
+    for _ in range(calls_before):
+        program(good)
+    with pytest.raises(fuseline.ExecutionError, match="out of range"):
+        program(good + 7)
+    with pytest.raises(KeyboardInterrupt):
+        program(good, True)
+    assert program(good).item() == calls_before + 2
+
+
 def test_large_weights_are_copied_when_an_example_is_given():
     model = nn.Sequential(nn.Embedding(4096, 256), nn.Linear(256, 2048), nn.Linear(2048, 256))
     twin, ids = copy.deepcopy(model.requires_grad_(False)), torch.randint(4096, (5,))

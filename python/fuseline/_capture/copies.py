@@ -104,7 +104,7 @@ class OwnCopy:
         with torch.no_grad(), torch.inference_mode(False):
             is_deferred = may_defer and not any(map(_restores_itself, original.borders.values()))
             self._copy_tensors(original.tensors, memo, is_deferred)
-            for value in original.opaque:
+            for value in *original.opaque, *original.tensors:
                 _copy_or_share(value, memo)
             cells = rebind_closures(original, memo)
             self.root = copy.deepcopy(source, memo)
@@ -207,8 +207,10 @@ def _restores_itself(kind: Any) -> bool:
 
 
 def _copy_or_share(value: object, memo: dict[int, Any]) -> None:
-    """A lock, a thread or an open file cannot be copied."""
-    if type(value).__module__.startswith("torch.fx"):
+    """A lock, a thread or an open file cannot be copied, nor a node apart from its graph."""
+    if isinstance(value, torch.fx.Node):
+        memo[id(value)] = value
+    if id(value) in memo or type(value).__module__.startswith("torch.fx"):
         return
     trial = dict(memo)
     try:

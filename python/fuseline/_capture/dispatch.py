@@ -11,12 +11,12 @@ from fuseline._aten import memory_of
 from fuseline._capture import padding
 from fuseline._capture.control_flow import run_higher_order
 from fuseline._capture.evaluation import evaluate, run_unrecorded
-from fuseline._capture.frames import present_line, recorded_frames
+from fuseline._capture.frames import CallSite, present_line, recorded_frames
 from fuseline._capture.operands import Operands
 from fuseline._capture.operators import Operator, node_settings, operator_for
 from fuseline._capture.special import SPECIAL
 from fuseline._capture.stand_ins import NeedsData, StandIn, Traced
-from fuseline._core import Obstacle, Recorded, Unsupported
+from fuseline._core import Obstacle, Recorded, Unsupported, call_unwatched
 
 if TYPE_CHECKING:
     from fuseline._capture.recording import Recording
@@ -25,25 +25,24 @@ _HANDLERS = {**SPECIAL, **padding.HANDLERS}
 
 
 class DirectCall(NamedTuple):
-    """An instruction that is calling a function of C, whose operators must give real results."""
+    """A call of a function of C, whose operators must give real results."""
 
-    frame: FrameType
-    instruction: int | None  # With None, it is all that the frame does.
-    is_reported: bool  # Whether those count as fallbacks.
+    site: CallSite
+    is_reported: bool  # Whether those operators count as fallbacks.
+    is_whole_frame: bool = False  # Whether the same goes for all else that the caller does.
 
     @staticmethod
     def of_method(caller: FrameType) -> "DirectCall":
         """Copying a real tensor takes its memory, and then needs real results until it is done."""
         copying = (x for x in recorded_frames() if x.f_code is torch.Tensor.__deepcopy__.__code__)
-        if frame := next(copying, None):
-            return DirectCall(frame, None, False)
-        return DirectCall(caller, caller.f_lasti, False)
+        frame = next(copying, None)
+        return DirectCall(CallSite.of(frame or caller), False, frame is not None)
 
     def is_running(self) -> bool:
-        if self.instruction is None:
-            return self.frame in recorded_frames()
-        is_innermost = next(recorded_frames(), None) is self.frame
-        return is_innermost and self.frame.f_lasti == self.instruction
+        if self.is_whole_frame:
+            return any(map(self.site.is_in, recorded_frames()))
+        innermost = next(recorded_frames(), None)
+        return innermost is not None and CallSite.of(innermost) == self.site
 
 
 class Dispatch(private.DispatchMode):
@@ -58,15 +57,20 @@ class Dispatch(private.DispatchMode):
 
     @private.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, kwargs = self._recording, kwargs or {}
+        if isinstance(op, private.HigherOrderOperator) and not self._recording.is_closed:
+            return run_higher_order(self._recording, op, args, kwargs or {})
+        return call_unwatched(self._take, op, args, kwargs or {})
+
+    def _take(self, op: Any, args: Any, kwargs: Any) -> Any:
+        recording = self._recording
+        if recording.is_closed:  # An interrupt has left this mode on PyTorch's stack.
+            return op(*args, **kwargs)
         if self.direct_call is not None and self.direct_call.is_running():
             return run_unrecorded(recording, op, args, kwargs, self.direct_call.is_reported)
         if handler := _HANDLERS.get(op):
             result = handler(recording, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if isinstance(op, private.HigherOrderOperator):
-            return run_higher_order(recording, op, args, kwargs)
         operator = operator_for(op)
         if self.may_autocast and self._casts_within(operator, args, kwargs):
             with private.RestoredModes(), private.without_autograd(), recording.listening():
@@ -75,6 +79,7 @@ class Dispatch(private.DispatchMode):
 
     def directly(self, op: Any, args: Any, kwargs: Any) -> Any:
         """For a call that PyTorch has not passed to this mode."""
+        self._recording.require_open()
         if not self._recording.is_active:
             raise Unsupported(
                 f"{op} is given a tensor that was made while Fuseline recorded a call, and that "

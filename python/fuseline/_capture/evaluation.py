@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fuseline import _torch_private as private
 from fuseline._aten import is_plain
 from fuseline._capture.frames import present_line
 from fuseline._capture.operands import CONSTANTS, Operands
-from fuseline._capture.operators import Operator, node_settings
+from fuseline._capture.operators import Operator, node_settings, tensors_in
 from fuseline._capture.stand_ins import StandIn, Traced
 from fuseline._core import Boxed, Error, ExecutionError, InvalidProgram, Obstacle
 
@@ -73,14 +72,18 @@ def _note_effects(
 
 def _real_arguments(recording: "Recording", args: Any, kwargs: Any) -> Any:
     traced = {}
-    for tensor in filter(torch.is_tensor, private.pytree.tree_leaves((args, kwargs))):
+    for tensor in tensors_in([*args, *kwargs.values()]):
         is_padded = type(tensor) is StandIn and tensor.is_nested
         meant = recording.dispatch.nested_tensor(tensor) if is_padded else tensor
         traced[id(tensor)] = recording.tensors.traced(meant)
     recording.flush(*traced.values())
-    return private.pytree.tree_map_only(
-        torch.Tensor, lambda x: recording.tensors.real(traced[id(x)]), (args, kwargs)
-    )
+
+    def real(value: Any) -> Any:
+        if isinstance(value, list | tuple) and tensors_in(value):
+            return type(value)(map(real, value))
+        return recording.tensors.real(traced[id(value)]) if id(value) in traced else value
+
+    return real(args), {name: real(value) for name, value in kwargs.items()}
 
 
 def _run(

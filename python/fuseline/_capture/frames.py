@@ -7,8 +7,8 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,21 @@ def owner_of(file: str) -> Owner:
     is_python = file.startswith((_PYTHON_FOLDER, "<frozen")) and "-packages" not in file
     is_library = is_python or file.startswith((TORCH_FOLDER, _NUMPY_FOLDER))
     return Owner.LIBRARY if is_library else Owner.USER
+
+
+class CallSite(NamedTuple):
+    """An instruction that a frame is running. Holding the frame would keep its locals alive."""
+
+    frame_id: int
+    code: CodeType
+    instruction: int
+
+    @staticmethod
+    def of(frame: FrameType) -> "CallSite":
+        return CallSite(id(frame), frame.f_code, frame.f_lasti)
+
+    def is_in(self, frame: FrameType) -> bool:
+        return id(frame) == self.frame_id and frame.f_code is self.code
 
 
 def call_recorded(watcher: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

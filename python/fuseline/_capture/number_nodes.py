@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from fuseline._capture.frames import CallSite
 from fuseline._core import Recorded, Recorder, Unsupported
 
 # The names of functions, which Python's `operator` and the graph builder share.
@@ -28,14 +29,14 @@ class NumberRecorder(Recorder):
 
     def __init__(self, earlier: Recorder | None) -> None:
         super().__init__(earlier)
-        self._literal_call: tuple[types.FrameType, int] | None = None
+        self._literal_call: CallSite | None = None
         self._literal_parts: list[Node] = []
 
     def expect_literal(self, frame: types.FrameType) -> None:
-        self._literal_call, self._literal_parts = (frame, frame.f_lasti), []
+        self._literal_call, self._literal_parts = CallSite.of(frame), []
 
     def note_literal_part(self, node: "Node", frame: types.FrameType) -> bool:
-        is_for_literal = self._literal_call == (frame, frame.f_lasti)
+        is_for_literal = self._literal_call == CallSite.of(frame)
         if is_for_literal:
             self._literal_parts.append(node)
         return is_for_literal

@@ -11,6 +11,13 @@ from fuseline._aten import ATEN_CODES, is_known
 from fuseline._operator_effects import attributes_of, written_parameters
 
 
+def tensors_in(argument: Any) -> list[torch.Tensor]:
+    """Those that an argument of an operator is, or has in its lists."""
+    if isinstance(argument, list | tuple):
+        return [tensor for item in argument for tensor in tensors_in(item)]
+    return [argument] if isinstance(argument, torch.Tensor) else []
+
+
 class Operator:
     def __init__(self, op: Any) -> None:
         schema, name = private.schema_of(op), op.name()
@@ -56,7 +63,7 @@ class Operator:
         """The tensors that a call with these values, which are in order, may write."""
         named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
         targets = [named[name] for name in written_parameters(self.op, named)]
-        return [x for x in private.pytree.tree_leaves(targets) if isinstance(x, torch.Tensor)]
+        return tensors_in(targets)
 
     def foreign_attributes(self, values: list[Any]) -> dict[str, Any]:
         """Those of a node that is to run in PyTorch."""

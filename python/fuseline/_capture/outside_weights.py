@@ -6,7 +6,8 @@ parameter that has changed once is an input of later graphs.
 """
 
 import functools
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,27 +24,41 @@ _LEAST_WATCHED_BYTES = 16 << 10
 _MOST_FALSE_ALARMS = 3
 
 
+# How often any program has put each storage into that state. One that does so after a write must
+# not hide the write from another.
+_clone_counts: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
+
+
+class _Copy(NamedTuple):
+    alias: torch.Tensor  # A view of the memory that the parameter had.
+    weight: Weight | None
+    clones: int
+    alarms: int
+
+
 class OutsideWeights:
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
-
-        # By a parameter's id: a view of its memory, its copy, and its false alarms.
-        self._copies: dict[int, tuple[torch.Tensor, Weight | None, int]] = {}
+        self._copies: dict[int, _Copy] = {}  # By the parameter's id.
 
     def weight_of(self, tensor: torch.Tensor, state: State) -> Weight | None:
         """Has `state` check that the result still stands for `tensor`."""
         is_large = is_ordinary(tensor) and tensor.nbytes >= _LEAST_WATCHED_BYTES
         if not (is_large and type(tensor) is torch.nn.Parameter and tensor.dim() > 1):
             return None
-        alias, weight, alarms = self._copies.get(id(tensor), (None, None, -1))
-        if alias is None or not (private.is_copy_on_write(tensor) and tensor.is_set_to(alias)):
+        known = self._copies.get(id(tensor))
+        count = _clone_counts.setdefault(memory_of(tensor), [0])
+        is_unwritten = private.is_copy_on_write(tensor) and known and known.clones == count[0]
+        if known is None or not (is_unwritten and tensor.is_set_to(known.alias)):
+            weight, alarms = (known.weight, known.alarms) if known else (None, -1)
+            count[0] += not private.is_copy_on_write(tensor)
             weight = self._renewed(tensor, weight, alarms)
-            alias = tensor.detach()
-            self._copies[id(tensor)] = alias, weight, alarms + 1
-        if weight is not None:
+            known = self._copies[id(tensor)] = _Copy(tensor.detach(), weight, count[0], alarms + 1)
+        if known.weight is not None:
             state.add_result(functools.partial(private.is_copy_on_write, tensor))
-            state.add_result(functools.partial(tensor.is_set_to, alias))
-        return weight
+            state.add_result(functools.partial(tensor.is_set_to, known.alias))
+            state.add_result(functools.partial(count.__getitem__, 0))
+        return known.weight
 
     def _renewed(self, tensor: torch.Tensor, weight: Weight | None, alarms: int) -> Weight | None:
         # Memory that cannot be resized is shared with NumPy, a file or another process.
@@ -61,7 +76,7 @@ class OutsideWeights:
         return weight
 
     def make_input(self, tensor: torch.Tensor) -> None:
-        self._copies[id(tensor)] = tensor.detach(), None, _MOST_FALSE_ALARMS
+        self._copies[id(tensor)] = _Copy(tensor.detach(), None, 0, _MOST_FALSE_ALARMS)
 
 
 def _has_elements(weight: Weight, tensor: torch.Tensor) -> bool:

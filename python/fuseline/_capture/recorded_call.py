@@ -54,7 +54,7 @@ class RecordedCall:
         self.source, self.call, self.is_watched = source, call, is_watched
         self._is_standalone = is_standalone
         self._follows_state = is_watched and not source.is_trusted
-        self._own_state = source.own.state if self._follows_state else State()
+        self._own_state = State() if source.is_trusted else source.own.state
         self.state: OutsideState = earlier.state if earlier else OutsideState(self._own_state.seen)
         self._arguments_state = State()
         self.recording: Recording = Recording(
@@ -76,13 +76,17 @@ class RecordedCall:
     def __enter__(self) -> "RecordedCall":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self.result, self._arguments_state = None, State()
         recording = self.recording
-        if recording.is_trial and not recording.is_symbolic and self._has_survivors():
-            with contextlib.suppress(Error):
-                recording.make_all_real()  # A cache that cannot be taken back holds some.
-        recording.close()
+        with contextlib.closing(recording):
+            if recording.is_trial and not recording.is_symbolic and self._has_survivors():
+                with contextlib.suppress(Error):
+                    recording.make_all_real()  # A cache that cannot be taken back holds some.
+            elif failure and not recording.is_trial:
+                for change in self.changes():
+                    if change.holds_stand_in():  # That tensor will never have any data.
+                        change.undo()
 
     def run(self, sizes: Sizes) -> None:
         recording, function = self.recording, self.source.function
@@ -98,7 +102,7 @@ class RecordedCall:
         except BaseException as failure:
             if recording.is_trial:
                 self.undo()
-            elif isinstance(failure, Exception) and not isinstance(failure, Error):
+            elif not isinstance(failure, Error):
                 recording.make_all_real()  # What the code has done so far stays done.
             if not isinstance(failure, Exception):
                 raise

@@ -16,7 +16,7 @@ from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER, memory_of
 from fuseline._capture.dispatch import DirectCall, Dispatch
 from fuseline._capture.effects import Effects
-from fuseline._capture.frames import call_recorded, present_line, present_place
+from fuseline._capture.frames import CallSite, call_recorded, present_line, present_place
 from fuseline._capture.number_nodes import Node, NumberRecorder
 from fuseline._capture.numbers import number_of
 from fuseline._capture.operands import Operands
@@ -24,13 +24,16 @@ from fuseline._capture.outside_state import OutsideState
 from fuseline._capture.stand_ins import NeedsData, StandIn, Traced
 from fuseline._capture.tensors import Resources, Tensors
 from fuseline._capture.watching import Watcher
-from fuseline._core import Error, InvalidProgram, Recorded
+from fuseline._core import Error, ExecutionError, InvalidProgram, Recorded
+
+_READING_METHODS = {"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
 
 _thread = threading.local()
 
 
 def present_recording() -> "Recording | None":
-    return getattr(_thread, "recording", None)
+    recording: Recording | None = getattr(_thread, "recording", None)
+    return None if recording is None or recording.is_closed else recording
 
 
 def _present_modes() -> tuple[torch.dtype, bool, bool]:
@@ -66,6 +69,7 @@ class Recording:
         self.dispatch = Dispatch(self)
         self.watcher = Watcher(self, state)
 
+        self.is_closed = False
         self.is_eager = False  # If so, PyTorch runs each operator at once, on leased weights.
 
         self.obstacle: str | None = None  # Why the Python must run in each call.
@@ -110,14 +114,16 @@ class Recording:
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
         """Records operators."""
-        return private.with_mode(self.dispatch)
+        return private.WithMode(self.dispatch)
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
         """Lets operators run."""
-        return private.without_mode(self.dispatch)
+        return private.WithoutMode(self.dispatch)
 
     def close(self) -> None:
         """Lets go of all tensors at once, without waiting for the garbage collector."""
+        self.is_closed = True
+        private.drop_mode(self.dispatch)
         self.effects.close()
         self.tensors.close()
         self.literals.clear()
@@ -146,10 +152,13 @@ class Recording:
     def note_output(self, reason: str) -> None:
         self.output = self.output or f"it {reason}"
 
-    def expose(self, tensor: torch.Tensor, reason: str, frame: FrameType | None = None) -> None:
+    def expose(self, tensor: torch.Tensor, method: str, frame: FrameType | None = None) -> None:
         """The code is about to use the memory of `tensor`, by a method that `frame` calls."""
-        self.needs_python(reason)
+        self.require_open()
+        self.needs_python(f"calls {method}")
         with self.aside():
+            if method not in _READING_METHODS:
+                self.tensors.make_writable(self.tensors.root_of(tensor))
             if type(tensor) is StandIn:
                 self.require_data()
                 self.tensors.make_real([tensor])
@@ -165,7 +174,7 @@ class Recording:
         self.needs_python(reason)
         self.own.keep_readable()
         self.make_all_real()
-        self.dispatch.direct_call = DirectCall(frame, frame.f_lasti, True) if frame else None
+        self.dispatch.direct_call = DirectCall(CallSite.of(frame), True) if frame else None
 
     def before_seeding(self, generator: torch.Generator, reason: str) -> None:
         self.needs_python(reason)
@@ -182,6 +191,10 @@ class Recording:
             self.flush()
 
     # Running what has been recorded.
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise ExecutionError("a tensor has no data, since the call that made it has failed")
 
     def require_data(self) -> None:
         if self.dispatch.attempts > 0 or self.is_symbolic:

@@ -263,8 +263,9 @@ class CodeRunner:
 
     def _count_data_miss(self, program: "Program", call: Call, family: Family) -> None:
         """A capture that admits a call and yet has not made it must have failed on its data."""
-        if program._find_capture(call.args, call.kwargs) is not None:
-            family.data_misses += 1
+        if not program._captures or program._find_capture(call.args, call.kwargs) is None:
+            return
+        family.data_misses += 1
         if family.data_misses == _MOST_DATA_MISSES:
             for capture in program._captures:
                 if capture.family is family and capture.reads_data:

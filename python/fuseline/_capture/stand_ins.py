@@ -56,6 +56,18 @@ def _is_scalar_index(item: object) -> bool:
     return isinstance(item, torch.SymInt)
 
 
+def _has_tensor_bound(item: object) -> bool:
+    bounds = (item.start, item.stop) if type(item) is slice else ()
+    return any(torch.is_tensor(bound) and _is_scalar_index(bound) for bound in bounds)
+
+
+def _with_int_bounds(item: Any) -> Any:
+    if not _has_tensor_bound(item):
+        return item
+    start, stop = (x.item() if torch.is_tensor(x) else x for x in (item.start, item.stop))
+    return slice(start, stop, item.step)
+
+
 def _dims_indexed_by(item: Any) -> int:
     """A mask indexes as many as it has."""
     depth = 0
@@ -70,6 +82,8 @@ def _selected(tensor: Any, index: Any) -> tuple[torch.Tensor, Any]:
     """Applies the indices that are open ints or tensors of no dimensions, and returns the others.
     PyTorch would ask those for plain ints, and so tie the graph to their values."""
     items = index if type(index) is tuple else (index,)
+    if any(map(_has_tensor_bound, items)):
+        index = items = tuple(map(_with_int_bounds, items))
     if not any(map(_is_scalar_index, items)):
         return tensor, index
     unindexed = tensor.dim() - sum(map(_dims_indexed_by, items))
@@ -185,7 +199,7 @@ class StandIn(private.FakeTensor):  # type: ignore[misc]
 def _needing_data(name: str) -> Any:
     def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
         recording = self.traced.recording
-        recording.expose(self, f"calls {name}")
+        recording.expose(self, name)
         with recording.aside():
             return getattr(self, name)(*args, **kwargs)
 

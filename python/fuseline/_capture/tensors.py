@@ -99,7 +99,7 @@ class Tensors:
         if type(tensor) is StandIn:
             if tensor.traced.recording is self._recording:
                 return tensor.traced
-            tensor.traced.recording.expose(tensor, "hands a tensor to another call")
+            tensor.traced.recording.expose(tensor, "another program")
         if id(tensor) not in self._by_object:
             self.bind(tensor, self._add_root(tensor))
         return self._by_object[id(tensor)][1]
@@ -108,7 +108,7 @@ class Tensors:
         name = self._own.paths.get(id(tensor)) or f"tensor_{len(self._roots)}"
         _, weight = self._own.weights.get(id(tensor), (None, None))
         if id(tensor) in self._arrays:
-            weight = Weight(tensor)
+            name, weight = "", Weight(tensor)  # Programs compare such literals by their elements.
         elif weight is None and self._state is not None and id(tensor) in self._state.seen:
             weight = self._outside.weight_of(tensor, self._state)
         if weight is None:

@@ -96,6 +96,8 @@ class Watcher:
     def on_code(self, frame: types.FrameType) -> int:
         code = frame.f_code
         owner = owner_of(code.co_filename)
+        if owner == Owner.MACHINERY and code.co_name not in ("emit", "__del__"):
+            return owner.value
         is_callback = any(getattr(each, "__code__", None) is code for each in gc.callbacks)
         if is_callback or code.co_name == "__del__":
             return Owner.UNRELATED.value  # The garbage collector runs it, at any time.
@@ -148,7 +150,7 @@ class Watcher:
     def _on_torch(self, function: Any, name: str) -> bool:
         recording, owner = self._recording, function.__self__
         if isinstance(owner, torch.Tensor) and (name in _MEMORY_METHODS or name == "tolist"):
-            recording.expose(owner, f"calls {name}", sys._getframe(2))
+            recording.expose(owner, name, sys._getframe(2))
         elif isinstance(owner, torch.Generator):
             recording.before_seeding(owner, f"calls Generator.{name}")
             if name == "set_state":

@@ -179,7 +179,7 @@ class Program(Dispatcher):
     def graph(self) -> Graph:
         """A copy of the optimised graph that ran last."""
         if not (parts := self._last_parts()):
-            raise InvalidProgram("there is no graph before the first call or example inputs")
+            raise InvalidProgram("there is no graph until a call or an example has had an operator")
         runner = self._runner
         return parts[-1].graph if isinstance(runner, GraphRunner) else runner.last_graph(self)
 
