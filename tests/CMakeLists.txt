@@ -8,7 +8,7 @@ precompile_headers(fuseline_tests <gtest/gtest.h>)
 add_test(NAME unit COMMAND fuseline_tests --gtest_brief=1)
 
 # A graph's first line gives the arguments for `fuseline opt`; the rest of its comments are checks.
-file(GLOB_RECURSE graphs CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.ir)
+file(GLOB graphs CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.ir)
 foreach(graph IN LISTS graphs)
   add_test(NAME ${graph} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} COMMAND bash -o pipefail -c
     [["$0" opt "$2" $(sed -n 's/^# opt//p' "$2") | "$1" "$2"]]

@@ -47,7 +47,7 @@ class PythonFallback : public Fallback {
       if (!leaf.is<Tensor>()) return leaf;
       const auto& tensor = leaf.as<Tensor>();
       return Tensor(tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(),
-                    std::shared_ptr<void>(tensor.data(), [held = tensor.owner()](void*) {}));
+                    std::shared_ptr<void>(tensor.data(), [held = keeper_of(tensor)](void*) {}));
     });
     const nb::object results = object_.attr("run")(
         node.kind, schema_text(node), whereabouts(node.source), Exchange().export_outputs({lent}));
@@ -64,6 +64,13 @@ class PythonFallback : public Fallback {
   }
 
  private:
+  /// An opaque result may view the caller's tensor, and outlive the call that has borrowed that.
+  static std::shared_ptr<void> keeper_of(const Tensor& tensor) {
+    const bool is_borrowed = tensor.owner() && tensor.owner().use_count() == 0;
+    return is_borrowed ? foreign_owner(static_cast<PyObject*>(tensor.owner().get()))
+                       : tensor.owner();
+  }
+
   /// A view of an argument stays one, and all else keeps PyTorch's memory alive.
   static Tensor kept(const Tensor& result, const std::vector<Tensor>& arguments) {
     for (const Tensor& argument : arguments) {

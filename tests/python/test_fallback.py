@@ -86,3 +86,11 @@ def test_an_unknown_operator_brings_its_schema():
     fuseline.passes.dce(graph)
     kinds = [node.kind.removeprefix("fallback_tests::") for node in graph.nodes]
     assert [kind for kind in kinds if "::" not in kind] == ["scaled", "increment", "scaled"]
+
+
+@pytest.mark.filterwarnings("ignore:Fuseline runs")
+def test_an_opaque_view_keeps_its_argument_alive():
+    program, x = fuseline.compile(torch.view_as_complex), sample(50, 2)
+    results = [program(x.clone()) for _ in range(3)]
+    litter = [torch.zeros_like(x) for _ in range(9)]
+    assert litter and all(torch.equal(each, torch.view_as_complex(x)) for each in results)

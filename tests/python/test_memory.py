@@ -29,7 +29,7 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) // 256
 
 
-@pytest.mark.parametrize("way", ["module", "file"])
+@pytest.mark.parametrize("way", ["module", "first call", "file"])
 def test_weights_are_held_once(way, tmp_path):
     x = sample(4, 4096)
     fuseline.compile(nn.Linear(4096, 8), (x,))(x)
@@ -38,12 +38,20 @@ def test_weights_are_held_once(way, tmp_path):
     if way == "file":
         fuseline.capture(source, (x,)).save(tmp_path / "m.ir")
         source = tmp_path / "m.ir"
-    program = fuseline.compile(source, (x,))
+    program = fuseline.compile(source, None if way == "first call" else (x,))
+    program(x)
     del source
     assert resident_mb() - start < 1.3 * 192
     program(x.t().contiguous().t())
     assert program.stats.compilations == 2
     assert resident_mb() - start < 1.3 * 192
+
+
+def test_a_module_that_a_hook_lets_out_has_its_weights():
+    layer, seen = nn.Linear(512, 512), []
+    layer.register_forward_hook(lambda module, *_: seen.append(module))
+    fuseline.compile(layer)(sample(4, 512))
+    assert seen[0] is not layer and torch.equal(seen[0].weight, layer.weight)
 
 
 def recurrent_model():

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -184,8 +185,15 @@ class OwnCopy:
         return [Lease(weight) for _, weight in self.weights.values()]
 
     def count_references(self) -> int:
-        """It grows if a call lets a module or a weight out."""
         return sum(map(sys.getrefcount, self._guarded))
+
+    def keep_readable_if_let_out(self, references: int) -> None:
+        """Other code can read the weights if a call has left it a module or a weight. There are
+        then more references to those than before the call."""
+        if self.count_references() > references:
+            gc.collect(1)
+            if self.count_references() > references:
+                self.keep_readable()
 
 
 def _items_of(container: object) -> Iterable[Any]:

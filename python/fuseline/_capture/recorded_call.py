@@ -55,7 +55,9 @@ class RecordedCall:
         self._is_standalone = is_standalone
         self._follows_state = is_watched and not source.is_trusted
         self._own_state = State() if source.is_trusted else source.own.state
-        self.state: OutsideState = earlier.state if earlier else OutsideState(self._own_state.seen)
+        self.state: OutsideState = (
+            earlier.state if earlier else OutsideState(set(self._own_state.seen))
+        )
         self._arguments_state = State()
         self.recording: Recording = Recording(
             resources,

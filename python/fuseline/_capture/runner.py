@@ -101,12 +101,7 @@ class CodeRunner:
                 return replayed[0]
             call = self.source.call(args, kwargs)
             derivatives.refuse_tangents(call.leaves)
-            references = own.count_references()
             result = self._record_call(program, call)
-            if own.count_references() <= references:
-                return result
-            # The call has let out a part of the module. A result that is a weight becomes a copy.
-            own.keep_readable()
             return map_containers(
                 result, lambda x: x.detach().clone() if id(x) in own.weights else x
             )
@@ -219,12 +214,14 @@ class CodeRunner:
             is_watched=is_watched,
             is_strict=self._is_strict,
         )
+        references = own.count_references()
         try:
             with recorded:
                 recorded.recording.is_eager = is_eager
                 recorded.run({})
                 self._report_fallbacks(recorded)
                 yield recorded
+            own.keep_readable_if_let_out(references)
         finally:
             self._drop_stale(program, is_own_changed=own.root is not None and own.has_changed())
 
