@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import gc
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,6 @@ import torch
 from fuseline._aten import is_plain, memory_of, window_of
 from fuseline._capture.closures import rebind_closures
 from fuseline._capture.state import State
-from fuseline._collector import without_collection
 from fuseline._core import Lease, Weight, lend, share
 
 PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
@@ -69,8 +67,7 @@ class OwnCopy:
     def state(self) -> State:
         if self._state is None:
             self._state = State()
-            with without_collection():
-                self._state.add(self.root)
+            self._state.add(self.root)
         return self._state
 
     def has_changed(self) -> bool:
@@ -111,6 +108,7 @@ class OwnCopy:
             self.root = copy.deepcopy(source, memo)
         for cell, held in cells:
             cell.cell_contents = copy.deepcopy(held, memo)
+        memo.clear()  # It is part of a cycle, and would count as holding the copies.
 
         modules = getattr(self.root, "__self__", self.root).named_modules()
         names: dict[int, str] = {}
@@ -191,9 +189,7 @@ class OwnCopy:
         """Other code can read the weights if a call has left it a module or a weight. There are
         then more references to those than before the call."""
         if self.count_references() > references:
-            gc.collect(1)
-            if self.count_references() > references:
-                self.keep_readable()
+            self.keep_readable()
 
 
 def _items_of(container: object) -> Iterable[Any]:

@@ -22,7 +22,6 @@ from fuseline._capture.source import Source
 from fuseline._capture.stand_ins import StandIn, Traced
 from fuseline._capture.state import State
 from fuseline._capture.tensors import Resources
-from fuseline._collector import without_collection
 from fuseline._core import Error, Graph, InvalidProgram
 
 
@@ -99,8 +98,7 @@ class RecordedCall:
             self.state.add(function, *self._own_state.borders.values(), *self.call.identities)
             self._arguments_state.add(*args, *kwargs.values())
         try:
-            with without_collection() if self.is_watched else contextlib.nullcontext():
-                self.result = recording.run(function, args, kwargs)
+            self.result = recording.run(function, args, kwargs)
         except BaseException as failure:
             if recording.is_trial:
                 self.undo()

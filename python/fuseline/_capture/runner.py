@@ -26,6 +26,7 @@ from fuseline._capture.results import map_containers
 from fuseline._capture.source import Source
 from fuseline._capture.standalone import standalone_graph
 from fuseline._capture.tensors import Resources
+from fuseline._collector import without_collection
 from fuseline._core import (
     Boxed,
     Compiled,
@@ -206,24 +207,26 @@ class CodeRunner:
             if is_logging():
                 log_miss(program._captures, call, self._family_of(call))
             self._drop_stale(program, is_own_changed=own.make_private())
-        recorded = RecordedCall(
-            self.source,
-            self._resources,
-            call,
-            is_trial=is_trial,
-            is_watched=is_watched,
-            is_strict=self._is_strict,
-        )
-        references = own.count_references()
-        try:
-            with recorded:
-                recorded.recording.is_eager = is_eager
-                recorded.run({})
-                self._report_fallbacks(recorded)
-                yield recorded
-            own.keep_readable_if_let_out(references)
-        finally:
-            self._drop_stale(program, is_own_changed=own.root is not None and own.has_changed())
+        # A collection would be slow, and would upset the count of references.
+        with without_collection() if is_watched else contextlib.nullcontext():
+            recorded = RecordedCall(
+                self.source,
+                self._resources,
+                call,
+                is_trial=is_trial,
+                is_watched=is_watched,
+                is_strict=self._is_strict,
+            )
+            references = own.count_references()
+            try:
+                with recorded:
+                    recorded.recording.is_eager = is_eager
+                    recorded.run({})
+                    self._report_fallbacks(recorded)
+                    yield recorded
+                own.keep_readable_if_let_out(references)
+            finally:
+                self._drop_stale(program, is_own_changed=own.root is not None and own.has_changed())
 
     def _report_fallbacks(self, recorded: RecordedCall) -> None:
         foreign = recorded.recording.foreign
