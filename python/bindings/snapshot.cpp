@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <bit>
+#include <unordered_map>
 
 namespace fuseline::python {
 namespace {
@@ -14,14 +15,33 @@ PyObject* absent() {
   return object;
 }
 
-/// A number that changes with each change of a dict, or 0 in a Python that keeps none.
-uint64_t version_of([[maybe_unused]] PyObject* dict) {
 #if PY_VERSION_HEX < 0x030C0000
-  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
-#else
-  return 0;
-#endif
+
+/// Points to a positive number that changes with each change of `dict`, or is null.
+const uint64_t* version_of(PyObject* dict, bool /*is_scope*/) {
+  return &reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
 }
+
+#else
+
+/// Later Pythons keep no such number, but tell a watcher of changes. Only scopes are watched, since
+/// the attributes of an object may change without passing through its dict.
+const uint64_t* version_of(PyObject* dict, bool is_scope) {
+  static auto& versions = *new std::unordered_map<PyObject*, uint64_t>;
+  static const int watcher =
+      PyDict_AddWatcher([](PyDict_WatchEvent event, PyObject* changed, PyObject*, PyObject*) {
+        const auto found = versions.find(changed);
+        if (found == versions.end()) return 0;
+        ++found->second;
+        if (event == PyDict_EVENT_DEALLOCATED) versions.erase(found);
+        return 0;
+      });
+  if (watcher < 0) PyErr_Clear();  // Others have taken all the watchers.
+  if (watcher < 0 || !is_scope || PyDict_Watch(watcher, dict) != 0) return nullptr;
+  return &versions.try_emplace(dict, 1).first->second;
+}
+
+#endif
 
 PyTypeObject* as_class(PyObject* object) { return reinterpret_cast<PyTypeObject*>(object); }
 
@@ -68,6 +88,12 @@ bool has_named_entries(PyObject* now, PyObject* saved) {
 
 }  // namespace
 
+void Snapshot::add(Kind kind, nb::handle subject, nb::handle saved) {
+  facts_.push_back({kind, subject.ptr(), saved.ptr()});
+  if (kind == Kind::kDict || kind == Kind::kEntries)
+    facts_.back().dict_version = version_of(subject.ptr(), kind == Kind::kEntries);
+}
+
 bool Snapshot::agrees(const Fact& fact) {
   PyObject* subject = fact.subject;
   switch (fact.kind) {
@@ -96,8 +122,7 @@ bool Snapshot::agrees(const Fact& fact) {
 }
 
 bool Snapshot::holds(Fact& fact) {
-  const bool is_dict = fact.kind == Kind::kDict || fact.kind == Kind::kEntries;
-  uint64_t version = is_dict ? version_of(fact.subject) : 0;
+  uint64_t version = fact.dict_version ? *fact.dict_version : 0;
   if (fact.kind == Kind::kClass) version = as_class(fact.subject)->tp_version_tag;
   if (version != 0 && version == fact.version) return true;
   if (!agrees(fact)) return false;

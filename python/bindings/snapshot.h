@@ -20,9 +20,7 @@ class Snapshot {
     kCall,      ///< What a function of no arguments returns.
   };
 
-  void add(Kind kind, nb::handle subject, nb::handle saved) {
-    facts_.push_back({kind, subject.ptr(), saved.ptr()});
-  }
+  void add(Kind kind, nb::handle subject, nb::handle saved);
 
   bool holds();
 
@@ -34,6 +32,7 @@ class Snapshot {
     Kind kind;
     PyObject* subject;
     PyObject* saved;
+    const uint64_t* dict_version = nullptr;
     uint64_t version = 0;  ///< Of a dict or a class, when it was last found to agree.
   };
 

@@ -94,7 +94,8 @@ _TEMPLATES = {
         max(<int>, <int>); int(<matrix>.sum()); <vector>.long()[1].item(); <matrix>.numel()
         math.ceil(<int> / 2); int(math.sqrt(abs(<int>))); SETTINGS["items"][<int> % 2]
         {0: 4, 1: 1}[<int> % 2]; len(str(<int>)); int(<condition>); sum(<vector>.long().tolist())
-        len((<vector> > 0).nonzero()); <vector>.argmax().item() * 0; <matrix>.stride(1)
+        len((<vector> > 0).nonzero()); <vector>.argmax().item() * 0
+        (lambda m: m.stride(1) if len(m) > 1 else 0)(<matrix>)
     """,
     "condition": """
         FLAG; self.flag; self.training; (self.cache is None); ("key" in self.table); (x is y)
