@@ -3,7 +3,7 @@ project(Fuseline VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FUSELINE_PYTHON "Build the Python extension" OFF)
 option(FUSELINE_STATIC_LLVM "Link LLVM in, and hide its symbols; for the Python package" OFF)
-option(FUSELINE_TESTS "Build the C++ tests" OFF)
+option(FUSELINE_TESTS "Build the C++ tests and benchmarks" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,19 +16,12 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+include(cmake/BuildSpeed.cmake)
 include(cmake/Dependencies.cmake)
 
 # Contraction would change the rounding of the interpreter and of the math functions' constants.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
-
-# Nearly every file needs these headers, which take half of the compiler's and clang-tidy's time.
-function(precompile_headers target)
-  set(headers <algorithm> <cmath> <functional> <map> <mutex> <numeric> <set> <unordered_map>
-    <ir/graph.h> ${ARGN})
-  list(TRANSFORM headers REPLACE "(.*)>" "$<$<COMPILE_LANGUAGE:CXX>:\\1$<ANGLE-R>>")
-  target_precompile_headers(${target} PRIVATE ${headers})
-endfunction()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp src/runtime/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
@@ -39,20 +32,24 @@ set(cold_sources ${core_sources})
 list(FILTER cold_sources INCLUDE REGEX ${cold_folders})
 list(FILTER core_sources EXCLUDE REGEX ${cold_folders})
 add_library(fuseline_cold OBJECT ${cold_sources})
-precompile_headers(fuseline_cold <ops/compose.h>)
+speed_up_build(fuseline_cold <ops/compose.h>)
 target_compile_options(fuseline_cold PRIVATE $<$<CONFIG:Release>:-Os>)
-target_include_directories(fuseline_cold PRIVATE src)
+target_include_directories(fuseline_cold PRIVATE include src)
 target_link_libraries(fuseline_cold PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 
 add_library(fuseline STATIC ${core_sources} $<TARGET_OBJECTS:fuseline_cold>)
 add_library(Fuseline::fuseline ALIAS fuseline)
-precompile_headers(fuseline <ops/sym.h>)
+speed_up_build(fuseline <ops/sym.h>)
 target_compile_features(fuseline PUBLIC cxx_std_20)
-target_include_directories(fuseline PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+target_include_directories(fuseline PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_include_directories(fuseline SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE
   ${llvm_libraries} ${ZIP_LIBRARY} Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+# The library with its private headers, for the project's own programs.
+add_library(fuseline_internals INTERFACE)
+target_include_directories(fuseline_internals INTERFACE src)
+target_link_libraries(fuseline_internals INTERFACE fuseline)
 
 # The kernel cache tells builds apart by the version, and by the linker's hash of the whole file.
 set_source_files_properties(src/codegen/kernel_cache.cpp PROPERTIES
@@ -61,7 +58,7 @@ target_link_options(fuseline INTERFACE LINKER:--build-id=sha1)
 
 # `fuseline build` writes these files out again, so their text is part of the library.
 file(GLOB embedded_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-  src/runtime/*.c src/runtime/interface.h src/aot/templates/*)
+  src/runtime/*.c src/runtime/*.h src/aot/templates/*)
 set(embedded_text "")
 foreach(file IN LISTS embedded_files)
   file(READ src/${file} text)
@@ -75,9 +72,9 @@ set_source_files_properties(src/aot/c_text.cpp PROPERTIES
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(fuseline_cli ${cli_sources})
 set_target_properties(fuseline_cli PROPERTIES OUTPUT_NAME fuseline INSTALL_RPATH_USE_LINK_PATH ON)
-precompile_headers(fuseline_cli <filesystem>)
+speed_up_build(fuseline_cli <filesystem>)
 target_compile_definitions(fuseline_cli PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(fuseline_cli PRIVATE fuseline CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(fuseline_cli PRIVATE fuseline_internals CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 if(NOT FUSELINE_STATIC_LLVM AND NOT SKBUILD)
   include(cmake/Install.cmake)
@@ -88,4 +85,5 @@ endif()
 if(FUSELINE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()

@@ -4,7 +4,7 @@ BUILD := build/dev
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 EXAMPLE := examples/attention_block.ir --size tokens=256
-CPP_FILES = $(shell find examples include src python tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
+CPP_FILES = $(shell find bench examples include src python tests -name '*.cpp' -o -name '*.c' -o -name '*.h')
 
 SECONDS := 1200
 SEED := 0
@@ -42,6 +42,8 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
 	$(PYTHON) bench/start.py
+	$(PYTHON) bench/scaling.py models
+	$(BUILD)/bench/barrier
 	$(PYTHON) bench/graph_passes.py
 	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
@@ -126,7 +128,10 @@ lint: build
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
-	run-clang-tidy-22 -p $(BUILD) -quiet -j $(shell nproc) '^$(CURDIR)/(src|python|tests)/'
+	$(PYTHON) tools/check_batches.py
+	cmake --preset lint --log-level=WARNING
+	cmake --build build/lint --target $$(ninja -C build/lint -t targets all | grep -o '^[^:]*\.pch')
+	run-clang-tidy-22 -p build/lint -quiet -j $(shell nproc) '^$(CURDIR)/(bench|src|python|tests)/'
 
 format: $(VENV)/ready
 	@clang-format-22 -i $(CPP_FILES)

@@ -3,8 +3,8 @@ find_program(FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR} REQUIRED)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(fuseline_tests ${test_sources})
-target_link_libraries(fuseline_tests PRIVATE fuseline GTest::gtest_main)
-precompile_headers(fuseline_tests <gtest/gtest.h>)
+target_link_libraries(fuseline_tests PRIVATE fuseline_internals GTest::gtest_main)
+speed_up_build(fuseline_tests <gtest/gtest.h>)
 add_test(NAME unit COMMAND fuseline_tests --gtest_brief=1)
 
 # A graph's first line gives the arguments for `fuseline opt`; the rest of its comments are checks.
@@ -22,7 +22,7 @@ endif()
 
 # For the presets `sanitize` and `race`.
 add_executable(parser_fuzzer EXCLUDE_FROM_ALL ir/parser_fuzzer.cpp)
-target_link_libraries(parser_fuzzer PRIVATE fuseline)
+target_link_libraries(parser_fuzzer PRIVATE fuseline_internals)
 target_link_options(parser_fuzzer PRIVATE -fsanitize=fuzzer)
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS ../src/runtime/*.c runtime/*_test.cpp)
@@ -38,7 +38,7 @@ set_target_properties(fuzzed_readers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 set(fuzzing -fsanitize=address,undefined,fuzzer -fno-sanitize=vptr -fno-sanitize-recover=all)
 target_compile_options(fuzzed_readers PUBLIC ${fuzzing} -O1 -gline-tables-only)
 target_link_options(fuzzed_readers PUBLIC ${fuzzing})
-target_link_libraries(fuzzed_readers PUBLIC fuseline)
+target_link_libraries(fuzzed_readers PUBLIC fuseline_internals)
 foreach(format IN ITEMS pt2 safetensors npy)
   add_executable(${format}_fuzzer EXCLUDE_FROM_ALL formats/${format}_fuzzer.cpp)
   target_link_libraries(${format}_fuzzer PRIVATE fuzzed_readers)

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline::python {
 

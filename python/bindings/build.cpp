@@ -1,4 +1,4 @@
-#include "aot/build.h"
+#include "fuseline/aot/build.h"
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "exchange.h"
-#include "executor/program.h"
+#include "fuseline/executor/program.h"
 #include "gil.h"
 
 namespace fuseline::python {

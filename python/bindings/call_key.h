@@ -8,7 +8,7 @@
 
 #include "bindings.h"
 #include "exchange.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
 #include "support/hash.h"
 
 namespace fuseline::python {

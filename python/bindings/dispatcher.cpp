@@ -9,10 +9,10 @@
 #include "call_key.h"
 #include "capture/assumptions.h"
 #include "formats/graph_builder.h"
+#include "fuseline/support/ranges.h"
 #include "openmp.h"
 #include "program.h"
 #include "snapshot.h"
-#include "support/ranges.h"
 #include "watch.h"
 
 namespace fuseline::python {

@@ -5,9 +5,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "dlpack.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "gil.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "bindings.h"
-#include "executor/program.h"
+#include "fuseline/executor/program.h"
 
 namespace fuseline::python {
 

@@ -4,10 +4,10 @@
 
 #include "bindings.h"
 #include "exchange.h"
-#include "executor/program.h"
+#include "fuseline/executor/program.h"
+#include "fuseline/support/ranges.h"
 #include "gil.h"
 #include "ops/operator.h"
-#include "support/ranges.h"
 
 namespace fuseline::python {
 namespace {

@@ -6,12 +6,13 @@
 
 #include "bindings.h"
 #include "exchange.h"
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "handles.h"
-#include "ir/parser.h"
+#include "ir/literal_parser.h"
 #include "ops/operator.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::python {
 namespace {

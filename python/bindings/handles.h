@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "bindings.h"
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::python {
 

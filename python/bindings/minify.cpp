@@ -9,8 +9,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "exchange.h"
+#include "fuseline/minify/checks.h"
 #include "inspect/observe.h"
-#include "minify/checks.h"
 #include "minify/process.h"
 #include "minify/script.h"
 #include "support/files.h"

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "bindings.h"
+#include "fuseline/minify/minify.h"
 #include "minify/host.h"
-#include "minify/minify.h"
 
 namespace fuseline::python {
 

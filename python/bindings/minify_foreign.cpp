@@ -7,9 +7,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "exchange.h"
+#include "fuseline/support/ranges.h"
 #include "minify.h"
 #include "support/hash.h"
-#include "support/ranges.h"
 
 namespace fuseline::python {
 namespace {

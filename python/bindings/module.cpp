@@ -6,10 +6,10 @@
 #include "bindings.h"
 #include "exchange.h"
 #include "fuseline/fuseline.h"
+#include "fuseline/passes/complexity.h"
 #include "gil.h"
 #include "ops/operator.h"
 #include "ops/state.h"
-#include "passes/complexity.h"
 #include "tensor/buffer_pool.h"
 
 namespace fuseline::python {

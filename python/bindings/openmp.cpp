@@ -23,12 +23,14 @@ constinit thread_local bool is_sharing = false;
 constinit bool is_child = false;
 const int fork_watch = pthread_atfork(nullptr, nullptr, [] { is_child = true; });
 
-int run_team(void (*member)(int), int threads) {
-  if (!is_sharing || is_child) return 0;
-  openmp.parallel([](void* data) { (*static_cast<void (**)(int)>(data))(openmp.thread_number()); },
-                  static_cast<void*>(&member), threads, 0);
-  return 1;
+int is_team_available() { return is_sharing && !is_child; }
+
+void run_team(void (*member)(void*, int), void* data, int threads) {
+  auto body = [&] { member(data, openmp.thread_number()); };
+  openmp.parallel([](void* given) { (*static_cast<decltype(body)*>(given))(); }, &body, threads, 0);
 }
+
+constexpr FuselineTeam kTeam{is_team_available, run_team};
 
 /// A process may hold several runtimes, so the names are looked up from PyTorch's library.
 bool find_openmp() {
@@ -37,7 +39,7 @@ bool find_openmp() {
   openmp = {reinterpret_cast<decltype(openmp.parallel)>(dlsym(library, "GOMP_parallel")),
             reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num"))};
   if (!openmp.parallel || !openmp.thread_number) return false;
-  fuseline_offer_team(run_team);
+  fuseline_offer_team(&kTeam);
   return true;
 }
 

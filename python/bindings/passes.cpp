@@ -7,9 +7,9 @@
 
 #include "bindings.h"
 #include "exchange.h"
-#include "inspect/file_check.h"
-#include "inspect/hooks.h"
-#include "passes/pipeline.h"
+#include "fuseline/inspect/file_check.h"
+#include "fuseline/inspect/hooks.h"
+#include "fuseline/passes/pipeline.h"
 
 namespace fuseline::python {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "bindings.h"
 #include "exchange.h"
-#include "ir/parser.h"
-#include "support/error.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
 #include "tensor/evictable_memory.h"
 
 namespace fuseline::python {

@@ -4,17 +4,13 @@
 
 #include "bindings.h"
 #include "exchange.h"
+#include "fuseline/inspect/report.h"
 #include "gil.h"
-#include "inspect/report.h"
+#include "minify.h"
 #include "support/files.h"
 
 namespace fuseline::python {
 namespace {
-
-/// A graph's text may hold bytes that are not UTF-8.
-nb::object decoded(const std::string& text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-}
 
 /// Calls `use` on the imported arguments, without the GIL.
 template <class Use>

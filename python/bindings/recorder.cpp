@@ -12,8 +12,9 @@
 #include "capture/standalone.h"
 #include "exchange.h"
 #include "executor/variation.h"
-#include "ir/parser.h"
-#include "support/ranges.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/ranges.h"
+#include "ir/literal_parser.h"
 
 namespace fuseline::python {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ops/state.h"
 #include "passes/alias_analysis.h"
 #include "passes/node_builder.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::aot {
 namespace {

@@ -1,4 +1,4 @@
-#include "aot/build.h"
+#include "fuseline/aot/build.h"
 
 #include <cerrno>
 #include <cstring>
@@ -8,10 +8,11 @@
 
 #include "aot/c_text.h"
 #include "aot/sources.h"
+#include "codegen/archive.h"
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
 #include "support/files.h"
 #include "support/process.h"
-#include "support/ranges.h"
 #include "support/stack.h"
 
 namespace fuseline {
@@ -22,10 +23,7 @@ using namespace aot;
 
 constexpr size_t kLongestName = 100;
 
-/// A number of its own, so that a library does not depend on the machine that built it.
-constexpr int kDefaultThreads = 2;
-
-struct Product {
+struct Artifact {
   std::string name;
   std::string bytes;
 };
@@ -35,10 +33,10 @@ class Workshop {
  public:
   Workshop(const Platform& platform, const std::string& name) : platform_(platform), name_(name) {}
 
-  std::vector<Product> make_libraries(const Model& model, const Sources& sources) {
+  std::vector<Artifact> make_libraries(const Model& model, const Sources& sources) {
     std::vector<std::string> objects{compile_library(sources), assemble_weights(sources.weights)};
     for (const Variant& variant : model.variants)
-      objects.push_back(write(variant.entry_name + ".o", {variant.object.bytes}));
+      objects.push_back(write(variant.entry_name + ".o", {variant.object.files.front()}));
 
     // All is bound at loading, so that no run enters the dynamic linker.
     const std::string shared = fmt::format("lib{}.so", name_);
@@ -48,10 +46,10 @@ class Workshop {
     append(arguments, std::vector<std::string>{"-lm", "-pthread"});
     platform_.run_compiler(arguments);
 
-    std::vector<Product> products;
-    products.push_back({shared, read_file(path(shared))});
-    products.push_back({fmt::format("lib{}.a", name_), codegen::make_archive(objects)});
-    return products;
+    std::vector<Artifact> artifacts;
+    artifacts.push_back({shared, read_file(path(shared))});
+    artifacts.push_back({fmt::format("lib{}.a", name_), codegen::make_archive(objects)});
+    return artifacts;
   }
 
  private:
@@ -85,7 +83,7 @@ class Workshop {
     return object;
   }
 
-  std::string assemble_weights(const Weights& weights) const {
+  std::string assemble_weights(const WeightImage& weights) const {
     const std::string data = write("weights.bin", weights.pieces());
     const std::string source = write(
         "weights.s", {fill_template("weights.s.in", {{"name", name_}, {"path", c_string(data)}})});
@@ -101,7 +99,7 @@ class Workshop {
 };
 
 /// No file takes its place before all are written.
-std::vector<std::string> publish(const std::vector<Product>& products, const fs::path& folder) {
+std::vector<std::string> publish(const std::vector<Artifact>& artifacts, const fs::path& folder) {
   std::error_code error;
   std::vector<fs::path> made;
   for (fs::path part = folder; part.has_relative_path() && !fs::exists(part, error);
@@ -113,11 +111,11 @@ std::vector<std::string> publish(const std::vector<Product>& products, const fs:
                             error.message());
     std::vector<std::string> paths;
     std::deque<PendingFile> files;
-    for (const Product& product : products) {
-      const std::string& path = paths.emplace_back(folder / product.name);
+    for (const Artifact& artifact : artifacts) {
+      const std::string& path = paths.emplace_back(folder / artifact.name);
       require<ExecutionError>(!fs::is_directory(path, error), "cannot write {}: it is a folder",
                               path);
-      files.emplace_back(path, std::vector<std::string_view>{product.bytes});
+      files.emplace_back(path, std::vector<std::string_view>{artifact.bytes});
     }
     for (PendingFile& file : files) file.commit();
     return paths;
@@ -142,21 +140,20 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
   options.check();
   require(!folder.empty(), "the folder to build in needs a name");
   const Platform platform(options.target, options.cpu);
-  codegen::Machine machine = codegen::Machine::any_with(platform.instructions);
-  machine.target.threads = options.threads.value_or(kDefaultThreads);
-  machine.target.exact = options.exact;
+  const Backend backend({.threads = options.threads, .exact = options.exact},
+                        codegen::Machine::any_with(platform.instructions));
   graph.lint();
   require_known_operators(graph);
 
   std::optional<Model> compiled;
-  with_large_stack([&] { compiled.emplace(FlatGraph(graph, options), machine, options.name); });
+  with_large_stack([&] { compiled.emplace(FlatGraph(graph, options), backend, options.name); });
   const Model& model = compiled.value();
   const Sources sources(model, options.name, platform);
-  std::vector<Product> products = Workshop(platform, options.name).make_libraries(model, sources);
-  products.push_back({options.name + ".h", sources.header});
-  products.push_back({options.name + "_example.c", sources.example});
+  std::vector<Artifact> artifacts = Workshop(platform, options.name).make_libraries(model, sources);
+  artifacts.push_back({options.name + ".h", sources.header});
+  artifacts.push_back({options.name + "_example.c", sources.example});
 
-  BuildReport report{publish(products, folder), std::ssize(model.variants), sources.weights.size(),
+  BuildReport report{publish(artifacts, folder), std::ssize(model.variants), sources.weights.size(),
                      sources.context_bytes, sources.stack_bytes};
   for (const Refusal& refusal : model.refusals)
     report.notes.push_back("the model rejects some sizes, as " + refusal.message);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::aot {
 namespace {

@@ -5,10 +5,10 @@
 
 #include "aot/assignments.h"
 #include "aot/c_text.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ops/state.h"
 #include "passes/alias_analysis.h"
-#include "support/ranges.h"
 
 namespace fuseline::aot {
 namespace {

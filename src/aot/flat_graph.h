@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "aot/build.h"
 #include "aot/size_space.h"
+#include "fuseline/aot/build.h"
 
 namespace fuseline::aot {
 

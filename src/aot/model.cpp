@@ -11,9 +11,9 @@
 
 #include "aot/c_text.h"
 #include "executor/lowering.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "passes/origin.h"
-#include "support/ranges.h"
 #include "tensor/buffer_pool.h"
 
 namespace fuseline::aot {
@@ -24,11 +24,11 @@ using Role = FlatGraph::Argument::Kind;
 
 constexpr size_t kMostRegions = 128;
 
-/// What a signature says, in terms of the open sizes.
-class Region {
+/// What a signature says, in terms of the dynamic sizes.
+class SizeRegion {
  public:
-  Region(const FlatGraph& flat, const Dims& point, const Shape& symbols = {},
-         const std::vector<Arg>& patterns = {}) {
+  SizeRegion(const FlatGraph& flat, const Dims& point, const Shape& symbols = {},
+             const std::vector<Arg>& patterns = {}) {
     Shape values(point.begin(), point.end());
     for (size_t index = 0; index < values.size(); ++index) {
       const auto found = std::ranges::find(symbols, IntExpr::symbol(flat.sizes[index].name));
@@ -85,7 +85,7 @@ class Region {
   Conditions conditions_;
 };
 
-void collect_outputs(const Arg& result, const std::string& path, const Region& region,
+void collect_outputs(const Arg& result, const std::string& path, const SizeRegion& region,
                      Identifiers& identifiers, std::vector<Port>& outputs) {
   if (result.is<Sym>()) {
     outputs.push_back({"output" + path, identifiers.make("out", path), result.tensor().dtype(),
@@ -102,11 +102,11 @@ void collect_outputs(const Arg& result, const std::string& path, const Region& r
   }
 }
 
-std::vector<Failure> failures_of(const loops::Plan& plan) {
+std::vector<Failure> failures_of(const backend::Plan& plan) {
   std::vector<Failure> failures;
   for (int step = 0; step < std::ssize(plan.steps); ++step) {
     int number = 0;
-    for (const loops::Check& check : plan.steps[step].checks) {
+    for (const backend::CheckMessage& check : plan.steps[step].checks) {
       failures.push_back(
           {step + 1, number++, check.complaint.empty(),
            fmt::format("{}: {}", Origin::parse(check.operation).operation, check.complaint),
@@ -122,10 +122,10 @@ std::vector<Failure> failures_of(const loops::Plan& plan) {
 
 class Coverer {
  public:
-  Coverer(Model& model, const codegen::Machine& machine, const std::string& name)
+  Coverer(Model& model, const Backend& backend, const std::string& name)
       : model_(model),
         flat_(model.flat),
-        machine_(machine),
+        backend_(backend),
         name_(name),
         box_(mapped(flat_.sizes, [](const OpenSize& size) { return size.range; })) {}
 
@@ -149,8 +149,9 @@ class Coverer {
  private:
   /// A compilation that has ended, with or without code.
   struct Attempt {
-    std::optional<Region> region;
+    std::optional<SizeRegion> region;
     std::unique_ptr<Lowering> lowering;
+    backend::Plan plan;
     Variant variant;
 
     std::exception_ptr error;
@@ -177,15 +178,15 @@ class Coverer {
     Attempt general = attempt(point, {});
     if (!general.error) return accept(general, point);
 
-    // As in a `Program`, what does not work with open sizes may with fixed ones.
+    // As in a `Program`, what does not work with dynamic sizes may with fixed ones.
     Attempt fixed = attempt(point, Variation::fixed());
     if (!fixed.error) return accept(fixed, point);
     if (fixed.is_unsupported && !contains(point, 0)) std::rethrow_exception(fixed.error);
 
     // The guards that led to the failure hold wherever it happens in the same way.
     if (!first_refusal_) first_refusal_ = fixed.error;
-    Region region =
-        general.region && !general.is_unsupported ? *general.region : Region(flat_, point);
+    SizeRegion region =
+        general.region && !general.is_unsupported ? *general.region : SizeRegion(flat_, point);
     return model_.refusals.emplace_back(Refusal{region.conditions(), fixed.message}).conditions;
   }
 
@@ -208,25 +209,25 @@ class Coverer {
 
   void generate(Attempt& made, const Dims& point, const Variation& variation) const {
     made.lowering = std::make_unique<Lowering>(
-        flat_.graph, conform_arguments(flat_.graph, flat_.arguments_at(point)), machine_.target,
-        variation, nullptr, [&](Lowering& started) {
-          started.decomposer.copies_results = true;
-          made.region.emplace(flat_, point, started.signature.symbols(),
-                              started.signature.patterns());
-        });
-    const Lowering& lowering = *made.lowering;
+        flat_.graph, conform_arguments(flat_.graph, flat_.arguments_at(point)), variation);
+    Lowering& lowering = *made.lowering;
+    lowering.decomposer.copies_results = true;
+    made.region.emplace(flat_, point, lowering.signature.symbols(), lowering.signature.patterns());
+
+    Variant& variant = made.variant;
+    variant.entry_name = fmt::format("{}_private_plan{}", name_, model_.variants.size());
+    auto [plan, code] =
+        lowering.compile(backend_, codegen::Format::kObject, {}, variant.entry_name);
     require<Unsupported>(lowering.decomposer.pinned_floats() == 0,
                          "the code depends on the value of a float input; build that in, with "
                          "--input NAME=VALUE or example_inputs");
-    Variant& variant = made.variant;
     variant.symbols = made.region->translate(lowering.signature.symbols());
-    variant.entry_name = fmt::format("{}_private_plan{}", name_, model_.variants.size());
-    variant.object = codegen::generate_object(lowering.plan, lowering.signature.symbols(), machine_,
-                                              variant.entry_name);
+    variant.object = std::move(code);
     variant.conditions = made.region->conditions();
     variant.needs_seed = lowering.decomposer.needs_seed();
-    variant.constants = lowering.plan.constants;
-    variant.failures = failures_of(lowering.plan);
+    variant.constants = plan.constants;
+    variant.failures = failures_of(plan);
+    made.plan = std::move(plan);
   }
 
   Conditions accept(Attempt& made, const Dims& point) {
@@ -253,9 +254,9 @@ class Coverer {
       if (kind == Role::kPort && pattern.is<Sym>())
         flat_.inputs[index].is_written |= lowering.decomposer.is_written(pattern.tensor());
     }
-    model_.scratch_bytes = std::max(model_.scratch_bytes, lowering.plan.scratch_bytes);
+    model_.scratch_bytes = std::max(model_.scratch_bytes, made.plan.scratch_bytes);
     model_.arena_bytes = std::max(
-        model_.arena_bytes, at_most(made.region->translate(lowering.plan.arena_bytes),
+        model_.arena_bytes, at_most(made.region->translate(made.plan.arena_bytes),
                                     variant.conditions, "the memory for intermediate results"));
     return model_.variants.emplace_back(std::move(variant)).conditions;
   }
@@ -273,7 +274,7 @@ class Coverer {
 
   Model& model_;
   FlatGraph& flat_;
-  const codegen::Machine& machine_;
+  const Backend& backend_;
   const std::string& name_;
   const Box box_;
   std::vector<Conditions> regions_;
@@ -282,9 +283,9 @@ class Coverer {
 
 }  // namespace
 
-Model::Model(FlatGraph graph, const codegen::Machine& machine, const std::string& name)
+Model::Model(FlatGraph graph, const Backend& backend, const std::string& name)
     : flat(std::move(graph)) {
-  Coverer(*this, machine, name).cover();
+  Coverer(*this, backend, name).cover();
 }
 
 }  // namespace fuseline::aot

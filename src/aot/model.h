@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "aot/flat_graph.h"
-#include "codegen/objects.h"
+#include "executor/backend.h"
 
 namespace fuseline::aot {
 
@@ -21,7 +21,7 @@ struct Failure {
 struct Variant {
   Conditions conditions;
   std::string entry_name;
-  codegen::PlanObject object;
+  codegen::Code object;
   Shape symbols;  ///< What the entry point takes as its sizes.
   bool needs_seed = false;
   std::vector<Tensor> constants;
@@ -37,7 +37,7 @@ struct Refusal {
 
 /// A graph, compiled for all sizes within its bounds.
 struct Model {
-  Model(FlatGraph graph, const codegen::Machine& machine, const std::string& name);
+  Model(FlatGraph graph, const Backend& backend, const std::string& name);
 
   FlatGraph flat;
   std::vector<Port> outputs;

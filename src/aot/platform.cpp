@@ -5,9 +5,10 @@
 #include <iterator>
 #include <sstream>
 
-#include "support/error.h"
+#include "codegen/machine.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "support/process.h"
-#include "support/ranges.h"
 
 namespace fuseline::aot {
 namespace {
@@ -50,7 +51,7 @@ std::string_view target_named(const std::string& name) {
 const InstructionSet& set_named(std::string_view target, std::string_view name) {
   if (name == "native") {
     require(target == kOwnTarget, "the cpu 'native' is this machine's, which is not {}", target);
-    name = target == kX86 && codegen::Machine::host().has_avx512 ? "avx512" : "";
+    name = codegen::Machine::host().target.name;
   }
   std::vector<std::string_view> choices;
   for (const InstructionSet& set : kSets) {

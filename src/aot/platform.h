@@ -4,8 +4,6 @@
 #include <string_view>
 #include <vector>
 
-#include "codegen/codegen.h"
-
 namespace fuseline::aot {
 
 /// What a model is built for, and the C compiler that builds for it.

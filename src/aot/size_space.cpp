@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::aot {
 namespace {

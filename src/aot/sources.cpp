@@ -4,8 +4,8 @@
 #include <iterator>
 
 #include "aot/c_text.h"
-#include "loops/target.h"
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
+#include "target/target.h"
 
 namespace fuseline::aot {
 namespace {
@@ -32,7 +32,7 @@ void add(std::string& text, fmt::format_string<Parts...> format, Parts&&... part
 /// Fills in the templates' keys, a part of the model at a time.
 class Writer {
  public:
-  Writer(const Model& model, const std::string& name, Weights& weights)
+  Writer(const Model& model, const std::string& name, WeightImage& weights)
       : model_(model), prefix_(upper_case(name)), weights_(weights) {
     values = {{"name", name}, {"NAME", prefix_}};
     for (const char* key :
@@ -145,7 +145,7 @@ class Writer {
 
   const Model& model_;
   const std::string prefix_;
-  Weights& weights_;
+  WeightImage& weights_;
   int sizes_ = 0;
   int outputs_ = 0;
 };
@@ -155,7 +155,7 @@ class Writer {
 Sources::Sources(const Model& model, const std::string& name, const Platform& platform) {
   Writer writer(model, name, weights);
   const FlatGraph& flat = model.flat;
-  context_bytes = loops::kCacheLine + kFieldBytes + writer.state_bytes + model.scratch_bytes +
+  context_bytes = backend::kAlignment + kFieldBytes + writer.state_bytes + model.scratch_bytes +
                   padded(model.arena_bytes);
 
   // A run keeps a few numbers on the stack for each buffer, size and dimension.

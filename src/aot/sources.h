@@ -15,7 +15,7 @@ struct Sources {
   std::string header;
   std::string library;  ///< It includes the header as `model.h`, and the runtime.
   std::string example;
-  Weights weights;
+  WeightImage weights;
   int64_t context_bytes = 0;
   int64_t stack_bytes = 0;
 };

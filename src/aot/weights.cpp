@@ -1,7 +1,7 @@
 #include "aot/weights.h"
 
-#include "loops/target.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
+#include "target/target.h"
 
 namespace fuseline::aot {
 namespace {
@@ -18,11 +18,11 @@ std::string_view bytes_of(const Tensor& tensor) {
 }
 
 int64_t padded(int64_t bytes) {
-  return (bytes + loops::kCacheLine - 1) / loops::kCacheLine * loops::kCacheLine;
+  return (bytes + backend::kAlignment - 1) / backend::kAlignment * backend::kAlignment;
 }
 
-int64_t Weights::add(const Tensor& tensor) {
-  static constexpr char kZeros[loops::kCacheLine] = {};
+int64_t WeightImage::add(const Tensor& tensor) {
+  static constexpr char kZeros[backend::kAlignment] = {};
   const std::string_view bytes = bytes_of(tensor);
   const auto [place, is_new] = offsets_.try_emplace(bytes, size_);
   if (is_new) {

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "tensor/tensor.h"
+#include "fuseline/tensor/tensor.h"
 
 namespace fuseline::aot {
 
@@ -15,7 +15,7 @@ std::string_view bytes_of(const Tensor& tensor);
 int64_t padded(int64_t bytes);
 
 /// The constants of all plans as one block. Equal ones are there once, each on a cache line.
-class Weights {
+class WeightImage {
  public:
   /// Returns the tensor's offset. It must outlive this object.
   int64_t add(const Tensor& tensor);

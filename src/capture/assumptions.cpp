@@ -1,9 +1,9 @@
 #include "capture/assumptions.h"
 
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
 #include "ops/real.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "ops/argument.h"
 #include "passes/type_tracer.h"
 

@@ -3,9 +3,10 @@
 #include <cstring>
 
 #include "capture/assumptions.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ir/printer.h"
-#include "support/ranges.h"
+#include "packing/weight_store.h"
 
 namespace fuseline {
 namespace {
@@ -88,6 +89,10 @@ void make_input(Graph& graph, const Use& use) {
 }
 
 }  // namespace
+
+ProgramCache::ProgramCache(Options options) : options_(std::move(options)) {
+  options_.weights = std::make_shared<backend::WeightStore>();
+}
 
 ProgramCache::Found ProgramCache::find(Graph graph, bool keeps_types) {
   Outline outline(graph, keeps_types);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "executor/program.h"
+#include "fuseline/executor/program.h"
 
 namespace fuseline {
 
@@ -22,7 +22,8 @@ class ProgramCache {
     std::vector<Datum> constants;  ///< They come after the graph's own inputs.
   };
 
-  explicit ProgramCache(Options options) : options_(std::move(options)) {}
+  /// Its programs share one store of packed weights.
+  explicit ProgramCache(Options options);
 
   /// With `keeps_types`, the sizes in the types of the inputs stay binding.
   Found find(Graph graph, bool keeps_types);

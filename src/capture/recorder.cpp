@@ -3,11 +3,11 @@
 
 #include "capture/recorder.h"
 
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
 #include "ops/state.h"
 #include "passes/identity.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

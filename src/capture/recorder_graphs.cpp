@@ -3,7 +3,7 @@
 #include <ranges>
 
 #include "capture/recorder.h"
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

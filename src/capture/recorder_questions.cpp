@@ -1,8 +1,8 @@
 // What recorded code asks about sizes and numbers. See `recorder.h`.
 
 #include "capture/recorder.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

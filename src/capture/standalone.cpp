@@ -5,9 +5,9 @@
 
 #include "capture/assumptions.h"
 #include "formats/graph_builder.h"
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline {
 

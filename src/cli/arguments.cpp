@@ -4,9 +4,10 @@
 #include "cli/commands.h"
 #include "formats/argument_file.h"
 #include "formats/npy.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
-#include "ir/parser.h"
-#include "support/ranges.h"
+#include "ir/literal_parser.h"
 
 namespace fuseline::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include <charconv>
 
-#include "aot/build.h"
 #include "cli/commands.h"
+#include "fuseline/aot/build.h"
 
 namespace fuseline::cli {
 namespace {

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "executor/program.h"
-#include "inspect/hooks.h"
-#include "support/error.h"
+#include "fuseline/executor/program.h"
+#include "fuseline/inspect/hooks.h"
+#include "fuseline/support/error.h"
 #include "support/units.h"
 
 namespace fuseline::cli {

@@ -1,7 +1,7 @@
 #include <filesystem>
 
 #include "cli/commands.h"
-#include "inspect/report.h"
+#include "fuseline/inspect/report.h"
 #include "support/files.h"
 
 namespace fuseline::cli {

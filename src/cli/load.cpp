@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "cli/commands.h"
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
 
 namespace fuseline::cli {
 

@@ -56,7 +56,8 @@ void add_opt_command(CLI::App& app, OptRequest& request) {
                       "If a pass fails, save the graph that it was given to this file");
 
   command->add_option("--stage", request.stage, "What to print")
-      ->check(CLI::IsMember({"graph", "primitives", "plan", "llvm", "assembly"}));
+      ->check(CLI::IsMember(
+          {"graph", "primitives", "nests", "kernels", "weights", "plan", "llvm", "assembly"}));
   command->add_flag("--dot", request.dot, "Draw the graph, in Graphviz's DOT language");
   command->add_option("-o,--output", request.output,
                       "Write to this file; a graph's weights go beside it");

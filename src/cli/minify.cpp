@@ -1,16 +1,16 @@
-#include "minify/minify.h"
+#include "fuseline/minify/minify.h"
 
 #include <csignal>
 #include <filesystem>
 
 #include "cli/commands.h"
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
+#include "fuseline/minify/checks.h"
+#include "fuseline/passes/pipeline.h"
 #include "ir/arguments.h"
-#include "minify/checks.h"
 #include "minify/host.h"
 #include "minify/process.h"
 #include "minify/script.h"
-#include "passes/pipeline.h"
 #include "support/files.h"
 
 namespace fuseline::cli {

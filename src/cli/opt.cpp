@@ -1,12 +1,14 @@
 #include <filesystem>
+#include <map>
+
 #include "cli/commands.h"
-#include "codegen/codegen.h"
+#include "codegen/generate.h"
 #include "executor/lowering.h"
-#include "formats/graph_file.h"
-#include "inspect/dot.h"
+#include "fuseline/formats/graph_file.h"
+#include "fuseline/inspect/dot.h"
+#include "fuseline/passes/pipeline.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
-#include "passes/pipeline.h"
 #include "support/files.h"
 
 namespace fuseline::cli {
@@ -77,21 +79,26 @@ int opt(const OptRequest& request) {
   }
 
   require_known_operators(graph);
-  codegen::Machine machine = codegen::Machine::host();
-  machine.target.threads = request.options.threads.value_or(runtime::default_thread_count());
-  machine.target.exact = request.options.exact;
-  const Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)),
-                          machine.target);
-  if (request.stage == "primitives") {
-    deliver(lowering.decomposer.primitives, request);
-  } else if (request.stage == "plan") {
-    deliver(lowering.plan.str(), request);
-  } else {
+  Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)));
+  const Backend backend(request.options);
+  if (request.stage == "llvm" || request.stage == "assembly") {
     const auto format =
         request.stage == "llvm" ? codegen::Format::kLlvm : codegen::Format::kAssembly;
-    deliver(codegen::generate(lowering.plan, lowering.signature.symbols(), machine, format),
-            request);
+    deliver(lowering.compile(backend, format).code.files.front(), request);
+    return 0;
   }
+
+  // The primitives are final once they have been fused.
+  const std::map<std::string, std::string_view> makers{{"primitives", "fuse"},
+                                                       {"nests", "fuse"},
+                                                       {"kernels", "schedule"},
+                                                       {"weights", "pack"},
+                                                       {"plan", "plan_memory"}};
+  const auto text = passes::run_until(makers.at(request.stage), [&](const auto& watcher) {
+    lowering.compile(backend, codegen::Format::kObjectPerKernel, watcher);
+  });
+  request.stage == "primitives" ? deliver(lowering.decomposer.primitives, request)
+                                : deliver(text.value(), request);
   return 0;
 }
 

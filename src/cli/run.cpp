@@ -1,10 +1,10 @@
 #include "cli/commands.h"
 #include "formats/safetensors.h"
+#include "fuseline/support/ranges.h"
 #include "inspect/observe.h"
 #include "interp/compare.h"
 #include "ir/printer.h"
 #include "ops/seed.h"
-#include "support/ranges.h"
 
 namespace fuseline::cli {
 namespace {

@@ -2,27 +2,26 @@
 
 #include "cli/commands.h"
 #include "executor/lowering.h"
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
+#include "fuseline/passes/complexity.h"
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
-#include "passes/complexity.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::cli {
 namespace {
 
 /// For the given arguments, as the compiler would; without any, for what the inputs' types say.
 Graph optimized(const Graph& graph, const Request& request) {
-  Graph result = graph.clone();
   if (request.inputs.empty() && request.inputs_file.empty() && request.sizes.empty()) {
+    Graph result = graph.clone();
     passes::optimize(result);
     return result;
   }
-  Decomposer decomposer;
-  const Signature signature(graph, conform_arguments(graph, gather_arguments(graph, request)),
-                            Variation::fixed(), decomposer);
-  optimize_for(result, signature, {});
-  return result;
+  Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)),
+                    Variation::fixed());
+  lowering.optimize();
+  return std::move(lowering.optimized);
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 #include <llvm/Support/Path.h>
 #include <llvm/Support/raw_ostream.h>
 
-#include "codegen/objects.h"
-#include "support/error.h"
+#include "codegen/archive.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::codegen {
 

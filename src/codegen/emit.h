@@ -4,12 +4,11 @@
 
 #include <map>
 
+#include "codegen/generate.h"
 #include "codegen/vec.h"
-#include "loops/plan.h"
 
 namespace fuseline::codegen {
 
-inline constexpr std::string_view kEntryName = "fuseline_entry";
 inline constexpr std::string_view kListenerName = "fuseline_after_step";
 
 /// The name of a kernel that has an object file to itself.
@@ -53,17 +52,17 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
 
 /// The kernel as `void (int64 begin, int64 end, context, sizes, parameters...)`. One that needs
 /// scratch memory takes that last.
-llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+llvm::Function* emit_kernel(Builder& builder, const backend::Kernel& kernel, const Shape& symbols,
                             std::string_view name);
 
 /// The kernel as the entry point calls it: a `runtime::Task` if it is large enough to share
 /// among threads, and else what `emit_kernel` makes.
-llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+llvm::Function* emit_callable(Builder& builder, const backend::Kernel& kernel, const Shape& symbols,
                               std::string_view name);
 
 /// A `runtime::Entry` that runs the steps. It declares the kernels that the module lacks. If it
 /// `reports_steps`, it calls `kListenerName` with its context and the step's number after each.
-void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,
+void emit_entry(Builder& builder, const backend::Plan& plan, const Shape& symbols,
                 bool reports_steps = false);
 
 }  // namespace fuseline::codegen

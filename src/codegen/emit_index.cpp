@@ -1,5 +1,5 @@
 #include "codegen/emit.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::codegen {
 namespace {

@@ -4,21 +4,21 @@
 
 #include "codegen/emit.h"
 #include "codegen/memory_access.h"
+#include "fuseline/support/ranges.h"
 #include "runtime/runtime.h"
-#include "support/ranges.h"
 
 namespace fuseline::codegen {
 namespace {
 
-using loops::Instruction;
-using loops::Register;
+using backend::Instruction;
+using backend::Register;
 using Kind = Instruction::Kind;
 
 enum Parameter : uint8_t { kBegin, kEnd, kContext, kSizes, kFirstBuffer };
 
 class KernelEmitter {
  public:
-  KernelEmitter(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+  KernelEmitter(Builder& builder, const backend::Kernel& kernel, const Shape& symbols,
                 llvm::Function& function)
       : builder_(builder),
         kernel_(kernel),
@@ -26,7 +26,7 @@ class KernelEmitter {
         indices_(builder, symbols, function.getArg(kSizes)),
         values_(kernel.body.size()) {
     unsigned next = kFirstBuffer;
-    for (const loops::Memory& memory : kernel.memories) {
+    for (const backend::Memory& memory : kernel.memories) {
       if (memory.elements == 0) {
         memories_.push_back(function.getArg(next++));
       } else if (memory.offset) {
@@ -69,13 +69,13 @@ class KernelEmitter {
     return builder_.type_of(operand.dtype, operand.lanes);
   }
 
-  llvm::Value* index_in_lanes(const IntExpr& index, const loops::Lanes& lanes) {
+  llvm::Value* index_in_lanes(const IntExpr& index, const backend::Lanes& lanes) {
     if (lanes.count > 1) indices_.bind(lanes.variable, ramp(builder_, DType::kInt64, lanes.count));
     return indices_.emit(index);
   }
 
   /// A multiple of the innermost loop's variable is a counter of its own, which spares a product.
-  llvm::Value* stepped(const IntExpr& index, const loops::Lanes& lanes) {
+  llvm::Value* stepped(const IntExpr& index, const backend::Lanes& lanes) {
     const IntExpr step = loop_ ? index.stride_along(loop_->variable).value_or(0) : 0;
     if (!step.is_constant() || std::abs(step.constant_term()) <= 1 ||
         index != step * loop_->variable)
@@ -87,7 +87,7 @@ class KernelEmitter {
   }
 
   Access access(const Instruction& instruction, llvm::Value* offset) {
-    const loops::Lanes& lanes = instruction.lanes;
+    const backend::Lanes& lanes = instruction.lanes;
     const DType dtype = kernel_.memories[instruction.memory].dtype;
     llvm::Type* element = stored_type(builder_, dtype);
     const IntExpr stride =
@@ -161,7 +161,7 @@ class KernelEmitter {
 
   llvm::Value* emit_pointer(const Instruction& instruction) {
     llvm::Value* pointer = access(instruction, nullptr).pointer;
-    for (const loops::Bound& bound : instruction.bounds) {
+    for (const backend::Bound& bound : instruction.bounds) {
       llvm::Value* position = indices_.emit(bound.position);
       pointer = builder_.CreateSelect(builder_.CreateICmpULT(position, indices_.emit(bound.size)),
                                       pointer, memories_[instruction.fallback]);
@@ -272,7 +272,7 @@ class KernelEmitter {
   }
 
   Builder& builder_;
-  const loops::Kernel& kernel_;
+  const backend::Kernel& kernel_;
   llvm::Function& function_;
   Indices indices_;
   std::vector<llvm::Value*> values_;
@@ -283,11 +283,11 @@ class KernelEmitter {
 
 }  // namespace
 
-llvm::Function* emit_kernel(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+llvm::Function* emit_kernel(Builder& builder, const backend::Kernel& kernel, const Shape& symbols,
                             std::string_view name) {
   std::vector<llvm::Type*> parameters{builder.getInt64Ty(), builder.getInt64Ty(),
                                       builder.getPtrTy(), builder.getPtrTy()};
-  for (const loops::Memory& memory : kernel.memories) {
+  for (const backend::Memory& memory : kernel.memories) {
     if (memory.elements == 0) parameters.push_back(builder.getPtrTy());
   }
   if (kernel.scratch_bytes > 0) parameters.push_back(builder.getPtrTy());

@@ -4,15 +4,15 @@
 #include <cstddef>
 
 #include "codegen/emit.h"
+#include "fuseline/support/ranges.h"
 #include "runtime/runtime.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline::codegen {
 namespace {
 
-using loops::Action;
-using loops::Location;
+using backend::Action;
+using backend::Location;
 using runtime::Context;
 
 llvm::Value* slot(Builder& builder, llvm::Value* array, int64_t index) {
@@ -23,7 +23,7 @@ llvm::Value* load_pointer(Builder& builder, llvm::Value* address) {
   return builder.CreateLoad(builder.getPtrTy(), address);
 }
 
-bool is_shared(const loops::Kernel& kernel) {
+bool is_shared(const backend::Kernel& kernel) {
   return kernel.items.range().high >= 2 * kernel.grain;
 }
 
@@ -47,7 +47,9 @@ llvm::Function* emit_task(Builder& builder, llvm::Function* kernel, bool takes_s
 }
 
 /// Thousands of smaller steps still end within a moment.
-bool may_take_long(const loops::Step& step) { return step.work.bytes.range().high >= 64 << 10; }
+bool may_take_long(const backend::Step& step) {
+  return step.work.total_bytes().range().high >= 64 << 10;
+}
 
 /// A function of the context that returns what its `is_interrupted` does, or 0 if it has none.
 llvm::Function* emit_poll(Builder& builder) {
@@ -63,7 +65,7 @@ llvm::Function* emit_poll(Builder& builder) {
 
 class EntryEmitter {
  public:
-  EntryEmitter(Builder& builder, const loops::Plan& plan, const Shape& symbols)
+  EntryEmitter(Builder& builder, const backend::Plan& plan, const Shape& symbols)
       : builder_(builder),
         plan_(plan),
         symbols_(plan.with_runtime_symbols(symbols)),
@@ -73,7 +75,7 @@ class EntryEmitter {
         indices_(builder, symbols, sizes_) {
     entry_->setLinkage(llvm::Function::ExternalLinkage);
     size_t most = 0;
-    for (const loops::Step& step : plan.steps) most = std::max(most, step.parameters.size());
+    for (const backend::Step& step : plan.steps) most = std::max(most, step.parameters.size());
     task_arguments_ = builder.allocate(builder.getPtrTy(), static_cast<int64_t>(most) + 2);
 
     if (plan.runtime_symbols.empty()) return;
@@ -84,13 +86,9 @@ class EntryEmitter {
 
   void emit(bool reports_steps) {
     for (const Action& action : plan_.actions) {
-      if (action.is_jump() && !targets_.contains(action.number))
-        targets_[action.number] = builder_.new_block();
+      if (action.kind == Action::Kind::kLabel) labels_[action.number] = builder_.new_block();
     }
-    for (int index = 0; index <= std::ssize(plan_.actions); ++index) {
-      if (targets_.contains(index)) continue_in(targets_[index]);
-      if (index < std::ssize(plan_.actions)) emit(plan_.actions[index], reports_steps);
-    }
+    for (const Action& action : plan_.actions) emit(action, reports_steps);
     builder_.CreateRet(builder_.getInt32(0));
     // Calls gain nothing from optimisation, and there may be thousands.
     entry_->addFnAttr(llvm::Attribute::OptimizeNone);
@@ -102,7 +100,7 @@ class EntryEmitter {
     const int number = action.number;
     const auto load = [&](llvm::Type* type) {
       return builder_.CreateLoad(
-          type, builder_.CreatePtrAdd(locate(action.place), value_of(action.value)));
+          type, builder_.CreatePtrAdd(locate(action.buffer), value_of(action.value)));
     };
     switch (action.kind) {
       case kRun:
@@ -112,12 +110,14 @@ class EntryEmitter {
         return;
       case kAssign: return assign(action.symbol, value_of(action.value));
       case kLoad: return assign(action.symbol, load(builder_.getInt64Ty()));
-      case kSkip: return skip_if(builder_.getTrue(), number);
-      case kSkipIfNot: return skip_if(builder_.CreateIsNull(load(builder_.getInt8Ty())), number);
-      case kSkipFrom:
-        return skip_if(builder_.CreateICmpSGE(value_of(action.symbol), value_of(action.value)),
+      case kReserve: return;
+      case kLabel: return continue_in(labels_.at(number));
+      case kJump: return jump_if(builder_.getTrue(), number);
+      case kJumpIfNot: return jump_if(builder_.CreateIsNull(load(builder_.getInt8Ty())), number);
+      case kJumpIfAtLeast:
+        return jump_if(builder_.CreateICmpSGE(value_of(action.symbol), value_of(action.value)),
                        number);
-      case kRepeat: poll(); return skip_if(builder_.getTrue(), number);
+      case kRepeat: poll(); return jump_if(builder_.getTrue(), number);
       case kRaise: return fail_with(static_cast<int>(plan_.steps.size()) + number + 1);
     }
   }
@@ -142,9 +142,9 @@ class EntryEmitter {
     builder_.SetInsertPoint(block);
   }
 
-  void skip_if(llvm::Value* condition, int target) {
+  void jump_if(llvm::Value* condition, int label) {
     llvm::BasicBlock* next = builder_.new_block();
-    builder_.CreateCondBr(condition, targets_.at(target), next);
+    builder_.CreateCondBr(condition, labels_.at(label), next);
     builder_.SetInsertPoint(next);
   }
 
@@ -170,11 +170,10 @@ class EntryEmitter {
     return indices_.emit(expr);
   }
 
-  void emit_step(int number, const loops::Step& step, const loops::Kernel& kernel) {
+  void emit_step(int number, const backend::Step& step, const backend::Kernel& kernel) {
     std::vector<llvm::Value*> pointers{entry_->getArg(0), sizes_};
-    for (const Location& location : step.parameters)
-      pointers.push_back(
-          builder_.CreatePtrAdd(locate(location), builder_.getInt64(location.offset)));
+    for (const auto& [buffer, offset] : step.parameters)
+      pointers.push_back(builder_.CreatePtrAdd(locate(buffer), builder_.getInt64(offset)));
     llvm::Value* items = value_of(kernel.items);
 
     if (is_shared(kernel)) {
@@ -217,7 +216,7 @@ class EntryEmitter {
     return llvm::FunctionType::get(builder_.getVoidTy(), parameters, false);
   }
 
-  llvm::Function* callable(const loops::Step& step, const std::vector<llvm::Type*>& parameters) {
+  llvm::Function* callable(const backend::Step& step, const std::vector<llvm::Type*>& parameters) {
     return llvm::cast<llvm::Function>(
         builder_.module.getOrInsertFunction(kernel_name(step.kernel), procedure(parameters))
             .getCallee());
@@ -227,7 +226,8 @@ class EntryEmitter {
     return builder_.CreateLoad(type, context_field(builder_, entry_->getArg(0), offset));
   }
 
-  llvm::Value* locate(const Location& location) {
+  llvm::Value* locate(int buffer) {
+    const Location& location = plan_.locations[buffer];
     if (location.kind == Location::Kind::kArena) {
       return builder_.CreatePtrAdd(field(builder_.getPtrTy(), offsetof(Context, arena)),
                                    indices_.emit(location.position));
@@ -239,12 +239,12 @@ class EntryEmitter {
   }
 
   Builder& builder_;
-  const loops::Plan& plan_;
+  const backend::Plan& plan_;
   Shape symbols_;
   llvm::Function* entry_;
   llvm::Value* sizes_;
   Indices indices_;
-  std::map<int, llvm::BasicBlock*> targets_;
+  std::map<int, llvm::BasicBlock*> labels_;
   llvm::Value* task_arguments_;
   llvm::Function* poll_ = nullptr;
   llvm::BasicBlock* interrupted_ = nullptr;
@@ -268,7 +268,7 @@ llvm::Function* start_function(Builder& builder, std::string_view name, llvm::Ty
   return function;
 }
 
-llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, const Shape& symbols,
+llvm::Function* emit_callable(Builder& builder, const backend::Kernel& kernel, const Shape& symbols,
                               std::string_view name) {
   if (!is_shared(kernel)) return emit_kernel(builder, kernel, symbols, name);
   return emit_task(builder,
@@ -276,7 +276,7 @@ llvm::Function* emit_callable(Builder& builder, const loops::Kernel& kernel, con
                    kernel.scratch_bytes > 0, name);
 }
 
-void emit_entry(Builder& builder, const loops::Plan& plan, const Shape& symbols,
+void emit_entry(Builder& builder, const backend::Plan& plan, const Shape& symbols,
                 bool reports_steps) {
   EntryEmitter(builder, plan, symbols).emit(reports_steps);
 }

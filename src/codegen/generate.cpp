@@ -1,5 +1,6 @@
 #include "codegen/generate.h"
 
+#include <fmt/core.h>
 #include <llvm/IR/DiagnosticInfo.h>
 
 #include <atomic>
@@ -9,8 +10,8 @@
 
 #include "codegen/emit.h"
 #include "codegen/kernel_cache.h"
-#include "codegen/objects.h"
 #include "codegen/translation.h"
+#include "runtime/runtime.h"
 #include "support/fork.h"
 #include "support/interrupt.h"
 
@@ -53,7 +54,7 @@ std::string object_of(TranslationUnit& unit, const Machine& machine, const Kerne
   return object;
 }
 
-void emit_whole(Builder& builder, const loops::Plan& plan, const Shape& symbols) {
+void emit_whole(Builder& builder, const backend::Plan& plan, const Shape& symbols) {
   for (size_t index = 0; index < plan.kernels.size(); ++index)
     emit_callable(builder, plan.kernels[index], plan.with_runtime_symbols(symbols),
                   kernel_name(index));
@@ -76,24 +77,20 @@ struct FrameListener : llvm::DiagnosticHandler {
   std::map<std::string, int64_t>& bytes;  ///< A task's include those of its kernel.
 };
 
-}  // namespace
-
-std::string generate(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
-                     Format format) {
+Code generate_text(const backend::Plan& plan, const Machine& machine, const Output& output) {
   const ForkGuard guard;
   TranslationUnit unit(machine);
-  emit_whole(unit.builder(), plan, symbols);
-  return unit.translate(format);
+  emit_whole(unit.builder(), plan, output.symbols);
+  return {{unit.translate(output.format)}};
 }
 
-PlanObject generate_object(const loops::Plan& plan, const Shape& symbols, const Machine& machine,
-                           const std::string& entry_name) {
+Code generate_object(const backend::Plan& plan, const Machine& machine, const Output& output) {
   const ForkGuard guard;
   TranslationUnit unit(machine);
-  emit_whole(unit.builder(), plan, symbols);
+  emit_whole(unit.builder(), plan, output.symbols);
   llvm::Module& module = unit.builder().module;
   llvm::Function* entry = module.getFunction(kEntryName);
-  entry->setName(entry_name);
+  entry->setName(output.entry_name);
   entry->setVisibility(llvm::GlobalValue::HiddenVisibility);
 
   std::map<std::string, int64_t> frames;
@@ -103,14 +100,15 @@ PlanObject generate_object(const loops::Plan& plan, const Shape& symbols, const 
   module.getContext().setDiagnosticHandler(std::make_unique<FrameListener>(frames));
   std::string bytes = unit.translate(Format::kObject);
 
-  const int64_t own = std::exchange(frames[entry_name], 0);
+  const int64_t own = std::exchange(frames[output.entry_name], 0);
   int64_t deepest = 0;
   for (const auto& [name, frame] : frames) deepest = std::max(deepest, frame);
-  return {std::move(bytes), own + deepest};
+  return {{std::move(bytes)}, own + deepest};
 }
 
-std::vector<std::string> generate_separately(const loops::Plan& plan, const Shape& symbols,
-                                             const Machine& machine) {
+/// Every kernel has the name `kKernelName` in its own file. The entry point knows them by
+/// `kernel_name`.
+Code generate_separately(const backend::Plan& plan, const Machine& machine, const Shape& symbols) {
   const KernelCache cache = [] {
     const ForkGuard guard;
     return KernelCache();
@@ -126,7 +124,7 @@ std::vector<std::string> generate_separately(const loops::Plan& plan, const Shap
 
   std::vector<std::string> objects(order.size());
   const Shape all_symbols = plan.with_runtime_symbols(symbols);
-  run_in_order(order.size(), machine.target.threads, [&](size_t turn) {
+  run_in_order(order.size(), machine.target.cores, [&](size_t turn) {
     const size_t index = order[turn];
     TranslationUnit unit(machine);
     if (index == entry) {
@@ -137,10 +135,29 @@ std::vector<std::string> generate_separately(const loops::Plan& plan, const Shap
     }
     objects[index] = object_of(unit, machine, cache);
   });
-  return objects;
+  return {std::move(objects)};
 }
 
-std::string generate_reporting_entry(const loops::Plan& plan, const Shape& symbols,
+}  // namespace
+
+std::string Code::str() const {
+  std::string text;
+  for (size_t index = 0; index < files.size(); ++index) {
+    const std::string name = index + 1 < files.size() ? kernel_name(index) : "entry point";
+    text += fmt::format("{}: {} bytes\n", name, files[index].size());
+  }
+  return text;
+}
+
+Code generate(const backend::Plan& plan, const Machine& machine, const Output& output) {
+  switch (output.format) {
+    case Format::kObjectPerKernel: return generate_separately(plan, machine, output.symbols);
+    case Format::kObject: return generate_object(plan, machine, output);
+    default: return generate_text(plan, machine, output);
+  }
+}
+
+std::string generate_reporting_entry(const backend::Plan& plan, const Shape& symbols,
                                      const Machine& machine) {
   const ForkGuard guard;
   TranslationUnit unit(machine);

@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "codegen/cache_folder.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::codegen {
 namespace {

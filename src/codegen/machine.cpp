@@ -1,73 +1,70 @@
+#include "codegen/machine.h"
+
 #include <llvm/ADT/StringMap.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/Triple.h>
 
 #include <cstdlib>
 
-#include "codegen/codegen.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
+#include "runtime/runtime.h"
 
 namespace fuseline::codegen {
 namespace {
+
+using backend::Target;
 
 Machine detect() {
   std::map<std::string, bool> features;
   for (const auto& feature : llvm::sys::getHostCPUFeatures())
     features[feature.first().str()] = feature.second;
-  return Machine::of(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), features);
+  Machine machine =
+      Machine::of(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), features);
+  machine.target.caches = backend::Caches::of_host(machine.target.caches);
+  return machine;
 }
 
-loops::Target target_named(std::string_view name) {
-  if (name == "avx2") return loops::kAvx2;
-  if (name == "avx512") return loops::kAvx512;
-  if (name == "neon") return loops::kNeon;
-  fail("FUSELINE_ISA must be 'avx2', 'avx512', 'neon' or unset, not '{}'", name);
+/// Gives the schedules another target. LLVM splits vectors that the machine does not have.
+void imitate(Machine& machine, std::string_view name) {
+  const Target own = std::exchange(machine.target, Target::named(name));
+  machine.target.has_vector_ldexp &= own.has_vector_ldexp;
+  machine.target.has_lane_masks &= own.has_lane_masks;
+  if (own.name == "avx512" && name != own.name) machine.features += "-avx512f";
 }
 
 }  // namespace
 
 Machine Machine::of(const std::string& triple, const std::string& cpu,
                     std::map<std::string, bool> features) {
-  Machine machine{triple, cpu, "", loops::kNeon, false};
-  for (const auto& [name, is_on] : features) machine.features += (is_on ? "+" : "-") + name + ",";
-  if (!llvm::Triple(triple).isX86()) {
-    // A processor's name implies these even where the system has turned them off, which LLVM does
-    // not report. The schedules use only NEON.
-    machine.features += "-sve,-sve2,-sme";
-    return machine;
-  }
+  std::string list;
+  for (const auto& [name, is_on] : features) list += (is_on ? "+" : "-") + name + ",";
+
+  // A processor's name implies SVE even where the system has turned it off, which LLVM does not
+  // report. The schedules use only NEON.
+  if (!llvm::Triple(triple).isX86())
+    return {triple, cpu, list + "-sve,-sve2,-sme", Target::named("neon")};
 
   require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
                        "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
-  machine.has_avx512 = features["avx512bw"] && features["avx512dq"] && features["avx512vl"];
-  machine.target = machine.has_avx512 ? loops::kAvx512 : loops::kAvx2;
-  if (!machine.has_avx512) machine.features += "-avx512f";
-  return machine;
+  if (features["avx512bw"] && features["avx512dq"] && features["avx512vl"])
+    return {triple, cpu, list, Target::named("avx512")};
+  return {triple, cpu, list + "-avx512f", Target::named("avx2")};
 }
 
 Machine Machine::host() {
   // Asking the processor is slow in a virtual machine.
   static const Machine detected = detect();
   Machine machine = detected;
-  const char* variable = std::getenv("FUSELINE_ISA");
-  const std::string_view forced = variable ? variable : "";
-  if (forced.empty()) return machine;
-
-  machine.target = target_named(forced);
-  if (machine.has_avx512 && forced != "avx512") {
-    machine.has_avx512 = false;
-    machine.features += "-avx512f";
-  }
+  if (const char* forced = std::getenv("FUSELINE_ISA"); forced && *forced) imitate(machine, forced);
+  machine.target.cores = runtime::default_thread_count();
   return machine;
 }
 
 Machine Machine::any_with(std::string_view instructions) {
-  const loops::Target target = target_named(instructions);
-  if (instructions == "neon")
-    return {"aarch64-unknown-linux-gnu", "generic", "+neon", target, false};
-  const bool has_avx512 = instructions == "avx512";
-  return {"x86_64-unknown-linux-gnu", has_avx512 ? "x86-64-v4" : "x86-64-v3", "", target,
-          has_avx512};
+  const Target target = Target::named(instructions);
+  if (instructions == "neon") return {"aarch64-unknown-linux-gnu", "generic", "+neon", target};
+  return {"x86_64-unknown-linux-gnu", instructions == "avx512" ? "x86-64-v4" : "x86-64-v3", "",
+          target};
 }
 
 }  // namespace fuseline::codegen

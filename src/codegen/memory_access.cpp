@@ -82,7 +82,7 @@ llvm::Value* load_vector(Builder& builder, const Access& access) {
     return builder.CreateMaskedGather(type, pointers(builder, access), alignment(access),
                                       mask(builder, access), result);
   }
-  if (active < 0 || builder.has_avx512) {
+  if (active < 0 || builder.target.has_lane_masks) {
     return builder.CreateMaskedLoad(type, access.pointer, alignment(access), mask(builder, access),
                                     result);
   }
@@ -130,7 +130,7 @@ void store(Builder& builder, const Access& access, llvm::Value* value) {
   } else if (access.stride != 1) {
     builder.CreateMaskedScatter(value, pointers(builder, access), alignment(access),
                                 mask(builder, access));
-  } else if (active < 0 || builder.has_avx512) {
+  } else if (active < 0 || builder.target.has_lane_masks) {
     builder.CreateMaskedStore(value, access.pointer, alignment(access), mask(builder, access));
   } else {
     for_each_piece(active, [&](int first, int count) {

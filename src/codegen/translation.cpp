@@ -17,7 +17,7 @@
 #include <mutex>
 #include <new>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::codegen {
 namespace {
@@ -124,9 +124,7 @@ void verify(const llvm::Module& module) {
 }  // namespace
 
 TranslationUnit::TranslationUnit(const Machine& machine)
-    : machine_(machine),
-      module_("fuseline", context_),
-      builder_(module_, machine.target, machine.has_avx512) {
+    : machine_(machine), module_("fuseline", context_), builder_(module_, machine.target) {
   context_.setDiscardValueNames(true);
   // The builder takes alignments from the layout.
   module_.setDataLayout(data_layout(machine));

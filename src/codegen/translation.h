@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "codegen/codegen.h"
+#include "codegen/generate.h"
 #include "codegen/vec.h"
 
 namespace fuseline::codegen {

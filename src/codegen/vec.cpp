@@ -6,22 +6,21 @@
 
 #include <numeric>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::codegen {
 namespace {
 
 using llvm::CmpInst;
-using llvm::Instruction;
 
-Vec arithmetic(Instruction::BinaryOps on_floats, Instruction::BinaryOps on_integers,
+Vec arithmetic(llvm::Instruction::BinaryOps on_floats, llvm::Instruction::BinaryOps on_integers,
                const Operand& a, const Operand& b) {
   const Vec left = a.beside(b);
   return left.with(left.builder->CreateBinOp(left.is_float() ? on_floats : on_integers, left.value,
                                              b.beside(a).value));
 }
 
-Vec bitwise(Instruction::BinaryOps op, const Operand& a, const Operand& b) {
+Vec bitwise(llvm::Instruction::BinaryOps op, const Operand& a, const Operand& b) {
   return arithmetic(op, op, a, b);
 }
 
@@ -63,7 +62,7 @@ llvm::Value* Builder::allocate(llvm::Type* type, int64_t count) {
   llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
   llvm::AllocaInst* space =
       llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type, getInt64(count));
-  space->setAlignment(llvm::Align(loops::kCacheLine));
+  space->setAlignment(llvm::Align(backend::kAlignment));
   return space;
 }
 
@@ -145,22 +144,24 @@ Vec Vec::call(llvm::Intrinsic::ID intrinsic, const std::vector<Vec>& more) const
 }
 
 Vec operator+(const Operand& a, const Operand& b) {
-  return arithmetic(Instruction::FAdd, Instruction::Add, a, b);
+  return arithmetic(llvm::Instruction::FAdd, llvm::Instruction::Add, a, b);
 }
 Vec operator-(const Operand& a, const Operand& b) {
-  return arithmetic(Instruction::FSub, Instruction::Sub, a, b);
+  return arithmetic(llvm::Instruction::FSub, llvm::Instruction::Sub, a, b);
 }
 Vec operator*(const Operand& a, const Operand& b) {
-  return arithmetic(Instruction::FMul, Instruction::Mul, a, b);
+  return arithmetic(llvm::Instruction::FMul, llvm::Instruction::Mul, a, b);
 }
 Vec operator/(const Operand& a, const Operand& b) {
-  return arithmetic(Instruction::FDiv, Instruction::SDiv, a, b);
+  return arithmetic(llvm::Instruction::FDiv, llvm::Instruction::SDiv, a, b);
 }
-Vec operator&(const Operand& a, const Operand& b) { return bitwise(Instruction::And, a, b); }
-Vec operator|(const Operand& a, const Operand& b) { return bitwise(Instruction::Or, a, b); }
-Vec operator^(const Operand& a, const Operand& b) { return bitwise(Instruction::Xor, a, b); }
-Vec operator<<(const Operand& a, const Operand& b) { return bitwise(Instruction::Shl, a, b); }
-Vec operator>>(const Operand& a, const Operand& b) { return bitwise(Instruction::AShr, a, b); }
+Vec operator&(const Operand& a, const Operand& b) { return bitwise(llvm::Instruction::And, a, b); }
+Vec operator|(const Operand& a, const Operand& b) { return bitwise(llvm::Instruction::Or, a, b); }
+Vec operator^(const Operand& a, const Operand& b) { return bitwise(llvm::Instruction::Xor, a, b); }
+Vec operator<<(const Operand& a, const Operand& b) { return bitwise(llvm::Instruction::Shl, a, b); }
+Vec operator>>(const Operand& a, const Operand& b) {
+  return bitwise(llvm::Instruction::AShr, a, b);
+}
 Vec operator-(const Vec& x) {
   return x.is_float() ? x.with(x.builder->CreateFNeg(x.value)) : 0 - x;
 }

@@ -9,16 +9,16 @@
 #include <string_view>
 #include <vector>
 
-#include "loops/target.h"
 #include "ops/primitive.h"
+#include "target/target.h"
 
 namespace fuseline::codegen {
 
 /// An instruction builder that knows its processor.
 class Builder : public llvm::IRBuilder<> {
  public:
-  Builder(llvm::Module& module, const loops::Target& target, bool has_avx512)
-      : IRBuilder(module.getContext()), module(module), target(target), has_avx512(has_avx512) {}
+  Builder(llvm::Module& module, const backend::Target& target)
+      : IRBuilder(module.getContext()), module(module), target(target) {}
 
   /// In registers, a bool is one bit and a 16-bit float is its bits. One lane is a scalar.
   llvm::Type* type_of(DType dtype, int lanes = 1);
@@ -41,8 +41,7 @@ class Builder : public llvm::IRBuilder<> {
   llvm::Value* any(llvm::Value* mask);
 
   llvm::Module& module;
-  const loops::Target& target;
-  bool has_avx512;
+  const backend::Target& target;
 };
 
 int lanes_of(const llvm::Value* value);

@@ -8,7 +8,7 @@
 
 #include "codegen/polynomials.h"
 #include "codegen/vec.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::codegen {
 namespace {
@@ -106,7 +106,7 @@ Vec exp(const Vec& x, const std::optional<Vec>& correction = std::nullopt) {
   // Results that round to zero are kept from the arithmetic: underflow is slow on some processors.
   const Vec vanishes = x < by_width(x, -104, -746);
   const Vec bounded = at_most(x, by_width(x, 89, 710));
-  const bool is_native = x.builder->has_avx512 && lanes_of(x.value) * x.width() >= 512;
+  const bool is_native = x.builder->target.has_vector_ldexp && lanes_of(x.value) * x.width() >= 512;
   const auto [n, rest, tag] = reduce(is_native ? bounded : select(vanishes, 0, bounded), log2e,
                                      kLn2, 2, 2 * exponent_bias(x));
   const Vec mantissa = select(vanishes, 0, exp_near_zero(correction ? rest + *correction : rest));

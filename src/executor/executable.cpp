@@ -1,43 +1,61 @@
 #include "executor/executable.h"
 
+#include "fuseline/support/ranges.h"
+#include "ops/operator.h"
 #include "ops/seed.h"
 #include "passes/origin.h"
 #include "support/hash.h"
 #include "support/interrupt.h"
-#include "support/ranges.h"
+#include "support/log.h"
 
 namespace fuseline {
 
-Executable::Executable(const Graph& source, const std::vector<Datum>& arguments, Compiler& compiler,
-                       const Variation& variation, Splitting splitting)
-    : compiler_(compiler),
-      lowering_(source, arguments, compiler.machine.target, variation, {},
-                [&](Lowering& lowering) {
-                  lowering.may_split = splitting != Splitting::kNever;
-                  lowering.has_fallback = lowering.may_split && compiler.fallback;
-                }),
-      constants_(
-          mapped(lowering_.plan.constants, [](const Tensor& tensor) { return tensor.data(); })) {
-  if (lowering_.obstacle) {
-    regions_ = std::make_unique<Regions>(graph(), lowering_.obstacle, compiler, splitting);
+Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
+                       ProgramContext& program, const Variation& variation, Splitting splitting)
+    : program_(program), lowering_(source, arguments, variation) {
+  const Node* obstacle = lower(splitting);
+  lowering_.signature.pin_floats(lowering_.decomposer.pinned_floats());
+  if (obstacle) {
+    regions_ = std::make_unique<Regions>(graph(), obstacle, program, splitting);
     return;
   }
-  code_ = std::make_unique<codegen::LoadedCode>(lowering_.plan, signature().symbols(),
-                                                compiler.machine);
+
+  Compiled compiled = program.backend.compile(
+      lowering_.decomposer.primitives, {codegen::Format::kObjectPerKernel, signature().symbols()});
+  plan_ = std::move(compiled.plan);
+  code_ = std::make_unique<codegen::LoadedCode>(compiled.code);
+  constants_ = mapped(plan_.constants, [](const Tensor& tensor) { return tensor.data(); });
+
   const Graph& primitives = lowering_.decomposer.primitives;
   for (const Value* output : primitives.outputs())
     outputs_.push_back({dtype_of(*output), layout_of(*output).numel()});
   int place = 0;
   for (size_t index = 0; index < arguments.size(); ++index)
     find_changes(signature().patterns()[index], lowering_.inputs[index], place);
-  for (loops::Kernel& kernel : lowering_.plan.kernels) kernel.body = decltype(kernel.body)();
+  for (backend::Kernel& kernel : plan_.kernels) kernel.body = decltype(kernel.body)();
+}
+
+const Node* Executable::lower(Splitting splitting) {
+  const bool may_split = splitting != Splitting::kNever;
+  const bool may_fall_back = may_split && program_.fallback;
+  lowering_.optimize();
+  if (!may_fall_back) require_known_operators(graph());
+  try {
+    lowering_.decompose();
+    return nullptr;
+  } catch (Unsupported& error) {
+    const bool is_undecided = dynamic_cast<const Undecided*>(&error) != nullptr;
+    if (!(is_undecided ? may_split : may_fall_back)) throw;
+    log_line(fmt::format("the program is split into regions: {}", error.what()));
+    return lowering_.decomposer.obstacle();
+  }
 }
 
 void Executable::add_stats(Stats& stats) const {
   if (regions_) regions_->add_stats(stats);
-  stats.kernels += std::ssize(lowering_.plan.steps);
+  stats.kernels += std::ssize(plan_.steps);
   std::map<const void*, int64_t> distinct;
-  for (const Tensor& constant : lowering_.plan.constants)
+  for (const Tensor& constant : plan_.constants)
     distinct[constant.address()] = constant.span() * size_of(constant.dtype());
   for (const auto& [data, bytes] : distinct) stats.weight_bytes += bytes;
 }
@@ -80,9 +98,9 @@ Provenance Executable::provenance_of(const Sym& result, const void* data, int pl
 void Executable::report_failure(int status, const runtime::Context& context) const {
   if (status == kFuselineInterrupted) throw Interrupted();
   const int step = status - 1;
-  if (const ptrdiff_t raise = step - std::ssize(lowering_.plan.steps); raise >= 0)
-    throw ExecutionError(lowering_.plan.raises[raise]);
-  const loops::Check& check = lowering_.plan.steps[step].checks[context.failed_check];
+  if (const ptrdiff_t raise = step - std::ssize(plan_.steps); raise >= 0)
+    throw ExecutionError(plan_.raises[raise]);
+  const backend::CheckMessage& check = plan_.steps[step].checks[context.failed_check];
   fail<ExecutionError>("{}: {}{}", Origin::parse(check.operation).operation,
                        check.complaint.empty()
                            ? index_error(context.failed_value, context.failed_bound)
@@ -93,7 +111,7 @@ void Executable::report_failure(int status, const runtime::Context& context) con
 std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& arguments,
                                    CallContext& call) const {
   if (regions_) return regions_->run(arguments, call);
-  BufferPool& arenas = compiler_.arenas;
+  BufferPool& arenas = program_.arenas;
   int64_t seed = 0;
   if (lowering_.decomposer.needs_seed()) {
     seed = call.seed ? *call.seed : next_seed();
@@ -137,16 +155,17 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     if (call.listener) call.listener(*binding.tensors[place], view(now));
   }
 
-  const int64_t scratch_bytes = lowering_.plan.scratch_bytes;
+  const int64_t scratch_bytes = plan_.scratch_bytes;
   const int64_t bytes = scratch_bytes + arena_bytes(binding);
   char* memory = bytes > 0 ? static_cast<char*>(arenas.take(bytes)) : nullptr;
   runtime::Context context{.arena = memory + scratch_bytes,
                            .scratch = memory,
                            .scratch_bytes = scratch_bytes,
                            .constants = constants_.data(),
-                           .threads = compiler_.machine.target.threads,
+                           .threads = program_.threads,
                            .is_interrupted = interrupt_check.load(std::memory_order_relaxed)};
-  const int32_t status = code_->entry()(&context, binding.arguments.data(), binding.sizes.data());
+  const int32_t status =
+      runtime::call(code_->entry(), &context, binding.arguments.data(), binding.sizes.data());
   if (memory) arenas.give_back(memory);
   if (status != 0) report_failure(status, context);
   if (lowering_.decomposer.needs_seed())

@@ -5,7 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "executor/compiler.h"
+#include "codegen/loaded_code.h"
+#include "executor/context.h"
 #include "executor/lowering.h"
 #include "executor/regions.h"
 
@@ -15,13 +16,14 @@ namespace fuseline {
 /// it, or else regions.
 class Executable {
  public:
-  Executable(const Graph& source, const std::vector<Datum>& arguments, Compiler& compiler,
+  Executable(const Graph& source, const std::vector<Datum>& arguments, ProgramContext& program,
              const Variation& variation, Splitting splitting);
 
   const Signature& signature() const { return lowering_.signature; }
   const Graph& graph() const { return lowering_.optimized; }
+  bool is_split() const { return regions_ != nullptr; }
   int64_t arena_bytes(const Binding& binding) const {
-    return signature().evaluate(lowering_.plan.arena_bytes, binding);
+    return signature().evaluate(plan_.arena_bytes, binding);
   }
 
   /// Adds its kernels and the bytes of its weights.
@@ -41,6 +43,9 @@ class Executable {
     IntExpr elements;
   };
 
+  /// Lowers the graph, and returns the node that keeps it from being one plan, if there is one.
+  const Node* lower(Splitting splitting);
+
   void find_changes(const Arg& before, const Arg& after, int& place);
 
   /// What a result that lies at `data` in the memory number `place` is, beyond its elements.
@@ -48,8 +53,9 @@ class Executable {
                            uint64_t& call) const;
   [[noreturn]] void report_failure(int status, const runtime::Context& context) const;
 
-  Compiler& compiler_;
+  ProgramContext& program_;
   Lowering lowering_;
+  backend::Plan plan_;
   std::unique_ptr<codegen::LoadedCode> code_;
   std::unique_ptr<Regions> regions_;
   std::vector<void*> constants_;

@@ -2,8 +2,8 @@
 
 #include <chrono>
 
+#include "fuseline/support/ranges.h"
 #include "support/log.h"
-#include "support/ranges.h"
 #include "support/stack.h"
 
 namespace fuseline {
@@ -21,8 +21,8 @@ bool has_empty_among_several(const std::vector<Datum>& arguments) {
 
 }  // namespace
 
-Function::Function(Graph source, Compiler& compiler, Splitting splitting)
-    : source_(std::move(source)), compiler_(compiler), splitting_(splitting) {}
+Function::Function(Graph source, ProgramContext& program, Splitting splitting)
+    : source_(std::move(source)), program_(program), splitting_(splitting) {}
 
 Function::BorrowedBinding::BorrowedBinding() : Binding(std::move(spare_binding)) {}
 Function::BorrowedBinding::~BorrowedBinding() { spare_binding = std::move(*this); }
@@ -30,11 +30,11 @@ Function::BorrowedBinding::~BorrowedBinding() { spare_binding = std::move(*this)
 const Regions& Function::split(Splitting splitting) {
   const std::lock_guard lock(compiling_);
   const ForkGuard guard;
-  return splits_.try_emplace(splitting, source_, nullptr, compiler_, splitting).first->second;
+  return splits_.try_emplace(splitting, source_, nullptr, program_, splitting).first->second;
 }
 
 const Regions* Function::for_opaque_values(const std::vector<Datum>& arguments) {
-  if (!compiler_.fallback || !has_opaque(arguments)) return nullptr;
+  if (!program_.fallback || !has_opaque(arguments)) return nullptr;
   // Where the types show which values are opaque, the work between them can form regions.
   const bool is_declared =
       any_of(source_.inputs(), [](const Value* input) { return input->type == Type::opaque(); });
@@ -43,14 +43,12 @@ const Regions* Function::for_opaque_values(const std::vector<Datum>& arguments) 
 
 PassReplay Function::replay(const Executable& plan, const std::vector<Datum>& arguments) const {
   return [source = std::make_shared<const Graph>(source_.clone()),
-          arguments = conform_arguments(source_, arguments), target = compiler_.machine.target,
+          arguments = conform_arguments(source_, arguments), backend = program_.backend,
           variation = plan.signature().variation(),
-          has_fallback = compiler_.fallback != nullptr](const passes::Watcher& watcher) {
-    const Lowering replayed(*source, arguments, target, variation, watcher,
-                            [&](Lowering& lowering) {
-                              lowering.may_split = true;
-                              lowering.has_fallback = has_fallback;
-                            });
+          is_split = plan.is_split()](const passes::Watcher& watcher) {
+    Lowering lowering(*source, arguments, variation);
+    if (is_split) return lowering.optimize(watcher);
+    lowering.compile(backend, codegen::Format::kObjectPerKernel, watcher);
   };
 }
 
@@ -67,8 +65,8 @@ std::unique_ptr<Executable> Function::try_to_compile(const std::vector<Datum>& a
                                                      const Variation& variation,
                                                      std::string& obstacle) {
   try {
-    auto made = std::make_unique<Executable>(source_, arguments, compiler_, variation, splitting_);
-    // Arithmetic on the open sizes may overflow, where that on their values wraps around.
+    auto made = std::make_unique<Executable>(source_, arguments, program_, variation, splitting_);
+    // Arithmetic on the dynamic sizes may overflow, where that on their values wraps around.
     if (Binding binding; made->signature().match(arguments, binding)) return made;
     obstacle = made->signature().mismatch(arguments);
   } catch (const InternalError&) {
@@ -93,7 +91,7 @@ std::unique_ptr<Executable> Function::compile(const std::vector<Datum>& argument
   if (!executable) {
     // If the call is wrong, the error now has its numbers in place of symbols.
     executable =
-        std::make_unique<Executable>(source_, arguments, compiler_, Variation::fixed(), splitting_);
+        std::make_unique<Executable>(source_, arguments, program_, Variation::fixed(), splitting_);
     log_line("the plan has fixed sizes, because of " + obstacle);
   }
   const ForkGuard guard;
@@ -110,9 +108,9 @@ PlanCache::Lease Function::find_or_compile(const std::vector<Datum>& arguments, 
   const auto start = std::chrono::steady_clock::now();
   std::unique_ptr<Executable> made;
   with_large_stack([&] { made = compile(arguments); });
-  compiler_.seconds +=
+  program_.seconds +=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  ++compiler_.compilations;
+  ++program_.compilations;
   if (!made->signature().match(arguments, binding)) {
     fail<InternalError>("a plan does not match the call that it was made for: {}",
                         made->signature().mismatch(arguments));

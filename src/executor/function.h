@@ -14,7 +14,7 @@ namespace fuseline {
 /// A graph with its plans: a whole program, or a region of one.
 class Function {
  public:
-  Function(Graph source, Compiler& compiler, Splitting splitting);
+  Function(Graph source, ProgramContext& program, Splitting splitting);
 
   const Graph& source() const { return source_; }
 
@@ -44,7 +44,7 @@ class Function {
     try {
       return with_plan(given, use);
     } catch (const MixedOverlap&) {
-      if (!compiler_.fallback || splitting_ == Splitting::kNever) throw;
+      if (!program_.fallback || splitting_ == Splitting::kNever) throw;
       return split(Splitting::kEverywhere).run(conform_arguments(source_, given), call);
     }
   }
@@ -75,7 +75,7 @@ class Function {
   void log_miss(const std::vector<Datum>& arguments);
 
   Graph source_;
-  Compiler& compiler_;
+  ProgramContext& program_;
   Splitting splitting_;
 
   LongMutex compiling_;

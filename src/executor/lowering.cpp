@@ -1,11 +1,9 @@
 #include "executor/lowering.h"
 
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
-#include "passes/passes.h"
-#include "passes/primitive_passes.h"
 #include "support/fork.h"
-#include "support/log.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -28,47 +26,42 @@ void bind_inputs(Graph& graph, const std::vector<Arg>& patterns) {
 
 }  // namespace
 
-void optimize_for(Graph& graph, const Signature& signature, const passes::Watcher& watcher) {
-  bind_inputs(graph, signature.patterns());
-  if (watcher) watcher(graph, {"bind_inputs", true, 0});
-  passes::optimize_watched(graph, watcher, &signature.patterns());
+Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
+                   const Variation& variation)
+    : signature(source, arguments, variation, decomposer), optimized(source.clone()) {}
+
+void Lowering::optimize(const passes::Watcher& watcher) {
+  const ForkGuard guard;
+  const auto bind = [&](Graph& graph) {
+    bind_inputs(graph, signature.patterns());
+    return true;
+  };
+  passes::run_watched("bind_inputs", bind, optimized, watcher);
+  passes::optimize_watched(optimized, watcher, &signature.patterns());
 }
 
-Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
-                   const loops::Target& target, const Variation& variation,
-                   const passes::Watcher& watcher, const std::function<void(Lowering&)>& start)
-    : signature(source, arguments, variation, decomposer), optimized(source.clone()) {
+void Lowering::decompose(const passes::Watcher& watcher) {
   const ForkGuard guard;
-  if (start) start(*this);
-  optimize_for(optimized, signature, watcher);
-  if (!has_fallback) require_known_operators(optimized);
-
   inputs = Arg::tuple(signature.patterns()).map_tensors(std::identity()).items();
-  try {
-    passes::run_watched(
-        "decompose",
-        [&](Graph&) {
-          results = decomposer.run(optimized, inputs);
-          return true;
-        },
-        decomposer.primitives, watcher);
-  } catch (Unsupported& error) {
-    const bool is_undecided = dynamic_cast<const Undecided*>(&error) != nullptr;
-    if (is_undecided && !may_split) error.add_context("the program is not one plan: ");
-    if (!may_split || (!is_undecided && !has_fallback)) throw;
-    log_line(fmt::format("the program is split into regions: {}", error.what()));
-    obstacle = decomposer.obstacle();
-  }
-
-  const auto prepare = [&](Graph& primitives) {
-    for (const passes::PrimitivePass& pass : passes::kPrimitivePasses) {
-      if (pass.is_exact || !target.exact)
-        passes::run_watched(pass.name, pass.run, primitives,
-                            decomposer.has_control ? nullptr : watcher);
-    }
+  const auto run = [&](Graph&) {
+    results = decomposer.run(optimized, inputs);
+    return true;
   };
-  if (!obstacle) plan = loops::make_plan(decomposer.primitives, target, prepare);
-  signature.pin_floats(decomposer.pinned_floats());
+  passes::run_watched("decompose", run, decomposer.primitives, watcher);
+}
+
+Compiled Lowering::compile(const Backend& backend, codegen::Format format,
+                           const passes::Watcher& watcher, std::string entry_name) {
+  optimize(watcher);
+  require_known_operators(optimized);
+  try {
+    decompose(watcher);
+  } catch (Undecided& error) {
+    error.add_context("the program is not one plan: ");
+    throw;
+  }
+  return backend.compile(decomposer.primitives,
+                         {format, signature.symbols(), std::move(entry_name)}, watcher);
 }
 
 }  // namespace fuseline

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "tensor/tensor.h"
+#include "fuseline/tensor/tensor.h"
 
 namespace fuseline {
 

@@ -1,11 +1,11 @@
-#include "executor/profile.h"
+#include "fuseline/executor/profile.h"
 
 #include <fmt/core.h>
 
 #include <map>
 
-#include "ir/graph.h"
-#include "support/ranges.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/ranges.h"
 #include "support/units.h"
 
 namespace fuseline {

@@ -6,9 +6,8 @@
 #include <set>
 
 #include "executor/executable.h"
-#include "passes/origin.h"
+#include "fuseline/support/ranges.h"
 #include "support/interrupt.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -18,7 +17,7 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t kFewestCalls = 3;
 constexpr size_t kMostCalls = 10'000;
 
-/// A step within a loop gets the sum of its trips.
+/// A step within a loop gets the sum of its iterations.
 struct TimedContext : runtime::Context {
   float* seconds = nullptr;
   int64_t* runs = nullptr;
@@ -70,18 +69,6 @@ class Copies {
   std::vector<std::pair<Tensor, Tensor>> pairs_;
 };
 
-std::vector<SourceOperator> operators_of(const loops::Work& work, const std::vector<Node*>& nodes) {
-  std::set<int> places;
-  for (const Node* primitive : work.nodes) {
-    // Equal literals are merged, so one may come from an operator far away.
-    const bool is_literal = primitive->kind == Primitive{Primitive::Kind::kLiteral}.node_kind();
-    if (!is_literal || work.nodes.size() == 1)
-      places.insert(Origin::parse(primitive->source.scope).place);
-  }
-  places.erase(-1);
-  return mapped(places, [&](int place) { return SourceOperator::of(*nodes.at(place), place); });
-}
-
 double median(std::vector<float>& samples) {
   const auto middle = samples.begin() + std::ssize(samples) / 2;
   std::ranges::nth_element(samples, middle);
@@ -93,8 +80,8 @@ double median(std::vector<float>& samples) {
 Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments,
                             double seconds) const {
   if (regions_) return regions_->profile(arguments, seconds);
-  const codegen::Machine& machine = compiler_.machine;
-  const loops::Plan& plan = lowering_.plan;
+  const codegen::Machine& machine = program_.backend.machine;
+  const backend::Plan& plan = plan_;
   const Graph& primitives = lowering_.decomposer.primitives;
   const auto evaluate = [&](const IntExpr& size) { return signature().evaluate(size, binding); };
 
@@ -137,11 +124,12 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
                           .scratch = scratch.get(),
                           .scratch_bytes = plan.scratch_bytes,
                           .constants = constants.data(),
-                          .threads = machine.target.threads,
+                          .threads = program_.threads,
                           .is_interrupted = interrupt_check},
                          times.data(),
                          runs.data()};
-    const int32_t status = timed.entry()(&context, binding.arguments.data(), binding.sizes.data());
+    const int32_t status =
+        runtime::call(timed.entry(), &context, binding.arguments.data(), binding.sizes.data());
     if (status != 0) report_failure(status, context);
   };
 
@@ -156,11 +144,12 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
 
   Profile profile{.graph = std::make_shared<Graph>(graph().clone())};
   const std::vector<Node*> nodes = graph().body().all_nodes();
+  const auto source_of = [&](int place) { return SourceOperator::of(*nodes.at(place), place); };
   for (size_t step = 0; step < samples.size(); ++step) {
-    const loops::Work& work = plan.steps[step].work;
-    profile.kernels.push_back({work.schedule, operators_of(work, nodes), median(samples[step]),
+    const backend::Work& work = plan.steps[step].work;
+    profile.kernels.push_back({work.schedule, mapped(work.nodes, source_of), median(samples[step]),
                                evaluate(work.operations) * runs[step],
-                               evaluate(work.bytes) * runs[step]});
+                               evaluate(work.total_bytes()) * runs[step]});
   }
   return profile;
 }

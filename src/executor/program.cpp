@@ -1,10 +1,10 @@
-#include "executor/program.h"
+#include "fuseline/executor/program.h"
 
 #include "executor/function.h"
 #include "executor/variables.h"
+#include "fuseline/support/ranges.h"
 #include "ops/state.h"
 #include "passes/alias_analysis.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -41,11 +41,11 @@ Graph own_copy(const Graph& graph, const Options& options) {
 }  // namespace
 
 struct Program::State {
-  State(Graph graph, std::shared_ptr<Fallback> given)
-      : fallback(std::move(given)),
+  State(Graph graph, const Options& options)
+      : context(options),
         observes_storage(fuseline::observes_storage(graph)),
         variables(graph),
-        function(std::move(graph), compiler, Splitting::kAtNodes) {}
+        function(std::move(graph), context, Splitting::kAtNodes) {}
 
   /// What runs a call with the plan that has been found for it.
   auto runner(CallContext& call) {
@@ -70,8 +70,7 @@ struct Program::State {
     return function.with_plan(all, use);
   }
 
-  std::shared_ptr<Fallback> fallback;
-  Compiler compiler;
+  ProgramContext context;
   bool observes_storage;
   Variables variables;
   Function function;
@@ -79,13 +78,8 @@ struct Program::State {
 };
 
 Program::Program(const Graph& graph, const Options& options) {
-  const int threads = options.threads ? *options.threads : runtime::default_thread_count();
-  require(threads >= 1, "the number of threads must be at least 1, not {}", threads);
   const ForkGuard guard;
-  state_ = std::make_unique<State>(own_copy(graph, options), options.fallback);
-  state_->compiler.machine.target.threads = threads;
-  state_->compiler.machine.target.exact = options.exact;
-  state_->compiler.fallback = options.fallback.get();
+  state_ = std::make_unique<State>(own_copy(graph, options), options);
 }
 
 Program::Program(Program&&) noexcept = default;
@@ -137,7 +131,7 @@ Graph Program::graph() const {
 }
 
 Stats Program::stats() const {
-  Stats stats{0, state_->arena_bytes, state_->compiler.compilations, state_->compiler.seconds};
+  Stats stats{0, state_->arena_bytes, state_->context.compilations, state_->context.seconds};
   if (const PlanCache::Lease last = state_->function.last_plan()) last->add_stats(stats);
   return stats;
 }

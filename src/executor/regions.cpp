@@ -7,11 +7,11 @@
 #include <unordered_set>
 
 #include "executor/function.h"
+#include "fuseline/support/ranges.h"
 #include "ops/state.h"
 #include "passes/identity.h"
 #include "passes/memory_flow.h"
 #include "support/fork.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -62,10 +62,11 @@ bool reads_data(const Node& node) {
 
 }  // namespace
 
-Regions::Regions(const Graph& graph, const Node* obstacle, Compiler& compiler, Splitting splitting)
+Regions::Regions(const Graph& graph, const Node* obstacle, ProgramContext& program,
+                 Splitting splitting)
     : graph_(graph),
       obstacle_(obstacle),
-      compiler_(compiler),
+      program_(program),
       splitting_(splitting),
       compares_tensors_(compares_tensors(graph)) {
   MemoryFlow flow(graph);
@@ -104,7 +105,7 @@ Regions::Step Regions::step_for(const Node& node) {
   using enum Step::Kind;
   if (node.blocks().empty()) {
     if (is_lacking(node)) {
-      if (splitting_ != Splitting::kEverywhere) compiler_.fallback->expect(node);
+      if (splitting_ != Splitting::kEverywhere) program_.fallback->expect(node);
       return {Step::Kind::kForeign, &node};
     }
     const auto is_number = [](const Value* output) {
@@ -223,7 +224,7 @@ Regions::Region Regions::outline(const std::vector<const Node*>& nodes, std::opt
     for (Value* output : last->outputs()) output->type = {};
     graph.add_output(graph.add_result(last, {}, "question"));
   }
-  region.function = std::make_unique<Function>(std::move(graph), compiler_, splitting);
+  region.function = std::make_unique<Function>(std::move(graph), program_, splitting);
   return region;
 }
 

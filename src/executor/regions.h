@@ -10,7 +10,7 @@
 #include <mutex>
 #include <vector>
 
-#include "executor/compiler.h"
+#include "executor/context.h"
 
 namespace fuseline {
 
@@ -19,7 +19,7 @@ class Function;
 class Regions {
  public:
   /// `graph` must outlive it. `obstacle` is the node of its body that kept it from being a plan.
-  Regions(const Graph& graph, const Node* obstacle, Compiler& compiler, Splitting splitting);
+  Regions(const Graph& graph, const Node* obstacle, ProgramContext& program, Splitting splitting);
   ~Regions();
 
   std::vector<Datum> run(const std::vector<Datum>& arguments, CallContext& context) const;
@@ -67,7 +67,7 @@ class Regions {
 
   const Graph& graph_;
   const Node* obstacle_;
-  Compiler& compiler_;
+  ProgramContext& program_;
   Splitting splitting_;
   bool compares_tensors_;  ///< Then no block is compiled, since its results would be copies.
 

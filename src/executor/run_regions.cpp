@@ -6,12 +6,12 @@
 
 #include "executor/function.h"
 #include "executor/regions.h"
+#include "fuseline/support/ranges.h"
 #include "interp/evaluator.h"
 #include "ops/state.h"
 #include "passes/effects.h"
 #include "support/fork.h"
 #include "support/interrupt.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 
@@ -93,7 +93,7 @@ class Regions::Call {
   }
 
   bool takes_opaque(const Step& step) {
-    if (!regions_.compiler_.fallback ||
+    if (!regions_.program_.fallback ||
         (step.kind != Step::Kind::kHost && step.kind != Step::Kind::kOperator))
       return false;
     const auto is_opaque = [](const Arg& leaf) { return leaf.is<Opaque>(); };
@@ -190,7 +190,7 @@ class Regions::Call {
     } catch (const Undecided&) {
       interpret(node);
     } catch (const Unsupported&) {
-      if (!regions_.compiler_.fallback) throw;
+      if (!regions_.program_.fallback) throw;
       fall_back(node);
     }
   }
@@ -206,7 +206,7 @@ class Regions::Call {
     for (const Tensor& tensor : written) announce(tensor, tensor);
 
     const auto start = std::chrono::steady_clock::now();
-    define(node.outputs(), regions_.compiler_.fallback->run(node, arguments));
+    define(node.outputs(), regions_.program_.fallback->run(node, arguments));
     if (!profile || !timed_.insert(&node).second) return;
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     profile->kernels.push_back({kForeignSchedule, {SourceOperator::of(node)}, taken.count()});

@@ -5,11 +5,11 @@
 #include <numeric>
 #include <set>
 
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
 #include "ops/state.h"
 #include "passes/identity.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <deque>
 #include "executor/signature.h"
+#include "fuseline/support/ranges.h"
 #include "ir/printer.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

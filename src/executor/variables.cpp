@@ -1,13 +1,13 @@
 #include "executor/variables.h"
 
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "interp/evaluator.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
 #include "ops/state.h"
 #include "passes/node_builder.h"
-#include "passes/passes.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "support/fork.h"
 
 namespace fuseline {

@@ -3,7 +3,7 @@
 #include <array>
 #include <set>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "ir/datum.h"
+#include "fuseline/ir/datum.h"
 
 namespace fuseline {
 

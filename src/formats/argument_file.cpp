@@ -2,7 +2,7 @@
 
 #include "executor/overlap.h"
 #include "formats/safetensors.h"
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

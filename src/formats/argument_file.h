@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "support/files.h"
 
 namespace fuseline {

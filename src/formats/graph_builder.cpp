@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

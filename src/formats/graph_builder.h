@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ir/graph.h"
-#include "support/error.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 

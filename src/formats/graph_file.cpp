@@ -1,15 +1,16 @@
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
 
 #include <charconv>
 #include <filesystem>
 
 #include <set>
+#include "formats/input_file.h"
 #include "formats/other_files.h"
 #include "formats/pt2.h"
 #include "formats/safetensors.h"
 #include "formats/zip_archive.h"
-#include "ir/parser.h"
-#include "support/error.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline {

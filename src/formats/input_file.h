@@ -4,18 +4,11 @@
 #include <string>
 #include <string_view>
 
-#include "support/error.h"
+#include "fuseline/formats/graph_file.h"
+#include "fuseline/support/error.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline {
-
-enum class Loading : uint8_t {
-  kCopy,  ///< The graph no longer depends on its files.
-
-  /// Large weights stay in their file, and take memory only while they are read. While the graph
-  /// or a program of it lives, that file may be deleted or replaced by a rename, but not written.
-  kMap,
-};
 
 /// The bytes that a reader parses. A regular file is mapped, so that refusing a large one costs
 /// only the pages that were looked at. A pipe is read to its end.

@@ -1,7 +1,7 @@
 #include "formats/json.h"
 
-#include "ir/graph.h"
-#include "support/error.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

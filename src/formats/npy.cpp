@@ -6,9 +6,10 @@
 #include <cstring>
 #include <map>
 
-#include "ir/parser.h"
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
+#include "ir/literal_parser.h"
 
 namespace fuseline {
 namespace {
@@ -52,7 +53,7 @@ std::string without_marks(std::string_view text) {
   return plain;
 }
 
-std::map<std::string, Datum> parse_header(std::string_view text) {
+std::map<std::string, Datum> parse_npy_header(std::string_view text) {
   const std::string plain = without_marks(text);
   Scanner scanner(plain, "its header");
   std::map<std::string, Datum> fields;
@@ -82,7 +83,7 @@ Tensor read_contents(const InputFile& file) {
   require(length <= bytes.size(), "it is cut short");
   require(length <= kMostHeaderBytes, "its header has more than {} bytes", kMostHeaderBytes);
 
-  std::map<std::string, Datum> header = parse_header(bytes.substr(0, length));
+  std::map<std::string, Datum> header = parse_npy_header(bytes.substr(0, length));
   bytes.remove_prefix(length);
   require<Unsupported>(!header["descr"].is<List>(), "arrays of records are not supported");
   const auto& code = header["descr"].as<std::string>();

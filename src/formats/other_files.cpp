@@ -1,7 +1,7 @@
 #include "formats/other_files.h"
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -9,7 +9,7 @@
 #include "formats/pt2/program.h"
 #include "formats/pt2/weights.h"
 #include "formats/zip_archive.h"
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -84,7 +84,7 @@ Model read_archive(const InputFile& file) {
   require<Unsupported>(major == kMajorVersion, "{}", versions);
 
   try {
-    pt2::Weights weights(archive);
+    pt2::ArchiveWeights weights(archive);
     for (const std::string_view kind : {"weights", "constants"}) {
       const std::string folder = fmt::format("data/{}/", kind);
       if (archive.has(root + folder + model + ".pt")) refuse_pickled_export();

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "formats/graph_file.h"
 #include "formats/input_file.h"
+#include "fuseline/formats/graph_file.h"
 
 namespace fuseline {
 

@@ -7,8 +7,8 @@
 
 #include <deque>
 #include "formats/json.h"
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "tensor/evictable_memory.h"
 
 namespace fuseline {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "formats/input_file.h"
+#include "fuseline/tensor/tensor.h"
 #include "support/files.h"
-#include "tensor/tensor.h"
 
 namespace fuseline {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

@@ -1,11 +1,11 @@
-#include "inspect/dot.h"
+#include "fuseline/inspect/dot.h"
 
 #include <fmt/core.h>
 
 #include <unordered_map>
 
+#include "fuseline/support/ranges.h"
 #include "ir/printer.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -1,9 +1,9 @@
-#include "inspect/file_check.h"
+#include "fuseline/inspect/file_check.h"
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/printer.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

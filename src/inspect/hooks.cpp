@@ -1,9 +1,9 @@
-#include "inspect/hooks.h"
+#include "fuseline/inspect/hooks.h"
 
 #include <cstdio>
 #include <memory>
 
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
 #include "inspect/diff.h"
 #include "inspect/observe.h"
 #include "ir/printer.h"

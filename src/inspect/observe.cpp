@@ -5,10 +5,10 @@
 #include <cstring>
 
 #include "executor/overlap.h"
+#include "fuseline/interp/interpreter.h"
+#include "fuseline/support/ranges.h"
 #include "interp/compare.h"
-#include "interp/interpreter.h"
 #include "ops/seed.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
@@ -44,8 +44,8 @@ std::vector<Tensor> copy_memory(const std::vector<Tensor>& tensors) {
   return copies;
 }
 
-std::string mismatch(std::string_view what, const std::vector<Datum>& actual,
-                     const std::vector<Datum>& expected) {
+std::string first_difference(std::string_view what, const std::vector<Datum>& actual,
+                             const std::vector<Datum>& expected) {
   if (actual.size() != expected.size())
     return fmt::format("there are {} {}s but should be {}", actual.size(), what, expected.size());
   for (size_t index = 0; index < actual.size(); ++index) {
@@ -80,8 +80,8 @@ Observation observe(const Graph& graph, const std::vector<Datum>& arguments, uin
 }
 
 std::string mismatch(const Observation& actual, const Observation& expected) {
-  const std::string difference = mismatch("result", actual.results, expected.results);
-  return difference.empty() ? mismatch("argument", actual.arguments, expected.arguments)
+  const std::string difference = first_difference("result", actual.results, expected.results);
+  return difference.empty() ? first_difference("argument", actual.arguments, expected.arguments)
                             : difference;
 }
 

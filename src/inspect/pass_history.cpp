@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "inspect/diff.h"
+#include "passes/watcher.h"
 
 namespace fuseline {
 namespace {
@@ -56,11 +57,16 @@ PassHistory::PassHistory(const PassReplay& replay) {
   std::string text;
   std::map<std::string, int> counts;
 
-  replay([&](const Graph& graph, const passes::PassOutcome& outcome) {
-    PassRecord& record =
-        passes.emplace_back(PassRecord{outcome.name, outcome.seconds, graph.nodes().size()});
+  replay([&](const passes::Stage& stage) {
+    PassRecord& record = passes.emplace_back(PassRecord{stage.name, stage.seconds});
+    if (!stage.graph) {
+      record.lines = indented(stage.text());
+      return;
+    }
+    const Graph& graph = *stage.graph;
+    record.nodes = graph.nodes().size();
     const bool is_new = std::exchange(present, &graph) != &graph;
-    if (!is_new && !outcome.changed) return;
+    if (!is_new && !stage.changed) return;
     if (is_new) {
       printer = {};
       counts.clear();

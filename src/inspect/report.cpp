@@ -1,10 +1,10 @@
-#include "inspect/report.h"
+#include "fuseline/inspect/report.h"
 
 #include <fmt/core.h>
 
+#include "fuseline/support/ranges.h"
 #include "inspect/report_parts.h"
 #include "inspect/report_style.h"
-#include "support/ranges.h"
 #include "support/units.h"
 
 namespace fuseline {

@@ -6,10 +6,10 @@
 
 #include <unordered_map>
 
+#include "fuseline/support/ranges.h"
 #include "inspect/report_parts.h"
 #include "inspect/report_style.h"
 #include "ir/printer.h"
-#include "support/ranges.h"
 #include "support/units.h"
 
 namespace fuseline::report {

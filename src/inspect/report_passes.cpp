@@ -27,6 +27,7 @@ std::string listing(std::string_view lines) {
 
 std::string effect(const PassRecord& pass) {
   if (pass.lines.empty()) return "<i>no change</i>";
+  if (!pass.nodes) return fmt::format("<i>{} lines</i>", std::ranges::count(pass.lines, '\n'));
   if (pass.kinds.empty()) return "<i>types or operands</i>";
 
   std::vector<std::pair<std::string, int>> kinds(pass.kinds.begin(), pass.kinds.end());
@@ -45,10 +46,10 @@ std::string effect(const PassRecord& pass) {
 std::string list(const PassHistory& history) {
   std::string html = "<div class=passes>\n";
   for (const PassRecord& pass : history.passes) {
-    const std::string line =
-        fmt::format("<b>{}</b><span class=effect>{}</span><span>{} nodes</span><span>{}</span>",
-                    escaped(pass.name), effect(pass), pass.nodes,
-                    pass.seconds > 0 ? duration_text(pass.seconds) : "");
+    const std::string line = fmt::format(
+        "<b>{}</b><span class=effect>{}</span><span>{}</span><span>{}</span>", escaped(pass.name),
+        effect(pass), pass.nodes ? fmt::format("{} nodes", *pass.nodes) : "",
+        pass.seconds > 0 ? duration_text(pass.seconds) : "");
     html += pass.lines.empty() ? "<div>" + line + "</div>\n"
                                : fmt::format("<details><summary>{}</summary>{}</details>\n", line,
                                              listing(pass.lines));
@@ -62,7 +63,8 @@ std::string passes_section(const std::vector<PassHistory>& histories) {
   std::string html =
       "<h2 id=passes>Passes</h2>\n<p>In the order that they ran. Those after "
       "<code>decompose</code> "
-      "work on primitives. Open one to see its lines.</p>\n";
+      "work on primitives, and from <code>fuse</code> on come the stages of the back end. Open one "
+      "to see its lines.</p>\n";
   if (histories.size() == 1) return html + list(histories[0]);
   for (size_t index = 0; index < histories.size(); ++index) {
     html += fmt::format("<details class=more><summary>Region {} of {}</summary>{}</details>\n",

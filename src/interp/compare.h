@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ir/datum.h"
+#include "fuseline/ir/datum.h"
 
 namespace fuseline {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "interp/scalar_ops.h"
 #include "ops/seed.h"
 #include "runtime/interface.h"
-#include "support/error.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline::interp {

@@ -1,13 +1,13 @@
-#include "interp/interpreter.h"
+#include "fuseline/interp/interpreter.h"
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "interp/evaluator.h"
 #include "ir/arguments.h"
 #include "ops/operator.h"
 #include "ops/state.h"
-#include "support/error.h"
 #include "support/fork.h"
 #include "support/interrupt.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::interp {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 using enum ScalarOp;
 
 template <class T>
-Scalar compare(ScalarOp op, T a, T b) {
+Scalar compare_scalars(ScalarOp op, T a, T b) {
   switch (op) {
     case kEqual: return a == b;
     case kNotEqual: return a != b;
@@ -116,8 +116,8 @@ Scalar evaluate(ScalarOp op, DType dtype, const Scalar& a, const Scalar& b, cons
   }
   if (op == kWhere) return a.integer() != 0 ? b : c;
   if (is_comparison(op)) {
-    return is_floating(a.dtype()) ? compare(op, a.real(), b.real())
-                                  : compare(op, a.integer(), b.integer());
+    return is_floating(a.dtype()) ? compare_scalars(op, a.real(), b.real())
+                                  : compare_scalars(op, a.integer(), b.integer());
   }
   if (is_floating(dtype)) return Scalar(on_reals(op, a.real(), b.real(), c.real())).to(dtype);
   const uint64_t bits = on_integers(op, 8 * size_of(dtype), a.integer(), b.integer(), c.integer());

@@ -1,11 +1,11 @@
-#include "ir/datum.h"
+#include "fuseline/ir/datum.h"
 
 #include <bit>
 
-#include "ir/type.h"
-#include "support/error.h"
+#include "fuseline/ir/type.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "support/hash.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

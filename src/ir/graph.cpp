@@ -1,7 +1,7 @@
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

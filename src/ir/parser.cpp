@@ -1,7 +1,8 @@
-#include "ir/parser.h"
+#include "fuseline/ir/parser.h"
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
+#include "ir/literal_parser.h"
 #include "support/scoped_table.h"
 
 namespace fuseline {

@@ -4,8 +4,8 @@
 
 #include <unordered_set>
 
+#include "fuseline/support/ranges.h"
 #include "ir/scanner.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline {
 

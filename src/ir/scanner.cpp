@@ -4,8 +4,8 @@
 #include <bit>
 #include <charconv>
 
-#include "ir/graph.h"
-#include "support/error.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

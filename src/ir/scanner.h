@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "tensor/scalar.h"
+#include "fuseline/tensor/scalar.h"
 
 namespace fuseline {
 

@@ -1,6 +1,6 @@
-#include "ir/type.h"
+#include "fuseline/ir/type.h"
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
@@ -22,7 +22,7 @@ std::string shape_text(const PartialShape& shape) {
   return join(shape, [](const std::optional<IntExpr>& size) { return size ? size->str() : "*"; });
 }
 
-std::string tensor_text(const TensorType& type) {
+std::string tensor_type_text(const TensorType& type) {
   std::vector<std::string> fields;
   if (type.sizes && !type.sizes->empty()) {
     fields.push_back(shape_text(*type.sizes));
@@ -157,7 +157,7 @@ std::string Type::str() const {
   }
   const std::string inner = join(elements(), [](const Type& part) { return part.str(); });
   switch (kind_) {
-    case Kind::kTensor: return tensor_text(details());
+    case Kind::kTensor: return tensor_type_text(details());
     case Kind::kList: return inner + "[]";
     case Kind::kOptional: return inner + "?";
     case Kind::kTuple: return "(" + inner + ")";

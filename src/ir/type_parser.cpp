@@ -1,6 +1,7 @@
-#include "ir/parser.h"
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
+#include "ir/literal_parser.h"
 
 namespace fuseline {
 namespace {

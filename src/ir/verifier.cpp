@@ -1,9 +1,9 @@
 // Checks a graph's structure. Whether an operator accepts its arguments is for `ops/` to say.
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/scanner.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

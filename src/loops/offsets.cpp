@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace fuseline::loops {
+namespace fuseline::backend {
 namespace {
 
 bool counts_from_memory(const Instruction& instruction) {
@@ -36,4 +36,4 @@ std::vector<int64_t> hoist_offsets(Kernel& kernel) {
   return bytes;
 }
 
-}  // namespace fuseline::loops
+}  // namespace fuseline::backend

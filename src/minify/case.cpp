@@ -1,8 +1,8 @@
-#include "minify/case.h"
+#include "fuseline/minify/case.h"
 
 #include "executor/overlap.h"
+#include "fuseline/support/ranges.h"
 #include "support/hash.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "formats/argument_file.h"
-#include "formats/graph_file.h"
+#include "fuseline/formats/graph_file.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ir/scanner.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

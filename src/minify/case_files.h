@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "minify/case.h"
+#include "fuseline/minify/case.h"
 
 namespace fuseline::minify {
 

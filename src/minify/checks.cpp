@@ -1,15 +1,17 @@
-#include "minify/checks.h"
+#include "fuseline/minify/checks.h"
 
 #include <cmath>
 
+#include "executor/lowering.h"
+#include "fuseline/interp/interpreter.h"
+#include "fuseline/passes/passes.h"
+#include "fuseline/passes/pipeline.h"
 #include "inspect/observe.h"
-#include "interp/interpreter.h"
+#include "ir/arguments.h"
 #include "minify/host.h"
 #include "ops/operator.h"
 #include "ops/seed.h"
 #include "passes/decompose.h"
-#include "passes/passes.h"
-#include "passes/pipeline.h"
 #include "passes/primitive_passes.h"
 #include "tensor/guards.h"
 
@@ -87,6 +89,20 @@ std::optional<Observation> observe_primitives(const Graph& graph, const Data& in
   return has_control ? std::nullopt : std::optional(std::move(seen));
 }
 
+/// Compiles up to a stage of the back end. What that leaves cannot be run, so it can only be blamed
+/// for an error, a crash or a hang.
+void compile_until(std::string_view stage, const Graph& graph, const Data& inputs,
+                   const Options& options) {
+  try {
+    passes::run_until(stage, [&](const passes::Watcher& watcher) {
+      Lowering(graph, conform_arguments(graph, inputs))
+          .compile(Backend(options), codegen::Format::kObjectPerKernel, watcher);
+    });
+  } catch (const Undecided&) {
+    return;  // A program would be split here, and not fail.
+  }
+}
+
 /// What the case gives after the stages that `check` asks for.
 Observation observe_stages(const Check& check, const Case& example) {
   Graph graph = example.graph.clone();
@@ -103,8 +119,12 @@ Observation observe_stages(const Check& check, const Case& example) {
     graph.lint();
   }
 
+  const size_t primitive_passes = std::size(passes::kPrimitivePasses);
+  if (count > all.size() + 1 + primitive_passes && !has_blocks(graph))
+    compile_until(check.stages()[count - 1], graph, example.inputs, check.options);
   if (count > all.size()) {
-    if (auto seen = observe_primitives(graph, example.inputs, count - all.size() - 1, check.seed))
+    const size_t taken = std::min(count - all.size() - 1, primitive_passes);
+    if (auto seen = observe_primitives(graph, example.inputs, taken, check.seed))
       return *std::move(seen);
   }
   if (check.stop_after || has_blocks(graph)) return observe(graph, example.inputs, check.seed);
@@ -126,6 +146,7 @@ std::vector<std::string> Check::stages() const {
   names.emplace_back("decompose");
   for (const passes::PrimitivePass& pass : passes::kPrimitivePasses)
     names.push_back(pass.name + std::string(contains(names, pass.name) ? " of primitives" : ""));
+  names.insert(names.end(), std::begin(kBackendStages), std::end(kBackendStages));
   return names;
 }
 

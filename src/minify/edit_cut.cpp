@@ -1,8 +1,8 @@
 // Edits that remove operators, and feed the rest what those computed.
 
+#include "fuseline/support/ranges.h"
 #include "minify/edits.h"
 #include "minify/rewrite.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

@@ -1,8 +1,8 @@
 // Edits that remove what nothing else needs.
 
+#include "fuseline/support/ranges.h"
 #include "minify/edits.h"
 #include "minify/rewrite.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

@@ -4,9 +4,9 @@
 #include <numeric>
 #include <set>
 
+#include "fuseline/support/ranges.h"
 #include "minify/edits.h"
 #include "minify/extents.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kMostRepaired = 24;
 
 /// The change that others have to follow.
-struct Step {
+struct SizeChange {
   int64_t from;
   int64_t to;
   bool keeps_last = false;
@@ -23,7 +23,7 @@ struct Step {
 
 /// What an extent could become if it is equal to the one that changed, a multiple, a sum with it,
 /// or an index into it.
-Dims followers(const Extent& extent, const Step& step) {
+Dims followers(const Extent& extent, const SizeChange& step) {
   const int64_t value = extent.value;
   Dims found;
   if (value * step.to % step.from == 0) found.push_back(value * step.to / step.from);
@@ -35,7 +35,7 @@ Dims followers(const Extent& extent, const Step& step) {
 
 /// Other values that may get a run past the node that `near` feed. Each extent changes only once.
 std::vector<Dims> repairs(const std::vector<Extent>& extents, const Dims& values,
-                          std::vector<size_t> near, const Step& step) {
+                          std::vector<size_t> near, const SizeChange& step) {
   std::erase_if(near, [&](size_t index) { return values[index] != extents[index].value; });
   near.resize(std::min(near.size(), kMostRepaired));
   std::vector<Dims> options;
@@ -96,7 +96,7 @@ ptrdiff_t reach(const Candidate& candidate, const Subject& base) {
   return found == nodes.end() ? kMalformed : found - nodes.begin();
 }
 
-Candidate shrink(const Extents& extents, Dims values, const std::optional<Step>& step) {
+Candidate shrink(const Extents& extents, Dims values, const std::optional<SizeChange>& step) {
   const Subject& base = extents.base;
   const bool keeps_last = step && step->keeps_last;
   Candidate candidate = extents.with(values, keeps_last);
@@ -119,11 +119,11 @@ Candidate shrink(const Extents& extents, Dims values, const std::optional<Step>&
 
 /// Smaller values to try, the smallest first: powers of two, and ever less taken off. The last
 /// elements are kept in halving and in taking off one, so that any single element can be reached.
-std::vector<Step> steps_from(int64_t from) {
+std::vector<SizeChange> steps_from(int64_t from) {
   std::set<int64_t> targets;
   for (int64_t power = 1; power < from; power *= 2)
     targets.insert({power, from - from / 2 / power});
-  std::vector<Step> steps;
+  std::vector<SizeChange> steps;
   for (const int64_t to : targets) {
     if (to == from) continue;
     steps.push_back({from, to});
@@ -135,7 +135,7 @@ std::vector<Step> steps_from(int64_t from) {
 /// Takes the first step that fails on the extents that `picks` accepts, which are all `from`.
 bool try_steps(Search& search, const Extents& extents, int64_t from,
                const std::function<bool(size_t)>& picks) {
-  const std::vector<Step> steps = steps_from(from);
+  const std::vector<SizeChange> steps = steps_from(from);
   const auto take = [&](size_t trial) {
     Dims values = extents.values();
     for (size_t index = 0; index < values.size(); ++index) {

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "fuseline/support/ranges.h"
 #include "minify/edits.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

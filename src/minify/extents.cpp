@@ -1,8 +1,8 @@
 #include "minify/extents.h"
 
 #include "executor/overlap.h"
+#include "fuseline/support/ranges.h"
 #include "passes/effects.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

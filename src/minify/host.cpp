@@ -3,13 +3,13 @@
 #include <cmath>
 #include <numeric>
 
+#include "fuseline/interp/interpreter.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "inspect/observe.h"
-#include "interp/interpreter.h"
 #include "ops/seed.h"
 #include "ops/state.h"
 #include "passes/effects.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {
@@ -26,9 +26,9 @@ bool may_write(const Node& node, size_t operand) {
 }
 
 /// Fills in the trace of a graph from a run of its copy, whose values have the same numbers.
-class Recorder : public RunWatcher {
+class TraceWriter : public RunWatcher {
  public:
-  Recorder(const Graph& graph, const Graph& copy, const InterpreterHost& host)
+  TraceWriter(const Graph& graph, const Graph& copy, const InterpreterHost& host)
       : host_(host), defined_at_(copy.value_count()) {
     trace.contents.resize(copy.value_count());
     const std::vector<Node*> originals = graph.body().all_nodes();
@@ -162,7 +162,7 @@ Tensor zeros(DType dtype, const Dims& sizes, const Dims& strides) {
 Trace InterpreterHost::trace(const Case& example) {
   const Graph copy = example.graph.clone();
   if (writes(copy)) copy_state(copy, [](const Value*) { return true; });
-  Recorder recorder(example.graph, copy, *this);
+  TraceWriter recorder(example.graph, copy, *this);
   const FixedSeed fixed(seed);
   try {
     watch(copy, copy_arguments(example.inputs), recorder);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "minify/case.h"
+#include "fuseline/minify/case.h"
 
 namespace fuseline::minify {
 

@@ -1,9 +1,9 @@
-#include "minify/minify.h"
+#include "fuseline/minify/minify.h"
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "inspect/observe.h"
 #include "minify/edits.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <sstream>
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

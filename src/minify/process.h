@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "fuseline/minify/minify.h"
 #include "minify/case_files.h"
-#include "minify/minify.h"
 #include "support/process.h"
 
 namespace fuseline::minify {

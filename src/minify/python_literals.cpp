@@ -1,8 +1,8 @@
 #include "minify/python_literals.h"
 
 #include "executor/overlap.h"
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

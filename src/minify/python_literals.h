@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/datum.h"
+#include "fuseline/ir/datum.h"
 
 namespace fuseline::minify {
 

@@ -1,6 +1,6 @@
 #include "minify/rewrite.h"
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

@@ -5,10 +5,10 @@
 #include <map>
 #include <set>
 
+#include "fuseline/support/ranges.h"
 #include "ir/scanner.h"
 #include "minify/python_literals.h"
 #include "passes/effects.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

@@ -5,9 +5,9 @@
 #include <cstdio>
 #include <regex>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::minify {
 namespace {

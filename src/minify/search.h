@@ -3,8 +3,8 @@
 #include <memory>
 #include <unordered_set>
 
+#include "fuseline/minify/minify.h"
 #include "minify/host.h"
-#include "minify/minify.h"
 
 namespace fuseline::minify {
 

@@ -2,15 +2,13 @@
 
 #include <atomic>
 #include <map>
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/printer.h"
-#include "support/error.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
-
-using Kind = Type::Kind;
 
 Arg::Arg(Sym value) {
   static std::atomic<uint64_t> objects = 0;
@@ -31,26 +29,27 @@ Arg::Arg(const Scalar& number) : Arg(number.integer()) {
   if (is_floating(number.dtype())) value_ = Real{number.real()};
 }
 
-Arg Arg::container(Kind kind, std::vector<Arg> items) {
+Arg Arg::container(Type::Kind kind, std::vector<Arg> items) {
   Arg result;
   result.value_ = Sequence{std::make_shared<std::vector<Arg>>(std::move(items)), kind};
   return result;
 }
 
-Arg Arg::list(std::vector<Arg> items) { return container(Kind::kList, std::move(items)); }
-Arg Arg::tuple(std::vector<Arg> items) { return container(Kind::kTuple, std::move(items)); }
+Arg Arg::list(std::vector<Arg> items) { return container(Type::Kind::kList, std::move(items)); }
+Arg Arg::tuple(std::vector<Arg> items) { return container(Type::Kind::kTuple, std::move(items)); }
 
-Kind Arg::kind_of(const Datum& container) {
-  if (container.is<Dict>()) return Kind::kDict;
-  return container.is<List>() ? Kind::kList : Kind::kTuple;
+Type::Kind Arg::kind_of(const Datum& container) {
+  if (container.is<Dict>()) return Type::Kind::kDict;
+  return container.is<List>() ? Type::Kind::kList : Type::Kind::kTuple;
 }
 
-Kind Arg::kind() const {
-  constexpr Kind kKinds[] = {Kind::kNone,   Kind::kBool,   Kind::kInt,   Kind::kFloat,
-                             Kind::kString, Kind::kDevice, Kind::kTensor};
+Type::Kind Arg::kind() const {
+  constexpr Type::Kind kKinds[] = {Type::Kind::kNone,  Type::Kind::kBool,   Type::Kind::kInt,
+                                   Type::Kind::kFloat, Type::Kind::kString, Type::Kind::kDevice,
+                                   Type::Kind::kTensor};
   if (is_sequence()) return std::get<Sequence>(value_).kind;
   if (is<Unknown>()) return unknown()->type.kind();
-  if (is<Opaque>()) return Kind::kTensor;
+  if (is<Opaque>()) return Type::Kind::kTensor;
   return is<Element>() ? Arg(Scalar().to(element().dtype())).kind() : kKinds[value_.index()];
 }
 
@@ -92,7 +91,7 @@ Datum Arg::to_datum(const std::function<Tensor(const Sym&)>& to_tensor,
   if (is<Opaque>()) return std::get<Opaque>(value_);
   if (is<Element>()) return Arg(to_tensor(element()).at(0)).constant();
   auto data = mapped(items(), [&](const Arg& item) { return item.to_datum(to_tensor, size); });
-  if (kind() == Kind::kDict) return Dict{std::move(data)};
+  if (kind() == Type::Kind::kDict) return Dict{std::move(data)};
   return is_tuple() ? Datum(Tuple{std::move(data)}) : Datum(List{std::move(data)});
 }
 
@@ -184,7 +183,7 @@ Type Arg::type() const {
 Type Arg::erased_type() const {
   if (is<Unknown>()) return unknown()->type.erased();
   if (!is_sequence()) return kind();
-  if (kind() == Kind::kDict) {
+  if (kind() == Type::Kind::kDict) {
     const auto column = [&](size_t index) {
       return list(mapped(items(), [&](const Arg& pair) { return pair.items()[index]; }))
           .erased_type()
@@ -200,7 +199,8 @@ Type Arg::erased_type() const {
   const auto is_none = [](const Arg& item) { return item.is<None>(); };
   const auto first = std::find_if_not(items().begin(), end, is_none);
   const Type element = first == end ? Type() : first->erased_type();
-  const bool has_none = !element.is(Kind::kOptional) && std::any_of(items().begin(), end, is_none);
+  const bool has_none =
+      !element.is(Type::Kind::kOptional) && std::any_of(items().begin(), end, is_none);
   return Type::list(has_none ? Type::optional(element) : element);
 }
 

@@ -7,8 +7,8 @@
 #include <variant>
 #include <vector>
 
-#include "ir/datum.h"
-#include "ir/type.h"
+#include "fuseline/ir/datum.h"
+#include "fuseline/ir/type.h"
 #include "ops/sym.h"
 
 namespace fuseline {

@@ -1,9 +1,12 @@
 #pragma once
 
 // The control flow of a graph of primitives. Its blocks have neither inputs nor outputs: what
-// leaves a block, or lasts from one trip to the next, is written to memory from outside it.
+// leaves a block, or lasts from one iteration to the next, is written to memory from outside it.
 
 #include <string_view>
+
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::control {
 
@@ -25,6 +28,10 @@ inline constexpr std::string_view kEmpty = "fl::empty";
 
 inline bool is_control(std::string_view kind) {
   return kind == kIf || kind == kLoop || kind == kRead || kind == kRaise || kind == kEmpty;
+}
+
+inline bool has_control(const Graph& primitives) {
+  return any_of(primitives.nodes(), [](const Node* node) { return is_control(node->kind); });
 }
 
 }  // namespace fuseline::control

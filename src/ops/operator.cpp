@@ -4,16 +4,14 @@
 #include <set>
 #include <unordered_map>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/printer.h"
 #include "ops/compose.h"
-#include "support/error.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
 namespace {
-
-using Kind = Type::Kind;
 
 const ops::Table& table() {
   static const ops::Table instance;
@@ -28,15 +26,15 @@ enum class Leniency : uint8_t { kExact, kDefaultsAndConversions, kNumbersAsTenso
 bool converts(const Operator& op, const Parameter& parameter, const Type& given,
               Leniency leniency) {
   const Type& wanted =
-      parameter.type.is(Kind::kOptional) ? parameter.type.element() : parameter.type;
-  if (wanted.is(Kind::kTensor)) {
+      parameter.type.is(Type::Kind::kOptional) ? parameter.type.element() : parameter.type;
+  if (wanted.is(Type::Kind::kTensor)) {
     return leniency == Leniency::kNumbersAsTensors && op.has(kElementwise) &&
-           Type(Kind::kScalar).admits(given);
+           Type(Type::Kind::kScalar).admits(given);
   }
-  if (wanted.is(Kind::kDevice)) return given.is(Kind::kString);
-  if (given.is(Kind::kBool)) return wanted.is(Kind::kInt);
-  return given.is(Kind::kInt) &&
-         (wanted.is(Kind::kFloat) || wanted.is(Kind::kBool) || parameter.accepts_single);
+  if (wanted.is(Type::Kind::kDevice)) return given.is(Type::Kind::kString);
+  if (given.is(Type::Kind::kBool)) return wanted.is(Type::Kind::kInt);
+  return given.is(Type::Kind::kInt) && (wanted.is(Type::Kind::kFloat) ||
+                                        wanted.is(Type::Kind::kBool) || parameter.accepts_single);
 }
 
 const Type& type_of(const Type& type) { return type; }
@@ -165,7 +163,7 @@ std::vector<Arg> run_operator(Tracer& tracer, const Node& node, const std::vecto
   require<Undecided>(
       !any_of(inputs, [](const Arg& input) { return input.is<Element>(); }) ||
           !any_of(schema.results,
-                  [](const Parameter& result) { return result.type.is(Kind::kTensor); }),
+                  [](const Parameter& result) { return result.type.is(Type::Kind::kTensor); }),
       "it needs a bool that depends on the data");
   tracer.default_float = default_float_of(node);
   const size_t first_dim = op.has(kElementwise | kTakesEmpty) ? 1 : 0;

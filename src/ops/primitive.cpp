@@ -1,12 +1,10 @@
 #include "ops/primitive.h"
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {
-
-using Kind = Primitive::Kind;
 
 constexpr ScalarOpInfo kScalarOps[] = {
     {"cast", 1, 1},       {"bit_cast", 1, 1},    {"where", 3, 1},      {"fma", 3, 1},
@@ -82,8 +80,8 @@ Scalar identity_of(ScalarOp op, DType dtype) {
 }
 
 std::string Primitive::node_kind() const {
-  return std::string(kPrefix).append(kind == Kind::kMap ? info(op).name
-                                                        : kKindNames[static_cast<int>(kind)]);
+  return std::string(kPrefix).append(
+      kind == Primitive::Kind::kMap ? info(op).name : kKindNames[static_cast<int>(kind)]);
 }
 
 std::vector<Attribute> Primitive::attributes() const {
@@ -95,22 +93,23 @@ std::vector<Attribute> Primitive::attributes() const {
     return all;
   }
   switch (kind) {
-    case Kind::kLiteral:
+    case Primitive::Kind::kLiteral:
       return {{"value", is_floating(literal.dtype()) ? Datum(literal.real()) : literal.integer()}};
-    case Kind::kSize: return {{"value", size}};
-    case Kind::kCat: return {{"dim", Datum(dims[0])}};
-    case Kind::kGather:
+    case Primitive::Kind::kSize: return {{"value", size}};
+    case Primitive::Kind::kCat: return {{"dim", Datum(dims[0])}};
+    case Primitive::Kind::kGather:
       if (!complaint.empty())
         return {{"wraps", Datum(int64_t{wraps})}, {"complaint", Datum(complaint)}};
       return {{"wraps", Datum(int64_t{wraps})}};
-    case Kind::kSort:
+    case Primitive::Kind::kSort:
       return {{"dim", Datum(dims[0])},
               {"method", Datum(std::string(kSortMethods[static_cast<int>(method)]))}};
-    case Kind::kWrite:
+    case Primitive::Kind::kWrite:
       return {{"op", Datum(std::string(info(op).name))}, {"wraps", Datum(int64_t{wraps})}};
-    case Kind::kScan:
-    case Kind::kReduce: return {{"op", Datum(std::string(info(op).name))}, {"dims", as_list(dims)}};
-    case Kind::kConvolution:
+    case Primitive::Kind::kScan:
+    case Primitive::Kind::kReduce:
+      return {{"op", Datum(std::string(info(op).name))}, {"dims", as_list(dims)}};
+    case Primitive::Kind::kConvolution:
       return {{"strides", as_list(window.strides)},
               {"before", as_list(window.before)},
               {"after", as_list(window.after)},
@@ -124,35 +123,36 @@ Primitive Primitive::of(const Node& node) {
   const auto* named = std::find(std::begin(kKindNames), std::end(kKindNames), name);
   const bool is_check = node.find_attribute(kCheckAttribute) != nullptr;
   if (named == std::end(kKindNames))
-    return {.kind = Kind::kMap, .op = scalar_op_named(name), .is_check = is_check};
+    return {.kind = Primitive::Kind::kMap, .op = scalar_op_named(name), .is_check = is_check};
 
-  Primitive primitive{.kind = static_cast<Kind>(named - std::begin(kKindNames)),
+  Primitive primitive{.kind = static_cast<Primitive::Kind>(named - std::begin(kKindNames)),
                       .is_check = is_check};
-  if (primitive.kind == Kind::kLiteral) {
+  if (primitive.kind == Primitive::Kind::kLiteral) {
     const Datum& value = node.attribute("value");
     const Scalar literal = value.is<double>() ? Scalar(value.as<double>()) : value.as<int64_t>();
     primitive.literal = literal.to(dtype_of(*node.output()));
-  } else if (primitive.kind == Kind::kSize) {
+  } else if (primitive.kind == Primitive::Kind::kSize) {
     primitive.size = size_attribute(node, "value");
-  } else if (primitive.kind == Kind::kCat) {
+  } else if (primitive.kind == Primitive::Kind::kCat) {
     primitive.dims = {node.attribute("dim").as<int64_t>()};
-  } else if (primitive.kind == Kind::kGather) {
+  } else if (primitive.kind == Primitive::Kind::kGather) {
     primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
     if (node.find_attribute("complaint"))
       primitive.complaint = node.attribute("complaint").as<std::string>();
-  } else if (primitive.kind == Kind::kSort) {
+  } else if (primitive.kind == Primitive::Kind::kSort) {
     const std::string& method = node.attribute("method").as<std::string>();
     const auto* found = std::find(std::begin(kSortMethods), std::end(kSortMethods), method);
     require(found != std::end(kSortMethods), "there is no sorting method '{}'", method);
     primitive.dims = {node.attribute("dim").as<int64_t>()};
     primitive.method = static_cast<SortMethod>(found - std::begin(kSortMethods));
-  } else if (primitive.kind == Kind::kWrite) {
+  } else if (primitive.kind == Primitive::Kind::kWrite) {
     primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
     primitive.wraps = node.attribute("wraps").as<int64_t>() != 0;
-  } else if (primitive.kind == Kind::kReduce || primitive.kind == Kind::kScan) {
+  } else if (primitive.kind == Primitive::Kind::kReduce ||
+             primitive.kind == Primitive::Kind::kScan) {
     primitive.op = scalar_op_named(node.attribute("op").as<std::string>());
     primitive.dims = list_attribute(node, "dims");
-  } else if (primitive.kind == Kind::kConvolution) {
+  } else if (primitive.kind == Primitive::Kind::kConvolution) {
     primitive.window = {list_attribute(node, "strides"), list_attribute(node, "before"),
                         list_attribute(node, "after"), list_attribute(node, "dilations")};
   }
@@ -189,7 +189,7 @@ const Value* root_of(const Value* value) {
 }
 
 bool is_scaled_by_row(const Node& node) {
-  if (node.kind != Primitive{Kind::kMap, ScalarOp::kMul}.node_kind()) return false;
+  if (node.kind != Primitive{Primitive::Kind::kMap, ScalarOp::kMul}.node_kind()) return false;
   const Layout factor = layout_of(*node.inputs()[1]);
   for (int64_t dim = 1; dim < factor.rank(); ++dim) {
     if (factor.sizes[dim] != 1 && factor.strides[dim] != 0) return false;

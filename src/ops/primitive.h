@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline {
 

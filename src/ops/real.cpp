@@ -3,7 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {

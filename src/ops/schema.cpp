@@ -1,7 +1,8 @@
 #include "ops/schema.h"
 
-#include "ir/parser.h"
-#include "support/ranges.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/ranges.h"
+#include "ir/literal_parser.h"
 
 namespace fuseline {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/datum.h"
-#include "ir/type.h"
+#include "fuseline/ir/datum.h"
+#include "fuseline/ir/type.h"
 
 namespace fuseline {
 

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <utility>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 #include "support/hash.h"
 
 namespace fuseline {

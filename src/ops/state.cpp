@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
-#include "support/ranges.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline {

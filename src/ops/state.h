@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "ops/schema.h"
 
 namespace fuseline {

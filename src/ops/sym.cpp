@@ -2,14 +2,12 @@
 
 #include <numeric>
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
 namespace {
-
-using Kind = Primitive::Kind;
 
 /// Whether eager takes these strides for channels-last, even with gaps.
 bool looks_channels_last(const Layout& layout) {
@@ -156,8 +154,8 @@ Sym Sym::reshape(const Shape& new_sizes) const {
 }
 
 Sym Sym::copy(DType new_dtype, const Layout& layout) const {
-  return tracer().emit({Kind::kMap, ScalarOp::kCast}, {rank() == 0 ? *this : expand(layout.sizes)},
-                       new_dtype, layout);
+  return tracer().emit({Primitive::Kind::kMap, ScalarOp::kCast},
+                       {rank() == 0 ? *this : expand(layout.sizes)}, new_dtype, layout);
 }
 
 Sym Sym::like(const Scalar& value) const { return tracer().literal(value.to(dtype())); }
@@ -176,13 +174,13 @@ Sym apply(ScalarOp op, const std::vector<Sym>& operands) {
   const DType dtype = operands.back().dtype();
   if (dtype == DType::kBool && op == ScalarOp::kAdd) op = ScalarOp::kOr;
   if (dtype == DType::kBool && op == ScalarOp::kMul) op = ScalarOp::kAnd;
-  return operands[0].tracer().emit({Kind::kMap, op}, expanded,
+  return operands[0].tracer().emit({Primitive::Kind::kMap, op}, expanded,
                                    is_comparison(op) ? DType::kBool : dtype,
                                    layouts.empty() ? Layout() : elementwise_layout(layouts));
 }
 
 Sym reduce(ScalarOp op, const Sym& x, const Dims& dims) {
-  Primitive primitive{Kind::kReduce, op};
+  Primitive primitive{Primitive::Kind::kReduce, op};
   Shape sizes = x.sizes();
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
     if (!contains(dims, dim)) continue;
@@ -204,7 +202,7 @@ Sym concatenate(const std::vector<Sym>& parts, int64_t dim) {
     sizes[dim] += part.size(dim);
   }
 
-  return first.tracer().emit({.kind = Kind::kCat, .dims = {dim}}, parts, first.dtype(),
+  return first.tracer().emit({.kind = Primitive::Kind::kCat, .dims = {dim}}, parts, first.dtype(),
                              suggested_layout(parts, sizes));
 }
 
@@ -229,21 +227,21 @@ Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& afte
   std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
     return std::pair(-estimate(dense.strides[a]), a) < std::pair(-estimate(dense.strides[b]), b);
   });
-  return x.tracer().emit({.kind = Kind::kCat, .dims = {dim}}, parts, x.dtype(),
+  return x.tracer().emit({.kind = Primitive::Kind::kCat, .dims = {dim}}, parts, x.dtype(),
                          Layout::dense(layout.sizes, order));
 }
 
 Sym bit_cast(const Sym& x, DType dtype) {
-  return x.tracer().emit({Kind::kMap, ScalarOp::kBitCast}, {x}, dtype,
+  return x.tracer().emit({Primitive::Kind::kMap, ScalarOp::kBitCast}, {x}, dtype,
                          preserved_layout(x.layout()));
 }
 
 Sym checked(const Sym& x, const Sym& is_bad, std::string complaint) {
   // A gather from one element has only one good index.
   const Sym yes = x.tracer().literal(true).expand(is_bad.sizes()).unsqueeze(-1);
-  const Sym passed = x.tracer().emit({.kind = Kind::kGather, .complaint = std::move(complaint)},
-                                     {yes, is_bad.to(DType::kInt64)}, DType::kBool,
-                                     preserved_layout(is_bad.layout()));
+  const Sym passed = x.tracer().emit(
+      {.kind = Primitive::Kind::kGather, .complaint = std::move(complaint)},
+      {yes, is_bad.to(DType::kInt64)}, DType::kBool, preserved_layout(is_bad.layout()));
   return apply(ScalarOp::kWhere, {passed, x, x.like(0)});
 }
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "fuseline/tensor/layout.h"
 #include "ops/primitive.h"
-#include "tensor/layout.h"
 
 namespace fuseline {
 

@@ -10,10 +10,10 @@
 #include <tuple>
 #include <vector>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ops/notation.h"
 #include "ops/operator.h"
-#include "support/error.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline::ops {

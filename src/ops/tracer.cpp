@@ -3,15 +3,14 @@
 
 #include <array>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ops/sym.h"
-#include "support/error.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
 namespace {
 
-using Kind = Primitive::Kind;
 using Operands = std::vector<Sym>;
 
 Shape with_size(Shape sizes, int64_t dim, const IntExpr& size) {
@@ -119,26 +118,28 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
               const Shape& sizes) {
   const size_t count = operands.size();
   switch (primitive.kind) {
-    case Kind::kMap: return is_valid_map(primitive.op, operands, dtype, sizes);
-    case Kind::kLiteral: return count == 0 && sizes.empty();
-    case Kind::kSize: return count == 0 && sizes.empty() && dtype == DType::kInt64;
-    case Kind::kIota: return count == 0 && sizes.size() == 1 && dtype == DType::kInt64;
-    case Kind::kCat: return count > 0 && is_valid_cat(primitive.dims[0], operands, dtype, sizes);
-    case Kind::kGather: return count >= 2 && is_valid_gather(operands, dtype, sizes);
-    case Kind::kReduce: return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
-    case Kind::kMatmul:
+    case Primitive::Kind::kMap: return is_valid_map(primitive.op, operands, dtype, sizes);
+    case Primitive::Kind::kLiteral: return count == 0 && sizes.empty();
+    case Primitive::Kind::kSize: return count == 0 && sizes.empty() && dtype == DType::kInt64;
+    case Primitive::Kind::kIota: return count == 0 && sizes.size() == 1 && dtype == DType::kInt64;
+    case Primitive::Kind::kCat:
+      return count > 0 && is_valid_cat(primitive.dims[0], operands, dtype, sizes);
+    case Primitive::Kind::kGather: return count >= 2 && is_valid_gather(operands, dtype, sizes);
+    case Primitive::Kind::kReduce:
+      return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
+    case Primitive::Kind::kMatmul:
       return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
-    case Kind::kConvolution:
+    case Primitive::Kind::kConvolution:
       return count == 2 &&
              is_valid_convolution(primitive.window, operands[0], operands[1], dtype, sizes);
-    case Kind::kScan:
+    case Primitive::Kind::kScan:
       identity_of(primitive.op, dtype);
       return count == 1 && operands[0].dtype() == dtype && operands[0].sizes() == sizes &&
              is_defined(primitive.op, dtype) && primitive.dims.size() == 1 &&
              primitive.dims[0] >= 0 && primitive.dims[0] < std::ssize(sizes);
-    case Kind::kSort:
+    case Primitive::Kind::kSort:
       return count == 1 && is_valid_sort(primitive.dims[0], operands[0], dtype, sizes);
-    case Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
+    case Primitive::Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;
 }
@@ -154,23 +155,23 @@ Sym Tracer::emit(const Primitive& primitive, const std::vector<Sym>& operands, D
          join(operands, [](const Sym& operand) { return operand.str(); }));
   }
   Storage result{this, dtype, layout};
-  if (primitive.kind == Kind::kLiteral) result.literal = primitive.literal;
-  if (primitive.kind == Kind::kWrite) operands[0].storage().literal.reset();
+  if (primitive.kind == Primitive::Kind::kLiteral) result.literal = primitive.literal;
+  if (primitive.kind == Primitive::Kind::kWrite) operands[0].storage().literal.reset();
   perform(primitive, operands, result);
   return Sym(std::move(result));
 }
 
 Sym Tracer::literal(const Scalar& value) {
-  return emit({.kind = Kind::kLiteral, .literal = value}, {}, value.dtype(), {});
+  return emit({.kind = Primitive::Kind::kLiteral, .literal = value}, {}, value.dtype(), {});
 }
 
 Sym Tracer::size(const IntExpr& value) {
   if (value.is_constant()) return literal(value.constant_term());
-  return emit({.kind = Kind::kSize, .size = value}, {}, DType::kInt64, {});
+  return emit({.kind = Primitive::Kind::kSize, .size = value}, {}, DType::kInt64, {});
 }
 
 Sym Tracer::iota(const IntExpr& count) {
-  return emit({Kind::kIota}, {}, DType::kInt64, Layout::row_major({count}));
+  return emit({Primitive::Kind::kIota}, {}, DType::kInt64, Layout::row_major({count}));
 }
 
 Scalar Tracer::read(const Sym& /*tensor*/) {

@@ -1,6 +1,6 @@
 #include "passes/alias_analysis.h"
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

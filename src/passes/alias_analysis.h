@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "passes/effects.h"
 #include "passes/memory_flow.h"
 

@@ -2,15 +2,13 @@
 #include <map>
 #include <numeric>
 
+#include "fuseline/support/ranges.h"
 #include "passes/primitive_editor.h"
 #include "passes/primitive_passes.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline::passes {
 namespace {
-
-using Kind = Primitive::Kind;
 
 /// With fewer channels, as in an image, testing each tap for the border costs more than a padded
 /// copy, in which a whole row of taps is one run of memory.
@@ -24,8 +22,8 @@ class LayoutChooser {
     if (node->kind == kView || node->kind == kConstant) return;
     editor_.move_to(node);
     const Primitive primitive = Primitive::of(*node);
-    if (primitive.kind == Kind::kConvolution) return visit_convolution(*node, primitive);
-    if (primitive.kind != Kind::kMatmul && primitive.kind != Kind::kWrite &&
+    if (primitive.kind == Primitive::Kind::kConvolution) return visit_convolution(*node, primitive);
+    if (primitive.kind != Primitive::Kind::kMatmul && primitive.kind != Primitive::Kind::kWrite &&
         !editor_.is_exposed(node->output()))
       follow_operands(*node, primitive);
   }
@@ -99,7 +97,7 @@ class LayoutChooser {
     Dims inner;
     for (const Value* operand : node.inputs()) {
       if (inner.empty()) inner = channel_dims(operand, layout.rank());
-      if (primitive.kind == Kind::kGather) break;
+      if (primitive.kind == Primitive::Kind::kGather) break;
     }
     if (inner.empty() || layout.is_surely_empty()) return;
 

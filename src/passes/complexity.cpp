@@ -1,6 +1,6 @@
-#include "passes/complexity.h"
+#include "fuseline/passes/complexity.h"
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 

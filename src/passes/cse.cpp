@@ -1,7 +1,7 @@
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "passes/alias_analysis.h"
-#include "passes/passes.h"
 #include "support/hash.h"
-#include "support/ranges.h"
 #include "support/scoped_table.h"
 
 namespace fuseline::passes {

@@ -1,9 +1,9 @@
 #include "passes/data_checks.h"
 
+#include "fuseline/support/ranges.h"
 #include "ops/control.h"
 #include "ops/operator.h"
 #include "passes/type_tracer.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "ops/argument.h"
 
 namespace fuseline {

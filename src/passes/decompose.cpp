@@ -1,5 +1,6 @@
 #include "passes/decompose.h"
 
+#include "fuseline/support/ranges.h"
 #include "ops/control.h"
 #include "ops/operator.h"
 #include "ops/real.h"
@@ -8,13 +9,10 @@
 #include "passes/identity.h"
 #include "passes/origin.h"
 #include "support/interrupt.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
 namespace {
-
-using Kind = Primitive::Kind;
 
 bool covers(const Layout& layout, const Layout& whole) {
   return layout.offset == 0 && layout.numel() == whole.numel() && layout.dense_order() &&
@@ -104,9 +102,9 @@ void Decomposer::flush(Written& memory) {
   if (memory.holds_all && !is_outside(memory) && memory.first->node()->kind != control::kEmpty) {
     memory.version = held;
   } else {
-    memory.version =
-        append({Kind::kWrite}, {view(memory.version, memory.held_at), held}, memory.version->type)
-            ->output();
+    memory.version = append({Primitive::Kind::kWrite}, {view(memory.version, memory.held_at), held},
+                            memory.version->type)
+                         ->output();
   }
 }
 
@@ -144,7 +142,7 @@ void Decomposer::perform(const Primitive& primitive, const std::vector<Sym>& ope
           (!changes(result.layout) &&
            !any_of(operands, [&](const Sym& operand) { return changes(operand.layout()); })),
       "a size depends on the data, or on the trip");
-  if (primitive.kind == Kind::kWrite) {
+  if (primitive.kind == Primitive::Kind::kWrite) {
     last_writes_[operands[0].storage().value] = clock_++;
     return write(primitive, operands);
   }

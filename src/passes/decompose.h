@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "ops/argument.h"
 #include "passes/alias_analysis.h"
 

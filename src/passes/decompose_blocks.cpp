@@ -4,6 +4,7 @@
 // result remembers which memory it may stand for. If a write could tell the two apart, the program
 // is not one plan. If it may stand for an input, a tag beside it says whether it does.
 
+#include "fuseline/support/ranges.h"
 #include "ops/control.h"
 #include "ops/notation.h"
 #include "ops/operator.h"
@@ -11,13 +12,11 @@
 #include "passes/decompose.h"
 #include "passes/effects.h"
 #include "passes/node_builder.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
 namespace {
 
-using Kind = Type::Kind;
 using passes::is_constant;
 
 /// Whether nothing but the one use of `value` can reach its memory.
@@ -108,14 +107,14 @@ Sym Decomposer::empty(DType dtype, const Layout& layout) {
 /// `result` is the name that `value` has after its loop.
 Decomposer::Slot Decomposer::slot_for(const Value& value, const Value& result) {
   const Type& type = value.type;
-  if (type.is(Kind::kInt)) return {Kind::kInt, empty(DType::kInt64, {})};
-  if (type.is(Kind::kBool)) return {Kind::kBool, empty(DType::kBool, {})};
-  if (type.is(Kind::kFloat)) return {Kind::kFloat, empty(DType::kFloat64, {})};
+  if (type.is(Type::Kind::kInt)) return {Type::Kind::kInt, empty(DType::kInt64, {})};
+  if (type.is(Type::Kind::kBool)) return {Type::Kind::kBool, empty(DType::kBool, {})};
+  if (type.is(Type::Kind::kFloat)) return {Type::Kind::kFloat, empty(DType::kFloat64, {})};
   const std::optional<Layout> layout = type.details().layout();
   require<Undecided>(layout && type.details().dtype(),
                      "%{} has no type that is the same on all paths", value.name);
   require<Undecided>(layout->dense_order().has_value(), "%{} has gaps or repeats", value.name);
-  Slot slot{Kind::kTensor, empty(dtype_of(value), *layout)};
+  Slot slot{Type::Kind::kTensor, empty(dtype_of(value), *layout)};
   Stand& stand = stands_[slot.memory.storage().value];
   stand.node = outermost_;
   if (!copies_results && (aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)))
@@ -124,10 +123,10 @@ Decomposer::Slot Decomposer::slot_for(const Value& value, const Value& result) {
 }
 
 Arg Decomposer::contents(const Slot& slot) {
-  if (slot.kind == Kind::kInt) return read_integer(slot.memory);
-  if (slot.kind == Kind::kBool) return Element{slot.memory};
-  return slot.kind == Kind::kFloat ? Arg(Real{.traced = slot.memory, .from_data = true})
-                                   : Arg(slot.memory);
+  if (slot.kind == Type::Kind::kInt) return read_integer(slot.memory);
+  if (slot.kind == Type::Kind::kBool) return Element{slot.memory};
+  return slot.kind == Type::Kind::kFloat ? Arg(Real{.traced = slot.memory, .from_data = true})
+                                         : Arg(slot.memory);
 }
 
 Sym Decomposer::tag_of(const Sym& tensor) {
@@ -161,7 +160,7 @@ std::vector<Decomposer::Memories> Decomposer::fill(const std::vector<Slot>& slot
                        "a value has not the same type on all paths");
     if (!value.shares_storage(memory) || value.layout() != memory.layout())
       writes.emplace_back(memory, value.copy(memory.dtype(), memory.layout()));
-    if (slots[index].kind != Kind::kTensor) continue;
+    if (slots[index].kind != Type::Kind::kTensor) continue;
 
     if (const std::optional<Sym> tag = stands_.at(memory.storage().value).tag)
       writes.emplace_back(*tag, tag_of(value).copy(DType::kInt64, {}));
@@ -223,7 +222,7 @@ void Decomposer::run_loop(const Node& node) {
   const std::vector<Value*> firsts(node.inputs().begin() + 1 + skipped, node.inputs().end());
   const std::vector<Value*> nexts(body.outputs().begin() + skipped, body.outputs().end());
   std::vector<Slot> slots;
-  if (!is_counted) slots.push_back({Kind::kBool, empty(DType::kBool, {})});
+  if (!is_counted) slots.push_back({Type::Kind::kBool, empty(DType::kBool, {})});
   for (size_t index = 1; index < body.inputs().size(); ++index)
     slots.push_back(slot_for(*body.inputs()[index], *node.outputs()[index - 1]));
   const auto carried = [&] {
@@ -263,7 +262,7 @@ void Decomposer::run_loop(const Node& node) {
     const auto is_passed = [&](const Slot& other) {
       return &other != &slots[index] && at_last[index].contains(other.memory.storage().value);
     };
-    if (runs_once && slots[index].kind == Kind::kTensor) stands_.at(own).memories.clear();
+    if (runs_once && slots[index].kind == Type::Kind::kTensor) stands_.at(own).memories.clear();
     let_stand_for(slots[index], any_of(slots, is_passed) ? all : at_last[index]);
   }
   loop_start_ = outer_start;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "ops/operator.h"
 
 namespace fuseline {

@@ -1,12 +1,12 @@
 #include <unordered_map>
 
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "interp/evaluator.h"
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
-#include "passes/passes.h"
 #include "passes/replace.h"
 #include "passes/type_tracer.h"
-#include "support/ranges.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline::passes {
@@ -21,7 +21,8 @@ std::vector<Arg> invoke_on(Tracer& tracer, const Node& node, const std::vector<D
                 mapped(inputs, [&](const Datum& input) { return Arg::from(input, tracer); }));
 }
 
-std::optional<std::vector<Datum>> evaluate(const Node& node, const std::vector<Datum>& inputs) {
+std::optional<std::vector<Datum>> evaluate_node(const Node& node,
+                                                const std::vector<Datum>& inputs) {
   std::vector<Tensor> tensors;
   collect_tensors(Tuple{inputs}, tensors);
   int64_t allowed = kFreeElements;
@@ -67,7 +68,7 @@ bool fold_constants(Graph& graph) {
       continue;
     }
 
-    const std::optional<std::vector<Datum>> results = evaluate(*node, inputs);
+    const std::optional<std::vector<Datum>> results = evaluate_node(*node, inputs);
     if (!results) continue;
     bool is_replaced = true;
     for (size_t index = 0; index < results->size(); ++index) {

@@ -1,9 +1,9 @@
 #include <cmath>
 
+#include "fuseline/support/ranges.h"
 #include "ops/notation.h"
 #include "passes/primitive_editor.h"
 #include "passes/primitive_passes.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline::passes {

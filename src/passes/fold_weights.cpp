@@ -1,6 +1,6 @@
+#include "fuseline/support/ranges.h"
 #include "passes/primitive_editor.h"
 #include "passes/primitive_passes.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline::passes {

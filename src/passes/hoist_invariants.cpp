@@ -1,7 +1,7 @@
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "passes/alias_analysis.h"
 #include "passes/node_builder.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {

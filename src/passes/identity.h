@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ir/graph.h"
-#include "support/ranges.h"
+#include "fuseline/ir/graph.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 

@@ -1,10 +1,10 @@
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
 #include "passes/identity.h"
-#include "passes/passes.h"
 #include "passes/replace.h"
 #include "passes/type_tracer.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {

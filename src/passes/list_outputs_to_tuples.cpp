@@ -1,15 +1,13 @@
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "passes/effects.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
 
-using Kind = Type::Kind;
-
 bool cannot_hold_a_list(const Value* value) {
   const Type& type = value->type;
-  return type.elements().empty() && !type.is(Kind::kUntyped) && !type.is(Kind::kOther);
+  return type.elements().empty() && !type.is(Type::Kind::kUntyped) && !type.is(Type::Kind::kOther);
 }
 
 /// Whether `list` still has the items that it was made with when the graph returns: no user writes

@@ -3,16 +3,14 @@
 
 #include <unordered_map>
 
-#include "passes/passes.h"
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
 
-constexpr std::string_view kTupleConstruct = "prim::TupleConstruct";
 constexpr std::string_view kTupleUnpack = "prim::TupleUnpack";
-constexpr std::string_view kUninitialized = "prim::Uninitialized";
 
 bool has_tuple_type(const Value* value) { return value->type.is(Type::Kind::kTuple); }
 

@@ -1,30 +1,27 @@
 #include "passes/memory_flow.h"
 
+#include "fuseline/support/ranges.h"
 #include "ops/state.h"
 #include "passes/identity.h"
-#include "support/ranges.h"
 
 namespace fuseline {
 namespace {
 
-using Kind = Type::Kind;
-
-constexpr std::string_view kTupleConstruct = "prim::TupleConstruct";
 constexpr std::string_view kUnpacks[] = {"prim::ListUnpack", "prim::TupleUnpack"};
 constexpr std::string_view kIndexes[] = {"prim::TupleIndex", "aten::__getitem__"};
 
 bool may_hold_tensor(const Type& type) {
-  return type.is(Kind::kTensor) || type.is(Kind::kUntyped) || type.is(Kind::kOther) ||
-         any_of(type.elements(), may_hold_tensor);
+  return type.is(Type::Kind::kTensor) || type.is(Type::Kind::kUntyped) ||
+         type.is(Type::Kind::kOther) || any_of(type.elements(), may_hold_tensor);
 }
 
 bool is_mutable(const Type& type) {
-  return type.is(Kind::kList) || type.is(Kind::kDict) || may_hold_tensor(type) ||
+  return type.is(Type::Kind::kList) || type.is(Type::Kind::kDict) || may_hold_tensor(type) ||
          any_of(type.elements(), is_mutable);
 }
 
 bool is_tensor(const Type& type) {
-  return (type.is(Kind::kOptional) ? type.element() : type).is(Kind::kTensor);
+  return (type.is(Type::Kind::kOptional) ? type.element() : type).is(Type::Kind::kTensor);
 }
 
 /// The items that `node` takes from a container of `items`; none if that cannot be told.

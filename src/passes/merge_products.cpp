@@ -1,15 +1,14 @@
 #include <map>
 
+#include "fuseline/support/ranges.h"
 #include "ops/notation.h"
 #include "passes/primitive_editor.h"
 #include "passes/primitive_passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
 
 using namespace ops;
-using Kind = Primitive::Kind;
 
 /// All results are made at once, so many of them would keep much memory waiting.
 constexpr size_t kMaxSiblings = 4;
@@ -33,7 +32,7 @@ bool is_mapped_in_order(const Value* value) {
   return any_of(value->uses(), [](const Use& use) {
     const Node& user = *use.user;
     if (user.kind == kView) return is_reshape(user) && is_mapped_in_order(user.output());
-    return user.outputs().size() == 1 && Primitive::of(user).kind == Kind::kMap;
+    return user.outputs().size() == 1 && Primitive::of(user).kind == Primitive::Kind::kMap;
   });
 }
 
@@ -42,7 +41,7 @@ void follow_bias(PrimitiveEditor& editor, Projection& projection) {
   if (editor.is_exposed(result)) return;
   if (sole_user(result) && is_reshape(*sole_user(result))) result = sole_user(result)->output();
   const Node* sum = sole_user(result);
-  if (!sum || sum->kind != Primitive{Kind::kMap, ScalarOp::kAdd}.node_kind() ||
+  if (!sum || sum->kind != Primitive{Primitive::Kind::kMap, ScalarOp::kAdd}.node_kind() ||
       sum->inputs()[0] != result || !layout_of(*sum->output()).is_row_major())
     return;
 
@@ -59,7 +58,7 @@ void follow_bias(PrimitiveEditor& editor, Projection& projection) {
 }
 
 std::optional<Projection> as_projection(PrimitiveEditor& editor, Node* node) {
-  if (!is_kind(*node, Kind::kMatmul)) return std::nullopt;
+  if (!is_kind(*node, Primitive::Kind::kMatmul)) return std::nullopt;
   Projection projection{node, editor.read(node->inputs()[1]), std::nullopt, node->output()};
   if (projection.weight.rank() != 2 || !PrimitiveEditor::is_weight(projection.weight) ||
       projection.weight.dtype() != dtype_of(*node->output()) ||
@@ -77,7 +76,7 @@ void merge(PrimitiveEditor& editor, const std::vector<Projection>& siblings) {
   // The weights are joined as they are packed, which spares a copy of them.
   const Sym right = concatenate(
       mapped(siblings, [&](const Projection& one) { return editor.unfolded(one.weight); }), 1);
-  Sym all = editor.emit({Kind::kMatmul}, {left, right}, left.dtype(),
+  Sym all = editor.emit({Primitive::Kind::kMatmul}, {left, right}, left.dtype(),
                         Layout::row_major({left.size(0), right.size(1)}));
   if (any_of(siblings, [](const Projection& one) { return one.bias.has_value(); })) {
     const auto biases = mapped(siblings, [&](const Projection& one) {

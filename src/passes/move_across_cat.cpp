@@ -1,9 +1,9 @@
 #include <unordered_set>
 
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {

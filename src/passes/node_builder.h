@@ -3,7 +3,7 @@
 #include <variant>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline::passes {
 

@@ -1,4 +1,4 @@
-#include "passes/pass_order.h"
+#include "fuseline/passes/pass_order.h"
 
 namespace fuseline::passes {
 

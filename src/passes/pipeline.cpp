@@ -1,12 +1,11 @@
-#include "passes/pipeline.h"
+#include "fuseline/passes/pipeline.h"
 
 #include <charconv>
 
-#include "passes/passes.h"
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "passes/specialize.h"
 #include "passes/watcher.h"
-#include "support/interrupt.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
@@ -81,16 +80,6 @@ constexpr Entry kPasses[] = {
 };
 
 }  // namespace
-
-bool run_watched(std::string name, const std::function<bool(Graph&)>& pass, Graph& graph,
-                 const Watcher& watcher) {
-  throw_if_interrupted();
-  const auto start = std::chrono::steady_clock::now();
-  const bool changed = pass(graph);
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  if (watcher) watcher(graph, {std::move(name), changed, time.count()});
-  return changed;
-}
 
 bool optimize(Graph& graph) { return optimize_watched(graph, {}); }
 

@@ -1,7 +1,7 @@
 #include "passes/primitive_editor.h"
 
+#include "fuseline/support/ranges.h"
 #include "interp/evaluator.h"
-#include "support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {

@@ -3,7 +3,7 @@
 // Passes on a graph of primitives. Each edits it in place, removes what it leaves unused, and
 // returns whether it changed anything. The inputs and outputs keep their layouts.
 
-#include "passes/passes.h"
+#include "fuseline/passes/passes.h"
 
 namespace fuseline::passes {
 

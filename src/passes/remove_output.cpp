@@ -1,5 +1,5 @@
-#include "passes/passes.h"
-#include "support/error.h"
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline::passes {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline {
 

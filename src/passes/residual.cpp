@@ -1,13 +1,11 @@
 #include "passes/residual.h"
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
-
-using Kind = Type::Kind;
 
 const void* identity_of(const Arg& leaf) {
   if (leaf.is<Sym>()) return &leaf.tensor();
@@ -16,11 +14,11 @@ const void* identity_of(const Arg& leaf) {
 
 /// The declared type says more of a container that is empty, or holds None.
 Type container_type(const Arg& known, const Type& declared) {
-  const Type& plain = declared.is(Kind::kOptional) ? declared.element() : declared;
+  const Type& plain = declared.is(Type::Kind::kOptional) ? declared.element() : declared;
   const Type found = known.erased_type();
   if (plain.kind() == known.kind() && plain.admits(found)) return plain.erased();
   const auto is_alike = [&](const Arg& item) { return found.element().admits(item.erased_type()); };
-  return !found.is(Kind::kList) || all_of(known.items(), is_alike) ? found : Type::list({});
+  return !found.is(Type::Kind::kList) || all_of(known.items(), is_alike) ? found : Type::list({});
 }
 
 }  // namespace
@@ -81,7 +79,7 @@ void Residual::bind(const Arg& known, Value* value) {
   } else if (!known.is_sequence()) {
     scope_->objects.emplace(identity_of(known), Scope::Entry{value, known});
   } else {
-    if (known.kind() == Kind::kDict) {
+    if (known.kind() == Type::Kind::kDict) {
       const Type pair = element_type(known.erased_type(), 0);
       value = add("aten::items", {value}, {Type::list(pair)})->output();
     }
@@ -98,12 +96,12 @@ Value* Residual::value_of(const Arg& known, const Type& declared, bool will_be_w
     require<InternalError>(value != nullptr, "{} has no value in the graph", known.str());
     return value;
   }
-  if (known.is<None>() && !declared.admits(Kind::kNone))
+  if (known.is<None>() && !declared.admits(Type::Kind::kNone))
     return add(kUninitialized, {}, {declared.erased()})->output();
   if (!known.is_sequence()) return place(graph_.create_constant(known.constant()))->output();
 
   const Type type = container_type(known, declared);
-  const auto is_typed = [](const Type& part) { return !part.is(Kind::kUntyped); };
+  const auto is_typed = [](const Type& part) { return !part.is(Type::Kind::kUntyped); };
   if (known.is_constant() && !will_be_written && all_of(type.elements(), is_typed)) {
     Value* value = place(graph_.create_constant(known.constant()))->output();
     value->type = type;
@@ -112,7 +110,7 @@ Value* Residual::value_of(const Arg& known, const Type& declared, bool will_be_w
   std::vector<Value*> items;
   for (size_t index = 0; index < known.items().size(); ++index) {
     const Arg& item = known.items()[index];
-    if (known.kind() != Kind::kDict) {
+    if (known.kind() != Type::Kind::kDict) {
       items.push_back(value_of(item, element_type(type, index), will_be_written));
       continue;
     }
@@ -120,7 +118,8 @@ Value* Residual::value_of(const Arg& known, const Type& declared, bool will_be_w
       items.push_back(value_of(item.items()[part], type.elements()[part], will_be_written));
   }
   const std::string_view kind = known.is_tuple() ? "prim::TupleConstruct" : kListConstruct;
-  return add(known.kind() == Kind::kDict ? "prim::DictConstruct" : kind, items, {type})->output();
+  return add(known.kind() == Type::Kind::kDict ? "prim::DictConstruct" : kind, items, {type})
+      ->output();
 }
 
 }  // namespace fuseline::passes

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 #include "ops/argument.h"
 
 namespace fuseline::passes {

@@ -1,14 +1,12 @@
 #include <unordered_map>
 
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "passes/alias_analysis.h"
 #include "passes/node_builder.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
-
-using Kind = Type::Kind;
 
 /// `x.unbind(d)[i]` is `x.select(d, i)`, as long as neither the list nor `x` changes its shape.
 bool select_items(Graph& graph, Node& unbind) {
@@ -50,8 +48,9 @@ bool is_repeated(const Value* outer, const Value* inner, const Block& body) {
   if (outer->constant()) return is_constant(inner, *outer->constant());
   const Node& first = *outer->node();
   const Node& second = *inner->node();
-  const bool is_size = first.kind == "aten::size" ||
-                       (first.kind == "aten::len" && first.inputs().at(0)->type.is(Kind::kTensor));
+  const bool is_size =
+      first.kind == "aten::size" ||
+      (first.kind == "aten::len" && first.inputs().at(0)->type.is(Type::Kind::kTensor));
   return is_size && first.kind == second.kind &&
          std::ranges::equal(first.inputs(), second.inputs(), [&](const Value* a, const Value* b) {
            return a == b ? !is_defined_in(a, &body)
@@ -68,7 +67,8 @@ bool count_trips(Graph& graph, Node& loop) {
   if (!is_constant(loop.inputs()[0], INT64_MAX) || first.kind != again.kind ||
       (!rises && first.kind != "aten::gt" && first.kind != "aten::ge") ||
       first.inputs().size() != 2 || again.inputs().size() != 2 ||
-      !all_of(first.inputs(), [](const Value* input) { return input->type.is(Kind::kInt); }) ||
+      !all_of(first.inputs(),
+              [](const Value* input) { return input->type.is(Type::Kind::kInt); }) ||
       !is_repeated(first.inputs()[1], again.inputs()[1], body))
     return false;
 
@@ -101,7 +101,7 @@ class Unwrapper {
   bool visit(Node& node) {
     const std::vector<Value*>& inputs = node.inputs();
     if (inputs.empty() || node.outputs().size() != 1) return false;
-    if (node.kind == "prim::NumToTensor" && inputs[0]->type.is(Kind::kInt))
+    if (node.kind == "prim::NumToTensor" && inputs[0]->type.is(Type::Kind::kInt))
       integers_[node.output()] = inputs[0];
     if (!any_of(inputs, [&](const Value* input) { return integers_.contains(input); }))
       return false;
@@ -128,7 +128,7 @@ class Unwrapper {
  private:
   std::optional<NodeBuilder::Operand> integer_of(Value* value) const {
     if (const auto found = integers_.find(value); found != integers_.end()) return found->second;
-    if (value->type.is(Kind::kInt)) return value;
+    if (value->type.is(Type::Kind::kInt)) return value;
     const Datum* constant = value->constant();
     if (!constant || !constant->is<Tensor>()) return std::nullopt;
     const auto& tensor = constant->as<Tensor>();
@@ -148,7 +148,7 @@ bool rewrite_idioms(Graph& graph) {
       any_of(nodes, [](const Node* node) { return effects_of(*node).has(kResizes); });
   const AliasAnalysis aliases(graph);
   const auto is_written = [&](const Value* value) {
-    return value->type.is(Kind::kTensor) && aliases.may_be_written(value);
+    return value->type.is(Type::Kind::kTensor) && aliases.may_be_written(value);
   };
 
   Unwrapper unwrapper(graph);

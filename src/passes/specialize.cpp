@@ -2,17 +2,15 @@
 
 #include "passes/specialize.h"
 
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ops/state.h"
 #include "passes/identity.h"
-#include "passes/passes.h"
 #include "passes/specializer.h"
 #include "support/interrupt.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
-
-using Kind = Type::Kind;
 
 /// Past this many visits beyond the graph's own size, nothing more is tried that could fail.
 constexpr int64_t kMostSteps = 1'000'000;
@@ -25,7 +23,7 @@ bool has_changing_sizes(const Arg& leaf) {
 }
 
 /// Whether a constant has tensors, or a value that the text did not give.
-bool is_weight(const Node& constant) {
+bool is_weight_constant(const Node& constant) {
   std::vector<Tensor> tensors;
   if (const Datum* datum = constant.output()->constant()) collect_tensors(*datum, tensors);
   return !tensors.empty() || !constant.output()->constant();
@@ -36,7 +34,7 @@ void erase_from(const Graph& graph, size_t first, size_t end = SIZE_MAX) {
   for (end = std::min(end, nodes.size()); end > first; --end) nodes[end - 1]->erase();
 }
 
-bool specialize(Graph& graph, const std::vector<Arg>* patterns) {
+bool specialize_until_done(Graph& graph, const std::vector<Arg>* patterns) {
   const auto is_foreign_block = [](const Node* node) {
     return !node->blocks().empty() && node->kind != kIf && node->kind != kLoop;
   };
@@ -104,9 +102,9 @@ Arg Specializer::with_own_floats(const Arg& pattern) {
 
 Arg Specializer::any_value_of(Value* value) {
   const Type& type = value->type;
-  if (type.is(Kind::kInt)) return runtime_symbol(tracer_.symbols++);
-  if (type.is(Kind::kBool)) return Element{tracer_.input(DType::kBool, {})};
-  if (type.is(Kind::kFloat))
+  if (type.is(Type::Kind::kInt)) return runtime_symbol(tracer_.symbols++);
+  if (type.is(Type::Kind::kBool)) return Element{tracer_.input(DType::kBool, {})};
+  if (type.is(Type::Kind::kFloat))
     return Real{.traced = tracer_.input(DType::kFloat64, {}), .from_data = true};
   if (const std::optional<Sym> tensor = tracer_.input(type); tensor && !lessons_.forgets_tensors)
     return *tensor;
@@ -173,7 +171,7 @@ std::vector<Value*> Specializer::run(const std::vector<Node*>& nodes, const Args
   // A weight is one tensor, however often its node is passed.
   for (const Node* node : graph.body().all_nodes()) {
     if (node->kind != kConstant || node->output()->id() >= values_.size()) continue;
-    if (!is_weight(*node)) continue;
+    if (!is_weight_constant(*node)) continue;
     const Value* weight = node->output();
     Value* copy =
         residual_.graph().add_result(residual_.copy(*node, {}), weight->type, weight->name);
@@ -194,7 +192,8 @@ bool Specializer::run(const std::vector<Node*>& nodes) {
     if (node->kind == kIf) return run_if(*node);
     if (node->kind == kLoop) return run_loop(*node);
     if (node->kind != kConstant) return run_operator(*node);
-    if (!is_weight(*node)) define(node->output(), Arg::from(*node->output()->constant(), tracer_));
+    if (!is_weight_constant(*node))
+      define(node->output(), Arg::from(*node->output()->constant(), tracer_));
     return true;
   });
 }
@@ -321,10 +320,10 @@ bool is_scripted(const Graph& graph) {
   });
 }
 
-bool specialize(Graph& graph) { return specialize(graph, nullptr); }
+bool specialize(Graph& graph) { return specialize_until_done(graph, nullptr); }
 
 bool specialize_for(Graph& graph, const std::vector<Arg>& patterns) {
-  return specialize(graph, &patterns);
+  return specialize_until_done(graph, &patterns);
 }
 
 }  // namespace fuseline::passes

@@ -1,13 +1,12 @@
 // Branches and loops. See `specializer.h`.
 
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "passes/specializer.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
 
-using Kind = Type::Kind;
 using Change = Specializer::Lessons::Change;
 using Form = Specializer::Lessons::Form;
 
@@ -47,7 +46,7 @@ bool has_tensor_work(const Block& block) {
 
 /// TorchScript fills the outputs that an early exit skips with values that are never read.
 const Arg* if_defined(const Arg* value, const Type& declared) {
-  return value && value->is<None>() && !declared.admits(Kind::kNone) ? nullptr : value;
+  return value && value->is<None>() && !declared.admits(Type::Kind::kNone) ? nullptr : value;
 }
 
 bool is_same(const Arg& a, const Arg& b) {
@@ -145,7 +144,7 @@ bool Specializer::run_if(const Node& node) {
   if (const std::optional<bool> truth = truth_of(condition)) return take(*truth ? 0 : 1);
 
   Graph& graph = residual_.graph();
-  Node* branch = residual_.copy(node, {residual_.value_of(condition, Kind::kBool)});
+  Node* branch = residual_.copy(node, {residual_.value_of(condition, Type::Kind::kBool)});
   Residual::Scope scopes[] = {{graph.add_block(branch)}, {graph.add_block(branch)}};
   Outcome outcomes[2];
   const size_t first = always_raises(*node.blocks()[1]) ? 1 : 0;
@@ -248,8 +247,8 @@ void Specializer::roll(const Node& node, const Args& arguments) {
   carried.resize(node.outputs().size());
   if (is_exhausted()) std::ranges::fill(carried, Change::kType);
   Args examples(arguments.begin() + 2, arguments.end());
-  const std::vector<Value*> limits{residual_.value_of(arguments[0], Kind::kInt),
-                                   residual_.value_of(arguments[1], Kind::kBool)};
+  const std::vector<Value*> limits{residual_.value_of(arguments[0], Type::Kind::kInt),
+                                   residual_.value_of(arguments[1], Type::Kind::kBool)};
   const int64_t unknowns = unknowns_;
   while (true) {
     Node* loop = residual_.copy(node, limits);
@@ -285,7 +284,7 @@ bool Specializer::try_to_roll(const Node& node, const Args& arguments, Args& exa
     const Arg counter = runtime_symbol(
         tracer_.symbols++, arguments[0].is<Unknown>() ? INT64_MAX : arguments[0].integer());
     define(body.inputs()[0], counter,
-           graph.add_result(scope.block->head(), Kind::kInt, body.inputs()[0]->name));
+           graph.add_result(scope.block->head(), Type::Kind::kInt, body.inputs()[0]->name));
     for (size_t index = 0; index < carried.size(); ++index) {
       inside.push_back(merge_carried(index, arguments[index + 2], examples[index],
                                      scope.block->head(), entries));
@@ -300,7 +299,7 @@ bool Specializer::try_to_roll(const Node& node, const Args& arguments, Args& exa
       define(body.inputs()[index + 1], inside[index]);
     const Args after = run(body).value_or(Args(carried.size() + 1));
     scope.block->add_output(
-        residual_.value_of(after[0].is<None>() ? Arg(false) : after[0], Kind::kBool));
+        residual_.value_of(after[0].is<None>() ? Arg(false) : after[0], Type::Kind::kBool));
 
     Node* scratch = graph.create(kLoop);
     for (size_t index = 0; index < carried.size(); ++index) {

@@ -1,13 +1,12 @@
+#include "fuseline/passes/passes.h"
+#include "fuseline/support/ranges.h"
 #include "ops/primitive.h"
 #include "passes/memory_flow.h"
 #include "passes/node_builder.h"
-#include "passes/passes.h"
-#include "support/ranges.h"
 
 namespace fuseline::passes {
 namespace {
 
-using Kind = Type::Kind;
 using Operand = NodeBuilder::Operand;
 
 /// A list that gets one tensor in each trip of a loop, and is only joined afterwards.
@@ -113,7 +112,7 @@ bool rewrite(Graph& graph, const Collection& found) {
                                 {before.integer("prim::max", {found.loop->inputs()[0], 0}), given});
   sizes[0] = count;
   Value* rows = before.tensor(
-      "aten::empty", {before.node(kListConstruct, sizes, {Type::list(Kind::kInt)})->output(),
+      "aten::empty", {before.node(kListConstruct, sizes, {Type::list(Type::Kind::kInt)})->output(),
                       info(dtype_of(*found.item)).aten_code});
   const auto write = [&](const NodeBuilder& add, const Operand& row, Value* item) {
     add.tensor("aten::copy_", {add.tensor("aten::select", {rows, 0, row}), item});

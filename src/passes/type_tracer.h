@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "ir/type.h"
+#include "fuseline/ir/type.h"
 #include "ops/sym.h"
 #include "tensor/guards.h"
 

@@ -28,25 +28,6 @@ typedef void (*FuselineTask)(void* const* arguments, int64_t begin, int64_t end,
 typedef void (*FuselineLaunch)(FuselineTask task, void* const* arguments, int64_t count,
                                int64_t grain);
 
-/// Runs `task` over `[0, count)` on at most `threads` threads, the caller among them, in pieces of
-/// at least `grain` items. The workers are the process's, and start when they are first needed.
-/// Work of one piece, and work that finds them busy with another call, stays on the caller. Workers
-/// take the caller's floating-point mode.
-FUSELINE_LINKAGE void fuseline_parallel_for(FuselineTask task, void* const* arguments,
-                                            int64_t count, int64_t grain, int32_t threads);
-
-/// The same for a kernel, with the threads of its context. The caller gets the context's scratch
-/// memory, and each worker as much of its own.
-FUSELINE_LINKAGE void fuseline_launch(FuselineTask task, void* const* arguments, int64_t count,
-                                      int64_t grain);
-
-/// The host's own threads. It calls `member` on up to `threads` of them, each with its number and
-/// the caller as 0, and waits for them. It returns 0 if it declines, having called nothing.
-typedef int (*FuselineTeam)(void (*member)(int), int threads);
-
-/// Makes `fuseline_parallel_for` ask `team` before it turns to the process's workers.
-FUSELINE_LINKAGE void fuseline_offer_team(FuselineTeam team);
-
 /// Workers that belong to one caller at a time, and end when it says so.
 typedef struct FuselinePool FuselinePool;
 
@@ -55,8 +36,9 @@ FUSELINE_LINKAGE FuselinePool* fuseline_open_pool(int threads, size_t stack_byte
                                                   size_t scratch_bytes);
 FUSELINE_LINKAGE void fuseline_close_pool(FuselinePool* pool);
 
-/// As `fuseline_parallel_for`, on the threads of `pool`; without one, on the caller. That gets
-/// `scratch`.
+/// Runs `task` over `[0, count)` on the caller and the workers of `pool`, if there is one. Each
+/// thread gets at least `grain` items to start with. Workers take the caller's floating-point mode,
+/// and the caller gets `scratch`.
 FUSELINE_LINKAGE void fuseline_share_work(FuselinePool* pool, FuselineTask task,
                                           void* const* arguments, int64_t count, int64_t grain,
                                           void* scratch);
@@ -93,6 +75,11 @@ typedef void FuselineSort(const void* keys, int64_t key_bytes, int64_t key_strid
                           int64_t* scratch, int64_t method);
 FUSELINE_LINKAGE FuselineSort fuseline_sort;
 
+/// Runs a kernel on one of the process's pools, with the threads of its context. The caller gets
+/// the context's scratch memory, and each worker as much of its own. Only `fuseline_call` may lead
+/// here.
+void fuseline_launch(FuselineTask task, void* const* arguments, int64_t count, int64_t grain);
+
 /// The state of one call. Generated code reads and writes these fields by their offsets.
 typedef struct FuselineContext {
   void* arena FUSELINE_INITIALLY(nullptr);
@@ -101,6 +88,10 @@ typedef struct FuselineContext {
   void* const* constants FUSELINE_INITIALLY(nullptr);
   FuselineLaunch launch FUSELINE_INITIALLY(&fuseline_launch);
   int32_t threads FUSELINE_INITIALLY(1);
+
+  /// The pool that the call uses, and if it has borrowed that, its number.
+  FuselinePool* pool FUSELINE_INITIALLY(nullptr);
+  int32_t pool_number FUSELINE_INITIALLY(0);
 
   /// Set to 1 by the first check that fails, which alone then fills in the fields after it.
   int32_t failed FUSELINE_INITIALLY(0);
@@ -121,6 +112,29 @@ typedef struct FuselineContext {
 enum { kFuselineInterrupted = -1 };
 typedef int32_t (*FuselineEntry)(FuselineContext* context, void* const* arguments,
                                  const int64_t* sizes);
+
+// What follows uses the pools of the process, and is not part of a built model. Their workers start
+// when they are first needed.
+
+/// Calls `entry` with a fresh context, and gives back the pool that it has borrowed.
+int32_t fuseline_call(FuselineEntry entry, FuselineContext* context, void* const* arguments,
+                      const int64_t* sizes);
+
+/// As `fuseline_share_work`, on at most `threads` threads and without scratch memory.
+void fuseline_parallel_for(FuselineTask task, void* const* arguments, int64_t count, int64_t grain,
+                           int32_t threads);
+
+/// The host's own threads.
+typedef struct FuselineTeam {
+  int (*is_available)(void);
+
+  /// Calls `member` on up to `threads` threads, each with its number and the caller as 0, and waits
+  /// for them.
+  void (*run)(void (*member)(void* data, int number), void* data, int threads);
+} FuselineTeam;
+
+/// Makes jobs run on `team` whenever that is available, in place of a pool's workers.
+void fuseline_offer_team(const FuselineTeam* team);
 
 #ifdef __cplusplus
 }

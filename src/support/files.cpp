@@ -13,7 +13,7 @@
 #include <memory>
 
 #include <linux/limits.h>
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 #include "support/interrupt.h"
 
 namespace fuseline {

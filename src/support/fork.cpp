@@ -9,7 +9,7 @@
 #include <thread>
 #include <utility>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 #include "support/interrupt.h"
 
 namespace fuseline {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <exception>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

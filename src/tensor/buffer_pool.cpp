@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "tensor/tensor.h"
+#include "fuseline/tensor/tensor.h"
 
 namespace fuseline {
 

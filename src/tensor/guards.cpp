@@ -1,6 +1,6 @@
 #include "tensor/guards.h"
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

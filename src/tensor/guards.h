@@ -3,9 +3,9 @@
 // Questions about sizes that may be symbolic. Where the answer is not the same for all values, it
 // is the answer for the call being compiled, and a guard records what the plan now relies on.
 
-#include "support/error.h"
-#include "tensor/int_expr.h"
-#include "tensor/tensor.h"
+#include "fuseline/support/error.h"
+#include "fuseline/tensor/int_expr.h"
+#include "fuseline/tensor/tensor.h"
 
 namespace fuseline {
 

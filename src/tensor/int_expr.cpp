@@ -1,10 +1,10 @@
-#include "tensor/int_expr.h"
+#include "fuseline/tensor/int_expr.h"
 
 #include <algorithm>
 #include <atomic>
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline {
 namespace {

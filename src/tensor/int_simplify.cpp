@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/error.h"
-#include "support/ranges.h"
-#include "tensor/int_expr.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
+#include "fuseline/tensor/int_expr.h"
 
 namespace fuseline {
 namespace {

@@ -1,9 +1,9 @@
-#include "tensor/layout.h"
+#include "fuseline/tensor/layout.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 #include "tensor/guards.h"
 
 namespace fuseline {

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

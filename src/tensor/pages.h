@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 

@@ -1,4 +1,4 @@
-#include "tensor/scalar.h"
+#include "fuseline/tensor/scalar.h"
 
 #include <fmt/core.h>
 

@@ -1,9 +1,9 @@
-#include "tensor/tensor.h"
+#include "fuseline/tensor/tensor.h"
 
 #include <cstring>
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "tensor/buffer_pool.h"
 #include "tensor/evictable_memory.h"
 

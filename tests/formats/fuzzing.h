@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "formats/input_file.h"
-#include "support/error.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 

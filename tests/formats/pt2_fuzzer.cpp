@@ -9,8 +9,8 @@
 
 #include "formats/json.h"
 #include "formats/pt2.h"
+#include "fuseline/ir/parser.h"
 #include "fuzzing.h"
-#include "ir/parser.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer chose the name.
 extern "C" size_t LLVMFuzzerMutate(char* bytes, size_t count, size_t most);

@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
+#include "fuseline/inspect/file_check.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
 #include "inspect/diff.h"
-#include "inspect/file_check.h"
-#include "ir/parser.h"
-#include "support/error.h"
 
 namespace fuseline {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <optional>
 
-#include "ir/parser.h"
-#include "support/error.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

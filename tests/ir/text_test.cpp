@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "ir/parser.h"
-#include "support/error.h"
+#include "fuseline/ir/parser.h"
+#include "fuseline/support/error.h"
 
 namespace fuseline {
 namespace {

@@ -1,4 +1,4 @@
-#include "passes/pass_manager.h"
+#include "fuseline/passes/pass_manager.h"
 
 #include <gtest/gtest.h>
 

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cfenv>
 #include <functional>
+#include <mutex>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -29,6 +31,53 @@ void expect_each_item_once(int64_t count, int64_t grain, int threads) {
 TEST(ThreadPool, RunsEachItemOnce) {
   for (int round = 0; round < 2000; ++round)
     expect_each_item_once(round % 97, 1 + round % 5, 1 + round % 7);
+}
+
+TEST(ThreadPool, AStepOnManyThreadsSeesAllOfTheStepBefore) {
+  constexpr int64_t kCount = 1000;
+  std::vector<int64_t> before(kCount);
+  std::vector<int64_t> after(kCount);
+  for (int step = 1; step <= 300; ++step) {
+    for_each(kCount, step % 3 == 0 ? 100 : 1, 64, [&](int64_t item) {
+      after[item] = before[kCount - 1 - item] + 1;
+      // With few cores, the workers get their turns only like this.
+      if (item % 64 == 0) std::this_thread::yield();
+    });
+    ASSERT_EQ(after, std::vector<int64_t>(kCount, step));
+    std::swap(before, after);
+  }
+}
+
+TEST(ThreadPool, CutsAHugeCountIntoPiecesWithoutGaps) {
+  std::atomic<int64_t> total = 0;
+  void* arguments[] = {&total};
+  const Task task = [](void* const* given, int64_t begin, int64_t end, void*) {
+    *static_cast<std::atomic<int64_t>*>(given[0]) += end - begin;
+  };
+  parallel_for(task, arguments, INT64_MAX, 1, 2);
+  EXPECT_EQ(total, INT64_MAX);
+}
+
+TEST(ThreadPool, OthersTakeOverTheShareOfAThreadThatIsStuck) {
+  // The first item ends only once all others have, those of its own share among them.
+  std::atomic<int> done = 0;
+  for_each(6, 1, 2, [&](int64_t item) {
+    while (item == 0 && done < 5) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    ++done;
+  });
+  EXPECT_EQ(done, 6);
+}
+
+TEST(ThreadPool, ASmallStepUsesFewThreads) {
+  std::mutex mutex;
+  std::set<std::thread::id> threads;
+  for (int step = 0; step < 200; ++step) {
+    for_each(30, 10, 64, [&](int64_t) {
+      const std::lock_guard lock(mutex);
+      threads.insert(std::this_thread::get_id());
+    });
+  }
+  EXPECT_LE(threads.size(), 3);
 }
 
 TEST(ThreadPool, ServesSeveralCallersAtOnce) {
@@ -60,8 +109,7 @@ TEST(ThreadPool, GivesEachThreadScratchMemoryOfItsOwn) {
   for (const int64_t count : {1000, 100'000, 10}) {
     std::vector<int64_t> own(count);
     Context context{.scratch = own.data(), .scratch_bytes = 8 * count, .threads = 4};
-    void* arguments[] = {&context};
-    const Task task = [](void* const* given, int64_t begin, int64_t, void* scratch) {
+    static constexpr Task kTask = [](void* const* given, int64_t begin, int64_t, void* scratch) {
       const int64_t words = static_cast<Context*>(given[0])->scratch_bytes / 8;
       std::fill_n(static_cast<int64_t*>(scratch), words, begin);
       std::this_thread::yield();
@@ -69,7 +117,12 @@ TEST(ThreadPool, GivesEachThreadScratchMemoryOfItsOwn) {
           std::count(static_cast<int64_t*>(scratch), static_cast<int64_t*>(scratch) + words, begin),
           words);
     };
-    context.launch(task, arguments, 200, 1);
+    const Entry entry = [](Context* given, void* const*, const int64_t*) {
+      void* arguments[] = {given};
+      given->launch(kTask, arguments, 200, 1);
+      return 0;
+    };
+    call(entry, &context, nullptr, nullptr);
   }
 }
 

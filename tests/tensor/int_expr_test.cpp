@@ -1,13 +1,13 @@
-#include "tensor/int_expr.h"
+#include "fuseline/tensor/int_expr.h"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <random>
 
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
+#include "fuseline/tensor/layout.h"
 #include "tensor/guards.h"
-#include "tensor/layout.h"
 
 namespace fuseline {
 namespace {

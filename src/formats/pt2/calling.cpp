@@ -1,7 +1,7 @@
 #include "formats/pt2/calling.h"
 
-#include "support/error.h"
-#include "support/ranges.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {

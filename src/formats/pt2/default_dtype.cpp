@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
-#include "support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {

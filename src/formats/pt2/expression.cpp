@@ -2,8 +2,8 @@
 
 #include <limits>
 
+#include "fuseline/support/error.h"
 #include "ir/scanner.h"
-#include "support/error.h"
 
 namespace fuseline::pt2 {
 namespace {

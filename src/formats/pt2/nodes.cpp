@@ -3,9 +3,9 @@
 #include <unordered_map>
 
 #include "formats/pt2/schema.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ops/operator.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {
@@ -28,9 +28,9 @@ const Json& subgraph_at(const Json& node, size_t index) {
 }
 
 /// The values of one serialised graph, by name. A subgraph sees only what it is passed.
-class Scope {
+class NodeReader {
  public:
-  Scope(const Json& graph, GraphBuilder& builder, int conditions)
+  NodeReader(const Json& graph, GraphBuilder& builder, int conditions)
       : graph_(graph), builder_(builder), conditions_(conditions) {}
 
   Values import(const Values& inputs) {
@@ -146,7 +146,7 @@ class Scope {
     const auto part = [&](size_t index, int conditions) {
       return [&, index, conditions](Values carried) {
         append(carried, fixed);
-        return Scope(subgraph_at(node, index), builder_, conditions).import(carried);
+        return NodeReader(subgraph_at(node, index), builder_, conditions).import(carried);
       };
     };
     define(results_of(node), builder_.loop(items(argument_at(node, 2)), part(0, conditions_ + 1),
@@ -154,7 +154,7 @@ class Scope {
   }
 
   Values call(const Json& graph, const Values& inputs) {
-    return Scope(graph, builder_, conditions_).import(inputs);
+    return NodeReader(graph, builder_, conditions_).import(inputs);
   }
 
   /// The outputs of a node, with the items of a list in its place.
@@ -247,7 +247,7 @@ class Scope {
 }  // namespace
 
 Values import_nodes(const Json& graph, const Values& inputs, GraphBuilder& builder) {
-  return Scope(graph, builder, 0).import(inputs);
+  return NodeReader(graph, builder, 0).import(inputs);
 }
 
 }  // namespace fuseline::pt2

@@ -11,11 +11,11 @@
 #include "formats/pt2/nodes.h"
 #include "formats/pt2/schema.h"
 #include "formats/pt2/sizes.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/scanner.h"
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {
@@ -34,7 +34,7 @@ Json leaf_of(const Json& argument) {
 
 class ProgramImporter {
  public:
-  ProgramImporter(const Json& program, Weights& weights)
+  ProgramImporter(const Json& program, ArchiveWeights& weights)
       : program_(program),
         module_(program.at("graph_module")),
         graph_(module_.at("graph")),
@@ -238,7 +238,7 @@ class ProgramImporter {
   const Json& graph_;
   const Json::array_t& input_specs_;
   const Json::array_t& output_specs_;
-  Weights& weights_;
+  ArchiveWeights& weights_;
   GraphBuilder builder_;
   std::map<std::string, Value*> stored_;         ///< By the weights' names.
   std::map<std::string, Value*> tensor_inputs_;  ///< By the placeholders' names.
@@ -247,7 +247,7 @@ class ProgramImporter {
 
 }  // namespace
 
-Model import_program(const Json& program, Weights& weights) {
+Model import_program(const Json& program, ArchiveWeights& weights) {
   return ProgramImporter(program, weights).import();
 }
 

@@ -4,9 +4,9 @@
 #include <climits>
 #include <limits>
 
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/scanner.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {

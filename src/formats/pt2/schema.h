@@ -6,7 +6,7 @@
 #include <string>
 
 #include "formats/json.h"
-#include "ir/graph.h"
+#include "fuseline/ir/graph.h"
 
 namespace fuseline::pt2 {
 

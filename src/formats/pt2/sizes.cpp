@@ -8,10 +8,10 @@
 #include "formats/pt2/calling.h"
 #include "formats/pt2/expression.h"
 #include "formats/pt2/schema.h"
+#include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "ir/scanner.h"
-#include "support/error.h"
-#include "support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {
@@ -30,7 +30,7 @@ std::string identifier(std::string text) {
 }
 
 /// A size of an input, or an int among the inputs, that is symbolic.
-struct Measure {
+struct SymbolicInput {
   Value* input;
   size_t dim;
   std::string text;
@@ -56,23 +56,23 @@ class Declarer {
   }
 
   void declare() {
-    for (const Measure& measure : measures_) {
+    for (const SymbolicInput& measure : measures_) {
       if (measure.is_size() && measure.linear && measure.linear->atom()) define(measure);
     }
-    for (const Measure& measure : measures_) {
+    for (const SymbolicInput& measure : measures_) {
       if (measure.is_size()) define(measure);
     }
-    for (const Measure& measure : measures_) {
+    for (const SymbolicInput& measure : measures_) {
       if (!measure.is_size()) declare_integer(measure);
     }
-    for (const Measure& measure : measures_) state(measure);
+    for (const SymbolicInput& measure : measures_) state(measure);
     for (const Json& guard : program_.value("guards_code", Json::array())) check(text_of(guard));
   }
 
  private:
   /// Where a symbol gets its value: it is `(measure - rest) / factor`.
   struct Definition {
-    const Measure* measure;
+    const SymbolicInput* measure;
     int64_t factor;
     int64_t rest;
     std::string name;  ///< In the types; empty for an int.
@@ -91,7 +91,7 @@ class Declarer {
   }
 
   /// A size is named for the first dimension that has it.
-  std::string new_name(const Measure& measure) {
+  std::string new_name(const SymbolicInput& measure) {
     std::string name = fmt::format("{}_{}", identifier(measure.input->name), measure.dim);
     while (!names_.insert(name).second) name += fmt::format("_{}", names_.size());
     return name;
@@ -130,14 +130,14 @@ class Declarer {
   }
 
   /// The one symbol of a measure, if that is new and can be solved for.
-  std::optional<LinearSize> new_symbol(const Measure& measure) const {
+  std::optional<LinearSize> new_symbol(const SymbolicInput& measure) const {
     std::optional<LinearSize> size;
     if (measure.linear) size = LinearSize::of(*measure.linear, {});
     const bool is_new = size && size->factor > 0 && !symbols_.contains(size->symbol.str());
     return is_new ? size : std::nullopt;
   }
 
-  void define(const Measure& measure) {
+  void define(const SymbolicInput& measure) {
     const std::optional<LinearSize> size = new_symbol(measure);
     if (!size) return;
     const std::string name = new_name(measure);
@@ -151,7 +151,7 @@ class Declarer {
   }
 
   /// With a range, even an unbounded one, an int is open from the first call.
-  void declare_integer(const Measure& measure) {
+  void declare_integer(const SymbolicInput& measure) {
     IntExpr::Range range{INT64_MIN, INT64_MAX};
     if (const std::optional<LinearSize> size = new_symbol(measure);
         size && measure.linear->atom()) {
@@ -162,7 +162,7 @@ class Declarer {
   }
 
   /// The measure in terms of the names in the types, if it can be written so.
-  std::optional<IntExpr> in_names(const Measure& measure) const {
+  std::optional<IntExpr> in_names(const SymbolicInput& measure) const {
     const auto is_named = [&](const IntExpr& symbol) {
       return symbols_.contains(symbol.str()) && !symbols_.at(symbol.str()).name.empty();
     };
@@ -173,7 +173,7 @@ class Declarer {
         [&](const Atom& atom) { return IntExpr::symbol(symbols_.at(atom.name).name); });
   }
 
-  void state(const Measure& measure) {
+  void state(const SymbolicInput& measure) {
     std::string label = measure.input->name;
     if (measure.is_size()) {
       const std::optional<IntExpr> size = in_names(measure);
@@ -214,7 +214,7 @@ class Declarer {
     builder_.assume(import_expression(guard, names(), builder_), guard);
   }
 
-  Value* value_of(const Measure& measure) {
+  Value* value_of(const SymbolicInput& measure) {
     if (!measure.is_size()) return measure.input;
     Value* dim = builder_.constant(static_cast<int64_t>(measure.dim));
     return builder_.insert("aten::sym_size", {measure.input, dim}, {Kind::kInt})->output();
@@ -252,7 +252,7 @@ class Declarer {
 
   const Json& program_;
   GraphBuilder& builder_;
-  std::vector<Measure> measures_;
+  std::vector<SymbolicInput> measures_;
   std::map<std::string, Definition> symbols_;
   std::map<std::string, int64_t> least_;  ///< Of each symbol, by the sizes derived from it.
   std::map<std::string, Value*> by_path_;

@@ -1,7 +1,7 @@
 #include "formats/pt2/weights.h"
 
 #include "formats/pt2/schema.h"
-#include "support/ranges.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::pt2 {
 namespace {
@@ -14,14 +14,14 @@ const char* end_of(const Tensor& tensor) {
 
 }  // namespace
 
-void Weights::add(const std::string& folder, Json config) {
+void ArchiveWeights::add(const std::string& folder, Json config) {
   for (auto& [name, payload] : config.at("config").get_ref<Json::object_t&>()) {
     std::string path = folder + text_of(payload.at("path_name"));
     entries_[name] = {std::move(path), std::move(payload)};
   }
 }
 
-Tensor Weights::find(const std::string& name) {
+Tensor ArchiveWeights::find(const std::string& name) {
   const auto found = entries_.find(name);
   require(found != entries_.end(), "the archive lacks the weight '{}'", name);
   try {
@@ -32,7 +32,7 @@ Tensor Weights::find(const std::string& name) {
   }
 }
 
-std::set<const void*> Weights::overlapping() const {
+std::set<const void*> ArchiveWeights::overlapping() const {
   std::set<const void*> starts;
   for (const auto& [path, storage] : storages_) {
     const Tensor* furthest = nullptr;
@@ -46,7 +46,7 @@ std::set<const void*> Weights::overlapping() const {
   return starts;
 }
 
-Tensor Weights::read(const Entry& entry) {
+Tensor ArchiveWeights::read(const Entry& entry) {
   require<Unsupported>(!entry.payload.at("use_pickle").get<bool>(),
                        "it is pickled, as a subclass of Tensor is, and Fuseline unpickles nothing");
   const Json& meta = entry.payload.at("tensor_meta");

@@ -12,9 +12,9 @@ namespace fuseline::pt2 {
 
 /// The parameters, buffers and constants of an archive. Each is a strided window on a storage,
 /// which is an entry of the archive, and is read when it is first asked for.
-class Weights {
+class ArchiveWeights {
  public:
-  explicit Weights(ZipArchive& archive) : archive_(archive) {}
+  explicit ArchiveWeights(ZipArchive& archive) : archive_(archive) {}
 
   /// `config` lists the weights whose storages are in `folder`.
   void add(const std::string& folder, Json config);

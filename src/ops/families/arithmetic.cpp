@@ -85,7 +85,7 @@ Sym lerp(const Sym& start, const Sym& end, const Coefficient& weight) {
 }
 
 template <ScalarOp op>
-Sym rounded(const Sym& x) {
+Sym round_floats(const Sym& x) {
   return is_floating(x.dtype()) ? apply(op, {x}) : x;
 }
 
@@ -169,10 +169,10 @@ void add_arithmetic(Table& table) {
   });
   table.pointwise(with_tensor_or_scalar("copysign"), kFloat, binary_body<kCopySign>);
 
-  table.pointwise(unary("floor"), kNotBool, rounded<kFloor>);
-  table.pointwise(unary("ceil"), kNotBool, rounded<kCeil>);
-  table.pointwise(unary("trunc fix"), kNotBool, rounded<kTrunc>);
-  table.pointwise(unary("round"), kNotBool, rounded<kRound>);
+  table.pointwise(unary("floor"), kNotBool, round_floats<kFloor>);
+  table.pointwise(unary("ceil"), kNotBool, round_floats<kCeil>);
+  table.pointwise(unary("trunc fix"), kNotBool, round_floats<kTrunc>);
+  table.pointwise(unary("round"), kNotBool, round_floats<kRound>);
   table.pointwise("aten::round.decimals(Tensor self, *, int decimals) -> Tensor", kOnlyFloat,
                   round_to_decimals);
   table.pointwise(unary("frac"), kOnlyFloat, [](const Sym& x) { return x - trunc(x); });

@@ -11,8 +11,8 @@ namespace {
 using Tensors = std::vector<Sym>;
 
 template <int rank>
-Arg at_least(const Arg& given) {
-  if (given.is_sequence()) return Arg::list(mapped(given.items(), at_least<rank>));
+Arg with_rank_at_least(const Arg& given) {
+  if (given.is_sequence()) return Arg::list(mapped(given.items(), with_rank_at_least<rank>));
   Sym x = given.tensor();
   if (x.rank() >= rank) return given;
   while (x.rank() < std::min(rank, 2)) x = x.unsqueeze(0);
@@ -24,7 +24,7 @@ void add_at_least(Table& table) {
   table.add(fmt::format("aten::atleast_{0}d(Tensor self) -> Tensor "
                         "aten::atleast_{0}d.Sequence(Tensor[] tensors) -> Tensor[]",
                         rank),
-            at_least<rank>, kMayAlias);
+            with_rank_at_least<rank>, kMayAlias);
 }
 
 /// A number of parts, of which the first may be longer by one, or the places to cut at.
@@ -136,7 +136,8 @@ Arg sum_to_size(const Arg& self, const Shape& sizes) {
 
 void add_stacks_and_splits(Table& table) {
   table.add("aten::dstack(Tensor[] tensors) -> Tensor", [](const Tensors& parts) {
-    return cat(mapped(parts, [](const Sym& part) { return at_least<3>(part).tensor(); }), 2);
+    return cat(mapped(parts, [](const Sym& part) { return with_rank_at_least<3>(part).tensor(); }),
+               2);
   });
   table.add("aten::column_stack(Tensor[] tensors) -> Tensor", [](const Tensors& parts) {
     const auto column = [](const Sym& part) {

@@ -27,8 +27,8 @@ Sym tokens_outside(const Sym& x, DType dtype) {
   return x.copy(dtype, Layout::dense(x.sizes(), order));
 }
 
-Arg forward(const Sym& query, const Sym& key, const Sym& value, double dropout, bool causal,
-            const OptionalSym& mask, const OptionalSym& scale) {
+Arg attention_forward(const Sym& query, const Sym& key, const Sym& value, double dropout,
+                      bool causal, const OptionalSym& mask, const OptionalSym& scale) {
   check_heads(query, key, value, dropout);
   const Sym scores = attention_scores(query, for_each_query_head(key, query), mask, causal, scale);
   const Sym result =
@@ -50,9 +50,9 @@ Sym of_shared_heads(const Sym& grad, const Sym& x) {
   return tokens_outside(sharing == 1 ? grad : summed(grad.reshape(sizes), {2}), x.dtype());
 }
 
-Arg backward(const Sym& grad, const Sym& query, const Sym& key, const Sym& value, const Sym& result,
-             const Sym& logarithm, double dropout, bool causal, const OptionalSym& mask,
-             const OptionalSym& scale) {
+Arg attention_backward(const Sym& grad, const Sym& query, const Sym& key, const Sym& value,
+                       const Sym& result, const Sym& logarithm, double dropout, bool causal,
+                       const OptionalSym& mask, const OptionalSym& scale) {
   check_heads(query, key, value, dropout);
   const Sym wide = incoming(grad, query.sizes());
   const Sym keys = for_each_query_head(key, query);
@@ -75,13 +75,13 @@ void add_attention_gradients(Table& table) {
       "aten::_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, "
       "float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> "
       "(Tensor output, Tensor logsumexp)",
-      forward);
+      attention_forward);
   table.add(
       "aten::_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
       "Tensor key, Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, "
       "Tensor? attn_mask=None, float? scale=None) -> "
       "(Tensor grad_query, Tensor grad_key, Tensor grad_value)",
-      backward);
+      attention_backward);
 }
 
 }  // namespace fuseline::ops

@@ -25,9 +25,10 @@ void check_class_weights(const OptionalSym& weight, const Sym& scores, int64_t d
 }
 
 /// The class of each sample. Its tensors have the scores' dimensions, with size 1 for the classes.
-class Labels {
+class ClassLabels {
  public:
-  Labels(const Sym& scores, const Sym& target, const OptionalSym& weight, const IntExpr& ignored)
+  ClassLabels(const Sym& scores, const Sym& target, const OptionalSym& weight,
+              const IntExpr& ignored)
       : dim(class_dim(scores)),
         dtype_(scores.dtype()),
         classes_(classes_of(scores, target)),
@@ -77,7 +78,7 @@ Arg negative_likelihood(const Sym& x, const Sym& target, const OptionalSym& weig
                         int64_t reduction, const IntExpr& ignored) {
   require(x.rank() >= least_rank && x.rank() <= most_rank,
           "the input needs from {} to {} dimensions", least_rank, most_rank);
-  const Labels labels(x, target, weight, ignored);
+  const ClassLabels labels(x, target, weight, ignored);
   const bool sums = reduction != kEachLoss || x.rank() == 1;
   return Arg::tuple({labels.finish(labels.weighted(-labels.chosen(x)), reduction),
                      (sums ? labels.total_weight() : x.like(0)).copy(x.dtype(), {})});
@@ -109,7 +110,7 @@ Sym cross_entropy(const Sym& x, const Sym& target, const OptionalSym& weight, in
     return of_probabilities(x, target, weight, reduction, smoothing);
   }
 
-  const Labels labels(x, target, weight, ignored);
+  const ClassLabels labels(x, target, weight, ignored);
   const Sym wide = x.widened();
   const Sym largest = reduce(kLarger, wide, {labels.dim});
   const Sym normalizer = log(reduce(kAdd, exp(wide - largest), {labels.dim}));

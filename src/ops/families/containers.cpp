@@ -4,7 +4,8 @@
 
 #include <set>
 
-#include "ir/parser.h"
+#include "fuseline/ir/parser.h"
+#include "ir/literal_parser.h"
 #include "ops/compose.h"
 #include "ops/families/numbers.h"
 #include "ops/state.h"
@@ -87,7 +88,7 @@ Arg extend(const Arg& list, const Arg& more) {
   return list;
 }
 
-Arg repeated(const Arg& list, int64_t times) {
+Arg repeated_list(const Arg& list, int64_t times) {
   const Items& items = list.items();
   require<ExecutionError>(items.empty() || times <= kMostItems / std::ssize(items),
                           "a list can hold at most {} items", kMostItems);
@@ -96,7 +97,7 @@ Arg repeated(const Arg& list, int64_t times) {
   return Arg::list(std::move(result));
 }
 
-Arg slice(const Arg& list, Bound start, Bound end, Bound step) {
+Arg slice_list(const Arg& list, Bound start, Bound end, Bound step) {
   const Items& items = list.items();
   return Arg::list(mapped(slice_positions(std::ssize(items), start, end, step),
                           [&](int64_t position) { return items[position]; }));
@@ -164,7 +165,7 @@ void add_list_writes(Table& table) {
   table.add(
       "aten::mul_.t(t[](a!) l, int n) -> t[](a!)",
       [](const Arg& list, int64_t times) {
-        list.items() = repeated(list, times).items();
+        list.items() = repeated_list(list, times).items();
         return list;
       },
       kMovesItems);
@@ -194,11 +195,11 @@ void add_list_reads(Table& table) {
   table.add(
       "aten::add.t(t[] a, t[] b) -> t[]",
       [](const Arg& a, const Arg& b) { return extend(Arg::list(a.items()), b); }, kMoves);
-  table.add("aten::mul.left_t(t[] l, int n) -> t[]", repeated, kMoves);
+  table.add("aten::mul.left_t(t[] l, int n) -> t[]", repeated_list, kMoves);
   table.add(
       "aten::mul.right_(int n, t[] l) -> t[]",
-      [](int64_t times, const Arg& list) { return repeated(list, times); }, kMoves);
-  table.add("aten::slice.t(t[] l, int? start=None, int? end=None, int step=1) -> t[]", slice,
+      [](int64_t times, const Arg& list) { return repeated_list(list, times); }, kMoves);
+  table.add("aten::slice.t(t[] l, int? start=None, int? end=None, int step=1) -> t[]", slice_list,
             kMoves);
 
   table.add("aten::__contains__.list(t[] l, t item) -> bool", [](const Arg& list, const Arg& item) {
@@ -227,7 +228,7 @@ void add_list_reads(Table& table) {
       },
       kReadsType);
   table.add("prim::rangelist(int n) -> int[]", [](int64_t count) {
-    Arg list = repeated(Arg::list({Arg()}), count);
+    Arg list = repeated_list(Arg::list({Arg()}), count);
     for (int64_t index = 0; index < count; ++index) list.items()[index] = index;
     return list;
   });

@@ -105,7 +105,7 @@ Sym with_time_first(const Sym& x, const Sym& weight, const Sym& bias, int64_t pa
 }
 
 template <int count>
-void add_for_dimensions(Table& table) {
+void add_convolutions_in(Table& table) {
   const auto schema = [](std::string_view name, std::string_view rest) {
     return for_each_name(std::to_string(count),
                          fmt::format("aten::{}(Tensor input, Tensor weight, Tensor? bias=None, "
@@ -173,9 +173,9 @@ Dims per_dimension(const Dims& given, int64_t count, std::string_view what, int6
 }
 
 void add_convolution(Table& table) {
-  add_for_dimensions<1>(table);
-  add_for_dimensions<2>(table);
-  add_for_dimensions<3>(table);
+  add_convolutions_in<1>(table);
+  add_convolutions_in<2>(table);
+  add_convolutions_in<3>(table);
   constexpr std::string_view kArguments =
       "Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
       "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups";

@@ -37,7 +37,7 @@ Sym copy_into(const Sym& target, const Sym& source) {
 }
 
 /// Unlike other writes, that of a number takes a tensor whose elements share their memory.
-Sym fill(const Sym& target, const Arg& value) {
+Sym fill_with(const Sym& target, const Arg& value) {
   require(!value.is<Sym>() || value.tensor().rank() == 0, "the value must have no dimensions");
   return write(value.is<Sym>() ? target : without_repeats(target),
                cast_for_filling(target.tracer(), value, target.dtype(), target.layout()));
@@ -134,11 +134,11 @@ void add_copies(Table& table) {
   table.add("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
             copy_into);
   table.add("aten::zero_(Tensor(a!) self) -> Tensor(a!)",
-            [](const Sym& x) { return fill(x, false); });
+            [](const Sym& x) { return fill_with(x, false); });
   table.add(
       "aten::fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!) "
       "aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)",
-      fill);
+      fill_with);
 }
 
 }  // namespace fuseline::ops

@@ -12,7 +12,7 @@ namespace fuseline::ops {
 namespace {
 
 /// The number of steps in time, each of which becomes calls of its own in the plan.
-int64_t count_steps(const IntExpr& length) {
+int64_t count_time_steps(const IntExpr& length) {
   constexpr int64_t kMaxSteps = 1 << 14;
   const int64_t steps = pin(length);
   require(steps > 0, "the sequence must not be empty");
@@ -107,7 +107,7 @@ Paths paths_of(const Sym& given, const Sym& targets, const Arg& input_lengths,
           "the input needs steps, sequences and classes");
   require(blank >= 0 && decide_less(blank, given.size(2)), "the blank must be one of the classes");
   const Sym scores = widened_float(given);
-  const int64_t steps = count_steps(scores.size(0));
+  const int64_t steps = count_time_steps(scores.size(0));
   const Sym lengths = lengths_of(target_lengths, scores);
   const IntExpr longest = longest_target(targets, target_lengths, steps);
   const Sym chances = walk(scores, states_of(targets, lengths, longest, blank), steps);

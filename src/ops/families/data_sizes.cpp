@@ -15,7 +15,7 @@ Sym call(std::string_view name, const Sym& x, std::vector<Arg> more = {}) {
   return call_aten(x.tracer(), name, more).tensor();
 }
 
-Sym zeros(const Sym& like, const IntExpr& count, DType dtype = DType::kInt64) {
+Sym zero_vector(const Sym& like, const IntExpr& count, DType dtype = DType::kInt64) {
   return like.tracer().literal(Scalar().to(dtype)).copy(dtype, Layout::row_major({count}));
 }
 
@@ -27,7 +27,7 @@ Sym true_positions(const Sym& mask, const IntExpr& count, int64_t fill = 0) {
   // All the others go to one spare element.
   const Sym spare = mask.tracer().size(count);
   const Sym places = where(mask, minimum(running_sum(mask) - 1, spare), spare);
-  const Sym start = zeros(mask, count + 1) + Scalar(fill);
+  const Sym start = zero_vector(mask, count + 1) + Scalar(fill);
   return call("index_copy_", start, {int64_t{0}, places, positions(mask, 0)}).narrow(0, 0, count);
 }
 
@@ -76,7 +76,7 @@ Sym repeated_positions(const Sym& counts, const std::optional<IntExpr>& known) {
   require(
       counts.rank() == 1 && (counts.dtype() == DType::kInt64 || counts.dtype() == DType::kInt32),
       "the repeats must be int64 or int32, in one dimension");
-  if (counts.layout().is_empty()) return zeros(counts, 0, counts.dtype());
+  if (counts.layout().is_empty()) return zero_vector(counts, 0, counts.dtype());
   const Sym wide = counts.to(DType::kInt64);
   const Sym sum = where(reduce(ScalarOp::kMinimum, wide, {0}) < 0, -1, total(wide));
   const IntExpr size = known ? *known : counts.tracer().read_size(sum);
@@ -86,7 +86,7 @@ Sym repeated_positions(const Sym& counts, const std::optional<IntExpr>& known) {
                           "output_size is not the sum of the repeats");
 
   // The position goes up by one wherever a run ends.
-  const Sym steps = call("index_add_", zeros(wide, size + 1),
+  const Sym steps = call("index_add_", zero_vector(wide, size + 1),
                          {int64_t{0}, running_sum(wide), wide.like(1).expand(wide.sizes())});
   return running_sum(steps.narrow(0, 0, size)).to(counts.dtype());
 }
@@ -104,7 +104,7 @@ Sym bincount(const Sym& x, const std::optional<Sym>& weights, const IntExpr& lea
   require(!decide_less(least, 0), "minlength must not be negative");
   require(!weights || decide_equal(weights->sizes(), x.sizes()),
           "it needs a weight for each element");
-  if (x.layout().is_empty()) return zeros(x, least);
+  if (x.layout().is_empty()) return zero_vector(x, least);
   const Sym bins = x.to(DType::kInt64);
   const IntExpr needed = x.tracer().read_size(where(reduce(ScalarOp::kMinimum, bins, {0}) < 0, -1,
                                                     reduce(ScalarOp::kMaximum, bins, {0}) + 1));
@@ -112,14 +112,14 @@ Sym bincount(const Sym& x, const std::optional<Sym>& weights, const IntExpr& lea
   Sym amounts = bins.like(1).expand(x.sizes());
   if (weights)
     amounts = weights->dtype() == DType::kFloat32 ? *weights : weights->to(DType::kFloat64);
-  return call("index_add_", zeros(x, max(needed, least), amounts.dtype()),
+  return call("index_add_", zero_vector(x, max(needed, least), amounts.dtype()),
               {int64_t{0}, bins, amounts});
 }
 
 /// The runs of equal slices along the first dimension: where each starts, which one each slice is
 /// in, and how long each is.
 struct Runs {
-  explicit Runs(const Sym& x) : starts(zeros(x, 0)), numbers(starts), lengths(starts) {
+  explicit Runs(const Sym& x) : starts(zero_vector(x, 0)), numbers(starts), lengths(starts) {
     const IntExpr count = x.size(0);
     if (decide_equal(count, 0)) return;
     const Sym rows =
@@ -148,19 +148,19 @@ Arg unique_consecutive(const Sym& x, bool with_inverse, bool with_counts,
   const Sym picked = aten("contiguous", pick(slices, 0, runs.starts));
   const Sym values = dim ? aten("movedim", picked, 0, *dim) : picked;
   const Sym inverse = dim ? runs.numbers : runs.numbers.reshape(x.sizes());
-  return Arg::tuple({values, dim || with_inverse ? inverse : zeros(x, 0),
-                     dim || with_counts ? runs.lengths : zeros(x, 0)});
+  return Arg::tuple({values, dim || with_inverse ? inverse : zero_vector(x, 0),
+                     dim || with_counts ? runs.lengths : zero_vector(x, 0)});
 }
 
 Arg unique(const Sym& x, bool /*is_sorted*/, bool with_inverse, bool with_counts) {
   const Arg sorted = call_aten(x.tracer(), "sort", {flat(x)});
   const Sym& values = sorted.items()[0].tensor();
   const Runs runs(values);
-  const Sym inverse =
-      call("index_copy_", zeros(x, values.size(0)), {int64_t{0}, sorted.items()[1], runs.numbers});
+  const Sym inverse = call("index_copy_", zero_vector(x, values.size(0)),
+                           {int64_t{0}, sorted.items()[1], runs.numbers});
   return Arg::tuple({pick(values, 0, runs.starts),
-                     with_inverse ? inverse.reshape(x.sizes()) : zeros(x, 0),
-                     with_counts ? runs.lengths : zeros(x, 0)});
+                     with_inverse ? inverse.reshape(x.sizes()) : zero_vector(x, 0),
+                     with_counts ? runs.lengths : zero_vector(x, 0)});
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace fuseline::ops {
 namespace {
 
-constexpr Traits kMoves = kMayAlias | kMovesItems;
+constexpr Traits kMovesEntries = kMayAlias | kMovesItems;
 
 auto find_entry(const Arg& dict, const Arg& key) {
   return std::ranges::find_if(dict.items(),
@@ -73,25 +73,25 @@ Arg column(const Arg& dict) {
 }  // namespace
 
 void add_dicts(Table& table) {
-  table.add("prim::DictConstruct(...) -> Dict(Any, t)", construct, kMoves | kReadsType);
+  table.add("prim::DictConstruct(...) -> Dict(Any, t)", construct, kMovesEntries | kReadsType);
   table.add("aten::dict() -> Dict(Any, t)", empty_dict, kReadsType);
   table.add(
       "aten::dict.pairs(t[] inputs) -> Dict(Any, v) aten::dict.dict(Dict(Any, t)(a) self) -> "
       "Dict(Any, "
       "t)",
-      [](const Arg& pairs) { return update(empty_dict(), pairs); }, kMoves);
+      [](const Arg& pairs) { return update(empty_dict(), pairs); }, kMovesEntries);
 
-  table.add("aten::__getitem__.dict(Dict(Any, t) self, k key) -> t(*)", value_at, kMoves);
+  table.add("aten::__getitem__.dict(Dict(Any, t) self, k key) -> t(*)", value_at, kMovesEntries);
   table.add(
       "aten::get.dict(Dict(Any, t) self, k key) -> t(*)? "
       "aten::get.or_default(Dict(Any, t) self, k key, t default_value) -> t(*)",
-      value_or, kMoves);
+      value_or, kMovesEntries);
   table.add("aten::__contains__.dict(Dict(Any, t) dict, k key) -> bool", has_key, kMovesItems);
-  table.add("aten::keys.dict(Dict(Any, t) self) -> k[](*)", column<0>, kMoves);
-  table.add("aten::values.dict(Dict(Any, t) self) -> t[](*)", column<1>, kMoves);
+  table.add("aten::keys.dict(Dict(Any, t) self) -> k[](*)", column<0>, kMovesEntries);
+  table.add("aten::values.dict(Dict(Any, t) self) -> t[](*)", column<1>, kMovesEntries);
   table.add(
       "aten::items.dict(Dict(Any, t) self) -> ((k, t)[])",
-      [](const Arg& dict) { return Arg::list(dict.items()); }, kMoves);
+      [](const Arg& dict) { return Arg::list(dict.items()); }, kMovesEntries);
 
   table.add("aten::_set_item.dict(Dict(Any, t)(a!) l, k(b -> *) idx, t(c -> *) v) -> ()", set_item,
             kMovesItems);
@@ -103,12 +103,12 @@ void add_dicts(Table& table) {
       [](const Arg& dict, const Arg& key, const Arg& value) {
         return value_at(has_key(dict, key) ? dict : set_item(dict, key, value), key);
       },
-      kMoves);
+      kMovesEntries);
   table.add(
       "aten::pop.dict(Dict(Any, t)(a!) self, k key) -> t(*) "
       "aten::pop.or_default(Dict(Any, t)(a!) self, k key, t default_value) -> t(*) "
       "aten::Delete.dict(Dict(Any, t)(a!) self, k key) -> ()",
-      pop, kMoves);
+      pop, kMovesEntries);
 }
 
 }  // namespace fuseline::ops

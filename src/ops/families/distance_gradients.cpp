@@ -17,7 +17,8 @@ Sym norm_slope(const Sym& element, const Sym& length, double order) {
   return where(equal(length, 0) | equal(element, 0), 0, slope);
 }
 
-Sym between(const Sym& grad, const Sym& a, const Sym& b, double order, const Sym& distances) {
+Sym cdist_gradient(const Sym& grad, const Sym& a, const Sym& b, double order,
+                   const Sym& distances) {
   require(a.rank() >= 2 && b.rank() >= 2 && b.dtype() == a.dtype() && grad.dtype() == a.dtype(),
           "it needs matrices of one dtype");
   const Sym difference = a.widened().unsqueeze(-2) - b.widened().unsqueeze(-3);
@@ -27,7 +28,7 @@ Sym between(const Sym& grad, const Sym& a, const Sym& b, double order, const Sym
 }
 
 /// Each pair is met from both its rows. A row's difference from itself is 0, and adds nothing.
-Sym within(const Sym& grad, const Sym& x, double order, const Sym& distances) {
+Sym pdist_gradient(const Sym& grad, const Sym& x, double order, const Sym& distances) {
   require(x.rank() == 2 && distances.rank() == 1, "it needs a matrix and its distances");
   if (distances.layout().is_empty()) return x.like(0).copy(x.dtype(), Layout::row_major(x.sizes()));
   const Sym rows = x.tracer().iota(x.size(0));
@@ -35,8 +36,8 @@ Sym within(const Sym& grad, const Sym& x, double order, const Sym& distances) {
   const Sym second = larger(rows.unsqueeze(1), rows);
   const Sym earlier = first * (2 * x.tracer().size(x.size(0)) - first - 1) / 2;
   const Sym pair = where(equal(first, second), 0, earlier + second - first - 1);
-  return between(where(equal(first, second), 0, pick(grad, 0, pair)), x, x, order,
-                 pick(distances, 0, pair));
+  return cdist_gradient(where(equal(first, second), 0, pick(grad, 0, pair)), x, x, order,
+                        pick(distances, 0, pair));
 }
 
 }  // namespace
@@ -44,9 +45,9 @@ Sym within(const Sym& grad, const Sym& x, double order, const Sym& distances) {
 void add_distance_gradients(Table& table) {
   table.add(
       "aten::_cdist_backward(Tensor grad, Tensor x1, Tensor x2, float p, Tensor cdist) -> Tensor",
-      between);
+      cdist_gradient);
   table.add("aten::_pdist_backward(Tensor grad, Tensor self, float p, Tensor pdist) -> Tensor",
-            within);
+            pdist_gradient);
 }
 
 }  // namespace fuseline::ops

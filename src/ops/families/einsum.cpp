@@ -97,7 +97,9 @@ Sym aligned(const Sym& x, const Labels& labels, const Labels& order) {
 
 bool has_dim(const Sym& x, int64_t dim) { return x.size(dim) != 1; }
 
-Sym summed(const Sym& x, const Dims& dims) { return dims.empty() ? x : aten("sum", x, dims, true); }
+Sym summed_keeping_dims(const Sym& x, const Dims& dims) {
+  return dims.empty() ? x : aten("sum", x, dims, true);
+}
 
 Dims joined(Dims dims, const Dims& second, const Dims& third) {
   append(dims, second);
@@ -147,7 +149,7 @@ Sym contract_pair(const Sym& a, const Sym& b, const std::vector<Sym>& others, in
       only_b.push_back(dim);
     }
   }
-  return contract(summed(a, only_a), summed(b, only_b), shared);
+  return contract(summed_keeping_dims(a, only_a), summed_keeping_dims(b, only_b), shared);
 }
 
 Sym einsum(const std::string& text, const std::vector<Sym>& tensors,
@@ -185,7 +187,7 @@ Sym einsum(const std::string& text, const std::vector<Sym>& tensors,
 
   Dims rest;
   for (int64_t dim = equation.kept; dim < std::ssize(sizes); ++dim) rest.push_back(dim);
-  return (tensors.size() == 1 ? summed(pending[0], rest) : pending[0]).drop(rest);
+  return (tensors.size() == 1 ? summed_keeping_dims(pending[0], rest) : pending[0]).drop(rest);
 }
 
 }  // namespace

@@ -44,13 +44,13 @@ Sym weight_at(const Sym& distance, Filter filter) {
 }
 
 /// The most elements that an antialiasing filter covers, and one for the rounding of its ends.
-int64_t count_taps(const IntExpr& size, const Stretch& stretch, Filter filter) {
+int64_t count_taps(const IntExpr& size, const Resize& resize, Filter filter) {
   const int64_t width = int64_t{2} * radius_of(filter);
-  const int ends = stretch.aligns_corners ? 1 : 0;
+  const int ends = resize.aligns_corners ? 1 : 0;
   const double covered =
-      !stretch.aligns_corners && stretch.factor.value_or(0) > 0
-          ? std::ceil(static_cast<double>(width) / stretch.factor.value_or(1))
-          : static_cast<double>(pin(ceil_div((size - ends) * width, max(stretch.size - ends, 1))));
+      !resize.aligns_corners && resize.factor.value_or(0) > 0
+          ? std::ceil(static_cast<double>(width) / resize.factor.value_or(1))
+          : static_cast<double>(pin(ceil_div((size - ends) * width, max(resize.size - ends, 1))));
   const auto count =
       static_cast<int64_t>(std::clamp<double>(covered, static_cast<double>(width), INT32_MAX)) + 1;
   return decide_less(size, count) ? pin(size) : count;
@@ -118,12 +118,12 @@ Sym mix_bytes(const Sym& x, int64_t dim, const std::vector<Sym>& taps,
 
 }  // namespace
 
-Sym step_of(const Sym& x, int64_t dim, const Stretch& stretch, DType dtype) {
+Sym step_of(const Sym& x, int64_t dim, const Resize& resize, DType dtype) {
   Tracer& tracer = x.tracer();
-  if (!stretch.aligns_corners && stretch.factor.value_or(0) > 0)
-    return tracer.literal(Scalar(1 / *stretch.factor).to(dtype));
-  const int ends = stretch.aligns_corners ? 1 : 0;
-  const Sym gaps = tracer.size(stretch.size - ends).to(dtype);
+  if (!resize.aligns_corners && resize.factor.value_or(0) > 0)
+    return tracer.literal(Scalar(1 / *resize.factor).to(dtype));
+  const int ends = resize.aligns_corners ? 1 : 0;
+  const Sym gaps = tracer.size(resize.size - ends).to(dtype);
   return where(equal(gaps, 0), 0, tracer.size(x.size(dim) - ends).to(dtype) / gaps);
 }
 
@@ -141,14 +141,14 @@ std::vector<Sym> cubic_slopes(const Sym& share) {
   return {far(share + 1), near(share), -near(1 - share), -far(2 - share)};
 }
 
-Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
+Sym filtered(const Sym& x, int64_t dim, const Resize& resize, Filter filter) {
   const bool is_linear = filter == Filter::kLinear;
-  if ((is_linear || !is_floating(x.dtype())) && decide_equal(stretch.size, x.size(dim))) return x;
+  if ((is_linear || !is_floating(x.dtype())) && decide_equal(resize.size, x.size(dim))) return x;
   Tracer& tracer = x.tracer();
   const DType dtype = weight_dtype(x);
-  const Sym index = tracer.iota(stretch.size).to(dtype);
-  const Sym step = step_of(x, dim, stretch, dtype);
-  Sym place = stretch.aligns_corners ? index * step : fma(index + 0.5, step, step.like(-0.5));
+  const Sym index = tracer.iota(resize.size).to(dtype);
+  const Sym step = step_of(x, dim, resize, dtype);
+  Sym place = resize.aligns_corners ? index * step : fma(index + 0.5, step, step.like(-0.5));
   if (is_linear) place = larger(place, 0);
   const Sym last = tracer.size(x.size(dim) - 1);
   const Sym below = smaller(floor(place).to(DType::kInt64), last);
@@ -162,20 +162,20 @@ Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
                                 : mix_bytes(x, dim, taps, weights);
 }
 
-Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter) {
-  if (decide_equal(stretch.size, x.size(dim))) return x;
+Sym antialiased(const Sym& x, int64_t dim, const Resize& resize, Filter filter) {
+  if (decide_equal(resize.size, x.size(dim))) return x;
   Tracer& tracer = x.tracer();
   const DType dtype = weight_dtype(x);
-  const Sym step = step_of(x, dim, stretch, dtype);
+  const Sym step = step_of(x, dim, resize, dtype);
   const Sym widening = larger(step, 1);
   const Sym support = widening * radius_of(filter);
-  const Sym centre = step * (tracer.iota(stretch.size).to(dtype) + 0.5);
+  const Sym centre = step * (tracer.iota(resize.size).to(dtype) + 0.5);
   const auto edge = [](const Sym& place) {
     return (place.to(DType::kFloat64) + 0.5).to(DType::kInt64);
   };
   const Sym first = larger(edge(centre - support), 0);
   const Sym end = smaller(edge(centre + support), tracer.size(x.size(dim)));
-  const Sym places = first + tracer.iota(count_taps(x.size(dim), stretch, filter)).unsqueeze(1);
+  const Sym places = first + tracer.iota(count_taps(x.size(dim), resize, filter)).unsqueeze(1);
   const Sym inside = smaller(places, end - 1);
   const Sym weight = weight_at(abs((inside.to(dtype) - centre + 0.5) * (1 / widening)), filter);
 
@@ -191,10 +191,10 @@ Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter
 
   // A factor that is too small for the output's size puts the last windows past the input.
   const bool suits_factor =
-      stretch.size.is_constant() && x.size(dim).is_constant() &&
-      static_cast<double>(pin(stretch.size)) <=
-          static_cast<double>(pin(x.size(dim))) * stretch.factor.value_or(INFINITY);
-  if (!stretch.factor || suits_factor) return result;
+      resize.size.is_constant() && x.size(dim).is_constant() &&
+      static_cast<double>(pin(resize.size)) <=
+          static_cast<double>(pin(x.size(dim))) * resize.factor.value_or(INFINITY);
+  if (!resize.factor || suits_factor) return result;
   return where(lying_along(first < end, dim, x.rank()), result, 0);
 }
 

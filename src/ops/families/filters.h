@@ -11,14 +11,14 @@ namespace fuseline::ops {
 enum class Filter : uint8_t { kNearest, kNearestExact, kLinear, kCubic, kLanczos };
 
 /// What becomes of one dimension.
-struct Stretch {
+struct Resize {
   IntExpr size;
   std::optional<double> factor;
   bool aligns_corners = false;
 };
 
 /// The distance in the input between neighbours in the output, as eager computes it in `dtype`.
-Sym step_of(const Sym& x, int64_t dim, const Stretch& stretch, DType dtype);
+Sym step_of(const Sym& x, int64_t dim, const Resize& resize, DType dtype);
 
 /// The cubic weights of four neighbours, for a place that is `share` past the second.
 std::vector<Sym> cubic_weights(const Sym& share);
@@ -27,9 +27,9 @@ std::vector<Sym> cubic_weights(const Sym& share);
 std::vector<Sym> cubic_slopes(const Sym& share);
 
 /// Resamples `dim` by a linear or a cubic filter. `x` is of float32, float64 or uint8.
-Sym filtered(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter);
+Sym filtered(const Sym& x, int64_t dim, const Resize& resize, Filter filter);
 
 /// Likewise, by a filter that is widened as much as the dimension shrinks.
-Sym antialiased(const Sym& x, int64_t dim, const Stretch& stretch, Filter filter);
+Sym antialiased(const Sym& x, int64_t dim, const Resize& resize, Filter filter);
 
 }  // namespace fuseline::ops

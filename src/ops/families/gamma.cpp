@@ -30,7 +30,7 @@ Sym is_whole(const Sym& x) { return equal(floor(x), x); }
 Sym log_gamma(const Sym& x, DType /*dtype*/) { return apply(kLgamma, {x}); }
 
 /// The sum of `terms` along their last dimension.
-Sym total(const Sym& terms) {
+Sym sum_of_terms(const Sym& terms) {
   return reduce(kAdd, terms, {terms.rank() - 1}).drop({terms.rank() - 1});
 }
 
@@ -38,7 +38,7 @@ Sym multivariate_log_gamma(const Sym& x, int64_t count) {
   require(count >= 1, "p must be at least 1");
   const Sym steps = x.tracer().iota(count).to(DType::kFloat64) * 0.5;
   const auto size = static_cast<double>(count);
-  const Sym sum = total(apply(kLgamma, {x.to(DType::kFloat64).unsqueeze(-1) - steps}));
+  const Sym sum = sum_of_terms(apply(kLgamma, {x.to(DType::kFloat64).unsqueeze(-1) - steps}));
   return (sum + size * (size - 1) / 4 * std::log(pi)).to(x.dtype());
 }
 
@@ -58,7 +58,7 @@ Sym digamma(const Sym& x, DType dtype) {
 /// The sum of `(q + k)^-s` for a positive `q`, by Euler and Maclaurin's formula.
 Sym zeta_of_positive(const Sym& s, const Sym& q) {
   const Sym places = q.unsqueeze(-1) + q.tracer().iota(kDirectTerms).to(q.dtype());
-  const Sym direct = total(pow(places, -s.unsqueeze(-1)));
+  const Sym direct = sum_of_terms(pow(places, -s.unsqueeze(-1)));
 
   const Sym end = q + kDirectTerms;
   const Sym step = 1 / (end * end);

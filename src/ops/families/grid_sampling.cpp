@@ -15,13 +15,13 @@ enum Padding : uint8_t { kZeros, kBorder, kReflection };
 
 /// Eager's kernels round each step to a 16-bit float. That moves a point by so much that it would
 /// be another result to round only once.
-struct Rounding {
+struct HalfRounding {
   DType dtype;
 
   Sym operator()(const Sym& x) const { return x.to(dtype).widened(); }
 };
 
-std::vector<Sym> rounded_cubic_weights(const Sym& share, Rounding r) {
+std::vector<Sym> rounded_cubic_weights(const Sym& share, HalfRounding r) {
   if (!is_half(r.dtype)) return cubic_weights(share);
   const auto near = [&](const Sym& x) { return r(r(r(r(r(1.25 * x) - 2.25) * x) * x) + 1); };
   const auto far = [&](const Sym& x) { return r(r(r(r(r(r(-0.75 * x) + 3.75) * x) - 6) * x) + 3); };
@@ -40,7 +40,7 @@ struct Axis {
   Sym size;  ///< As a float.
   int64_t padding;
   bool aligns_corners;
-  Rounding r;
+  HalfRounding r;
   bool is_plane;
 
   /// Eager's kernel for planes rounds once here, and that for volumes twice.
@@ -124,7 +124,7 @@ Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::ve
       value = tap.is_inside.literal() ? value : where(tap.is_inside, value, 0);
     return value;
   }
-  const Rounding r{x.dtype()};
+  const HalfRounding r{x.dtype()};
   std::optional<Sym> sum;
   for (const Tap& tap : taps[chosen.size()]) {
     std::vector<Tap> more = chosen;
@@ -137,7 +137,7 @@ Sym blend(const Sym& x, const std::vector<std::vector<Tap>>& taps, const std::ve
 
 /// The same sum of linear taps, corner by corner, which is how eager rounds it.
 Sym blend_corners(const Sym& x, const std::vector<std::vector<Tap>>& taps, const Shape& sizes) {
-  const Rounding r{x.dtype()};
+  const HalfRounding r{x.dtype()};
   Sym sum = x.like(0).widened();
   for (int corner = 0; corner < 1 << taps.size(); ++corner) {
     std::vector<Tap> chosen;
@@ -199,14 +199,14 @@ Sym grid_sample(const Sym& x, const Sym& grid, int64_t interpolation, int64_t pa
 }
 
 /// The reverse of `blend`: adds `shares` to the elements of `total` that it would read.
-void scatter(const Sym& total, const Sym& shares, const std::vector<std::vector<Tap>>& taps,
-             const std::vector<Tap>& chosen) {
+void spread_shares(const Sym& total, const Sym& shares, const std::vector<std::vector<Tap>>& taps,
+                   const std::vector<Tap>& chosen) {
   if (chosen.size() == taps.size())
     return elements_at(total, chosen, shares.sizes()).write(shares, ScalarOp::kAdd);
   for (const Tap& tap : taps[chosen.size()]) {
     std::vector<Tap> more = chosen;
     more.push_back(tap);
-    scatter(total, where(tap.is_inside, shares * tap.weight, 0), taps, more);
+    spread_shares(total, where(tap.is_inside, shares * tap.weight, 0), taps, more);
   }
 }
 
@@ -218,7 +218,7 @@ Arg grid_sample_backward(const Sym& grad, const Sym& x, const Sym& grid, int64_t
   const Sym wide = incoming(grad, sampling.sizes);
   const auto of_input = [&] {
     const Sym total = wide.like(0).copy(wide.dtype(), Layout::row_major(x.sizes()));
-    scatter(total, wide, sampling.taps, {});
+    spread_shares(total, wide, sampling.taps, {});
     return total.to(x.dtype());
   };
   const auto of_grid = [&] {

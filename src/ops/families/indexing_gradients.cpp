@@ -37,8 +37,8 @@ Sym through_view(std::string_view name, const Sym& grad, const Shape& sizes, con
 }
 
 /// A slice without gaps is padded instead, which fuses with the sum of the parts of a split.
-Sym slice(const Sym& grad, const Shape& sizes, int64_t dim, const IntExpr& start,
-          const IntExpr& end, int64_t step) {
+Sym slice_gradient(const Sym& grad, const Shape& sizes, int64_t dim, const IntExpr& start,
+                   const IntExpr& end, int64_t step) {
   if (step != 1 || grad.layout().is_empty())
     return through_view("slice", grad, sizes, dim, start, end, step);
   dim = wrap_dim(dim, std::ssize(sizes));
@@ -66,7 +66,7 @@ Sym padding(const Sym& grad, const Sym& x, const Shape& widths) {
 }
 
 /// The source gave its first elements, in order, to the places of the mask.
-Sym masked_scatter(const Sym& grad, const Sym& mask, const Shape& sizes) {
+Sym masked_scatter_gradient(const Sym& grad, const Sym& mask, const Shape& sizes) {
   const IntExpr count = product(sizes);
   if (decide_equal(count, 0)) return zeros(grad, sizes);
   const Sym is_taken = flattened(mask.to(DType::kBool).expand(grad.sizes()));
@@ -86,13 +86,13 @@ void add_indexing_gradients(Table& table) {
 
   table.add(
       "aten::masked_scatter_backward(Tensor grad_output, Tensor mask, SymInt[] sizes) -> Tensor",
-      masked_scatter);
+      masked_scatter_gradient);
 
   const auto of_view = [](std::string_view name, std::string_view rest) {
     return fmt::format("aten::{}_backward(Tensor grad_output, SymInt[] input_sizes, {}) -> Tensor",
                        name, rest);
   };
-  table.add(of_view("slice", "int dim, SymInt start, SymInt end, SymInt step"), slice);
+  table.add(of_view("slice", "int dim, SymInt start, SymInt end, SymInt step"), slice_gradient);
   table.add(of_view("select", "int dim, SymInt index"),
             [](const Sym& grad, const Shape& sizes, int64_t dim, const IntExpr& index) {
               return through_view("select", grad, sizes, dim, index);

@@ -20,14 +20,15 @@ Sym error_of(const Sym& x, const Sym& target) {
   return x.widened() - target.to(computation_dtype(x.dtype()));
 }
 
-Sym smooth_l1(const Sym& grad, const Sym& x, const Sym& target, int64_t reduction, double beta) {
+Sym smooth_l1_gradient(const Sym& grad, const Sym& x, const Sym& target, int64_t reduction,
+                       double beta) {
   const Sym error = error_of(x, target);
   const Sym slope = beta == 0 ? aten("sign", error) : clamp(error / beta, -1, 1);
   return through_reduction(grad, slope, x, reduction);
 }
 
-Sym binary_cross_entropy(const Sym& grad, const Sym& x, const Sym& target,
-                         const OptionalSym& weight, int64_t reduction) {
+Sym binary_cross_entropy_gradient(const Sym& grad, const Sym& x, const Sym& target,
+                                  const OptionalSym& weight, int64_t reduction) {
   constexpr double kLeastVariance = 1e-12F;
   const Sym wide = x.widened();
   const Sym slope = error_of(x, target) / maximum((1 - wide) * wide, kLeastVariance);
@@ -35,8 +36,9 @@ Sym binary_cross_entropy(const Sym& grad, const Sym& x, const Sym& target,
 }
 
 /// A comparison with each class, in place of a scatter, fuses with the softmax's gradient.
-Sym negative_likelihood(const Sym& grad, const Sym& x, const Sym& target, const OptionalSym& weight,
-                        int64_t reduction, const IntExpr& ignored, const Sym& total_weight) {
+Sym negative_likelihood_gradient(const Sym& grad, const Sym& x, const Sym& target,
+                                 const OptionalSym& weight, int64_t reduction,
+                                 const IntExpr& ignored, const Sym& total_weight) {
   require(x.rank() > 0 && is_integer(target.dtype()), "it needs scores, and classes as integers");
   const int64_t dim = x.rank() == 1 ? 0 : 1;
   const Shape samples = x.drop({dim}).sizes();
@@ -74,12 +76,12 @@ void add_loss_gradients(Table& table) {
               return through_reduction(grad, clamp(error_of(x, target), -delta, delta), x,
                                        reduction);
             });
-  table.add(of_loss("smooth_l1_loss", "int reduction, float beta"), smooth_l1);
+  table.add(of_loss("smooth_l1_loss", "int reduction, float beta"), smooth_l1_gradient);
   table.add(of_loss("binary_cross_entropy", "Tensor? weight=None, int reduction=1"),
-            binary_cross_entropy);
+            binary_cross_entropy_gradient);
   table.add(of_loss("nll_loss nll_loss2d",
                     "Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight"),
-            negative_likelihood);
+            negative_likelihood_gradient);
 }
 
 }  // namespace fuseline::ops

@@ -22,7 +22,7 @@ Sym exact_product(const Sym& a, const Sym& b) {
 }
 
 template <int left_rank, int right_rank>
-Sym multiply(const Sym& a, const Sym& b) {
+Sym multiply_matrices(const Sym& a, const Sym& b) {
   return exact_product<left_rank, right_rank>(a, b).to(a.dtype());
 }
 
@@ -96,10 +96,10 @@ Sym matmul(const Sym& a, const Sym& b) {
 void add_matmuls(Table& table) {
   table.add("aten::matmul(Tensor self, Tensor other) -> Tensor",
             [](const Sym& a, const Sym& b) { return matmul(a, b).to(a.dtype()); });
-  table.add("aten::dot(Tensor self, Tensor tensor) -> Tensor", multiply<1, 1>);
-  table.add("aten::mv(Tensor self, Tensor vec) -> Tensor", multiply<2, 1>);
-  table.add("aten::mm(Tensor self, Tensor mat2) -> Tensor", multiply<2, 2>);
-  table.add("aten::bmm(Tensor self, Tensor mat2) -> Tensor", multiply<3, 3>);
+  table.add("aten::dot(Tensor self, Tensor tensor) -> Tensor", multiply_matrices<1, 1>);
+  table.add("aten::mv(Tensor self, Tensor vec) -> Tensor", multiply_matrices<2, 1>);
+  table.add("aten::mm(Tensor self, Tensor mat2) -> Tensor", multiply_matrices<2, 2>);
+  table.add("aten::bmm(Tensor self, Tensor mat2) -> Tensor", multiply_matrices<3, 3>);
   table.add(with_bias("addmv", "mat", "vec"), multiply_add<2, 1>);
   table.add(with_bias("addmm", "mat1", "mat2"), multiply_add<2, 2>);
   table.add(with_bias("baddbmm", "batch1", "batch2"), multiply_add<3, 3>);

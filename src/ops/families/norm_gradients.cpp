@@ -48,8 +48,9 @@ OptionalSym shaped(const OptionalSym& given, const Shape& sizes) {
   return given ? OptionalSym(shaped(*given, sizes)) : std::nullopt;
 }
 
-Arg layer_norm(const Sym& grad, const Sym& x, const Shape& sizes, const Sym& mean, const Sym& scale,
-               const OptionalSym& weight, const OptionalSym& bias, const Dims& mask) {
+Arg layer_norm_gradient(const Sym& grad, const Sym& x, const Shape& sizes, const Sym& mean,
+                        const Sym& scale, const OptionalSym& weight, const OptionalSym& bias,
+                        const Dims& mask) {
   const int64_t first = x.rank() - std::ssize(sizes);
   require(first >= 0 && decide_equal(Shape(x.sizes().begin() + first, x.sizes().end()), sizes),
           "the input's sizes must end in {}", to_string(sizes));
@@ -65,9 +66,9 @@ Arg layer_norm(const Sym& grad, const Sym& x, const Shape& sizes, const Sym& mea
                         weight.value_or(bias.value_or(x)).dtype());
 }
 
-Arg group_norm(const Sym& grad, const Sym& x, const Sym& mean, const Sym& scale,
-               const OptionalSym& weight, const IntExpr& batch, const IntExpr& channels,
-               const IntExpr& area, int64_t groups, const Dims& mask) {
+Arg group_norm_gradient(const Sym& grad, const Sym& x, const Sym& mean, const Sym& scale,
+                        const OptionalSym& weight, const IntExpr& batch, const IntExpr& channels,
+                        const IntExpr& area, int64_t groups, const Dims& mask) {
   require(groups > 0 && decide_equal(floor_mod(channels, groups), 0),
           "the channels must divide into {} groups", groups);
   const Shape sizes{batch, groups, floor_div(channels, groups), area};
@@ -82,10 +83,10 @@ Arg group_norm(const Sym& grad, const Sym& x, const Sym& mean, const Sym& scale,
   return norm.gradients(mask, input, {0, 3}, {channels}, weight.value_or(x).dtype());
 }
 
-Arg batch_norm(const Sym& grad, const Sym& x, const OptionalSym& weight,
-               const OptionalSym& running_mean, const OptionalSym& running_variance,
-               const OptionalSym& saved_mean, const OptionalSym& saved_scale, bool training,
-               const Sym& eps, const Dims& mask) {
+Arg batch_norm_gradient(const Sym& grad, const Sym& x, const OptionalSym& weight,
+                        const OptionalSym& running_mean, const OptionalSym& running_variance,
+                        const OptionalSym& saved_mean, const OptionalSym& saved_scale,
+                        bool training, const Sym& eps, const Dims& mask) {
   require(x.rank() >= 2, "the input needs at least two dimensions");
   Shape channels(x.rank() - 1, 1);
   channels[0] = x.size(1);
@@ -110,8 +111,8 @@ Arg batch_norm(const Sym& grad, const Sym& x, const OptionalSym& weight,
 }
 
 /// The weight is `gain * direction / norms`, with a norm for each index along `dim`.
-Arg weight_norm(const Sym& grad, const Sym& direction, const Sym& gain, const Sym& norms,
-                int64_t dim) {
+Arg weight_norm_gradient(const Sym& grad, const Sym& direction, const Sym& gain, const Sym& norms,
+                         int64_t dim) {
   Dims others = dims_between(0, direction.rank());
   std::erase(others, direction.wrap(dim));
   const Sym wide = incoming(grad, direction.sizes());
@@ -135,19 +136,19 @@ void add_norm_gradients(Table& table) {
   table.add(
       schema("layer",
              "SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias"),
-      layer_norm);
+      layer_norm_gradient);
   table.add(
       schema("group",
              "Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group"),
-      group_norm);
+      group_norm_gradient);
   table.add(schema("batch",
                    "Tensor? weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, "
                    "Tensor? save_invstd, bool train, float eps"),
-            batch_norm);
+            batch_norm_gradient);
   table.add(
       "aten::_weight_norm_interface_backward(Tensor grad_w, Tensor saved_v, Tensor saved_g, "
       "Tensor saved_norms, int dim) -> (Tensor, Tensor)",
-      weight_norm);
+      weight_norm_gradient);
 }
 
 }  // namespace fuseline::ops

@@ -33,13 +33,13 @@ int64_t sign_of_divisor(const IntExpr& divisor) {
   return -1;
 }
 
-Arg floor_divide(const Arg& a, const Arg& b) {
+Arg floor_divide_numbers(const Arg& a, const Arg& b) {
   if (!are_integers(a, b)) return std::floor(a.number().real() / b.number().real());
   const int64_t sign = sign_of_divisor(b.integer());
   return floor_div(a.integer() * sign, b.integer() * sign);
 }
 
-Arg remainder(const Arg& a, const Arg& b) {
+Arg remainder_of_numbers(const Arg& a, const Arg& b) {
   if (are_integers(a, b)) {
     const int64_t sign = sign_of_divisor(b.integer());
     return floor_mod(a.integer() * sign, b.integer() * sign) * sign;
@@ -76,14 +76,14 @@ Arg compare(Tracer& tracer, const Arg& first, const Arg& second) {
 bool differs(const Arg& a, const Arg& b) { return !is_equal(a, b); }
 
 template <ScalarOp op, class Compute>
-Arg logical(Tracer& tracer, const Arg& a, const Arg& b) {
+Arg logical_of_numbers(Tracer& tracer, const Arg& a, const Arg& b) {
   if (a.is<Element>() || b.is<Element>())
     return Element{binary(op, a.as_tensor(tracer), b.as_tensor(tracer))};
   return Compute()(a.number().integer(), b.number().integer()) != 0;
 }
 
 template <bool greatest>
-Arg extreme(Tracer& tracer, const Arg& a, const Arg& b) {
+Arg extreme_number(Tracer& tracer, const Arg& a, const Arg& b) {
   if (!are_integers(a, b) && (depends_on_data(a) || depends_on_data(b)))
     return real_arithmetic(tracer, greatest ? kLarger : kSmaller, {a, b});
   if (a.is<IntExpr>() && b.is<IntExpr>() && !(a.is_constant() && b.is_constant()))
@@ -95,7 +95,7 @@ template <bool greatest>
 Arg extreme_item(Tracer& tracer, const Arg& list) {
   require<ExecutionError>(!list.items().empty(), "the list is empty");
   Arg result = list.items().front();
-  for (const Arg& item : list.items()) result = extreme<greatest>(tracer, item, result);
+  for (const Arg& item : list.items()) result = extreme_number<greatest>(tracer, item, result);
   return result;
 }
 
@@ -241,16 +241,16 @@ void add_numbers(Table& table) {
   table.add(of_numbers("aten::sub", "Scalar"), arithmetic<kSub, std::minus<>>);
   table.add(of_numbers("aten::mul", "Scalar"), arithmetic<kMul, std::multiplies<>>);
   table.add(of_numbers("aten::div", "float"), on_reals<kDiv>);
-  table.add(of_numbers("aten::floordiv", "Scalar"), floor_divide);
-  table.add(of_numbers("aten::remainder", "Scalar"), remainder);
+  table.add(of_numbers("aten::floordiv", "Scalar"), floor_divide_numbers);
+  table.add(of_numbers("aten::remainder", "Scalar"), remainder_of_numbers);
   table.add(of_numbers("aten::pow", "float"), on_reals<kPow>);
   table.add("aten::sqrt.Scalar(Scalar a) -> Scalar",
             [](Tracer& tracer, const Arg& x) { return real_arithmetic(tracer, kSqrt, {x}); });
   table.add("aten::neg.Scalar(Scalar a) -> Scalar", [](Tracer& tracer, const Arg& x) {
     return arithmetic<kMul, std::multiplies<>>(tracer, x, int64_t{-1});
   });
-  table.add(of_numbers("prim::min", "Scalar"), extreme<false>);
-  table.add(of_numbers("prim::max", "Scalar"), extreme<true>);
+  table.add(of_numbers("prim::min", "Scalar"), extreme_number<false>);
+  table.add(of_numbers("prim::max", "Scalar"), extreme_number<true>);
 
   table.add("prim::min.self(Scalar[] self) -> Scalar", extreme_item<false>);
   table.add("prim::max.self(Scalar[] self) -> Scalar", extreme_item<true>);
@@ -274,11 +274,11 @@ void add_numbers(Table& table) {
   table.add(order("le"), compare<kLessEqual, is_at_most>);
   table.add(order("ge"), compare<kLessEqual, is_at_most, true>);
   table.add("aten::__not__(bool self) -> bool", [](Tracer& tracer, const Arg& x) {
-    return logical<kXor, std::bit_xor<>>(tracer, x, true);
+    return logical_of_numbers<kXor, std::bit_xor<>>(tracer, x, true);
   });
-  table.add("aten::__and__.bool(bool a, bool b) -> bool", logical<kAnd, std::bit_and<>>);
-  table.add("aten::__or__.bool(bool a, bool b) -> bool", logical<kOr, std::bit_or<>>);
-  table.add("aten::__xor__.bool(bool a, bool b) -> bool", logical<kXor, std::bit_xor<>>);
+  table.add("aten::__and__.bool(bool a, bool b) -> bool", logical_of_numbers<kAnd, std::bit_and<>>);
+  table.add("aten::__or__.bool(bool a, bool b) -> bool", logical_of_numbers<kOr, std::bit_or<>>);
+  table.add("aten::__xor__.bool(bool a, bool b) -> bool", logical_of_numbers<kXor, std::bit_xor<>>);
 
   table.add("aten::__range_length(int lo, int hi, int step) -> int",
             [](const IntExpr& low, const IntExpr& high, int64_t step) {

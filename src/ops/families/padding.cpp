@@ -43,7 +43,7 @@ Sym pad_sequences(const std::vector<Sym>& sequences, bool has_batch_first, const
 }
 
 template <int count>
-void add_for_dimensions(Table& table) {
+void add_paddings_in(Table& table) {
   const auto schema = [](std::string_view mode) {
     return fmt::format("aten::{}_pad{}d(Tensor self, SymInt[{}] padding) -> Tensor", mode, count,
                        2 * count);
@@ -55,9 +55,9 @@ void add_for_dimensions(Table& table) {
 }  // namespace
 
 void add_padding(Table& table) {
-  add_for_dimensions<1>(table);
-  add_for_dimensions<2>(table);
-  add_for_dimensions<3>(table);
+  add_paddings_in<1>(table);
+  add_paddings_in<2>(table);
+  add_paddings_in<3>(table);
   table.add("aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor",
             [](const Sym& x, const Shape& widths) { return aten("pad", x, widths, "circular"); });
   table.add("aten::_pad_enum(Tensor self, SymInt[] pad, int mode, float? value=None) -> Tensor",

@@ -250,7 +250,7 @@ Arg adaptive_max_pool(const Sym& x, const Arg& sizes_given) {
 }
 
 template <int count>
-void add_for_dimensions(Table& table) {
+void add_pools_in(Table& table) {
   const auto schema = [](const std::string& pattern) {
     return for_each_name(std::to_string(count), pattern);
   };
@@ -297,9 +297,9 @@ Dims spatial_dims(const Sym& x, int64_t count, bool needs_channels) {
 }
 
 void add_pooling(Table& table) {
-  add_for_dimensions<1>(table);
-  add_for_dimensions<2>(table);
-  add_for_dimensions<3>(table);
+  add_pools_in<1>(table);
+  add_pools_in<2>(table);
+  add_pools_in<3>(table);
 }
 
 }  // namespace fuseline::ops

@@ -18,7 +18,7 @@ int64_t first_pooled(const Sym& grad, const Sym& x, int64_t count) {
   return first;
 }
 
-Sym laid_out_like(const Sym& x, int64_t first, const Sym& result) {
+Sym laid_out_like_input(const Sym& x, int64_t first, const Sym& result) {
   return result.copy(x.dtype(),
                      first == 2 ? suggested_layout({x}, x.sizes()) : Layout::row_major(x.sizes()));
 }
@@ -35,8 +35,8 @@ Sym to_indices(Invocation& call, const Sym& grad, const Sym& x) {
   Shape flat(grad.sizes().begin(), grad.sizes().begin() + first);
   flat.push_back(area(grad));
   const Sym values = incoming(grad, indices.sizes()).reshape(flat);
-  return laid_out_like(x, first,
-                       scattered(values, first, indices.reshape(flat), area(x)).reshape(x.sizes()));
+  return laid_out_like_input(
+      x, first, scattered(values, first, indices.reshape(flat), area(x)).reshape(x.sizes()));
 }
 
 /// For each position along `dim`, the sum of `shares` over the windows from `first` to `last`,
@@ -51,9 +51,9 @@ Sym from_windows(const Sym& shares, int64_t dim, const Sym& first, const Sym& la
 }
 
 template <int count>
-Sym average_pool(const Sym& grad, const Sym& x, const Dims& kernel, const Dims& given_stride,
-                 const Dims& padding, bool rounds_up, bool counts_padding,
-                 std::optional<int64_t> divisor) {
+Sym average_pool_gradient(const Sym& grad, const Sym& x, const Dims& kernel,
+                          const Dims& given_stride, const Dims& padding, bool rounds_up,
+                          bool counts_padding, std::optional<int64_t> divisor) {
   const int64_t first = first_pooled(grad, x, count);
   const Sym forward = aten(fmt::format("avg_pool{}d", count), x, kernel, given_stride, padding,
                            rounds_up, counts_padding, divisor);
@@ -77,11 +77,11 @@ Sym average_pool(const Sym& grad, const Sym& x, const Dims& kernel, const Dims& 
     shares = from_windows(shares, dim, larger(place - Scalar(taps - stride), 0) / Scalar(stride),
                           place / Scalar(stride), (taps + stride - 1) / stride);
   }
-  return laid_out_like(x, first, shares);
+  return laid_out_like_input(x, first, shares);
 }
 
 template <int count>
-Sym adaptive_average_pool(const Sym& grad, const Sym& x) {
+Sym adaptive_average_pool_gradient(const Sym& grad, const Sym& x) {
   const int64_t first = first_pooled(grad, x, count);
   Tracer& tracer = x.tracer();
   Sym shares = grad.widened();
@@ -102,11 +102,11 @@ Sym adaptive_average_pool(const Sym& grad, const Sym& x) {
     shares = from_windows(shares, dim, earliest, latest,
                           size % windows == 0 ? 1 : (windows + size - 1) / size + 1);
   }
-  return laid_out_like(x, first, shares);
+  return laid_out_like_input(x, first, shares);
 }
 
 template <int count>
-void add_for_dimensions(Table& table) {
+void add_pool_gradients_in(Table& table) {
   const auto schema = [](const std::string& name, const std::string& rest) {
     return for_each_name(
         std::to_string(count),
@@ -121,15 +121,15 @@ void add_for_dimensions(Table& table) {
             to_indices<count>);
   table.add(schema("avg_pool{0}d",
                    window + "bool ceil_mode, bool count_include_pad, int? divisor_override"),
-            average_pool<count>);
-  table.add(schema("_adaptive_avg_pool{0}d", ""), adaptive_average_pool<count>);
+            average_pool_gradient<count>);
+  table.add(schema("_adaptive_avg_pool{0}d", ""), adaptive_average_pool_gradient<count>);
 }
 
 }  // namespace
 
 void add_pooling_gradients(Table& table) {
-  add_for_dimensions<2>(table);
-  add_for_dimensions<3>(table);
+  add_pool_gradients_in<2>(table);
+  add_pool_gradients_in<3>(table);
 }
 
 }  // namespace fuseline::ops

@@ -31,7 +31,7 @@ std::pair<int64_t, int64_t> reach(const Layout& layout) {
   return {first, last};
 }
 
-Sym view(Invocation& call, const Sym& base) {
+Sym primitive_view(Invocation& call, const Sym& base) {
   const Value& result = result_of(call);
   const Layout layout = layout_of(result);
   const std::optional<Layout> declared = call.node.inputs()[0]->type.details().layout();
@@ -62,7 +62,7 @@ Sym perform_write(Invocation& call, const Sym& target) {
 
 void add_primitives(Table& table) {
   table.add("fl::write(Tensor(a!) target, ...) -> Tensor(a!)", perform_write, kReadsType);
-  table.add(std::string(kView) + "(Tensor(a) base) -> Tensor(a)", view, kReadsType);
+  table.add(std::string(kView) + "(Tensor(a) base) -> Tensor(a)", primitive_view, kReadsType);
   for (const std::string& kind : Primitive::node_kinds()) {
     table.add(kind + "(...) -> Tensor", perform, kReadsType);
   }

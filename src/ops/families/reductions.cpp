@@ -165,8 +165,8 @@ Sym logsumexp(const Sym& x, const OptionalDims& dims, bool keep) {
   return over.finish(log(over(kAdd, exp(wide - shift))) + shift, dtype);
 }
 
-Sym vector_norm(const Sym& x, double order, const OptionalDims& dims, bool keep,
-                OptionalDType requested) {
+Sym norm_of_order(const Sym& x, double order, const OptionalDims& dims, bool keep,
+                  OptionalDType requested) {
   const DType dtype = requested.value_or(x.dtype());
   require_floating(x.dtype());
   require(promote_types(x.dtype(), dtype) == dtype, "{} cannot be narrowed to {}",
@@ -268,7 +268,7 @@ void add_reductions(Table& table) {
       "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, "
       "*, "
       "ScalarType? dtype=None) -> Tensor",
-      vector_norm);
+      norm_of_order);
   table.add(
       "aten::count_nonzero(Tensor self, int? dim=None) -> Tensor "
       "aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor",

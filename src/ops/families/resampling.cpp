@@ -16,17 +16,17 @@ namespace {
 using enum Filter;
 
 /// The factor of `stretch`, if it is a small power of two. Then no rounding can move an element.
-std::optional<int64_t> repeats_of(const IntExpr& size, const Stretch& stretch) {
+std::optional<int64_t> repeats_of(const IntExpr& size, const Resize& resize) {
   for (int64_t times = 1; times <= 16; times *= 2) {
     const auto factor = static_cast<double>(times);
-    if (stretch.size == size * times && stretch.factor.value_or(factor) == factor) return times;
+    if (resize.size == size * times && resize.factor.value_or(factor) == factor) return times;
   }
   return std::nullopt;
 }
 
 /// Whether eager takes its kernel that copies all channels of a place at once, and not its general
 /// one. The two pick different elements. The answer is a tensor, so that it needs no guard.
-Sym copies_channels(const Sym& x, const std::vector<Stretch>& stretches) {
+Sym copies_channels(const Sym& x, const std::vector<Resize>& resizes) {
   constexpr int kMostFewChannels = 3;
   constexpr int kLargestHalfPerimeter = 128;
   Tracer& tracer = x.tracer();
@@ -35,24 +35,24 @@ Sym copies_channels(const Sym& x, const std::vector<Stretch>& stretches) {
   const Sym has_many =
       tracer.literal(is_channels_last) & (tracer.size(x.size(1)) > kMostFewChannels);
   if (x.rank() != 4) return has_many;
-  return has_many | (tracer.size(stretches[0].size + stretches[1].size) <= kLargestHalfPerimeter);
+  return has_many | (tracer.size(resizes[0].size + resizes[1].size) <= kLargestHalfPerimeter);
 }
 
 /// For each output along `dim`, the position of the element of `x` that is nearest to it.
 ///
 /// Where the bool `by_channels` holds, a place is computed in float32, and unless it `is_exact` a
 /// size that stays or doubles overrules the factor. Elsewhere it is computed as `x` would be.
-Sym nearest_places(const Sym& x, int64_t dim, const Stretch& stretch, bool is_exact,
+Sym nearest_places(const Sym& x, int64_t dim, const Resize& resize, bool is_exact,
                    const Sym& by_channels) {
   Tracer& tracer = x.tracer();
   const auto places_in = [&](DType dtype) {
-    Sym step = step_of(x, dim, stretch, dtype);
+    Sym step = step_of(x, dim, resize, dtype);
     for (const int times : {1, 2}) {
-      if (is_exact || !stretch.factor) break;
-      const Sym is_multiple = equal(tracer.size(stretch.size - x.size(dim) * times), 0);
+      if (is_exact || !resize.factor) break;
+      const Sym is_multiple = equal(tracer.size(resize.size - x.size(dim) * times), 0);
       step = where(by_channels & is_multiple, 1.0 / times, step);
     }
-    const Sym index = tracer.iota(stretch.size).to(dtype);
+    const Sym index = tracer.iota(resize.size).to(dtype);
     return ((is_exact ? index + 0.5 : index) * step).to(DType::kFloat32);
   };
   Sym place = places_in(DType::kFloat32);
@@ -60,11 +60,11 @@ Sym nearest_places(const Sym& x, int64_t dim, const Stretch& stretch, bool is_ex
   return smaller(place.to(DType::kInt64), tracer.size(x.size(dim) - 1));
 }
 
-Sym nearest(const Sym& x, int64_t dim, const Stretch& stretch, bool is_exact,
+Sym nearest(const Sym& x, int64_t dim, const Resize& resize, bool is_exact,
             const Sym& by_channels) {
-  if (const std::optional<int64_t> times = repeats_of(x.size(dim), stretch))
+  if (const std::optional<int64_t> times = repeats_of(x.size(dim), resize))
     return times == 1 ? x : repeat_interleave(x, *times, dim);
-  return pick(x, dim, nearest_places(x, dim, stretch, is_exact, by_channels));
+  return pick(x, dim, nearest_places(x, dim, resize, is_exact, by_channels));
 }
 
 struct Mode {
@@ -80,43 +80,42 @@ bool has_kernel(const Sym& x, Mode mode) {
 }
 
 /// The forms that blend have `align_corners` as their third argument.
-Sym resample(const Invocation& call, const Sym& x, std::vector<Stretch> stretches, Mode mode) {
-  require(x.rank() == std::ssize(stretches) + 2, "the input needs {} dimensions",
-          stretches.size() + 2);
+Sym resample(const Invocation& call, const Sym& x, std::vector<Resize> resizes, Mode mode) {
+  require(x.rank() == std::ssize(resizes) + 2, "the input needs {} dimensions", resizes.size() + 2);
   require(!decide_equal(x.size(1), 0), "the input needs at least one channel");
   Sym result = mode.blends() ? x.widened() : x;
   // The pass along the rows must gather, so it comes where there are the fewest of those. Bytes are
   // rounded after each pass, and keep eager's order.
   Dims order = dims_between(2, x.rank());
-  const bool shrinks = estimate(stretches[0].size) < estimate(x.size(2));
+  const bool shrinks = estimate(resizes[0].size) < estimate(x.size(2));
   if (!shrinks || !is_floating(x.dtype())) std::ranges::reverse(order);
   for (const int64_t dim : order) {
-    Stretch& stretch = stretches[dim - 2];
-    require(decide_less(0, stretch.size) && decide_less(0, x.size(dim)),
+    Resize& resize = resizes[dim - 2];
+    require(decide_less(0, resize.size) && decide_less(0, x.size(dim)),
             "the input's and the output's sizes must be positive");
     // Antialiasing looks at the dtype only where it changes a size.
     require_kernel(
-        has_kernel(x, mode) || (mode.antialiases && decide_equal(stretch.size, x.size(dim))),
+        has_kernel(x, mode) || (mode.antialiases && decide_equal(resize.size, x.size(dim))),
         x.dtype());
-    stretch.aligns_corners = mode.blends() && call.arguments[2].integer() != 0;
+    resize.aligns_corners = mode.blends() && call.arguments[2].integer() != 0;
     result = mode.blends()
-                 ? (mode.antialiases ? antialiased : filtered)(result, dim, stretch, mode.filter)
-                 : nearest(result, dim, stretch, mode.filter == kNearestExact,
-                           copies_channels(x, stretches));
+                 ? (mode.antialiases ? antialiased : filtered)(result, dim, resize, mode.filter)
+                 : nearest(result, dim, resize, mode.filter == kNearestExact,
+                           copies_channels(x, resizes));
   }
   return result.copy(x.dtype(), suggested_layout({x}, result.sizes()));
 }
 
 /// The output's sizes, each with its factor from the end of the call's arguments.
-std::vector<Stretch> stretches_of(const Invocation& call, const Shape& sizes, int count) {
+std::vector<Resize> stretches_of(const Invocation& call, const Shape& sizes, int count) {
   require(std::ssize(sizes) == count, "it needs {} output sizes", count);
-  std::vector<Stretch> stretches;
+  std::vector<Resize> resizes;
   for (int dim = 0; dim < count; ++dim) {
     const Arg& factor = call.arguments.end()[dim - count];
-    stretches.push_back({sizes[dim]});
-    if (!factor.is<None>()) stretches.back().factor = factor.number().real();
+    resizes.push_back({sizes[dim]});
+    if (!factor.is<None>()) resizes.back().factor = factor.number().real();
   }
-  return stretches;
+  return resizes;
 }
 
 template <Mode mode, int count>
@@ -128,7 +127,7 @@ Sym to_sizes(Invocation& call, const Sym& x, const Shape& sizes) {
 /// copies channels.
 template <Mode mode, int count>
 Sym nearest_gradient(Invocation& call, const Sym& grad, const Shape& sizes, const Shape& input) {
-  const std::vector<Stretch> stretches = stretches_of(call, sizes, count);
+  const std::vector<Resize> resizes = stretches_of(call, sizes, count);
   require(input.size() == count + 2, "it needs {} input sizes", count + 2);
   Shape expected{input[0], input[1]};
   append(expected, sizes);
@@ -136,21 +135,21 @@ Sym nearest_gradient(Invocation& call, const Sym& grad, const Shape& sizes, cons
 
   const Sym x = call.tracer.literal(Scalar(0).to(DType::kFloat32)).expand(input);
   for (int64_t dim = 2; dim < x.rank(); ++dim) {
-    const Stretch& stretch = stretches[dim - 2];
-    require(decide_less(0, stretch.size) && decide_less(0, input[dim]),
+    const Resize& resize = resizes[dim - 2];
+    require(decide_less(0, resize.size) && decide_less(0, input[dim]),
             "the input's and the output's sizes must be positive");
-    if (const std::optional<int64_t> times = repeats_of(input[dim], stretch)) {
+    if (const std::optional<int64_t> times = repeats_of(input[dim], resize)) {
       result = summed(aten("unflatten", result, dim, Shape{input[dim], *times}), {dim + 1});
       continue;
     }
     const Sym places =
-        nearest_places(x, dim, stretch, mode.filter == kNearestExact, call.tracer.literal(true));
+        nearest_places(x, dim, resize, mode.filter == kNearestExact, call.tracer.literal(true));
     result = scattered(result, dim, lying_along(places, dim, x.rank()), input[dim]);
   }
   return result.copy(grad.dtype(), suggested_layout({grad}, input));
 }
 
-Stretch by_factor(const Sym& x, int64_t dim, const Arg& given) {
+Resize by_factor(const Sym& x, int64_t dim, const Arg& given) {
   const double factor = given.number().real();
   require(factor > 0 && factor <= INT32_MAX, "a factor must be positive, and at most {}",
           INT32_MAX);
@@ -169,11 +168,10 @@ Sym to_sizes_or_by_factors(Invocation& call, const Sym& x, const std::optional<S
   require(sizes.has_value() == factors.is<None>(), "it needs either sizes or factors");
   require((sizes ? sizes->size() : factors.items().size()) == count && x.rank() == count + 2,
           "it needs {} sizes or factors, and an input of {} dimensions", count, count + 2);
-  std::vector<Stretch> stretches;
+  std::vector<Resize> resizes;
   for (int dim = 0; dim < count; ++dim)
-    stretches.push_back(sizes ? Stretch{(*sizes)[dim]}
-                              : by_factor(x, dim + 2, factors.items()[dim]));
-  return resample(call, x, stretches, mode);
+    resizes.push_back(sizes ? Resize{(*sizes)[dim]} : by_factor(x, dim + 2, factors.items()[dim]));
+  return resample(call, x, resizes, mode);
 }
 
 /// `interpolate` as TorchScript from old releases has it. That follows a factor only if it is told
@@ -260,7 +258,7 @@ void add_mode(Table& table, std::string_view name) {
 }
 
 template <int count>
-void add_for_dimensions(Table& table, std::string_view linear_name) {
+void add_resamplings_in(Table& table, std::string_view linear_name) {
   add_mode<Mode{kNearest}, count>(table, fmt::format("upsample_nearest{}d", count));
   add_mode<Mode{kNearestExact}, count>(table, fmt::format("_upsample_nearest_exact{}d", count));
   add_mode<Mode{kLinear}, count>(table, linear_name);
@@ -269,9 +267,9 @@ void add_for_dimensions(Table& table, std::string_view linear_name) {
 }  // namespace
 
 void add_resampling(Table& table) {
-  add_for_dimensions<1>(table, "upsample_linear1d");
-  add_for_dimensions<2>(table, "upsample_bilinear2d");
-  add_for_dimensions<3>(table, "upsample_trilinear3d");
+  add_resamplings_in<1>(table, "upsample_linear1d");
+  add_resamplings_in<2>(table, "upsample_bilinear2d");
+  add_resamplings_in<3>(table, "upsample_trilinear3d");
   add_mode<Mode{kCubic}, 2>(table, "upsample_bicubic2d");
   add_mode<Mode{kLinear, true}, 2>(table, "_upsample_bilinear2d_aa");
   add_mode<Mode{kCubic, true}, 2>(table, "_upsample_bicubic2d_aa");

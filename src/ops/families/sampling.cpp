@@ -26,7 +26,7 @@ Sym standard_exponential(const Sym& x) {
   return -log1p(-larger(draw("rand", x), half_a_step));
 }
 
-Sym uniform(const Sym& x, double low, double high) {
+Sym uniform_like(const Sym& x, double low, double high) {
   require(low <= high, "the lower bound is above the upper one");
   require(
       !is_floating(x.dtype()) || std::max({-low, high, high - low}) <= largest_finite(x.dtype()),
@@ -35,7 +35,7 @@ Sym uniform(const Sym& x, double low, double high) {
   return aten("rand_like", x).widened() * (high - low) + low;
 }
 
-Sym normal(const Sym& x, double mean, double deviation) {
+Sym normal_like(const Sym& x, double mean, double deviation) {
   require(deviation >= 0, "the standard deviation is negative");
   return draw("randn", x) * deviation + mean;
 }
@@ -47,7 +47,7 @@ Sym exponential(const Sym& x, double rate) {
 
 Sym log_normal(const Sym& x, double mean, double deviation) {
   require(deviation > 0, "the standard deviation must be positive");
-  return exp(normal(x, mean, deviation));
+  return exp(normal_like(x, mean, deviation));
 }
 
 Sym cauchy(const Sym& x, double median, double scale) {
@@ -130,9 +130,10 @@ Sym multinomial(const Sym& given, const IntExpr& count, bool replaces) {
 }  // namespace
 
 void add_sampling(Table& table) {
-  add_fill<uniform, double, double>(table, "uniform_", "uniform", "float from=0., float to=1.");
-  add_fill<normal, double, double>(table, "normal_", "normal_functional",
-                                   "float mean=0., float std=1.");
+  add_fill<uniform_like, double, double>(table, "uniform_", "uniform",
+                                         "float from=0., float to=1.");
+  add_fill<normal_like, double, double>(table, "normal_", "normal_functional",
+                                        "float mean=0., float std=1.");
   add_fill<exponential, double>(table, "exponential_", "exponential", "float lambd=1.");
   add_fill<log_normal, double, double>(table, "log_normal_", "log_normal",
                                        "float mean=1., float std=2.");
@@ -152,7 +153,7 @@ void add_sampling(Table& table) {
       [](Tracer& tracer, double mean, double deviation, const Shape& sizes, const Arg&,
          Options options) {
         const Sym like = tracer.literal(Scalar(0).to(options.dtype.value_or(tracer.default_float)));
-        return normal(like.expand(sizes), mean, deviation).to(like.dtype());
+        return normal_like(like.expand(sizes), mean, deviation).to(like.dtype());
       },
       kRandom);
 

@@ -85,7 +85,7 @@ Text limited(Text text) {
   return text;
 }
 
-Text repeated(const Text& text, int64_t times) {
+Text repeated_text(const Text& text, int64_t times) {
   require<ExecutionError>(text.empty() || times <= kMostBytes / std::ssize(text),
                           "a string can have at most {} bytes", kMostBytes);
   Text result;
@@ -93,7 +93,7 @@ Text repeated(const Text& text, int64_t times) {
   return result;
 }
 
-Text slice(const Text& text, Bound start, Bound end, Bound step) {
+Text slice_text(const Text& text, Bound start, Bound end, Bound step) {
   Text result;
   for (const int64_t position : slice_positions(std::ssize(text), start, end, step))
     result += text[position];
@@ -107,16 +107,18 @@ Text character(const Text& text, int64_t index) {
 }
 
 /// The part that a search looks at. TorchScript counts a negative `end` from one past the last.
-Text window(const Text& text, int64_t start, int64_t end) {
-  return slice(text, start, end < 0 ? std::max<int64_t>(std::ssize(text) + end + 1, 0) : end, 1);
+Text searched_part(const Text& text, int64_t start, int64_t end) {
+  return slice_text(text, start, end < 0 ? std::max<int64_t>(std::ssize(text) + end + 1, 0) : end,
+                    1);
 }
 
 template <bool from_the_end>
 int64_t find(const Text& text, const Text& part, int64_t start, int64_t end) {
-  const Text within = window(text, start, end);
+  const Text within = searched_part(text, start, end);
   const size_t found = from_the_end ? within.rfind(part) : within.find(part);
-  return found == Text::npos ? -1
-                             : std::ssize(slice(text, 0, start, 1)) + static_cast<int64_t>(found);
+  return found == Text::npos
+             ? -1
+             : std::ssize(slice_text(text, 0, start, 1)) + static_cast<int64_t>(found);
 }
 
 /// Splits at most `most` times, unless that is negative.
@@ -176,7 +178,7 @@ Arg print(Invocation& call) {
   return {};
 }
 
-std::string search(std::string_view name, std::string_view result) {
+std::string search_schema(std::string_view name, std::string_view result) {
   return fmt::format("aten::{}.str(str self, str substr, int start=0, int end=-1) -> {}", name,
                      result);
 }
@@ -199,13 +201,13 @@ void add_strings(Table& table) {
             [](const Text& text) { return int64_t{std::ssize(text)}; });
   table.add("aten::add.str(str a, str b) -> str",
             [](const Text& a, const Text& b) { return limited(a + b); });
-  table.add("aten::mul.str(str a, int n) -> str", repeated);
+  table.add("aten::mul.str(str a, int n) -> str", repeated_text);
   table.add(
       "aten::__getitem__.str(str s, int index) -> str prim::StringIndex(str string, int index) -> "
       "str",
       character);
   table.add("aten::slice.str(str string, int? start=None, int? end=None, int step=1) -> str",
-            slice);
+            slice_text);
   table.add("aten::list.str(str t) -> str[]", [](const Text& text) {
     return Arg::list(mapped(text, [](char c) { return Arg(Text{c}); }));
   });
@@ -221,15 +223,15 @@ void add_strings(Table& table) {
 
   table.add("aten::__contains__.str(str self, str key) -> bool",
             [](const Text& text, const Text& part) { return text.find(part) != Text::npos; });
-  table.add(search("find", "int"), find<false>);
-  table.add(search("rfind", "int"), find<true>);
-  table.add(search("startswith", "bool"),
+  table.add(search_schema("find", "int"), find<false>);
+  table.add(search_schema("rfind", "int"), find<true>);
+  table.add(search_schema("startswith", "bool"),
             [](const Text& text, const Text& part, int64_t start, int64_t end) {
-              return window(text, start, end).starts_with(part);
+              return searched_part(text, start, end).starts_with(part);
             });
-  table.add(search("endswith", "bool"),
+  table.add(search_schema("endswith", "bool"),
             [](const Text& text, const Text& part, int64_t start, int64_t end) {
-              return window(text, start, end).ends_with(part);
+              return searched_part(text, start, end).ends_with(part);
             });
 
   table.add("aten::split.str(str self, str? separator=None, int max=-1) -> str[]", split);

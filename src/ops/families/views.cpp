@@ -131,7 +131,7 @@ Sym narrow(const Sym& x, int64_t dim, const IntExpr& start, const IntExpr& lengt
   return x.narrow(dim, first, length);
 }
 
-Sym select(const Sym& x, int64_t dim, const IntExpr& index) {
+Sym select_index(const Sym& x, int64_t dim, const IntExpr& index) {
   const IntExpr position = from_front(index, x.size(dim));
   if (decide_less(position, 0) || !decide_less(position, x.size(dim))) {
     fail("{}", index_error(pin(index), pin(x.size(dim))));
@@ -178,7 +178,7 @@ std::vector<Sym> chunk(const Sym& x, int64_t chunks, int64_t dim) {
 std::vector<Sym> unbind(const Sym& x, int64_t dim) {
   std::vector<Sym> parts;
   for (int64_t index = 0; index < checked_parts(pin(x.size(dim))); ++index)
-    parts.push_back(select(x, dim, index));
+    parts.push_back(select_index(x, dim, index));
   return parts;
 }
 
@@ -278,7 +278,7 @@ void add_slicing(Table& table) {
       slice);
   table.add("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)",
             narrow);
-  table.add("aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", select);
+  table.add("aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", select_index);
   table.add("aten::split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]",
             [](const Sym& x, const IntExpr& length, int64_t dim) {
               return split_evenly(x, length, dim, 1);

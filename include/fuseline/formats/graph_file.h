@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "fuseline/ir/graph.h"
+
+namespace fuseline {
+
+enum class Loading : uint8_t {
+  kCopy,  ///< The graph no longer depends on its files.
+
+  /// Large weights stay in their file, and take memory only while they are read. While the graph
+  /// or a program of it lives, that file may be deleted or replaced by a rename, but not written.
+  kMap,
+};
+
+/// A graph, and how the code that it came from was called.
+struct Model {
+  Graph graph;
+
+  /// Empty, or JSON: the `names` of the parameters, their `arguments`, and the `result`. Each of
+  /// those is null for an input or output of the graph, a constant such as `{"as_int": 3}`, or a
+  /// container with a `kind`, its `items`, and perhaps their `keys`.
+  std::string calling;
+};
+
+/// Reads a `.pt2` archive, or `NAME.ir` and, if that names weights, `NAME.safetensors` beside it.
+/// The contents say which it is.
+Model load_model(const std::string& path, Loading loading = Loading::kCopy);
+Graph load(const std::string& path, Loading loading = Loading::kCopy);
+
+/// The files that loading `path` may read.
+std::vector<std::string> files_of_model(const std::string& path);
+
+/// Writes IR text and its weights. A failure while writing leaves the files that were there. It
+/// refuses to replace a file of weights that was not saved with a graph of this name.
+void save(const Graph& graph, const std::string& path);
+
+}  // namespace fuseline

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "codegen/generate.h"
+#include "fuseline/executor/program.h"
+#include "passes/watcher.h"
+
+namespace fuseline {
+
+struct Compiled {
+  backend::Plan plan;
+  codegen::Code code;
+};
+
+/// The way from a graph of primitives to machine code, with what all plans of a program have in
+/// common.
+struct Backend {
+  /// Work is cut for `options.threads`, or else for the machine's cores.
+  explicit Backend(const Options& options = {},
+                   codegen::Machine machine = codegen::Machine::host());
+
+  /// Without control flow, `primitives` is left as the passes on it have made it.
+  Compiled compile(Graph& primitives, const codegen::Output& output,
+                   const passes::Watcher& watcher = {}) const;
+
+  codegen::Machine machine;
+  bool exact;  ///< No rewrite may change the rounding.
+  std::shared_ptr<backend::WeightStore> weights;
+};
+
+/// The names by which watchers know the stages after the passes on primitives, in order.
+inline constexpr std::string_view kBackendStages[] = {"slice_batches", "fuse",        "schedule",
+                                                      "pack",          "plan_memory", "generate"};
+
+}  // namespace fuseline

@@ -1,0 +1,168 @@
+#pragma once
+
+// Fusion walks the graph from its outputs back. Each consumer leaves a demand on its operands:
+// "this nest needs your element at this address". When a value's turn comes, all its demands are
+// known, and it is either computed in place of each, or stored and loaded. `fusion.cpp` makes that
+// choice, and `expansion.cpp` turns a primitive at an address into expressions and further demands.
+
+#include <deque>
+#include <map>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "fusion/fusion.h"
+
+namespace fuseline::backend {
+
+class Fuser {
+ public:
+  /// Temporaries and constants are added to `buffers`, which holds those of the segment already.
+  Fuser(const Segment& segment, std::vector<Buffer>& buffers);
+
+  /// The nests, in the order in which they run.
+  std::vector<Nest> run();
+
+ private:
+  /// Each piece of a nest is a loop of its own in the generated code.
+  static constexpr int64_t kMaxPieces = 32;
+
+  struct Demand {
+    int nest;
+    int expr;  ///< A placeholder, until the value's turn comes.
+    IntExpr address;
+    double runs;  ///< How often the consumer is evaluated.
+    int depth;    ///< Of expressions between a store and this one.
+  };
+
+  /// An interval of an axis that one part of a cat covers. Its own variable has the tighter range
+  /// that lets addresses simplify, and stands for `axis - start` in the end.
+  struct Interval {
+    IntExpr variable;
+    IntExpr axis;
+    IntExpr start;
+  };
+
+  /// A nest in the making.
+  struct Draft {
+    Nest nest;
+    Layout layout;      ///< Of the value that it was started for.
+    Shape coordinates;  ///< Of that value's element.
+    Shape spare_axes;   ///< Bound by reductions alone.
+    std::vector<Interval> intervals;
+    std::vector<std::pair<IntExpr, IntExpr>> gemm_axes;  ///< Each axis in a GEMM's terms.
+    Shape new_axes;                                      ///< The GEMM's own axes.
+
+    /// The layout of attention's scores. Its offset is the address of the score at hand.
+    Layout scores;
+
+    int operations = 0;
+    int64_t pieces = 1;
+
+    IntExpr address() const { return layout.address(coordinates); }
+  };
+
+  /// What is known of a value that is not a view.
+  struct Facts {
+    std::vector<Demand> demands;
+    int buffer = -1;
+    int first_reader = -1;  ///< The earliest nest that needs it in memory.
+    int overwriter = -1;    ///< The nest that writes the next version of its memory.
+    int cost = 1;           ///< Of computing an element from the graph's inputs.
+    bool follows_reduction = false;
+    bool follows_gemm = false;
+    bool is_overwritten = false;
+    bool is_output = false;  ///< Of the segment.
+  };
+
+  Facts& facts(const Value* value);
+  void survey(const Node& node);
+  void decide(const Node& node);
+  void store(const Node& node, const Primitive& primitive);
+  std::optional<Demand> find_host(const Node& node, const Primitive& primitive);
+  bool is_worth_inlining(const Node& node, const Primitive& primitive);
+  bool strands_reductions(const Node& node, const Demand& demand);
+  bool demands_agree(const Node& node, const Primitive& primitive);
+  double count_runs(const Node& node, const Demand& demand);
+  int buffer_of(const Value* value);
+  int start_nest(const Layout& layout);
+  Demand placeholder(int nest, DType dtype);
+  void load(const Demand& demand, int buffer);
+  Nest finish(Draft& draft);
+
+  bool can_expand(const Node& node, const Primitive& primitive, const Demand& demand);
+  void expand(const Node& node, const Primitive& primitive, Demand demand);
+  int require_element(const Demand& consumer, const Value* operand, const IntExpr& address);
+  int require_memory(int nest, const Value* operand);
+  int add(const Demand& demand, Expr expr);
+
+  static IntExpr operand_address(const Node& node, const Value* operand, const Demand& demand);
+  int indexed_offset(const Node& node, const Primitive& primitive, const Demand& demand,
+                     const Layout& layout, size_t first);
+
+  void place_write(const Node& node, const Primitive& primitive);
+  void place_sort(const Node& node, const Primitive& primitive);
+  bool would_read_too_late(const Node& node, const Primitive& primitive, const Demand& demand);
+  bool can_scan(const Node& node, const Demand& demand) const;
+  Expr expand_scan(const Node& node, const Primitive& primitive, const Demand& demand);
+
+  Expr expand_gather(const Node& node, const Primitive& primitive, const Demand& demand);
+
+  Shape coordinates_of(const Layout& layout, const Demand& demand) const;
+  std::optional<Interval> interval_of(const Demand& demand, const IntExpr& coordinate) const;
+  static IntExpr interval_variable(Draft& draft, const IntExpr& axis, const IntExpr& start,
+                                   const IntExpr& length);
+  bool can_split(const Node& node, int64_t dim, const Demand& demand) const;
+  Expr expand_cat(const Node& node, int64_t dim, const Demand& demand);
+  Expr choose_part(std::span<Value* const> parts, int64_t dim, const Shape& coordinates,
+                   const Demand& demand);
+  void place_wide_cat(const Node& node, int64_t dim);
+  bool can_clamp(const Node& node, int64_t dim, const Demand& demand) const;
+  Expr expand_padding(const Node& node, int64_t dim, const Demand& demand);
+
+  /// A reduction over one operand, or over the product of two.
+  struct Reduction {
+    ScalarOp op;
+    DType dtype;
+    Layout result;
+    std::vector<const Value*> operands;
+    std::vector<Layout> kept;  ///< Each operand along the result's dimensions.
+    Shape extents;             ///< Outermost first, without those of size 1.
+    std::vector<Shape> strides;
+  };
+  static std::optional<Reduction> as_reduction(const Node& node, const Primitive& primitive);
+  static bool can_unroll(const Reduction& reduction);
+  std::optional<Shape> rows_at(int index, const IntExpr& address) const;
+  bool can_reduce_in_place(const Reduction& reduction, const Demand& demand) const;
+  int reduced_element(const Reduction& reduction, const Demand& demand, const Shape& position);
+  Shape bind_axes(const Demand& demand, const Shape& extents);
+  Expr expand_reduction(const Reduction& reduction, Demand demand);
+  Expr reduce_in_two_stages(const Reduction& reduction, const Demand& demand);
+
+  bool is_weight(const Value* value);
+  std::optional<Weights> weights_of(const Value* operand, const Shape& position, const Shape& axes);
+  Gemm::Matrix matrix_of(int nest, const Value* operand, const Shape& position, bool is_left);
+  Gemm gemm_of(const Node& node, int nest, const Shape& axes);
+  std::optional<Layout> gemm_layout(const Node& node, const Demand& demand) const;
+  bool is_score(const Node& node, const Demand& demand) const;
+  void adopt_axes(const Node& node, const Demand& demand, const Shape& axes,
+                  const IntExpr& address);
+  Expr expand_gemm(const Node& node, const Demand& demand);
+  Expr expand_convolution(const Node& node, const Primitive& primitive, const Demand& demand);
+
+  struct DemandOrder {
+    using Key = std::tuple<int, uint32_t, IntExpr>;
+    bool operator()(const Key& a, const Key& b) const;
+  };
+
+  const Graph& graph_;
+  std::vector<Facts> facts_;
+  std::vector<Buffer>& buffers_;
+  std::deque<Draft> drafts_;  ///< The last to run comes first.
+  std::map<DemandOrder::Key, size_t, DemandOrder> demand_places_;
+};
+
+Layout leading_dims(const Layout& layout, int64_t count);
+double estimated_points(const Shape& axes);
+
+}  // namespace fuseline::backend

@@ -1,0 +1,328 @@
+// Which values are stored, and which are computed where they are needed. See `fuser.h`.
+
+#include "fuseline/support/ranges.h"
+#include "fusion/fuser.h"
+#include "tensor/guards.h"
+
+namespace fuseline::backend {
+namespace {
+
+/// Up to this cost, computing an element again is no dearer than storing and loading it.
+constexpr int kCheapCost = 6;
+constexpr int kUnboundedCost = 1 << 20;
+
+/// LLVM's time grows faster than a kernel's size, and schedules recurse on its depth.
+constexpr int kMaxOperations = 400;
+constexpr int kMaxDepth = 200;
+
+/// Each reshape of a transposed value doubles the divisions in an address.
+constexpr int kMaxAddressAtoms = 48;
+constexpr int kMaxCatDemands = 3;
+
+/// What is computed once before an inner loop of this length costs next to nothing.
+constexpr int64_t kAmortizingExtent = 16;
+
+bool is_leaf(const Primitive& primitive) {
+  return primitive.kind == Primitive::Kind::kLiteral || primitive.kind == Primitive::Kind::kSize ||
+         primitive.kind == Primitive::Kind::kIota;
+}
+
+bool is_within(const Shape& variables, const Shape& axes) {
+  return all_of(variables, [&](const IntExpr& variable) { return contains(axes, variable); });
+}
+
+bool is_gemm(const Primitive& primitive) {
+  return primitive.kind == Primitive::Kind::kMatmul ||
+         primitive.kind == Primitive::Kind::kConvolution;
+}
+
+const Value* first_version(const Value* value) {
+  while (is_write(*value->node())) value = root_of(value->node()->inputs()[0]);
+  return value;
+}
+
+double estimated_elements(const Node& node) {
+  return static_cast<double>(estimate(layout_of(*node.output()).numel()));
+}
+
+}  // namespace
+
+double estimated_points(const Shape& axes) {
+  return static_cast<double>(estimate(count_points(axes)));
+}
+
+Fuser::Fuser(const Segment& segment, std::vector<Buffer>& buffers)
+    : graph_(*segment.graph), facts_(graph_.value_count()), buffers_(buffers) {
+  auto buffer = segment.buffers.begin();
+  for (const Value* input : graph_.inputs()) facts(input).buffer = *buffer++;
+  for (const Value* output : graph_.outputs()) {
+    facts(first_version(output)).buffer = *buffer++;
+    facts(first_version(output)).is_output = true;
+  }
+}
+
+Fuser::Facts& Fuser::facts(const Value* value) { return facts_[root_of(value)->id()]; }
+
+std::vector<Nest> Fuser::run() {
+  std::vector<Node*> nodes = graph_.nodes();
+  std::erase_if(nodes, [](const Node* node) { return node->kind == kView; });
+  for (const Node* node : nodes) survey(*node);
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) decide(**node);
+  for (const Value* input : graph_.inputs()) {
+    for (const Demand& demand : facts(input).demands) load(demand, buffer_of(input));
+  }
+
+  std::vector<Nest> nests;
+  for (auto draft = drafts_.rbegin(); draft != drafts_.rend(); ++draft)
+    nests.push_back(finish(*draft));
+  return nests;
+}
+
+void Fuser::survey(const Node& node) {
+  Facts& own = facts(node.output());
+  if (node.kind == kConstant) {
+    own.buffer = static_cast<int>(buffers_.size());
+    buffers_.push_back(Buffer::of(node.output()->constant()->as<Tensor>()));
+    return;
+  }
+
+  const Primitive primitive = Primitive::of(node);
+  if (primitive.kind == Primitive::Kind::kWrite) {
+    own.buffer = buffer_of(node.inputs()[0]);
+    buffers_[own.buffer].is_written = true;
+    facts(node.inputs()[0]).is_overwritten = true;
+    return;
+  }
+  own.follows_reduction = primitive.kind == Primitive::Kind::kReduce;
+  own.follows_gemm = is_gemm(primitive);
+  own.cost = is_leaf(primitive) ? 0 : info(primitive.op).cost;
+  if (own.follows_reduction || own.follows_gemm || primitive.kind == Primitive::Kind::kScan ||
+      primitive.kind == Primitive::Kind::kSort)
+    own.cost = kUnboundedCost;
+  for (const Value* input : node.inputs()) {
+    const Facts& operand = facts(input);
+    own.cost = std::min(own.cost + operand.cost, kUnboundedCost);
+    if (primitive.kind != Primitive::Kind::kMap) continue;
+    own.follows_reduction |= operand.follows_reduction;
+    own.follows_gemm |= operand.follows_gemm;
+  }
+}
+
+void Fuser::decide(const Node& node) {
+  Facts& own = facts(node.output());
+  if (node.kind == kConstant || is_write(node)) {
+    for (const Demand& demand : own.demands) load(demand, own.buffer);
+    if (is_write(node)) place_write(node, Primitive::of(node));
+    return;
+  }
+  if (layout_of(*node.output()).is_surely_empty()) return;
+  const Primitive primitive = Primitive::of(node);
+  if (own.buffer < 0 && own.demands.empty()) {
+    if (primitive.is_check) store(node, primitive);
+    return;
+  }
+
+  if (primitive.kind == Primitive::Kind::kSort) return place_sort(node, primitive);
+  if (own.buffer >= 0 || !is_worth_inlining(node, primitive)) return store(node, primitive);
+  for (const Demand& demand : own.demands) expand(node, primitive, demand);
+}
+
+/// How often a value would be computed for `demand`. Schedules compute what does not change within
+/// a row, or within the innermost loop, before it.
+double Fuser::count_runs(const Node& node, const Demand& demand) {
+  const Nest& nest = drafts_[demand.nest].nest;
+  const Shape variables = demand.address.variables();
+  if (!is_within(variables, nest.axes)) return demand.runs;
+  if (nest.row_axes) {
+    return is_within(variables, *nest.row_axes) ? estimated_points(variables) : demand.runs;
+  }
+  const bool is_hoisted = !nest.axes.empty() && !contains(variables, nest.axes.back()) &&
+                          estimate(nest.axes.back().extent()) >= kAmortizingExtent;
+  return is_hoisted || facts(node.output()).follows_reduction ? estimated_points(variables)
+                                                              : demand.runs;
+}
+
+/// A GEMM, a reduction or a cat shapes the loops of its nest, so demands that could each be met
+/// alone may not go together.
+bool Fuser::demands_agree(const Node& node, const Primitive& primitive) {
+  const std::vector<Demand>& demands = facts(node.output()).demands;
+  if (demands.size() == 1 || primitive.kind == Primitive::Kind::kMap ||
+      primitive.kind == Primitive::Kind::kGather)
+    return true;
+  if (primitive.kind == Primitive::Kind::kCat) {
+    return std::ssize(demands) <= kMaxCatDemands &&
+           layout_of(*node.output()).sizes[primitive.dims[0]].is_constant();
+  }
+  return as_reduction(node, primitive) && all_of(demands, [&](const Demand& demand) {
+           return demand.address.variables() == demands[0].address.variables();
+         });
+}
+
+/// Whether a map ends several passes over a row, as a softmax's last step does, in a nest that
+/// cannot make those passes. Stored, it starts a nest that can; inlined, each pass would be a
+/// kernel.
+bool Fuser::strands_reductions(const Node& node, const Demand& demand) {
+  const Layout layout = layout_of(*node.output());
+  int dependent = 0;
+  bool is_stranded = false;
+  for (const Value* operand : node.inputs()) {
+    if (!facts(operand).follows_reduction) continue;
+    ++dependent;
+    const Layout source = layout_of(*operand);
+    is_stranded |= contains(source.strides, 0) &&
+                   !rows_at(demand.nest, layout.translate(demand.address, source));
+  }
+  return dependent > 1 && is_stranded;
+}
+
+bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
+  if (is_leaf(primitive)) return true;
+  const Facts& own = facts(node.output());
+  const double elements = estimated_elements(node);
+
+  double runs = 0;
+  bool is_covered = false;
+  for (const Demand& demand : own.demands) {
+    if (!can_expand(node, primitive, demand)) return false;
+    runs += count_runs(node, demand);
+    is_covered |= estimated_points(demand.address.variables()) >= elements;
+  }
+  const auto is_clamped = [&](const Demand& demand) {
+    return can_clamp(node, primitive.dims[0], demand);
+  };
+  if (primitive.kind == Primitive::Kind::kCat && all_of(own.demands, is_clamped)) return true;
+  if (!demands_agree(node, primitive)) return false;
+
+  // Eager reports a bad index or divisor even in an element that nothing uses.
+  if (primitive.may_fail(node.inputs().size(), dtype_of(*node.output())) && !is_covered)
+    return false;
+  return runs <= elements || own.cost <= kCheapCost;
+}
+
+/// A nest that can store the value on the side: the first to need it, if that needs every element
+/// once and in order. An output that the next nest does not need may still share its loops.
+std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive& primitive) {
+  const Facts& own = facts(node.output());
+  if (drafts_.empty()) return std::nullopt;
+  const Layout layout = layout_of(*node.output());
+  int host = own.first_reader;
+  for (const Demand& demand : own.demands) host = std::max(host, demand.nest);
+
+  const int next = static_cast<int>(drafts_.size()) - 1;
+  const Draft& neighbour = drafts_.back();
+  if (host < next && primitive.kind == Primitive::Kind::kMap && !own.follows_gemm &&
+      !own.follows_reduction && own.is_output && neighbour.layout == layout &&
+      neighbour.operations < kMaxOperations / 2 && !neighbour.nest.gemm &&
+      !neighbour.nest.row_axes && neighbour.pieces == 1) {
+    const Demand shared = placeholder(next, dtype_of(*node.output()));
+    if (can_expand(node, primitive, shared)) return shared;
+  }
+
+  std::vector<Demand> demands = own.demands;
+  std::erase_if(demands, [&](const Demand& demand) { return demand.nest != host; });
+  if (host == own.first_reader || demands.size() != 1) return std::nullopt;
+  const Draft& draft = drafts_[host];
+  const bool is_in_order =
+      demands[0].address == draft.address() && draft.layout.numel() == layout.numel();
+  return is_in_order && can_expand(node, primitive, demands[0]) ? std::optional(demands[0])
+                                                                : std::nullopt;
+}
+
+void Fuser::store(const Node& node, const Primitive& primitive) {
+  if (primitive.kind == Primitive::Kind::kCat && std::ssize(node.inputs()) > kMaxPieces)
+    return place_wide_cat(node, primitive.dims[0]);
+  const int buffer = buffer_of(node.output());
+  std::optional<Demand> writer = find_host(node, primitive);
+  if (!writer)
+    writer = placeholder(start_nest(layout_of(*node.output())), dtype_of(*node.output()));
+
+  for (const Demand& demand : facts(node.output()).demands) {
+    if (demand.nest != writer->nest) load(demand, buffer);
+  }
+  drafts_[writer->nest].nest.stores.push_back({buffer, writer->address, writer->expr});
+  expand(node, primitive, *writer);
+}
+
+bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Demand& demand) {
+  const Draft& draft = drafts_[demand.nest];
+  if (draft.operations >= kMaxOperations || demand.depth >= kMaxDepth) return false;
+  int atoms = 0;
+  demand.address.for_each_atom([&](const AtomPtr&) { ++atoms; });
+  if (atoms > kMaxAddressAtoms + 2 * std::ssize(draft.nest.axes) ||
+      would_read_too_late(node, primitive, demand))
+    return false;
+  if (primitive.kind == Primitive::Kind::kScan) return can_scan(node, demand);
+  if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
+    return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);
+  }
+  if (is_gemm(primitive)) return is_score(node, demand) || gemm_layout(node, demand);
+  if (primitive.kind == Primitive::Kind::kMap) return !strands_reductions(node, demand);
+  return primitive.kind != Primitive::Kind::kCat || can_split(node, primitive.dims[0], demand) ||
+         can_clamp(node, primitive.dims[0], demand);
+}
+
+int Fuser::buffer_of(const Value* value) {
+  Facts& own = facts(value);
+  if (own.buffer < 0) {
+    own.buffer = static_cast<int>(buffers_.size());
+    buffers_.push_back(
+        {Buffer::Kind::kTemporary, dtype_of(*value), layout_of(*root_of(value)).numel()});
+  }
+  return own.buffer;
+}
+
+int Fuser::start_nest(const Layout& layout) {
+  Draft& draft = drafts_.emplace_back(Draft{.layout = layout, .coordinates = Shape(layout.rank())});
+  const Dims order = layout.dense_order().value();
+  for (const int64_t dim : order) {
+    draft.coordinates[dim] =
+        draft.nest.axes.emplace_back(IntExpr::variable("axis", layout.sizes[dim]));
+  }
+  return static_cast<int>(drafts_.size()) - 1;
+}
+
+Fuser::Demand Fuser::placeholder(int nest, DType dtype) {
+  Draft& draft = drafts_[nest];
+  return {nest, draft.nest.add({.dtype = dtype}), draft.address(),
+          estimated_points(draft.nest.axes), 0};
+}
+
+void Fuser::load(const Demand& demand, int buffer) {
+  drafts_[demand.nest].nest.exprs[demand.expr] = {.kind = Expr::Kind::kLoad,
+                                                  .dtype = buffers_[buffer].dtype,
+                                                  .index = demand.address,
+                                                  .buffer = buffer};
+}
+
+Nest Fuser::finish(Draft& draft) {
+  Nest& nest = draft.nest;
+  std::vector<std::pair<IntExpr, IntExpr>> replacements = draft.gemm_axes;
+  for (const Interval& interval : draft.intervals) {
+    replacements.emplace_back(interval.variable, interval.axis - interval.start);
+  }
+  for (IntExpr* index : nest.indices()) *index = recombined(substitute(*index, replacements));
+
+  if (nest.gemm) {
+    nest.axes = draft.new_axes;
+  } else {
+    simplify_axes(nest);
+  }
+  return std::move(nest);
+}
+
+FusedProgram fuse(const Outline& outline) {
+  FusedProgram program{Sequence(outline)};
+  for (const Action& action : std::exchange(program.actions, {})) {
+    if (action.kind != Action::Kind::kRun) {
+      program.actions.push_back(action);
+      continue;
+    }
+    for (Nest& nest : Fuser(outline.segments[action.number], program.buffers).run()) {
+      program.actions.push_back({Action::Kind::kRun, static_cast<int>(program.nests.size())});
+      program.nests.push_back(std::move(nest));
+    }
+  }
+  return program;
+}
+
+}  // namespace fuseline::backend

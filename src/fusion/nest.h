@@ -1,0 +1,162 @@
+#pragma once
+
+// What fusion hands to the schedules: which values a kernel computes at each point of its axes.
+// It says nothing of loop order, vectors or threads.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fusion/sequence.h"
+#include "ops/primitive.h"
+
+namespace fuseline::backend {
+
+/// One element's worth of computation. Operands are indices into `Nest::exprs`.
+struct Expr {
+  enum class Kind : uint8_t {
+    kLiteral,
+    kIndex,    ///< The value of `index`.
+    kLoad,     ///< `buffer[index]`, moved by the operand if there is one.
+    kApply,    ///< `op` on the operands.
+    kReduce,   ///< `op` on the operand over all values of `axes`.
+    kScan,     ///< Likewise, up to the present value of `axes`, which are those of no row.
+    kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
+    kChecked,  ///< The operand as a position within the size `index`.
+    kGemm,     ///< The element of the nest's GEMM.
+    kScore,    ///< The element of the GEMM within its attention, of queries by keys.
+  };
+
+  Kind kind = Kind::kLiteral;
+  DType dtype = DType::kFloat32;
+  ScalarOp op = ScalarOp::kCast;
+  std::vector<int> operands;
+  Scalar literal;
+  IntExpr index;
+  int buffer = -1;
+  Shape axes;
+  Shape cuts;
+  bool wraps = false;
+  bool is_second_stage = false;  ///< It reduces the results of chunks, so it stands for a long sum.
+  const Node* origin = nullptr;  ///< For the message, if it can fail.
+};
+
+struct Store {
+  int buffer;
+  IntExpr address;
+  int value;
+  std::vector<int> offset;  ///< An expression that moves the address, if there is one.
+};
+
+/// A matrix multiplication, which sums over the variable `k`. The last two of its nest's axes are
+/// the row and the column, and the nest's expressions are its epilogue.
+struct Gemm {
+  struct Matrix {
+    int buffer = -1;
+    IntExpr address;
+  };
+
+  IntExpr k;
+  Matrix left;
+  Matrix right;
+
+  /// If the right matrix is constant: that, as `[weight_axes..., k..., columns]`.
+  std::optional<Weights> weights;
+  Shape weight_axes;
+};
+
+/// Makes a GEMM a convolution. Its rows are the images and then the outputs along each spatial
+/// axis, and its K is the taps of each spatial axis and then the channels. The left address is in
+/// terms of `image`, `channel` and the spatial positions. If it is depthwise, its groups are small
+/// and have as many filters as channels; then the columns are all filters, and the address has the
+/// column for `channel`.
+struct Convolution {
+  struct SpatialAxis {
+    IntExpr position;  ///< A variable over the input.
+    IntExpr outputs;
+    int64_t taps;
+    int64_t stride;
+    int64_t dilation;
+    int64_t padding;
+    bool is_padded;  ///< At either end.
+
+    IntExpr place(const IntExpr& output, const IntExpr& tap) const {
+      return output * stride + tap * dilation - padding;
+    }
+  };
+
+  IntExpr image;
+  IntExpr channel;
+  std::vector<SpatialAxis> spatial;
+  bool is_depthwise;
+
+  /// How images and outputs make up the rows.
+  Layout rows() const;
+};
+
+/// Makes the left matrix of a GEMM the softmax, along K, of an expression.
+struct Attention {
+  int scores;
+  bool is_safe;              ///< A row of only -inf gives zeros.
+  std::optional<Gemm> gemm;  ///< It lies within the scores, and its column is the outer GEMM's K.
+};
+
+/// At each point of its nest's axes, the positions of the `count` least of `length` keys.
+struct Sorting {
+  struct Row {
+    int buffer;
+    IntExpr address;
+    IntExpr stride;
+  };
+
+  SortMethod method;
+  Row keys;
+  Row positions;
+  IntExpr length;
+  IntExpr count;
+};
+
+struct Nest {
+  /// Loop variables, outermost in memory first. A reduction may bind one of them again, so that an
+  /// expression that both it and a store need is one expression.
+  Shape axes;
+
+  /// The axes that the reductions' results vary along, which are the same for all of them.
+  /// The other axes are walked in order, as a scan or an indexed store needs.
+  std::optional<Shape> row_axes;
+
+  std::optional<Gemm> gemm;
+  std::optional<Convolution> convolution;
+  std::optional<Attention> attention;
+  std::optional<Sorting> sorting;  ///< Such a nest does nothing else.
+
+  /// Runtime symbols that its addresses use, and the values that they get before it runs.
+  using Assignments = std::vector<std::pair<IntExpr, IntExpr>>;
+  Assignments assignments;
+
+  std::vector<Expr> exprs;
+  std::vector<Store> stores;
+  std::vector<const Node*> nodes;  ///< The primitives that it computes.
+
+  int add(Expr expr);
+
+  /// Where the loops over `axis` must be split: from 0 to its extent, in order.
+  Shape boundaries(const IntExpr& axis) const;
+  bool has_cuts(const IntExpr& axis) const;
+
+  /// Every address, and every index used as a value.
+  std::vector<IntExpr*> indices();
+
+  /// For each expression, the variables that its value changes along.
+  std::vector<Shape> varying_axes() const;
+
+  std::string str() const;
+};
+
+/// Splits axes to be rid of divisions, and merges those that every access walks as one.
+void simplify_axes(Nest& nest);
+
+IntExpr count_points(const Shape& axes);
+
+}  // namespace fuseline::backend

@@ -1,0 +1,220 @@
+// The three forms of a reduction in a nest: unrolled, as a loop, or in two stages. See `fuser.h`.
+
+#include <numeric>
+
+#include "fuseline/support/ranges.h"
+#include "fusion/fuser.h"
+#include "target/target.h"
+#include "tensor/guards.h"
+
+namespace fuseline::backend {
+namespace {
+
+constexpr int64_t kMaxUnrolled = 4;
+
+/// Work of this many elements should be shared among threads, for which it needs this many rows.
+constexpr int64_t kLargeWork = 1 << 16;
+constexpr int64_t kEnoughRows = 8;
+
+/// Rows of this length are cut unless there are enough of them for the largest machine.
+constexpr int64_t kLongRow = 1 << 17;
+
+/// The elements that one task of a first stage reduces. It is fixed, so that results do not depend
+/// on the number of threads.
+constexpr int64_t kChunkElements = 1 << 14;
+
+/// A reduction across rows takes about this many neighbouring results at once.
+constexpr int64_t kColumnsPerTask = 64;
+
+/// Whether `rows` items are too few for work on `elements` elements. Cutting a row changes the
+/// order of its sum, so the number of cores has no say in it.
+bool has_too_few_rows(double rows, double elements) {
+  if (rows < kEnoughRows) return elements >= kLargeWork;
+  return rows < kEnoughItems && elements >= rows * kLongRow;
+}
+
+}  // namespace
+
+std::optional<Fuser::Reduction> Fuser::as_reduction(const Node& node, const Primitive& primitive) {
+  const bool is_gemm = primitive.kind == Primitive::Kind::kMatmul;
+  if (!is_gemm && primitive.kind != Primitive::Kind::kReduce) return std::nullopt;
+  Reduction reduction{is_gemm ? ScalarOp::kAdd : primitive.op,
+                      dtype_of(*node.output()),
+                      layout_of(*node.output()),
+                      {node.inputs().begin(), node.inputs().end()},
+                      mapped(node.inputs(), [](const Value* input) { return layout_of(*input); })};
+  std::vector<Layout>& kept = reduction.kept;
+
+  if (is_gemm) {
+    // A register tile pays when both operands are used more than once, or the right one is packed.
+    const IntExpr k = kept[0].sizes.back();
+    const bool is_packed = root_of(node.inputs()[1])->node()->kind == kConstant;
+    const bool reads_rows =
+        kept[0].sizes.end()[-2] == 1 && kept[1].strides.end()[-2] == 1 && !is_packed;
+    if (kept[1].sizes.back() != 1 && !reads_rows && !decide_equal(k, 0)) return std::nullopt;
+    reduction.strides = {{std::exchange(kept[0].strides.back(), 0)},
+                         {std::exchange(kept[1].strides.end()[-2], 0)}};
+    if (k != 1) reduction.extents = {k};
+  } else {
+    Dims dims = primitive.dims;
+    std::erase_if(dims, [&](int64_t dim) { return kept[0].sizes[dim] == 1; });
+    std::sort(dims.begin(), dims.end(), [&](int64_t a, int64_t b) {
+      return std::pair(-estimate(kept[0].strides[a]), a) <
+             std::pair(-estimate(kept[0].strides[b]), b);
+    });
+    reduction.extents = mapped(dims, [&](int64_t dim) { return kept[0].sizes[dim]; });
+    reduction.strides = {mapped(dims, [&](int64_t dim) { return kept[0].strides[dim]; })};
+  }
+  if (Layout{reduction.extents}.is_surely_empty()) reduction.extents = {0};
+  for (Layout& layout : kept) layout.sizes = reduction.result.sizes;
+  return reduction;
+}
+
+bool Fuser::can_unroll(const Reduction& reduction) {
+  const IntExpr count = product(reduction.extents);
+  return count.is_constant() && count.constant_term() <= kMaxUnrolled;
+}
+
+/// The axes that would be a nest's rows if it reduced at `address`, if it can have those.
+std::optional<Shape> Fuser::rows_at(int index, const IntExpr& address) const {
+  const Nest& nest = drafts_[index].nest;
+  Shape rows = nest.axes;
+  std::erase_if(rows, [&](const IntExpr& axis) { return !address.depends_on(axis); });
+  const bool fits = !nest.gemm && rows.size() == address.variables().size() &&
+                    nest.row_axes.value_or(rows) == rows;
+  return fits ? std::optional(rows) : std::nullopt;
+}
+
+bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand) const {
+  const Nest& nest = drafts_[demand.nest].nest;
+  const std::optional<Shape> found = rows_at(demand.nest, demand.address);
+  if (!found) return false;
+  const Shape& rows = *found;
+  if (estimated_points(rows) > static_cast<double>(estimate(reduction.result.numel())))
+    return false;
+
+  // Only rows are shared among threads, so a few of them must not hold up much work.
+  return rows == nest.axes ||
+         !has_too_few_rows(estimated_points(rows), estimated_points(nest.axes));
+}
+
+int Fuser::reduced_element(const Reduction& reduction, const Demand& demand,
+                           const Shape& position) {
+  std::vector<int> factors;
+  for (size_t index = 0; index < reduction.operands.size(); ++index) {
+    IntExpr address = reduction.result.translate(demand.address, reduction.kept[index]);
+    for (size_t dim = 0; dim < position.size(); ++dim)
+      address += position[dim] * reduction.strides[index][dim];
+    factors.push_back(require_element(demand, reduction.operands[index], address));
+  }
+  if (factors.size() == 1) return factors[0];
+  factors[1] =
+      add(demand, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factors[1]}});
+  return add(demand, {.kind = Expr::Kind::kApply,
+                      .dtype = reduction.dtype,
+                      .op = ScalarOp::kMul,
+                      .operands = factors});
+}
+
+/// Variables for a reduction to bind. It takes those of earlier loops over a row where it can.
+Shape Fuser::bind_axes(const Demand& demand, const Shape& extents) {
+  Draft& draft = drafts_[demand.nest];
+  Shape rows;
+  Shape candidates;
+  for (const IntExpr& axis : draft.nest.axes) {
+    (demand.address.depends_on(axis) ? rows : candidates).push_back(axis);
+  }
+  draft.nest.row_axes = rows;
+  append(candidates, draft.spare_axes);
+
+  Shape axes;
+  for (const IntExpr& extent : extents) {
+    const auto found = std::find_if(candidates.begin(), candidates.end(), [&](const IntExpr& axis) {
+      return axis.extent() == extent && !contains(axes, axis);
+    });
+    axes.push_back(found != candidates.end()
+                       ? *found
+                       : draft.spare_axes.emplace_back(IntExpr::variable("reduced", extent)));
+  }
+  return axes;
+}
+
+Expr Fuser::expand_reduction(const Reduction& reduction, Demand demand) {
+  const Draft& draft = drafts_[demand.nest];
+  const int64_t count = estimate(product(reduction.extents));
+  const bool is_broadcast = demand.address.variables().size() < draft.nest.axes.size();
+  drafts_[demand.nest].operations += kMaxUnrolled;
+
+  if (can_unroll(reduction) &&
+      (count <= 1 || !is_broadcast || !can_reduce_in_place(reduction, demand))) {
+    // Starting from the identity gives a sum of negative zeros the sign that eager gives it.
+    Expr total{.dtype = reduction.dtype, .literal = identity_of(reduction.op, reduction.dtype)};
+    demand.depth += kMaxUnrolled;
+    for (int64_t index = 0; index < count; ++index) {
+      const int element = reduced_element(reduction, demand,
+                                          Layout::row_major(reduction.extents).coordinates(index));
+      total = {.kind = Expr::Kind::kApply,
+               .dtype = reduction.dtype,
+               .op = reduction.op,
+               .operands = {element, add(demand, total)}};
+    }
+    return total;
+  }
+
+  const int64_t results = estimate(reduction.result.numel());
+  const bool runs_across = reduction.strides[0].back() != 1;
+  const int64_t items = results / (runs_across ? kColumnsPerTask : 1);
+  if (has_too_few_rows(static_cast<double>(items), static_cast<double>(count * results)))
+    return reduce_in_two_stages(reduction, demand);
+  const Shape axes = bind_axes(demand, reduction.extents);
+  demand.runs = estimated_points(demand.address.variables()) * static_cast<double>(count);
+  return {.kind = Expr::Kind::kReduce,
+          .op = reduction.op,
+          .operands = {reduced_element(reduction, demand, axes)},
+          .axes = axes};
+}
+
+/// A nest of its own reduces chunks of the outermost reduced dimension, and `demand` their results.
+Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& demand) {
+  const IntExpr& length = reduction.extents[0];
+  const IntExpr results = reduction.result.numel();
+  const int64_t slice = estimate(product({reduction.extents.begin() + 1, reduction.extents.end()}));
+  const int64_t step =
+      std::max<int64_t>(kChunkElements / (slice * std::min(estimate(results), kColumnsPerTask)), 1);
+  const IntExpr chunks = ceil_div(length, step);
+
+  const int buffer = static_cast<int>(buffers_.size());
+  buffers_.push_back({Buffer::Kind::kTemporary, reduction.dtype, chunks * results});
+  Layout layout = reduction.result;
+  layout.sizes.push_back(chunks);
+  layout.strides.push_back(results);
+
+  Demand stage = placeholder(start_nest(layout), reduction.dtype);
+  Nest& nest = drafts_[stage.nest].nest;
+  const IntExpr chunk = drafts_[stage.nest].coordinates.back();
+  nest.nodes.push_back(drafts_[demand.nest].nest.nodes.back());
+  nest.stores.push_back({buffer, stage.address, stage.expr});
+  Shape extents = reduction.extents;
+  extents[0] = min(step, length - chunk * step);
+  const Shape axes = bind_axes(stage, extents);
+
+  Shape position = axes;
+  position[0] += chunk * step;
+  stage.address += -chunk * results;
+  stage.runs = static_cast<double>(estimate(results * product(reduction.extents)));
+  const int element = reduced_element(reduction, stage, position);
+  nest.exprs[stage.expr] = {.kind = Expr::Kind::kReduce,
+                            .dtype = reduction.dtype,
+                            .op = reduction.op,
+                            .operands = {element},
+                            .axes = axes};
+
+  const Shape part = bind_axes(demand, {chunks});
+  const int partial = add(demand, {.kind = Expr::Kind::kLoad,
+                                   .dtype = reduction.dtype,
+                                   .index = part[0] * results + demand.address,
+                                   .buffer = buffer});
+  return {.kind = Expr::Kind::kReduce, .op = reduction.op, .operands = {partial}, .axes = part, .is_second_stage = true};
+}
+
+}  // namespace fuseline::backend

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fuseline/ir/graph.h"
+
+namespace fuseline::backend {
+
+struct Softmax {
+  const Value* scores;
+  bool is_safe;  ///< A row of only -inf gives zeros.
+  std::vector<const Node*> nodes;
+};
+
+/// Whether the primitives that make `value` are a softmax along its last dimension, in row-major
+/// order, of which nothing else needs any part.
+std::optional<Softmax> match_softmax(const Value* value);
+
+}  // namespace fuseline::backend

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "loops/kernel.h"
+
+namespace fuseline::backend {
+
+/// Appends instructions to a kernel.
+class KernelBuilder {
+ public:
+  using LoopBody = std::function<void(const IntExpr&)>;
+
+  /// The memory that stands for the plan's `buffer`.
+  int parameter(int buffer, DType dtype);
+  int scratch(DType dtype, int64_t elements);
+
+  Register literal(const Scalar& value);
+  Register index(const IntExpr& value, const Lanes& lanes = {});
+  Register apply(ScalarOp op, const std::vector<Register>& operands);
+  Register cast(const Register& value, DType dtype);
+  Register bit_cast(const Register& value, DType dtype);
+  Register shuffle(const Register& a, const Register& b, std::vector<int> picks);
+
+  /// True in the lanes that are active.
+  Register active(const Lanes& lanes);
+
+  /// Combines the halves of `value` with `op` until it has `lanes` lanes.
+  Register fold(ScalarOp op, Register value, int lanes);
+
+  Register load(int memory, const IntExpr& address, const Lanes& lanes = {},
+                const std::vector<Register>& offset = {});
+  void store(int memory, const IntExpr& address, const Register& value, const Lanes& lanes,
+             const std::vector<Register>& offset = {});
+
+  /// The elements at `offset` after the start of `strip`.
+  Register load(const Strip& strip, const IntExpr& offset, const Lanes& lanes = {});
+  void store(const Strip& strip, const IntExpr& offset, const Register& value,
+             const Lanes& lanes = {});
+
+  /// `strip` if all `bounds` hold, and else one at the start of the memory `fallback`. Either way
+  /// its address is computed here, once.
+  Strip anchor(const Strip& strip, const std::vector<Bound>& bounds = {}, int fallback = -1);
+
+  void prefetch(int memory, const IntExpr& address, bool for_writing = false);
+
+  Register variable(const Scalar& initial, int lanes);
+  Register get(const Register& variable);
+  void set(const Register& variable, const Register& value);
+
+  /// Calls `fuseline_sort`; its pointers are those of anchored strips.
+  void sort(std::vector<Register> arguments);
+
+  /// Fails the call, blaming `origin`, if `is_bad` holds in an active lane.
+  void check(const Register& is_bad, const Lanes& lanes, const Register& value,
+             const IntExpr& bound, const Node* origin);
+
+  /// A variable for `value`, which lies in `[0, extent)`. Indices that use it stay simple.
+  IntExpr let(const IntExpr& value, const IntExpr& extent);
+  IntExpr let(const Register& value, const IntExpr& extent);
+
+  /// Runs `body` if `count` is positive.
+  void when(const IntExpr& count, const std::function<void()>& body);
+
+  /// Runs `body` for each value in `[0, extent)`.
+  void loop(const IntExpr& extent, const LoopBody& body);
+
+  /// Adds `count` items to the kernel, and runs `body` for those that a task has.
+  void items(const IntExpr& count, const LoopBody& body);
+
+  Kernel kernel;
+  std::vector<int> buffers;         ///< For each parameter, in order.
+  std::vector<const Node*> checks;  ///< For each check, in order.
+
+ private:
+  Register emit(Instruction instruction, DType dtype, int lanes);
+  void nest(Instruction::Kind kind, const IntExpr& extent, const IntExpr& start,
+            const LoopBody& body);
+
+  std::map<int, int> parameters_;
+  int loops_ = 0;
+  int64_t stack_bytes_ = 0;
+};
+
+}  // namespace fuseline::backend

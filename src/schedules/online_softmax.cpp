@@ -1,0 +1,118 @@
+#include "schedules/online_softmax.h"
+
+#include <cmath>
+
+namespace fuseline::backend {
+namespace {
+
+using enum ScalarOp;
+
+}  // namespace
+
+OnlineSoftmax::OnlineSoftmax(Emitter& emitter, int lanes, int sum_lanes)
+    : emitter_(emitter),
+      builder_(emitter.builder),
+      dtype_(emitter.nest.exprs[emitter.nest.attention.value().scores].dtype),
+      columns_(emitter.nest.axes.back().extent()),
+      lanes_(lanes),
+      sum_lanes_(sum_lanes) {}
+
+/// Replaces each vector among the first `length` elements of a row.
+void OnlineSoftmax::update(const Strip& strip, const IntExpr& row, const IntExpr& length, int lanes,
+                           const Change& change) {
+  const Lanes all = Lanes::of(lanes, lanes);
+  builder_.loop(ceil_div(length, lanes), [&](const IntExpr& index) {
+    const IntExpr column = index * lanes + all.variable;
+    const IntExpr offset = row * strip.stride + column;
+    builder_.store(strip, offset, change(builder_.load(strip, offset, all), column, all), all);
+  });
+}
+
+void OnlineSoftmax::scale(const Strip& strip, const IntExpr& row, const IntExpr& length, int lanes,
+                          const Register& factor) {
+  update(strip, row, length, lanes, [&](const Register& value, const IntExpr&, const Lanes&) {
+    return builder_.apply(kMul, {value, factor});
+  });
+}
+
+void OnlineSoftmax::clear(const State& state, const IntExpr& rows) {
+  const auto zero = [&](const Register&, const IntExpr&, const Lanes&) { return number(0); };
+  builder_.loop(rows, [&](const IntExpr& row) {
+    builder_.store(state.largest, row * state.largest.stride, number(-INFINITY));
+    update(state.totals, row, lanes_, lanes_, zero);
+    update(state.sums, row, state.sums.stride, sum_lanes_, zero);
+  });
+}
+
+Register OnlineSoftmax::exp_below(const Register& score, const Register& shift) {
+  const Register exponent = builder_.apply(kSub, {score, shift});
+  if (emitter_.exact) return builder_.apply(kExp, {exponent});
+
+  // A mask such as -100 gives denormal weights, on which some processors multiply 50 times slower.
+  const Register least = number(dtype_ == DType::kFloat64 ? -700 : -80);
+  const Register is_negligible = builder_.apply(kLess, {exponent, least});
+  return builder_.apply(kExp,
+                        {builder_.apply(kWhere, {is_negligible, number(-INFINITY), exponent})});
+}
+
+/// Takes note of a score, and returns what to subtract from the row's scores from now on.
+Register OnlineSoftmax::raise_largest(const State& state, const IntExpr& row, Register largest,
+                                      bool continues) {
+  const IntExpr place = row * state.largest.stride;
+  const Register before = continues ? builder_.load(state.largest, place) : largest;
+  if (continues) largest = builder_.apply(kLarger, {largest, before});
+  builder_.store(state.largest, place, largest);
+
+  // A row that has seen only -inf has exponentials of 0, and not NaN.
+  const Register shift = builder_.apply(
+      kWhere, {builder_.apply(kEqual, {largest, number(-INFINITY)}), number(0), largest});
+  if (continues) {
+    const Register factor = exp_below(before, shift);
+    scale(state.sums, row, columns_, sum_lanes_, factor);
+    scale(state.totals, row, lanes_, lanes_, factor);
+  }
+  return shift;
+}
+
+void OnlineSoftmax::exponentiate(const State& state, const IntExpr& row, const Strip& scores,
+                                 const IntExpr& count, const Register& largest, bool continues) {
+  const Register shift = raise_largest(state, row, largest, continues);
+  const Register total = builder_.variable(Scalar(0).to(dtype_), lanes_);
+  const Lanes all = Lanes::of(lanes_, lanes_);
+  const IntExpr place = row * state.totals.stride + all.variable;
+  if (continues) builder_.set(total, builder_.load(state.totals, place, all));
+  update(scores, row, count, lanes_, [&](const Register& score, const IntExpr&, const Lanes&) {
+    const Register weight = exp_below(score, shift);
+    builder_.set(total, builder_.apply(kAdd, {weight, builder_.get(total)}));
+    return weight;
+  });
+  builder_.store(state.totals, place, builder_.get(total), all);
+}
+
+void OnlineSoftmax::merge(const State& state, const State& other, const IntExpr& row) {
+  const Register largest = builder_.load(other.largest, row * other.largest.stride);
+  const Register factor = exp_below(largest, raise_largest(state, row, largest, true));
+  const auto add = [&](const Strip& to, const Strip& from, const IntExpr& length, int count) {
+    update(to, row, length, count,
+           [&](const Register& sum, const IntExpr& column, const Lanes& lanes) {
+             const Register term = builder_.load(from, row * from.stride + column, lanes);
+             return builder_.apply(kFma, {term, factor, sum});
+           });
+  };
+  add(state.totals, other.totals, lanes_, lanes_);
+  add(state.sums, other.sums, columns_, sum_lanes_);
+}
+
+void OnlineSoftmax::normalize(const State& state, const IntExpr& row) {
+  const Lanes all = Lanes::of(lanes_, lanes_);
+  const Register totals =
+      builder_.load(state.totals, row * state.totals.stride + all.variable, all);
+  const Register total = builder_.fold(kAdd, totals, 1);
+  Register factor = builder_.apply(kDiv, {number(1), total});
+  if (emitter_.nest.attention.value().is_safe)
+    factor =
+        builder_.apply(kWhere, {builder_.apply(kEqual, {total, number(0)}), number(0), factor});
+  scale(state.sums, row, columns_, sum_lanes_, factor);
+}
+
+}  // namespace fuseline::backend

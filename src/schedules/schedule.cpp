@@ -1,0 +1,159 @@
+#include "schedules/schedule.h"
+
+#include <fmt/core.h>
+
+#include <set>
+#include <unordered_map>
+
+#include "fuseline/support/ranges.h"
+#include "loops/offsets.h"
+#include "passes/origin.h"
+#include "schedules/emitter.h"
+#include "schedules/winograd_choice.h"
+#include "schedules/work.h"
+#include "support/interrupt.h"
+
+namespace fuseline::backend {
+namespace {
+
+/// In cycles times the bytes of a vector. A segment of less, about 35 µs, stays on its caller. Its
+/// data would take longer to move between the cores than they save, and a worker that sleeps would
+/// come too late.
+constexpr double kLeastSharedWork = 128'000.0 * 64;
+
+void emit_nest(Emitter& emitter) {
+  const Nest& nest = emitter.nest;
+  if (nest.sorting) return schedule_sort(emitter);
+  if (nest.attention) return schedule_attention(emitter);
+  if (nest.convolution && nest.convolution->is_depthwise) return schedule_depthwise(emitter);
+  const int winograd =
+      nest.convolution && !emitter.exact ? choose_winograd(nest, emitter.target) : 0;
+  if (winograd > 0) return schedule_winograd(emitter, winograd);
+  if (nest.gemm) return schedule_gemm(emitter);
+  nest.row_axes ? schedule_reduction(emitter) : schedule_elementwise(emitter);
+}
+
+CheckMessage describe_check(const Node* origin) {
+  const Primitive primitive = Primitive::of(*origin);
+  return {primitive.kind == Primitive::Kind::kMap ? std::string(kZeroDivisionError)
+                                                  : primitive.complaint,
+          origin->source.scope, whereabouts(origin->source)};
+}
+
+std::vector<int> source_nodes(const Nest& nest) {
+  // Equal literals are merged, so one may come from an operator far away.
+  const std::string literal = Primitive{Primitive::Kind::kLiteral}.node_kind();
+  std::set<int> places;
+  for (const Node* primitive : nest.nodes) {
+    if (primitive->kind != literal || nest.nodes.size() == 1)
+      places.insert(Origin::parse(primitive->source.scope).place);
+  }
+  places.erase(-1);
+  return {places.begin(), places.end()};
+}
+
+class Scheduler {
+ public:
+  Scheduler(Sequence sequence, const Target& target, bool exact)
+      : program_{std::move(sequence)}, target_(target), exact_(exact) {}
+
+  ScheduledProgram run(const std::vector<Nest>& nests) {
+    for (const Action& action : std::exchange(program_.actions, {})) {
+      if (action.kind == Action::Kind::kRun) {
+        add_steps(nests[action.number]);
+      } else {
+        end_segment();
+        program_.actions.push_back(action);
+      }
+    }
+    end_segment();
+    return std::move(program_);
+  }
+
+ private:
+  void add_steps(const Nest& nest) {
+    throw_if_interrupted();
+    for (const auto& [symbol, value] : nest.assignments) {
+      if (!contains(program_.runtime_symbols, symbol)) program_.runtime_symbols.push_back(symbol);
+      program_.actions.push_back({.kind = Action::Kind::kAssign, .symbol = symbol, .value = value});
+    }
+
+    Emitter emitter(nest, program_, target_, exact_);
+    emit_nest(emitter);
+    for (auto& [built, name, cycles] : emitter.kernels) {
+      Step step{.checks = mapped(built.checks, describe_check), .work = {name, source_nodes(nest)}};
+      const std::vector<int64_t> offsets = hoist_offsets(built.kernel);
+      for (size_t index = 0; index < offsets.size(); ++index) {
+        step.parameters.push_back({built.buffers[index], offsets[index]});
+        step.work.bytes.push_back(count_bytes(emitter, built.buffers[index]));
+      }
+      program_.actions.push_back({Action::Kind::kRun, static_cast<int>(program_.steps.size())});
+      program_.steps.push_back(std::move(step));
+      pending_.push_back(std::move(built.kernel));
+      pending_cycles_ += static_cast<double>(cycles);
+    }
+
+    // Of several kernels, the one that takes longest counts as doing the arithmetic.
+    const auto longest = std::ranges::max_element(emitter.kernels, {}, &Emitter::Finished::cycles);
+    program_.steps.end()[longest - emitter.kernels.end()].work.operations =
+        count_operations(emitter);
+  }
+
+  /// Decides whether the pending kernels are shared among threads, and merges those that are equal.
+  void end_segment() {
+    const bool is_small = pending_cycles_ * target_.vector_bytes < kLeastSharedWork;
+    auto step = program_.steps.end() - std::ssize(pending_);
+    for (Kernel& kernel : pending_) {
+      if (is_small && kernel.items.is_constant())
+        kernel.grain = std::max<int64_t>(kernel.items.constant_term(), 1);
+      const auto [place, is_new] = numbers_.try_emplace(kernel.str(), program_.kernels.size());
+      if (is_new) program_.kernels.push_back(std::move(kernel));
+      (step++)->kernel = place->second;
+    }
+    pending_.clear();
+    pending_cycles_ = 0;
+  }
+
+  ScheduledProgram program_;
+  const Target& target_;
+  bool exact_;
+
+  std::vector<Kernel> pending_;  ///< Those of the steps since the last control flow.
+  double pending_cycles_ = 0;
+  std::unordered_map<std::string, int> numbers_;  ///< The number of each kernel, by its text.
+};
+
+}  // namespace
+
+IntExpr Work::total_bytes() const {
+  IntExpr total;
+  for (const IntExpr& count : bytes) total += count;
+  return total;
+}
+
+std::string ScheduledProgram::steps_text(const Namer& buffer_text) const {
+  const auto parameter_text = [&](const Step::Parameter& parameter) {
+    return buffer_text(parameter.buffer) +
+           (parameter.offset == 0 ? "" : fmt::format(" + {}", parameter.offset));
+  };
+  const auto step_text = [&](int index) {
+    const Step& step = steps[index];
+    return fmt::format("kernel{}({})  # {}", step.kernel, join(step.parameters, parameter_text),
+                       step.work.schedule);
+  };
+  std::string text = actions_text(step_text, buffer_text);
+  for (size_t index = 0; index < kernels.size(); ++index)
+    text += fmt::format("\nkernel{}:\n{}", index, kernels[index].str());
+  return text;
+}
+
+std::string ScheduledProgram::str() const {
+  return buffers_text() + "\nprogram:\n" + steps_text(buffer_name);
+}
+
+ScheduledProgram schedule(FusedProgram fused, const Target& target, bool exact) {
+  const std::vector<Nest> nests = std::move(fused.nests);
+  return Scheduler(std::move(fused), target, exact).run(nests);
+}
+
+}  // namespace fuseline::backend

@@ -1,0 +1,64 @@
+#pragma once
+
+// The register tile that GEMMs, convolutions and attention share:
+//
+//   for each tile of rows:
+//     for each step along K:
+//       load a row of the right matrix, and multiply it by an element of each row of the left one
+//     store the tile, or add it to the sums
+//
+// The left matrix is read in place, an element at a time, so its strides do not matter.
+
+#include "schedules/emitter.h"
+
+namespace fuseline::backend {
+
+/// A tile of `rows` by `vectors` registers of `lanes` lanes. It depends on the columns alone, so
+/// plans for other numbers of rows can share packed weights.
+struct Tile {
+  DotProduct dot;
+  int lanes;
+  int vectors;
+  int rows;
+  int last_lanes;  ///< Half of `lanes` if that covers all columns; the rest of the sums is not set.
+
+  static Tile choose(const Target& target, DType dtype, const IntExpr& columns);
+
+  DType dtype() const { return dot.sums; }
+  int width() const { return lanes * vectors; }
+};
+
+/// A block of rows, times a block of K, for the width of one tile.
+struct BlockGemm {
+  IntExpr rows;
+  IntExpr all_rows;  ///< Of all blocks; only the last may end in a part of a tile.
+
+  /// The extents of the loops over K, outermost first.
+  Shape k;
+
+  /// A row of the left matrix along the innermost of those loops, given the values of the others.
+  std::function<Strip(const IntExpr& row, const Shape& outer)> left;
+
+  Strip right;
+  Strip sums;
+  bool adds = false;  ///< To what the sums hold.
+
+  /// The next block of the right matrix follows this one in memory, and is fetched meanwhile.
+  bool prefetches = false;
+
+  /// If it is set, `sums` holds one tile at a time. This gets the tile's first row and their
+  /// number, and a function that computes it.
+  using Around = std::function<void(const IntExpr&, const IntExpr&, const std::function<void()>&)>;
+  Around around;
+};
+
+void multiply(Emitter& emitter, const Tile& tile, const BlockGemm& block);
+
+/// Sets `rows` rows of `strip`, for the tile's width, to what `source` gives for a row and a
+/// column.
+void fill(KernelBuilder& builder, const Tile& tile, const Strip& strip, const IntExpr& rows,
+          const std::function<Register(const IntExpr&, int)>& source);
+void fill_with_zeros(KernelBuilder& builder, const Tile& tile, const Strip& strip,
+                     const IntExpr& rows);
+
+}  // namespace fuseline::backend
