@@ -46,6 +46,12 @@ target_include_directories(fuseline SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(fuseline PUBLIC fmt::fmt PRIVATE
   ${llvm_libraries} ${ZIP_LIBRARY} Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
+if(FUSELINE_STATIC_LLVM)
+  # As an object of each program, it is there before the linker looks at LLVM.
+  add_library(fuseline_arc4random OBJECT src/codegen/arc4random.c)
+  target_link_libraries(fuseline INTERFACE $<TARGET_OBJECTS:fuseline_arc4random>)
+endif()
+
 # The library with its private headers, for the project's own programs.
 add_library(fuseline_internals INTERFACE)
 target_include_directories(fuseline_internals INTERFACE src)

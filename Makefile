@@ -57,7 +57,8 @@ wheel: packages $(VENV)/ready
 	rm -rf build/plain dist
 	CC=clang-22 CXX=clang++-22 $(PYTHON) -m pip wheel . --no-deps --wheel-dir build/plain \
 		-C build-dir=build/wheel -C cmake.define.FUSELINE_PORTABLE=ON
-	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair build/plain/*.whl --wheel-dir dist
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair build/plain/*.whl --wheel-dir dist \
+		--plat manylinux_2_34_$(shell uname -m)
 
 check-install: wheel
 	$(PYTHON) tools/check_install.py dist/*.whl

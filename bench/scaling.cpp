@@ -1,16 +1,19 @@
 // A model of how a plan would run on more cores than there are. `scaling.py` drives it.
 //
-// usage: scaling THREADS GRAPH INPUT.npy...
+// usage: scaling GRAPH INPUT.npy... THREADS...
 //
-// The plan is cut for THREADS. One core then runs each thread's share of each step in turn, and
-// times it. A step counts as long as its slowest share. For each step, this prints its schedule,
-// its threads, its microseconds, and the bytes that its first thread reads.
+// A plan is cut for each number of threads. One core then runs each thread's share of each step in
+// turn, and times it. A step counts as long as its slowest share. A line of the output has the
+// plan's threads, and a step's schedule, its threads, its microseconds, and the bytes that its
+// first thread reads.
 
 #include <fmt/core.h>
 
 #include <chrono>
+#include <deque>
 #include <map>
 #include <set>
+#include <span>
 
 #include "codegen/loaded_code.h"
 #include "executor/lowering.h"
@@ -24,7 +27,8 @@ namespace {
 using backend::Instruction;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kCalls = 9;
+constexpr int kLeastCalls = 11;
+constexpr std::chrono::seconds kLeastTime(3);
 
 int64_t count_shares(int64_t items, int64_t grain, int threads) {
   return std::clamp<int64_t>(items / grain, 1, threads);
@@ -141,68 +145,91 @@ int64_t bytes_read_by_first_thread(const backend::Step& step, const backend::Ker
   return total;
 }
 
-std::vector<TimedContext> time_calls(const Lowering& lowering, const Compiled& compiled,
-                                     const Backend& backend, const std::vector<Datum>& inputs) {
-  const backend::Plan& plan = compiled.plan;
-  const codegen::LoadedCode plain(compiled.code);
-  const codegen::LoadedCode timed(plain, plan, {}, backend.machine, end_step);
-
-  std::vector<std::shared_ptr<void>> blocks;
-  const auto allocate = [&](DType dtype, const IntExpr& count) {
-    return blocks.emplace_back(allocate_elements(dtype, count.constant_term())).get();
-  };
-  auto arguments = mapped(inputs, [](const Datum& input) { return input.as<Tensor>().data(); });
-  for (const Value* output : lowering.decomposer.primitives.outputs())
-    arguments.push_back(allocate(dtype_of(*output), layout_of(*output).numel()));
-  const auto constants = mapped(plan.constants, [](const Tensor& tensor) { return tensor.data(); });
-  const runtime::Context fresh{.arena = allocate(DType::kUInt8, plan.arena_bytes),
-                               .scratch = allocate(DType::kUInt8, plan.scratch_bytes),
-                               .constants = constants.data(),
-                               .launch = run_shares,
-                               .threads = backend.machine.target.cores};
-
-  std::vector<TimedContext> calls;
-  for (int call = 0; call < kCalls; ++call) {
-    TimedContext& context = calls.emplace_back(TimedContext{fresh});
-    require(timed.entry()(&context, arguments.data(), nullptr) == 0, "the call has failed");
+/// The graph, compiled for a number of threads, with the memory for its calls.
+class Trial {
+ public:
+  Trial(const Graph& graph, const std::vector<Datum>& inputs, const Backend& backend)
+      : lowering_(graph, inputs, Variation::fixed()),
+        compiled_(lowering_.compile(backend, codegen::Format::kObjectPerKernel)),
+        plain_(compiled_.code),
+        timed_(plain_, compiled_.plan, {}, backend.machine, end_step) {
+    const backend::Plan& plan = compiled_.plan;
+    for (const Datum& input : inputs) arguments_.push_back(input.as<Tensor>().data());
+    for (const Value* output : lowering_.decomposer.primitives.outputs())
+      arguments_.push_back(allocate(dtype_of(*output), layout_of(*output).numel()));
+    for (const Tensor& constant : plan.constants) constants_.push_back(constant.data());
+    context_ = {.arena = allocate(DType::kUInt8, plan.arena_bytes),
+                .scratch = allocate(DType::kUInt8, plan.scratch_bytes),
+                .constants = constants_.data(),
+                .launch = run_shares,
+                .threads = backend.machine.target.cores};
   }
-  return calls;
-}
 
-/// The median time of the slowest share of the step that ran as number `turn`.
-double slowest_share(const std::vector<TimedContext>& calls, size_t turn) {
-  double slowest = 0;
-  for (size_t share = 0; share < calls[0].steps[turn].second.size(); ++share) {
-    auto times =
-        mapped(calls, [&](const TimedContext& call) { return call.steps[turn].second[share]; });
-    std::ranges::sort(times);
-    slowest = std::max(slowest, times[times.size() / 2]);
+  void call() {
+    TimedContext& context = calls_.emplace_back(TimedContext{context_});
+    require(timed_.entry()(&context, arguments_.data(), nullptr) == 0, "the call has failed");
   }
-  return slowest;
-}
 
-void print_steps(int threads, const Graph& graph, const std::vector<Datum>& inputs) {
-  const Backend backend({.threads = threads});
-  Lowering lowering(graph, inputs, Variation::fixed());
-  const Compiled compiled = lowering.compile(backend, codegen::Format::kObjectPerKernel);
-  const std::vector<TimedContext> calls = time_calls(lowering, compiled, backend, inputs);
-  for (size_t turn = 0; turn < calls[0].steps.size(); ++turn) {
-    const auto& [number, shares] = calls[0].steps[turn];
-    const backend::Step& step = compiled.plan.steps[number];
-    fmt::print(
-        "{}\t{}\t{}\t{}\n", step.work.schedule, shares.size(), slowest_share(calls, turn),
-        bytes_read_by_first_thread(step, compiled.plan.kernels[step.kernel], std::ssize(shares)));
+  void print_steps() const {
+    for (size_t turn = 0; turn < calls_[0].steps.size(); ++turn) {
+      const auto& [number, shares] = calls_[0].steps[turn];
+      const backend::Step& step = compiled_.plan.steps[number];
+      const backend::Kernel& kernel = compiled_.plan.kernels[step.kernel];
+      fmt::print("{}\t{}\t{}\t{}\t{}\n", context_.threads, step.work.schedule, shares.size(),
+                 slowest_share(turn), bytes_read_by_first_thread(step, kernel, std::ssize(shares)));
+    }
   }
-}
+
+ private:
+  void* allocate(DType dtype, const IntExpr& count) {
+    return blocks_.emplace_back(allocate_elements(dtype, count.constant_term())).get();
+  }
+
+  /// The median time of the slowest share of the step that ran as number `turn`.
+  double slowest_share(size_t turn) const {
+    double slowest = 0;
+    for (size_t share = 0; share < calls_[0].steps[turn].second.size(); ++share) {
+      auto times =
+          mapped(calls_, [&](const TimedContext& call) { return call.steps[turn].second[share]; });
+      std::ranges::sort(times);
+      slowest = std::max(slowest, times[times.size() / 2]);
+    }
+    return slowest;
+  }
+
+  Lowering lowering_;
+  Compiled compiled_;
+  codegen::LoadedCode plain_;
+  codegen::LoadedCode timed_;
+  std::vector<std::shared_ptr<void>> blocks_;
+  std::vector<void*> arguments_;
+  std::vector<void*> constants_;
+  runtime::Context context_;
+  std::vector<TimedContext> calls_;
+};
 
 }  // namespace
 }  // namespace fuseline
 
 int main(int count, char** words) {
   using namespace fuseline;
-  require(count >= 3, "usage: scaling THREADS GRAPH INPUT.npy...");
+  require(count >= 3, "usage: scaling GRAPH INPUT.npy... THREADS...");
+  const Graph graph = load(words[1]);
   std::vector<Datum> inputs;
-  for (int index = 3; index < count; ++index)
-    inputs.emplace_back(read_npy(InputFile(words[index])));
-  print_steps(std::stoi(words[1]), load(words[2]), inputs);
+  std::deque<Trial> trials;
+  Backend backend;
+  for (const std::string word : std::span(words + 2, count - 2)) {
+    if (word.ends_with(".npy")) {
+      inputs.emplace_back(read_npy(InputFile(word)));
+    } else {
+      backend.machine.target.cores = std::stoi(word);
+      trials.emplace_back(graph, inputs, backend);
+    }
+  }
+
+  // The plans take turns, so that a change in the machine's speed meets them all.
+  const auto end = Clock::now() + kLeastTime;
+  for (int round = 0; round < kLeastCalls || Clock::now() < end; ++round)
+    std::ranges::for_each(trials, &Trial::call);
+  std::ranges::for_each(trials, &Trial::print_steps);
 }

@@ -21,7 +21,6 @@ import fuseline
 import workloads
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build/dev/bench/scaling"
-ROUNDS = 3
 
 
 @dataclass
@@ -42,13 +41,15 @@ def save(name: str, folder: Path) -> list[Path]:
     return paths
 
 
-def time_steps(paths: list[Path], threads: int, barrier: float) -> list[Step]:
-    text = subprocess.check_output([PROGRAM, str(threads), *paths], text=True)
-    rows = [line.split("\t") for line in text.splitlines()]
-    return [
-        Step(schedule, int(used), float(time) + (barrier if int(used) > 1 else 0), int(size))
-        for schedule, used, time, size in rows
-    ]
+def time_plans(paths: list[Path], counts: list[int], barrier: float) -> list[list[Step]]:
+    """The steps of the plan for each number of threads."""
+    plans: dict[int, list[Step]] = {count: [] for count in counts}
+    text = subprocess.check_output([PROGRAM, *paths, *map(str, counts)], text=True)
+    for line in text.splitlines():
+        count, schedule, threads, time, size = line.split("\t")
+        microseconds = float(time) + (barrier if int(threads) > 1 else 0)
+        plans[int(count)].append(Step(schedule, int(threads), microseconds, int(size)))
+    return list(plans.values())
 
 
 def total_time(steps: list[Step]) -> float:
@@ -68,21 +69,23 @@ def main() -> None:
     reads = [f"MB a thread, of {count}" for count in counts]
     print("| " + " | ".join(["Model", "ms on 1", *speed_ups, *reads]) + " |")
     print("|---|" + "--:|" * (2 * len(counts)))
+    gains = []
     for name, (group, _) in workloads.WORKLOADS.items():
         if name not in args.which and group not in args.which:
             continue
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            paths = save(name, Path(folder))
-            rounds = [
-                [time_steps(paths, count, args.barrier) for count in counts] for _ in range(ROUNDS)
-            ]
-        times = [statistics.median(map(total_time, plans)) for plans in zip(*rounds, strict=True)]
+            plans = time_plans(save(name, Path(folder)), counts, args.barrier)
+        times = [total_time(plan) for plan in plans]
+        gains.append([times[0] / time for time in times[1:]])
         cells = [f"`{name}`", f"{times[0] / 1e3:.1f}"]
-        cells += [f"{times[0] / time:.1f}x" for time in times[1:]]
-        cells += [f"{sum(step.bytes_read for step in plan) / 1e6:.1f}" for plan in rounds[0]]
+        cells += [f"{gain:.1f}x" for gain in gains[-1]]
+        cells += [f"{sum(step.bytes_read for step in plan) / 1e6:.1f}" for plan in plans]
         print("| " + " | ".join(cells) + " |", flush=True)
-        for step in rounds[0][-1] if args.steps else []:
+        for step in plans[-1] if args.steps else []:
             print(f"  {step.schedule:20}{step.threads:4}{step.microseconds:9.1f} µs")
+
+    means = [f"{statistics.geometric_mean(column):.1f}x" for column in zip(*gains, strict=True)]
+    print(f"\nIn geometric mean: {' and '.join(means)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 #include "executor/backend.h"
 
 #include "fuseline/support/error.h"
-#include "ops/control.h"
 #include "passes/primitive_passes.h"
 #include "passes/slice_batches.h"
 #include "support/fork.h"
@@ -19,14 +18,14 @@ backend::Outline optimize_primitives(Graph& primitives, const Backend& settings,
         passes::run_watched(pass.name, pass.run, *segment.graph, watcher);
     }
   }
-  if (control::has_control(primitives)) return outline;
 
   // This pass brings loops of its own.
   const auto slice = [&](Graph& graph) {
     return passes::slice_batches(graph, settings.machine.target.caches);
   };
-  passes::run_watched("slice_batches", slice, primitives, watcher);
-  return backend::outline_segments(primitives);
+  if (passes::run_watched("slice_batches", slice, primitives, watcher))
+    return backend::outline_segments(primitives);
+  return outline;
 }
 
 }  // namespace

@@ -16,8 +16,10 @@ constexpr int64_t kMaxUnrolled = 4;
 constexpr int64_t kLargeWork = 1 << 16;
 constexpr int64_t kEnoughRows = 8;
 
-/// Rows of this length are cut unless there are enough of them for the largest machine.
-constexpr int64_t kLongRow = 1 << 17;
+/// Rows of this length are cut unless there are enough of them for the largest machine. A row that
+/// is read again, as by a norm, is an exception: cut up, it would take twice the traffic with
+/// memory.
+constexpr int64_t kLongRow = 1 << 16;
 
 /// The elements that one task of a first stage reduces. It is fixed, so that results do not depend
 /// on the number of threads.
@@ -28,9 +30,9 @@ constexpr int64_t kColumnsPerTask = 64;
 
 /// Whether `rows` items are too few for work on `elements` elements. Cutting a row changes the
 /// order of its sum, so the number of cores has no say in it.
-bool has_too_few_rows(double rows, double elements) {
+bool has_too_few_rows(double rows, double elements, bool are_revisited) {
   if (rows < kEnoughRows) return elements >= kLargeWork;
-  return rows < kEnoughItems && elements >= rows * kLongRow;
+  return !are_revisited && rows < kEnoughItems && elements >= rows * kLongRow;
 }
 
 }  // namespace
@@ -95,7 +97,7 @@ bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand
 
   // Only rows are shared among threads, so a few of them must not hold up much work.
   return rows == nest.axes ||
-         !has_too_few_rows(estimated_points(rows), estimated_points(nest.axes));
+         !has_too_few_rows(estimated_points(rows), estimated_points(nest.axes), true);
 }
 
 int Fuser::reduced_element(const Reduction& reduction, const Demand& demand,
@@ -164,7 +166,8 @@ Expr Fuser::expand_reduction(const Reduction& reduction, Demand demand) {
   const int64_t results = estimate(reduction.result.numel());
   const bool runs_across = reduction.strides[0].back() != 1;
   const int64_t items = results / (runs_across ? kColumnsPerTask : 1);
-  if (has_too_few_rows(static_cast<double>(items), static_cast<double>(count * results)))
+  if (has_too_few_rows(static_cast<double>(items), static_cast<double>(count * results),
+                       is_broadcast))
     return reduce_in_two_stages(reduction, demand);
   const Shape axes = bind_axes(demand, reduction.extents);
   demand.runs = estimated_points(demand.address.variables()) * static_cast<double>(count);
@@ -179,15 +182,21 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
   const IntExpr& length = reduction.extents[0];
   const IntExpr results = reduction.result.numel();
   const int64_t slice = estimate(product({reduction.extents.begin() + 1, reduction.extents.end()}));
-  const int64_t step =
-      std::max<int64_t>(kChunkElements / (slice * std::min(estimate(results), kColumnsPerTask)), 1);
+  const bool runs_across = reduction.strides[0].back() != 1;
+  const int64_t width = runs_across ? std::min(estimate(results), kColumnsPerTask) : 1;
+  const int64_t step = std::max<int64_t>(kChunkElements / (slice * width), 1);
   const IntExpr chunks = ceil_div(length, step);
 
   const int buffer = static_cast<int>(buffers_.size());
   buffers_.push_back({Buffer::Kind::kTemporary, reduction.dtype, chunks * results});
+
+  // The chunks of a contiguous row follow each other, so that a thread keeps to its own rows.
+  const IntExpr chunk_stride = runs_across ? results : 1;
+  const IntExpr result_stride = runs_across ? 1 : chunks;
   Layout layout = reduction.result;
+  for (IntExpr& stride : layout.strides) stride *= result_stride;
   layout.sizes.push_back(chunks);
-  layout.strides.push_back(results);
+  layout.strides.push_back(chunk_stride);
 
   Demand stage = placeholder(start_nest(layout), reduction.dtype);
   Nest& nest = drafts_[stage.nest].nest;
@@ -200,7 +209,8 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
 
   Shape position = axes;
   position[0] += chunk * step;
-  stage.address += -chunk * results;
+  const Shape& coordinates = drafts_[stage.nest].coordinates;
+  stage.address = reduction.result.address({coordinates.begin(), coordinates.end() - 1});
   stage.runs = static_cast<double>(estimate(results * product(reduction.extents)));
   const int element = reduced_element(reduction, stage, position);
   nest.exprs[stage.expr] = {.kind = Expr::Kind::kReduce,
@@ -212,9 +222,13 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
   const Shape part = bind_axes(demand, {chunks});
   const int partial = add(demand, {.kind = Expr::Kind::kLoad,
                                    .dtype = reduction.dtype,
-                                   .index = part[0] * results + demand.address,
+                                   .index = part[0] * chunk_stride + demand.address * result_stride,
                                    .buffer = buffer});
-  return {.kind = Expr::Kind::kReduce, .op = reduction.op, .operands = {partial}, .axes = part, .is_second_stage = true};
+  return {.kind = Expr::Kind::kReduce,
+          .op = reduction.op,
+          .operands = {partial},
+          .axes = part,
+          .is_second_stage = true};
 }
 
 }  // namespace fuseline::backend

@@ -205,7 +205,9 @@ bool slice_batches(Graph& primitives, const backend::Caches& caches) {
   // A slice changes how rows fall into tiles, so its size must not depend on the cores.
   const int64_t slice_bytes = std::min(4 * caches.l2_bytes, caches.l3_bytes / 8);
   const std::vector<Node*> nodes = primitives.nodes();
-  if (any_of(nodes, [](const Node* node) { return is_write(*node); })) return false;
+  if (control::has_control(primitives) ||
+      any_of(nodes, [](const Node* node) { return is_write(*node); }))
+    return false;
   size_t loops = 0;
   for (size_t index = 0; index < nodes.size(); ++index) {
     const Node& node = *nodes[index];

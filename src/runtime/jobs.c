@@ -115,6 +115,8 @@ static void await_pieces(FuselinePool* pool, int threads) {
 
 void fuseline_run_job(FuselinePool* pool, Ticket ticket, void* scratch) {
   pool->ticket = ticket;
+  const int core = sched_getcpu();
+  if (pool->callers_core != core) pool->callers_core = core;
   fuseline_wake_children(pool, 0, threads_of(ticket));
   fuseline_work(pool, ticket, 0, scratch);
   await_pieces(pool, threads_of(ticket));

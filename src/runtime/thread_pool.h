@@ -44,9 +44,8 @@ typedef struct Worker {
   FuselinePool* pool;
   pthread_t thread;
 
-  // The length and the end of its last nap, in microseconds.
-  int64_t nap;
-  int64_t nap_end;
+  int64_t nap;       ///< The microseconds of its last nap, or 0.
+  int64_t regained;  ///< When it last got its core back from another thread.
 } Worker;
 
 struct FuselinePool {
@@ -62,6 +61,7 @@ struct FuselinePool {
   size_t scratch_bytes;
 
   _Alignas(64) _Atomic bool is_closing;
+  _Atomic int callers_core;
   int64_t spin_microseconds;
 
   // Only the caller uses these.

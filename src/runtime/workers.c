@@ -16,7 +16,10 @@ enum {
   /// A yield that lasts longer has let another thread work on this core.
   kCrowdedMicroseconds = 200,
 
-  /// The naps of a worker whose core is crowded double from the first length to the second.
+  /// A core is crowded if the worker has had it for less than this many times what it then loses.
+  kKeptPerLost = 4,
+
+  /// The naps of a worker whose core stays crowded grow from the first length to the second.
   kShortestNapMicroseconds = 1000,
   kLongestNapMicroseconds = 32000,
 
@@ -47,20 +50,43 @@ static void sleep_after(Worker* worker, Ticket seen) {
   worker->state = kAwake;
 }
 
+/// Moves a thread onto `core`, or else off it, if its affinity allows. A narrow mask moves it at
+/// once, and it stays there when its own mask is restored.
+static bool move_thread(pthread_t thread, int core, bool onto) {
+  FuselineProcessors allowed;
+  if (core < 0 || pthread_getaffinity_np(thread, sizeof allowed, (cpu_set_t*)&allowed) != 0 ||
+      !CPU_ISSET_S(core, sizeof allowed, (cpu_set_t*)&allowed))
+    return false;
+  FuselineProcessors narrow = onto ? (FuselineProcessors){{0}} : allowed;
+  narrow.words[core / 64] ^= UINT64_C(1) << core % 64;
+  const bool has_moved = pthread_setaffinity_np(thread, sizeof narrow, (cpu_set_t*)&narrow) == 0;
+  pthread_setaffinity_np(thread, sizeof allowed, (cpu_set_t*)&allowed);
+  return has_moved;
+}
+
 /// Offers the core to other threads. A worker that has to share its core would be put aside in the
 /// middle of a piece, and hold up all the others. So it naps for a while, deaf to jobs.
 static void yield_core(Worker* worker) {
+  // The system tends to wake a worker on its caller's core, where it is of no use.
+  const int core = sched_getcpu();
+  if (core == worker->pool->callers_core && move_thread(pthread_self(), core, false)) return;
+
   const int64_t before = microseconds();
   sched_yield();
-  if (microseconds() - before < kCrowdedMicroseconds) return;
+  const int64_t lost = microseconds() - before;
+  if (lost < kCrowdedMicroseconds) return;
 
-  const bool was_crowded = before < worker->nap_end + worker->nap;
-  worker->nap =
-      was_crowded ? smaller(2 * worker->nap, kLongestNapMicroseconds) : kShortestNapMicroseconds;
-  worker->state = kNapping;
-  if (!worker->pool->is_closing) futex_wait(&worker->state, kNapping, worker->nap);
-  worker->state = kAwake;
-  worker->nap_end = microseconds();
+  // A thread that takes the core only now and then, as one of low priority does, is no reason.
+  const bool is_crowded = before - worker->regained < kKeptPerLost * lost;
+  if (is_crowded) {
+    worker->nap = smaller(2 * worker->nap + kShortestNapMicroseconds, kLongestNapMicroseconds);
+    worker->state = kNapping;
+    if (!worker->pool->is_closing) futex_wait(&worker->state, kNapping, worker->nap);
+    worker->state = kAwake;
+  } else {
+    worker->nap = 0;
+  }
+  worker->regained = microseconds();
 }
 
 /// Returns the next job after `seen` that is for this worker, or 0 if the pool is closing.
@@ -100,22 +126,11 @@ static bool is_put_aside(pthread_t thread) {
 }
 
 void fuseline_rescue_workers(FuselinePool* pool, int threads) {
-  const int core = sched_getcpu();
-  for (int index = 1; index < threads && core >= 0; ++index) {
+  for (int index = 1; index < threads; ++index) {
     const pthread_t thread = pool->workers[index].thread;
-    FuselineProcessors allowed;
-    if (!atomic_load_explicit(&pool->shares[index].is_working, memory_order_relaxed) ||
-        !is_put_aside(thread) ||
-        pthread_getaffinity_np(thread, sizeof allowed, (cpu_set_t*)&allowed) != 0 ||
-        !CPU_ISSET_S(core, sizeof allowed, (cpu_set_t*)&allowed))
-      continue;
-
-    // The narrow mask moves it at once, and it stays when the mask is restored.
-    FuselineProcessors here = {{0}};
-    CPU_SET_S(core, sizeof here, (cpu_set_t*)&here);
-    pthread_setaffinity_np(thread, sizeof here, (cpu_set_t*)&here);
-    pthread_setaffinity_np(thread, sizeof allowed, (cpu_set_t*)&allowed);
-    return;
+    if (atomic_load_explicit(&pool->shares[index].is_working, memory_order_relaxed) &&
+        is_put_aside(thread) && move_thread(thread, sched_getcpu(), true))
+      return;
   }
 }
 

@@ -73,6 +73,19 @@ RowBlocks choose_row_blocks(const Target& target, const Tile& tile, const GemmWo
   return {best, least_time * work.k * tile.vectors / tile.dot.per_cycle};
 }
 
+bool prefers_own_panels(const Target& target, const Tile& tile, const GemmWork& work,
+                        int64_t block_rows) {
+  // Each panel would meet all rows, which therefore have to stay in the cache.
+  if (work.rows > work.max_rows || work.rows <= block_rows) return false;
+  const int64_t blocks = divide_up(work.rows, block_rows);
+  const int64_t items = divide_up(blocks * work.panels, target.cores);
+  const auto rows_and_columns = [&](int64_t own_blocks, int64_t own_panels) {
+    return own_blocks * block_rows + own_panels * tile.width();
+  };
+  return rows_and_columns(std::min(items, blocks), divide_up(items, blocks)) <
+         rows_and_columns(divide_up(items, work.panels), std::min(items, work.panels));
+}
+
 // The sums are written, and then read by another core.
 int64_t handover_cycles(const Target& target, int64_t bytes) {
   return kLeastTaskCycles + 2 * bytes / target.memory_bytes_per_cycle / target.cores;

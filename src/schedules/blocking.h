@@ -50,6 +50,11 @@ struct RowBlocks {
 /// The blocks of rows with which the target's cores end soonest.
 RowBlocks choose_row_blocks(const Target& target, const Tile& tile, const GemmWork& work);
 
+/// A thread's share is a run of items. This says whether it reads less if the run has all rows of a
+/// few panels, than if it has a few blocks of `block_rows` rows.
+bool prefers_own_panels(const Target& target, const Tile& tile, const GemmWork& work,
+                        int64_t block_rows);
+
 /// The cycles that it adds to leave `bytes` of sums to a second kernel.
 int64_t handover_cycles(const Target& target, int64_t bytes);
 

@@ -51,16 +51,19 @@ class GemmSchedule {
                   .max_rows = max_block_rows(target, tile_, row_elements, packs),
                   .packs = packs};
     const RowBlocks whole = choose_row_blocks(target, tile_, work);
+    const bool by_panel =
+        row_.extent().is_constant() && prefers_own_panels(target, tile_, work, whole.size);
 
     // The memory for a split grows with the result, so that must have a known size.
     const int64_t k_blocks = estimate(gemm_.count_k_blocks());
-    if (k_blocks < 2 || !count_points(nest_.axes).is_constant()) return emit_whole(whole.size);
+    if (k_blocks < 2 || !count_points(nest_.axes).is_constant())
+      return emit_whole(whole.size, by_panel);
     work.panels *= k_blocks;
     work.k /= k_blocks;
     const RowBlocks split = choose_row_blocks(target, tile_, work);
     const int64_t bytes = work.rows * work.panels * tile_.width() * size_of(tile_.dtype());
     const bool is_faster = split.cycles + handover_cycles(target, bytes) < whole.cycles;
-    is_faster ? emit_split(split.size) : emit_whole(whole.size);
+    is_faster ? emit_split(split.size) : emit_whole(whole.size, by_panel);
   }
 
  private:
@@ -83,13 +86,16 @@ class GemmSchedule {
     return {builder_.scratch(tile_.dtype(), rows * tile_.width()), 0, tile_.width()};
   }
 
-  void emit_whole(int64_t block_rows) {
+  /// With `by_panel`, the items of one panel follow each other, and else those of one block of
+  /// rows.
+  void emit_whole(int64_t block_rows, bool by_panel) {
     const bool is_by_tile = gemm_.count_k_blocks() == 1;
     const Strip sums = scratch_sums(is_by_tile ? tile_.rows : block_rows);
-    const Tilings tilings = for_each_matrix({{row_, block_rows}, {column_, tile_.width()}});
+    Tilings tilings = for_each_matrix({{row_, block_rows}, {column_, tile_.width()}});
+    if (by_panel) std::swap(tilings.end()[-2], tilings.back());
     emitter_.parallel(tilings, [&](Scope& scope, const std::vector<Span>& spans) {
-      const Span& rows = spans.end()[-2];
-      const Span& columns = spans.back();
+      const Span& rows = spans.end()[by_panel ? -1 : -2];
+      const Span& columns = spans.end()[by_panel ? -2 : -1];
       if (!is_by_tile) {
         gemm_.multiply(scope, rows, columns, sums);
         return emitter_.emit_epilogue(scope, sums, rows, columns, tile_.lanes);

@@ -10,6 +10,7 @@ trap 'rm -rf "$scratch"' EXIT
 cmake --install "$1" --prefix "$scratch/first" >/dev/null
 cd "$scratch"
 mv first "the prefix"
+diff -r "the prefix/include" "$project/../../include"
 cmake -S "$project" -B build -DCMAKE_PREFIX_PATH="$PWD/the prefix" "${@:2}"
 cmake --build build
 FUSELINE_CACHE_DIR=kernels build/outside

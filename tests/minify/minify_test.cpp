@@ -33,6 +33,18 @@ TEST(Minify, BlamesTheBackEndIfEveryEarlierStageIsRight) {
   EXPECT_EQ(Check().first_faulty_pass(example(), each_case), "the back end");
 }
 
+TEST(Minify, NamesAStageOfTheBackEnd) {
+  // This stands for a fault in the scheduler, which is met by each run that gets that far.
+  const auto crashes_from_schedule = [](const Check& partial) {
+    const std::vector<std::string> stages = partial.stages();
+    const bool is_met =
+        stages.begin() + partial.stop_after.value() > std::ranges::find(stages, "schedule");
+    return each_case([=](const Case& tried) { return is_met ? Verdict("crash") : partial(tried); });
+  };
+  EXPECT_EQ(Check{.symptom = Symptom::kCrash}.first_faulty_pass(example(), crashes_from_schedule),
+            "schedule");
+}
+
 TEST(Minify, FailuresAreTheSameButForNumbersAndPaths) {
   EXPECT_EQ(signature("sizes [2, 3] at 0x7fa0 in /tmp/a.py\nmore"),
             signature("sizes [1] at 0x11 in /tmp/b.py"));

@@ -133,7 +133,7 @@ def plan_of(graph, *flags):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def kernels_of(function, *inputs, exact=False):
+def kernels_of(function, *inputs, exact=False, threads=2):
     """The schedule of each kernel that a call launches."""
-    plan = plan_of(fuseline.capture(function, inputs), *["--exact"] * exact)
+    plan = plan_of(fuseline.capture(function, inputs), f"--threads={threads}", *["--exact"] * exact)
     return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)

@@ -73,6 +73,8 @@ def test_bench_prints_a_time():
     [
         ("graph", "aten::"),
         ("primitives", "fl::matmul"),
+        ("nests", "of softmax"),
+        ("kernels", "# attention"),
         ("plan", "parallel"),
         ("llvm", "llvm.fma"),
         ("assembly", "kernel0:"),
@@ -80,6 +82,14 @@ def test_bench_prints_a_time():
 )
 def test_opt_prints_each_stage(stage, word):
     assert word in command("opt", EXAMPLE, "--stage", stage)
+
+
+def test_opt_prints_weights_before_and_after_they_are_packed(tmp_path):
+    layer = torch.nn.Conv2d(32, 32, 3).requires_grad_(False)
+    fuseline.capture(layer, (torch.ones(1, 32, 30, 30),)).save(path := tmp_path / "layer.ir")
+    assert "3 taps, stride 1" in command("opt", path, "--stage", "nests")
+    assert "columns, for Winograd's F(4x4)" in command("opt", path, "--stage", "kernels")
+    assert f"# {36 * 32 * 32 * 4} bytes" in command("opt", path, "--stage", "weights")
 
 
 @pytest.mark.parametrize("stage", ["graph", "primitives"])
