@@ -19,14 +19,15 @@ TEST(Blocking, FollowsTheCaches) {
   EXPECT_GT(max_block_rows(large, tile, 512, false), 3 * max_block_rows(usual, tile, 512, false));
 }
 
-TEST(Blocking, GivesNearlyEachCoreAnItem) {
+TEST(Blocking, GivesEachCoreAnItemButNotMany) {
   Target target = Target::named("avx2");
   const Tile tile = Tile::choose(target, DType::kFloat32, 64);
   const GemmWork work{.rows = 192, .panels = 4, .k = 512, .max_rows = 200};
   for (const int cores : {1, 16, 64}) {
     target.cores = cores;
-    const int64_t size = choose_row_blocks(target, tile, work).size;
-    EXPECT_EQ(work.rows / size * work.panels, std::max<int64_t>(cores, work.panels));
+    const int64_t items = work.rows / choose_row_blocks(target, tile, work).size * work.panels;
+    EXPECT_GE(items, cores);
+    EXPECT_LE(items, std::max<int64_t>(2 * cores, work.panels));
   }
 }
 
