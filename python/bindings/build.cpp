@@ -9,6 +9,7 @@
 #include "exchange.h"
 #include "fuseline/executor/program.h"
 #include "gil.h"
+#include "options.h"
 
 namespace fuseline::python {
 
@@ -21,9 +22,19 @@ void bind_build(nb::module_& module) {
   module.def("build", [](const GraphHandle& handle, const std::filesystem::path& folder,
                          const std::string& name, const Bounds& min, const Bounds& max,
                          const nb::dict& examples, const std::string& target,
-                         const std::string& cpu, std::optional<int> threads, bool exact) {
+                         const std::string& cpu, nb::handle given) {
+    const Options common = import_options(given);
     Exchange exchange;
-    BuildOptions options{name, min, max, {}, target, cpu, threads, exact};
+    BuildOptions options{name,
+                         min,
+                         max,
+                         {},
+                         target,
+                         cpu,
+                         common.threads,
+                         common.exact,
+                         common.precision,
+                         common.keep_float32};
     for (const auto& [input, value] : examples)
       options.examples[nb::cast<std::string>(input)] = exchange.import(value);
     BuildReport report;

@@ -10,6 +10,7 @@
 #include "capture/assumptions.h"
 #include "capture/program_cache.h"
 #include "ops/seed.h"
+#include "options.h"
 #include "support/log.h"
 
 namespace fuseline::python {
@@ -65,13 +66,14 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Compiled")
       .def(
           "__init__",
-          [](Program* self, const GraphHandle& handle, std::optional<int> threads,
-             bool shares_state, bool exact, nb::object fallback) {
-            new (self) Program(*handle.graph,
-                               {threads, shares_state, exact, as_fallback(std::move(fallback))});
+          [](Program* self, const GraphHandle& handle, nb::handle given, bool shares_state,
+             nb::object fallback) {
+            Options options = import_options(given);
+            options.shares_state = shares_state;
+            options.fallback = as_fallback(std::move(fallback));
+            new (self) Program(*handle.graph, options);
           },
-          "graph"_a, "threads"_a.none(), "shares_state"_a = false, "exact"_a = false,
-          "fallback"_a = nb::none())
+          "graph"_a, "options"_a, "shares_state"_a = false, "fallback"_a = nb::none())
       .def("run", run_with, "arguments"_a, "is_trial"_a = false)
       .def("prepare", prepare)
       .def_prop_ro("graph",
@@ -84,10 +86,13 @@ void bind_program(nb::module_& module) {
   nb::class_<ProgramCache>(module, "ProgramCache")
       .def(
           "__init__",
-          [](ProgramCache* self, std::optional<int> threads, bool exact, nb::object fallback) {
-            new (self) ProgramCache({threads, true, exact, as_fallback(std::move(fallback))});
+          [](ProgramCache* self, nb::handle given, nb::object fallback) {
+            Options options = import_options(given);
+            options.shares_state = true;
+            options.fallback = as_fallback(std::move(fallback));
+            new (self) ProgramCache(options);
           },
-          "threads"_a.none(), "exact"_a, "fallback"_a.none())
+          "options"_a, "fallback"_a.none())
       .def("find",
            [](ProgramCache& self, const GraphHandle& handle, bool keeps_types) {
              const ProgramCache::Found found = self.find(handle.graph->clone(), keeps_types);

@@ -3,6 +3,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CellType, FrameType
+from fuseline._program.options import Options
 from typing import Any
 
 __version__: str
@@ -122,9 +123,8 @@ class Compiled:
     def __init__(
         self,
         graph: Graph,
-        threads: int | None,
+        options: Options,
         shares_state: bool = False,
-        exact: bool = False,
         fallback: object = None,
     ) -> None: ...
     @property
@@ -135,7 +135,7 @@ class Compiled:
     def prepare(self, arguments: tuple[Any, ...], takes_foreign: bool, /) -> None: ...
 
 class ProgramCache:
-    def __init__(self, threads: int | None, exact: bool, fallback: object) -> None: ...
+    def __init__(self, options: Options, fallback: object) -> None: ...
     def find(self, graph: Graph, keeps_types: bool, /) -> tuple[Compiled, tuple[Any, ...]]: ...
     def clear(self) -> None: ...
     @property
@@ -154,8 +154,7 @@ def build(
     examples: dict[str, Any],
     target: str,
     cpu: str,
-    threads: int | None,
-    exact: bool,
+    options: Options,
     /,
 ) -> tuple[int, int, int, int, list[bytes]]: ...
 

@@ -140,7 +140,10 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
   options.check();
   require(!folder.empty(), "the folder to build in needs a name");
   const Platform platform(options.target, options.cpu);
-  const Backend backend({.threads = options.threads, .exact = options.exact},
+  const Backend backend({.threads = options.threads,
+                         .exact = options.exact,
+                         .precision = options.precision,
+                         .keep_float32 = options.keep_float32},
                         codegen::Machine::any_with(platform.instructions));
   graph.lint();
   require_known_operators(graph);

@@ -49,10 +49,6 @@ std::string_view target_named(const std::string& name) {
 }
 
 const InstructionSet& set_named(std::string_view target, std::string_view name) {
-  if (name == "native") {
-    require(target == kOwnTarget, "the cpu 'native' is this machine's, which is not {}", target);
-    name = codegen::Machine::host().target.name;
-  }
   std::vector<std::string_view> choices;
   for (const InstructionSet& set : kSets) {
     if (set.target != target) continue;
@@ -67,9 +63,16 @@ const InstructionSet& set_named(std::string_view target, std::string_view name) 
 
 Platform::Platform(const std::string& target_name, const std::string& cpu)
     : target(target_named(target_name)) {
-  const InstructionSet& set = set_named(target, cpu);
-  instructions = set.name;
+  std::string name = cpu;
+  if (cpu == "native") {
+    require(target == kOwnTarget, "the cpu 'native' is this machine's, which is not {}", target);
+    name = codegen::Machine::host().target.full_name();
+  }
+  const size_t plus = std::min(name.find('+'), name.size());
+  const InstructionSet& set = set_named(target, name.substr(0, plus));
+  instructions = backend::Target::named(std::string(set.name) + name.substr(plus)).full_name();
   requirement = set.requirement;
+  if (plus < name.size()) requirement += ", and with " + instructions.substr(set.name.size() + 1);
 
   // As for make, it may have several words.
   const char* variable = std::getenv("CC");
@@ -77,6 +80,10 @@ Platform::Platform(const std::string& target_name, const std::string& cpu)
   compiler_.assign(std::istream_iterator<std::string>(words), {});
   if (compiler_.empty())
     compiler_.push_back(target == kOwnTarget ? "cc" : fmt::format("{}-gcc", target));
+}
+
+bool Platform::has(std::string_view extension) const {
+  return (instructions + "+").find(fmt::format("+{}+", extension)) != std::string::npos;
 }
 
 void Platform::run_compiler(const std::vector<std::string>& arguments) const {

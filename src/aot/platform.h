@@ -16,8 +16,11 @@ class Platform {
   void run_compiler(const std::vector<std::string>& arguments) const;
 
   std::string_view target;
-  std::string_view instructions;  ///< As `Machine::any_with` takes them.
-  std::string_view requirement;   ///< What they ask of a processor, in words.
+  std::string instructions;  ///< As `Machine::any_with` takes them.
+  std::string requirement;   ///< What they ask of a processor, in words.
+
+  /// Whether the instructions have the extension, such as `vnni`.
+  bool has(std::string_view extension) const;
 
  private:
   std::vector<std::string> compiler_;

@@ -182,7 +182,9 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
   values["target"] = platform.target;
   values["architecture"] = platform.target.substr(0, platform.target.find('-'));
   values["requirement"] = platform.requirement;
-  values["needs_avx512"] = platform.instructions == "avx512" ? "1" : "0";
+  values["needs_avx512"] = platform.instructions.starts_with("avx512") ? "1" : "0";
+  values["needs_int8_dot"] = platform.has("vnni") || platform.has("dotprod") ? "1" : "0";
+  values["needs_bf16_dot"] = platform.has("bf16") ? "1" : "0";
 
   header = fill_template("model.h.in", values);
   library = fill_template("tables.c.in", values) + fill_template("model.c.in", values);

@@ -24,7 +24,9 @@ int build(const BuildRequest& request) {
                        .target = request.target,
                        .cpu = request.cpu,
                        .threads = request.options.threads,
-                       .exact = request.options.exact};
+                       .exact = request.options.exact,
+                       .precision = request.options.precision,
+                       .keep_float32 = request.options.keep_float32};
   read_bounds(request.min, "--min", options.min);
   read_bounds(request.max, "--max", options.max);
   read_bounds(request.sizes, "--size", options.min);

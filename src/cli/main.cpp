@@ -28,6 +28,16 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
   command->add_option("--threads", request.options.threads, "The most threads to use")
       ->check(CLI::Range(1, 4096));
   command->add_flag("--exact", request.options.exact, "Forbid rewrites that change rounding");
+  command
+      ->add_option_function<std::string>(
+          "--precision",
+          [&](const std::string& name) { request.options.precision = precision_named(name); },
+          "Round the weights and activations of matmuls and convolutions")
+      ->check(CLI::IsMember({"bfloat16", "int8"}));
+  command
+      ->add_option("--keep-float32", request.options.keep_float32,
+                   "A module that --precision leaves alone")
+      ->allow_extra_args(false);
   return command;
 }
 

@@ -118,6 +118,8 @@ int search(const Case& original, const Check& check, const MinifyRequest& reques
 }  // namespace
 
 int minify(const MinifyRequest& request) {
+  require<UsageError>(request.options.precision == Precision::kFull,
+                      "minify takes no --precision, since it compares with the exact results");
   const Check check = check_for(request);
   Case original{load(request.file)};
   original.inputs = conform_arguments(original.graph, gather_arguments(original.graph, request));

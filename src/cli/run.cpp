@@ -2,6 +2,7 @@
 #include "formats/safetensors.h"
 #include "fuseline/support/ranges.h"
 #include "inspect/observe.h"
+#include "inspect/precision_errors.h"
 #include "interp/compare.h"
 #include "ir/printer.h"
 #include "ops/seed.h"
@@ -46,8 +47,11 @@ int run(const RunRequest& request) {
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
   // First, since the program may write to its arguments.
+  const bool is_narrow = request.options.precision != Precision::kFull;
+  const std::string errors =
+      request.check && is_narrow ? PrecisionErrors(program, arguments).str() : "";
   const Observation expected =
-      request.check ? observe(graph, arguments, request.seed) : Observation();
+      request.check && !is_narrow ? observe(graph, arguments, request.seed) : Observation();
   const FixedSeed seed(request.seed);
   const std::vector<Datum> outputs = program(arguments);
   fmt::print("{}\n", compilation_text(program.stats()));
@@ -58,7 +62,8 @@ int run(const RunRequest& request) {
   });
   for (const auto& [name, value] : leaves) fmt::print("{}: {}\n", name, summary(value));
   if (!request.output.empty()) write_outputs(request.output, leaves);
-  if (!request.check) return 0;
+  fmt::print("{}", errors);
+  if (!request.check || is_narrow) return 0;
 
   const Comparison comparison =
       compare(Tuple{{Tuple{mapped(leaves, [](const auto& leaf) { return leaf.second; })},

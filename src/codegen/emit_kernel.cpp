@@ -142,6 +142,11 @@ class KernelEmitter {
                                                   : apply(instruction.op, dtype, inputs))
             .value;
       }
+      case Kind::kDot: {
+        const auto inputs = mapped(
+            operands, [&](const Register& operand) { return Vec{&builder_, value(operand)}; });
+        return dot_product(instruction.dot, inputs[0], {inputs.begin() + 1, inputs.end()}).value;
+      }
       case Kind::kShuffle:
         if (result.lanes == 1)
           return builder_.CreateExtractElement(value(operands[0]), instruction.picks[0]);

@@ -3,6 +3,7 @@
 #include <llvm/ADT/StringMap.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/Triple.h>
+#include <sys/auxv.h>
 
 #include <cstdlib>
 
@@ -14,10 +15,24 @@ namespace {
 
 using backend::Target;
 
+Target with_extensions(std::string_view set, std::map<std::string, bool>& features) {
+  std::string name(set);
+  for (const backend::Extension& extension : backend::extensions()) {
+    if (extension.set == set && !extension.name.empty() && features[std::string(extension.feature)])
+      name += fmt::format("+{}", extension.name);
+  }
+  return Target::named(name);
+}
+
 Machine detect() {
   std::map<std::string, bool> features;
   for (const auto& feature : llvm::sys::getHostCPUFeatures())
     features[feature.first().str()] = feature.second;
+#if defined(__aarch64__)
+  // LLVM does not look for these.
+  features["dotprod"] = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  features["bf16"] = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#endif
   Machine machine =
       Machine::of(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), features);
   machine.target.caches = backend::Caches::of_host(machine.target.caches);
@@ -29,7 +44,11 @@ void imitate(Machine& machine, std::string_view name) {
   const Target own = std::exchange(machine.target, Target::named(name));
   machine.target.has_vector_ldexp &= own.has_vector_ldexp;
   machine.target.has_lane_masks &= own.has_lane_masks;
-  if (own.name == "avx512" && name != own.name) machine.features += "-avx512f";
+  for (backend::DotProduct& dot : machine.target.dot_products) {
+    dot.is_native = own.name == machine.target.name &&
+                    std::ranges::count(own.dot_products, dot.kind, &backend::DotProduct::kind) > 0;
+  }
+  if (own.name == "avx512" && machine.target.name != own.name) machine.features += "-avx512f";
 }
 
 }  // namespace
@@ -42,13 +61,13 @@ Machine Machine::of(const std::string& triple, const std::string& cpu,
   // A processor's name implies SVE even where the system has turned it off, which LLVM does not
   // report. The schedules use only NEON.
   if (!llvm::Triple(triple).isX86())
-    return {triple, cpu, list + "-sve,-sve2,-sme", Target::named("neon")};
+    return {triple, cpu, list + "-sve,-sve2,-sme", with_extensions("neon", features)};
 
   require<Unsupported>(features["avx2"] && features["fma"] && features["f16c"],
                        "on x86, Fuseline needs a processor with AVX2, FMA and F16C");
   if (features["avx512bw"] && features["avx512dq"] && features["avx512vl"])
-    return {triple, cpu, list, Target::named("avx512")};
-  return {triple, cpu, list + "-avx512f", Target::named("avx2")};
+    return {triple, cpu, list, with_extensions("avx512", features)};
+  return {triple, cpu, list + "-avx512f", with_extensions("avx2", features)};
 }
 
 Machine Machine::host() {
@@ -62,9 +81,15 @@ Machine Machine::host() {
 
 Machine Machine::any_with(std::string_view instructions) {
   const Target target = Target::named(instructions);
-  if (instructions == "neon") return {"aarch64-unknown-linux-gnu", "generic", "+neon", target};
-  return {"x86_64-unknown-linux-gnu", instructions == "avx512" ? "x86-64-v4" : "x86-64-v3", "",
-          target};
+  std::string features;
+  for (const backend::Extension& extension : backend::extensions()) {
+    if (target.has(extension) && !extension.feature.empty())
+      features += fmt::format("+{},", extension.feature);
+  }
+  if (target.name == "neon")
+    return {"aarch64-unknown-linux-gnu", "generic", features + "+neon", target};
+  return {"x86_64-unknown-linux-gnu", target.name == "avx512" ? "x86-64-v4" : "x86-64-v3",
+          features + "+avx2", target};
 }
 
 }  // namespace fuseline::codegen

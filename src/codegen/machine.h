@@ -24,7 +24,7 @@ struct Machine {
   static Machine of(const std::string& triple, const std::string& cpu,
                     std::map<std::string, bool> features);
 
-  /// Any processor that has the instruction set `avx2`, `avx512` or `neon`, under Linux.
+  /// Any processor under Linux that has these instructions, named as for `Target::named`.
   static Machine any_with(std::string_view instructions);
 };
 

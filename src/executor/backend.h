@@ -18,16 +18,15 @@ struct Compiled {
 /// common.
 struct Backend {
   /// Work is cut for `options.threads`, or else for the machine's cores.
-  explicit Backend(const Options& options = {},
-                   codegen::Machine machine = codegen::Machine::host());
+  explicit Backend(const Options& given = {}, codegen::Machine machine = codegen::Machine::host());
 
   /// Without control flow, `primitives` is left as the passes on it have made it.
-  Compiled compile(Graph& primitives, const codegen::Output& output,
+  /// `source` is the graph of ATen operators that it was made from.
+  Compiled compile(Graph& primitives, const Graph& source, const codegen::Output& output,
                    const passes::Watcher& watcher = {}) const;
 
   codegen::Machine machine;
-  bool exact;  ///< No rewrite may change the rounding.
-  std::shared_ptr<backend::WeightStore> weights;
+  Options options;  ///< They have a store of weights, and no fallback.
 };
 
 /// The names by which watchers know the stages after the passes on primitives, in order.

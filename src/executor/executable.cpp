@@ -20,8 +20,9 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
     return;
   }
 
-  Compiled compiled = program.backend.compile(
-      lowering_.decomposer.primitives, {codegen::Format::kObjectPerKernel, signature().symbols()});
+  Compiled compiled =
+      program.backend.compile(lowering_.decomposer.primitives, graph(),
+                              {codegen::Format::kObjectPerKernel, signature().symbols()});
   plan_ = std::move(compiled.plan);
   code_ = std::make_unique<codegen::LoadedCode>(compiled.code);
   constants_ = mapped(plan_.constants, [](const Tensor& tensor) { return tensor.data(); });

@@ -60,7 +60,7 @@ Compiled Lowering::compile(const Backend& backend, codegen::Format format,
     error.add_context("the program is not one plan: ");
     throw;
   }
-  return backend.compile(decomposer.primitives,
+  return backend.compile(decomposer.primitives, optimized,
                          {format, signature.symbols(), std::move(entry_name)}, watcher);
 }
 

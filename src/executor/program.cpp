@@ -41,11 +41,14 @@ Graph own_copy(const Graph& graph, const Options& options) {
 }  // namespace
 
 struct Program::State {
-  State(Graph graph, const Options& options)
-      : context(options),
+  State(Graph graph, const Options& given)
+      : context(given),
+        options(given),
         observes_storage(fuseline::observes_storage(graph)),
         variables(graph),
-        function(std::move(graph), context, Splitting::kAtNodes) {}
+        function(std::move(graph), context, Splitting::kAtNodes) {
+    options.weights = context.backend.options.weights;
+  }
 
   /// What runs a call with the plan that has been found for it.
   auto runner(CallContext& call) {
@@ -71,6 +74,7 @@ struct Program::State {
   }
 
   ProgramContext context;
+  Options options;
   bool observes_storage;
   Variables variables;
   Function function;
@@ -129,6 +133,8 @@ Graph Program::graph() const {
   for (Value* input : graph.inputs()) input->type = unbound(input->type);
   return graph;
 }
+
+const Options& Program::options() const { return state_->options; }
 
 Stats Program::stats() const {
   Stats stats{0, state_->arena_bytes, state_->context.compilations, state_->context.seconds};

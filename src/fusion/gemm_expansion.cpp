@@ -98,13 +98,14 @@ Gemm::Matrix Fuser::matrix_of(int nest, const Value* operand, const Shape& posit
     operand = source;
     address = moved;
   }
-  return {require_memory(nest, operand), address};
+  return {require_memory(nest, operand), address, dtype_of(*operand)};
 }
 
 /// The GEMM of a matmul whose result has `axes`, without its left matrix.
 Gemm Fuser::gemm_of(const Node& node, int nest, const Shape& axes) {
   const Value* right = node.inputs()[1];
-  Gemm gemm{IntExpr::variable("k", layout_of(*node.inputs()[0]).sizes.back())};
+  Gemm gemm{IntExpr::variable("k", layout_of(*node.inputs()[0]).sizes.back()),
+            dtype_of(*node.output()), Primitive::of(node).has_bounded_weights};
   const Shape position = with_axis(axes, 2, gemm.k);
   const Layout layout = layout_of(*right);
 
@@ -205,7 +206,8 @@ Expr Fuser::expand_gemm(const Node& node, const Demand& demand) {
   Gemm& gemm = draft.nest.gemm.emplace(gemm_of(node, demand.nest, axes));
   const Shape position = with_axis(axes, 1, gemm.k);
 
-  const std::optional<Softmax> softmax = match_softmax(left);
+  const std::optional<Softmax> softmax =
+      dtype_of(*left) == gemm.sums ? match_softmax(left) : std::nullopt;
   if (softmax && layout.sizes.back().range().high <= kMaxValueColumns &&
       !facts(softmax->scores).is_overwritten) {
     draft.scores = layout_of(*left);
@@ -258,7 +260,10 @@ Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, con
   k_axes.push_back(convolution.channel);
 
   Gemm gemm{.k = IntExpr::variable("k", count_points(k_axes)),
-            .left = {require_memory(demand.nest, node.inputs()[0]), input.address(place)},
+            .sums = dtype_of(*node.output()),
+            .has_bounded_weights = primitive.has_bounded_weights,
+            .left = {require_memory(demand.nest, node.inputs()[0]), input.address(place),
+                     dtype_of(*node.inputs()[0])},
             .weight_axes = {group}};
   Shape packed{group};
   append(packed, k_axes);
@@ -266,7 +271,8 @@ Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, con
   gemm.weights = weights_of(node.inputs()[1], tap, packed);
   if (!gemm.weights) {
     // It was copied with the taps outermost and the filters innermost.
-    gemm.right = {require_memory(demand.nest, node.inputs()[1]), gemm.k * filters + filter};
+    gemm.right = {require_memory(demand.nest, node.inputs()[1]), gemm.k * filters + filter,
+                  dtype_of(*node.inputs()[1])};
   }
 
   Nest& nest = drafts_[demand.nest].nest;

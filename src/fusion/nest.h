@@ -55,9 +55,12 @@ struct Gemm {
   struct Matrix {
     int buffer = -1;
     IntExpr address;
+    DType dtype = DType::kFloat32;
   };
 
   IntExpr k;
+  DType sums;  ///< Either matrix may be narrower.
+  bool has_bounded_weights = false;
   Matrix left;
   Matrix right;
 

@@ -110,8 +110,9 @@ int Fuser::reduced_element(const Reduction& reduction, const Demand& demand,
     factors.push_back(require_element(demand, reduction.operands[index], address));
   }
   if (factors.size() == 1) return factors[0];
-  factors[1] =
-      add(demand, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factors[1]}});
+  for (int& factor : factors)
+    factor =
+        add(demand, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factor}});
   return add(demand, {.kind = Expr::Kind::kApply,
                       .dtype = reduction.dtype,
                       .op = ScalarOp::kMul,

@@ -62,7 +62,8 @@ Palette::Palette(const Profile& profile) {
 }
 
 std::string page(const std::string& title, const Graph& graph, const Profile& profile,
-                 const std::vector<PassHistory>& histories) {
+                 const std::vector<PassHistory>& histories,
+                 const std::optional<PrecisionErrors>& errors) {
   return fmt::format(R"(<!DOCTYPE html>
 <html lang=en>
 <meta charset=utf-8>
@@ -76,7 +77,8 @@ std::string page(const std::string& title, const Graph& graph, const Profile& pr
 </html>
 )",
                      title.empty() ? "Fuseline" : "Fuseline · " + escaped(title), kStyle,
-                     summary(graph, profile), profile_section(profile),
+                     summary(graph, profile),
+                     profile_section(profile) + (errors ? precision_section(*errors) : ""),
                      graph_section(graph, profile), passes_section(histories));
 }
 
@@ -90,9 +92,11 @@ std::string explain(const Program& program, const std::vector<Datum>& arguments,
     replays.emplace_back(
         [&](const passes::Watcher& watcher) { program.replay_passes(arguments, watcher); });
   }
-  return report::page(title, *profile.graph, profile, mapped(replays, [](const PassReplay& replay) {
-                        return PassHistory(replay);
-                      }));
+  std::optional<PrecisionErrors> errors;
+  if (program.options().precision != Precision::kFull) errors.emplace(program, arguments);
+  const auto histories =
+      mapped(replays, [](const PassReplay& replay) { return PassHistory(replay); });
+  return report::page(title, *profile.graph, profile, histories, errors);
 }
 
 }  // namespace fuseline

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "inspect/pass_history.h"
+#include "inspect/precision_errors.h"
 
 namespace fuseline::report {
 
@@ -28,10 +29,13 @@ class Palette {
 std::string graph_section(const Graph& graph, const Profile& profile);
 std::string profile_section(const Profile& profile);
 
+std::string precision_section(const PrecisionErrors& errors);
+
 /// There is a history for each compiled region of the program.
 std::string passes_section(const std::vector<PassHistory>& histories);
 
 std::string page(const std::string& title, const Graph& graph, const Profile& profile,
-                 const std::vector<PassHistory>& histories);
+                 const std::vector<PassHistory>& histories,
+                 const std::optional<PrecisionErrors>& errors);
 
 }  // namespace fuseline::report

@@ -22,6 +22,10 @@ std::string statement(const Instruction& instruction) {
     case kLiteral: return instruction.literal.str();
     case kIndex: return "index " + index;
     case kApply: return fmt::format("{} {}", info(instruction.op).name, operands);
+    case kDot: {
+      const auto is_own = [&](const Extension& row) { return row.dot.kind == instruction.dot; };
+      return fmt::format("{} {}", std::ranges::find_if(extensions(), is_own)->dot.name, operands);
+    }
     case kShuffle:
       return fmt::format(
           "shuffle {} <{}>", operands,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/primitive.h"
+#include "target/dot_products.h"
 
 namespace fuseline::backend {
 
@@ -46,12 +47,13 @@ struct Strip {
 struct Instruction {
   enum class Kind : uint8_t {
     kLiteral,
-    kIndex,     ///< The value of `index`.
-    kApply,     ///< `op` on the operands.
-    kShuffle,   ///< The lanes `picks` of two operands side by side.
-    kLoad,      ///< `memory[index]`, moved by the operand if there is one.
-    kStore,     ///< The first operand to `memory[index]`, moved by the second if there is one.
-    kPointer,   ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
+    kIndex,    ///< The value of `index`.
+    kApply,    ///< `op` on the operands.
+    kDot,      ///< The first operand plus the dot products of the pairs after it, by the row `dot`.
+    kShuffle,  ///< The lanes `picks` of two operands side by side.
+    kLoad,     ///< `memory[index]`, moved by the operand if there is one.
+    kStore,    ///< The first operand to `memory[index]`, moved by the second if there is one.
+    kPointer,  ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
     kPrefetch,  ///< `memory[index]` will be read, or written if `literal` is true; it need not
                 ///< exist.
     kVariable,  ///< A mutable register, which starts as the operand.
@@ -70,6 +72,7 @@ struct Instruction {
   Register result;
   std::vector<Register> operands;
   ScalarOp op = ScalarOp::kCast;
+  DotProduct::Kind dot = DotProduct::Kind::kMultiplyAdd;
   Scalar literal;
   int memory = -1;  ///< For a check, its number.
   IntExpr index;

@@ -75,6 +75,16 @@ Register KernelBuilder::shuffle(const Register& a, const Register& b, std::vecto
               lanes);
 }
 
+Register KernelBuilder::dot(const DotProduct& row, const Register& sums,
+                            const std::vector<Register>& left, const std::vector<Register>& right) {
+  if (row.kind == DotProduct::Kind::kMultiplyAdd)
+    return apply(ScalarOp::kFma, {left[0], right[0], sums});
+  Instruction instruction{.kind = Kind::kDot, .operands = {sums}, .dot = row.kind};
+  for (size_t part = 0; part < left.size(); ++part)
+    append(instruction.operands, std::vector{left[part], right[part]});
+  return emit(std::move(instruction), sums.dtype, sums.lanes);
+}
+
 Register KernelBuilder::active(const Lanes& lanes) {
   // A variable over all lanes, since the step's own may be known to stay below `active`.
   const Lanes all = Lanes::of(lanes.count, lanes.count);

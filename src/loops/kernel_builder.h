@@ -24,6 +24,11 @@ class KernelBuilder {
   Register bit_cast(const Register& value, DType dtype);
   Register shuffle(const Register& a, const Register& b, std::vector<int> picks);
 
+  /// Adds to `sums` the products of `left` and `right`, which have an entry for each of the row's
+  /// operand vectors.
+  Register dot(const DotProduct& row, const Register& sums, const std::vector<Register>& left,
+               const std::vector<Register>& right);
+
   /// True in the lanes that are active.
   Register active(const Lanes& lanes);
 

@@ -109,13 +109,17 @@ std::vector<Attribute> Primitive::attributes() const {
     case Primitive::Kind::kScan:
     case Primitive::Kind::kReduce:
       return {{"op", Datum(std::string(info(op).name))}, {"dims", as_list(dims)}};
-    case Primitive::Kind::kConvolution:
-      return {{"strides", as_list(window.strides)},
+    default: break;
+  }
+  std::vector<Attribute> result;
+  if (kind == Primitive::Kind::kConvolution) {
+    result = {{"strides", as_list(window.strides)},
               {"before", as_list(window.before)},
               {"after", as_list(window.after)},
               {"dilations", as_list(window.dilations)}};
-    default: return {};
   }
+  if (has_bounded_weights) result.push_back({"bounded", Datum(int64_t{1})});
+  return result;
 }
 
 Primitive Primitive::of(const Node& node) {
@@ -126,6 +130,7 @@ Primitive Primitive::of(const Node& node) {
     return {.kind = Primitive::Kind::kMap, .op = scalar_op_named(name), .is_check = is_check};
 
   Primitive primitive{.kind = static_cast<Primitive::Kind>(named - std::begin(kKindNames)),
+                      .has_bounded_weights = node.find_attribute("bounded") != nullptr,
                       .is_check = is_check};
   if (primitive.kind == Primitive::Kind::kLiteral) {
     const Datum& value = node.attribute("value");

@@ -98,7 +98,7 @@ struct Primitive {
     kCat,      ///< The operands side by side along `dims[0]`.
     kGather,   ///< `source[c..., index0[c...], index1[c...], ...]`; every index is checked.
     kReduce,   ///< `op` over `dims`, which stay with size 1.
-    kMatmul,   ///< Over equal batch dimensions. The right operand may be a 16-bit float.
+    kMatmul,   ///< Over equal batch dimensions. Either operand may be narrower than the result.
     kScan,     ///< `op` over each element and those before it along `dims[0]`.
 
     /// The positions along `dims[0]` of the least of some int32 or int64 keys, by `method`. The
@@ -106,8 +106,8 @@ struct Primitive {
     kSort,
 
     /// Of an input `[batch, channels, positions...]`, which is zero outside its bounds, with a
-    /// weight
-    /// `[outputs, channels of a group, taps...]`, which may be a 16-bit float. None is empty.
+    /// weight `[outputs, channels of a group, taps...]`. Either may be narrower than the result.
+    /// None is empty.
     kConvolution,
 
     /// The one primitive with an effect: it copies the second operand into the first. Further
@@ -138,6 +138,10 @@ struct Primitive {
   Window window;
   SortMethod method = SortMethod::kStable;
   std::string complaint;  ///< What a gather says of a bad index, if not that it is one.
+
+  /// A matmul's or a convolution's int8 weights are bounded, as `target/dot_products.h` explains.
+  /// That only lets it use faster instructions.
+  bool has_bounded_weights = false;
 
   /// It runs for the error that it may raise, although nothing uses its result.
   bool is_check = false;

@@ -44,6 +44,7 @@ void add_patches(Table& table);
 void add_pooling(Table& table);
 void add_primitives(Table& table);
 void add_products(Table& table);
+void add_quantized(Table& table);
 void add_random(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);
@@ -105,6 +106,7 @@ constexpr std::array kFamilies = {
     add_pooling,
     add_primitives,
     add_products,
+    add_quantized,
     add_random,
     add_recurrent,
     add_reductions,

@@ -88,8 +88,8 @@ bool is_valid_reduce(const Primitive& primitive, const Sym& x, DType dtype, cons
 
 bool is_valid_matmul(const Sym& a, const Sym& b, DType dtype, const Shape& sizes) {
   const auto rank = std::ssize(sizes);
-  return rank >= 2 && a.rank() == rank && b.rank() == rank && a.dtype() == dtype &&
-         computation_dtype(b.dtype()) == dtype && is_defined(ScalarOp::kFma, dtype) &&
+  return rank >= 2 && a.rank() == rank && b.rank() == rank && widens_to(a.dtype(), dtype) &&
+         widens_to(b.dtype(), dtype) && is_defined(ScalarOp::kFma, dtype) &&
          with_size(a.sizes(), rank - 1, b.size(-1)) == sizes &&
          with_size(b.sizes(), rank - 2, a.size(-2)) == sizes &&
          decide_equal(a.size(-1), b.size(-2));
@@ -110,8 +110,9 @@ bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const S
          is_within(window.after, -INT32_MAX) && is_within(window.dilations, 1) &&
          !x.layout().is_empty() && !Layout{sizes}.is_empty() &&
          sizes == window.result_sizes(x.sizes(), weight.sizes()) &&
-         floor_mod(sizes[1], floor_div(x.size(1), weight.size(1))) == 0 && x.dtype() == dtype &&
-         computation_dtype(weight.dtype()) == dtype && is_defined(ScalarOp::kFma, dtype);
+         floor_mod(sizes[1], floor_div(x.size(1), weight.size(1))) == 0 &&
+         widens_to(x.dtype(), dtype) && widens_to(weight.dtype(), dtype) &&
+         is_defined(ScalarOp::kFma, dtype);
 }
 
 bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,

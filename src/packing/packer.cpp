@@ -227,9 +227,28 @@ PackedWeights pack_as(const Packing& packing, int threads) {
   return {panels, importances_of(energies)};
 }
 
+/// Neighbours along K are moved together, as the elements of a matrix of int32.
+PackedWeights pack_interleaved(const Packing& packing, int threads) {
+  Packing words = packing;
+  words.interleave = 1;
+  for (Tensor& part : words.weights.parts) {
+    Dims sizes = part.sizes();
+    Dims strides = part.strides();
+    sizes.end()[-2] /= packing.interleave;
+    for (int64_t& stride : strides) stride /= packing.interleave;
+    strides.end()[-2] = 1;
+    part = part.reinterpreted(DType::kInt32, sizes, strides, 0, part.owner());
+  }
+  const Tensor panels = pack_as<int32_t>(words, threads).panels;
+  const Dims sizes = packing.sizes();
+  return {panels.reinterpreted(packing.weights.dtype(), sizes, row_major_strides(sizes), 0,
+                               panels.owner())};
+}
+
 }  // namespace
 
 PackedWeights pack_weights(const Packing& packing, int threads) {
+  if (packing.interleave > 1) return pack_interleaved(packing, threads);
   switch (const DType dtype = packing.weights.dtype()) {
     case DType::kFloat32: return pack_as<float>(packing, threads);
     case DType::kFloat64: return pack_as<double>(packing, threads);

@@ -7,6 +7,17 @@
 
 namespace fuseline::backend {
 
+bool Weights::can_interleave(int count) const {
+  return !scale && all_of(parts, [&](const Tensor& part) {
+    const size_t k = part.sizes().size() - 2;
+    for (size_t dim = 0; dim < part.sizes().size(); ++dim) {
+      if (dim != k && part.sizes()[dim] > 1 && part.strides()[dim] % count != 0) return false;
+    }
+    return part.strides()[k] == 1 && part.sizes()[k] % count == 0 &&
+           reinterpret_cast<uintptr_t>(part.address()) % (count * size_of(part.dtype())) == 0;
+  });
+}
+
 std::string Weights::str() const {
   const auto describe = [](const Tensor& part) {
     return fmt::format("{}[{}]", name_of(part.dtype()),
@@ -36,7 +47,8 @@ std::vector<Scalar> Packing::factors() const {
 }
 
 std::string Packing::str() const {
-  return fmt::format("{} in panels of {} columns{}", weights.str(), width,
+  return fmt::format("{} in panels of {} columns{}{}", weights.str(), width,
+                     interleave > 1 ? fmt::format(", interleaved by {}", interleave) : "",
                      winograd > 0 ? fmt::format(", for Winograd's F({0}x{0})", winograd) : "");
 }
 

@@ -16,6 +16,10 @@ struct Weights {
   std::optional<Tensor> scale;  ///< A factor for each element, which is the same all along K.
 
   DType dtype() const { return parts.front().dtype(); }
+
+  /// Whether `count` neighbours along K can always be read as one aligned word.
+  bool can_interleave(int count) const;
+
   std::string str() const;
 };
 
@@ -28,6 +32,10 @@ struct Packing {
   /// If this is not 0, K is 3 by 3 taps and then the channels, and the taps are transformed for
   /// Winograd's method with this many outputs to a side.
   int winograd = 0;
+
+  /// This many neighbours along K lie together, so a panel is really `[k / n, width, n]`. They must
+  /// also be neighbours in the weights, and make up four bytes.
+  int interleave = 1;
 
   /// The sizes of the panels, which are row-major.
   Dims sizes() const;

@@ -66,7 +66,8 @@ class LayoutChooser {
     }
     // A convolution of a weight stays one, since the interpreter would take long over it.
     if (PrimitiveEditor::is_weight(x)) x = editor_.unfolded(x);
-    replace(node, editor_.emit(primitive, {x, weight}, x.dtype(), layout), layout.sizes[1]);
+    replace(node, editor_.emit(primitive, {x, weight}, dtype_of(*node.output()), layout),
+            layout.sizes[1]);
   }
 
   /// Whether the back end takes the weight in any layout: a constant, perhaps with a folded norm.

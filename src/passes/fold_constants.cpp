@@ -12,9 +12,9 @@
 namespace fuseline::passes {
 namespace {
 
-/// A result may be larger than what it is made from up to this many elements. Beyond that, a
-/// kernel computes it faster than it could read it.
-constexpr int64_t kFreeElements = 1 << 14;
+/// A result may be larger than what it is made from up to this many bytes. Beyond that, a
+/// kernel computes it faster than it could read it. So narrow weights are never widened here.
+constexpr int64_t kFreeBytes = 1 << 16;
 
 std::vector<Arg> invoke_on(Tracer& tracer, const Node& node, const std::vector<Datum>& inputs) {
   return invoke(tracer, node,
@@ -25,8 +25,9 @@ std::optional<std::vector<Datum>> evaluate_node(const Node& node,
                                                 const std::vector<Datum>& inputs) {
   std::vector<Tensor> tensors;
   collect_tensors(Tuple{inputs}, tensors);
-  int64_t allowed = kFreeElements;
-  for (const Tensor& tensor : tensors) allowed += std::min(tensor.numel(), tensor.span());
+  int64_t allowed = kFreeBytes;
+  for (const Tensor& tensor : tensors)
+    allowed += std::min(tensor.numel(), tensor.span()) * size_of(tensor.dtype());
 
   try {
     TypeTracer types;

@@ -12,20 +12,26 @@ constexpr int64_t kMaxWork = 1 << 22;
 /// Padding may make a weight this much larger. Beyond that, a kernel is faster than a load.
 constexpr int64_t kMaxGrowth = 4;
 
+/// A result of more elements than this may not have a wider dtype than what it is made from.
+constexpr int64_t kMaxWidened = 1 << 14;
+
 bool is_worth_folding(PrimitiveEditor& editor, const Node& node) {
   int64_t stored = 0;
   int64_t work = 0;
+  int widest = 0;
   for (Value* input : node.inputs()) {
     const Sym operand = editor.read(input);
     if (!operand.layout().is_constant()) return false;
     if (operand.literal()) continue;
     if (!PrimitiveEditor::is_weight(operand)) return false;
+    widest = std::max(widest, size_of(operand.dtype()));
     work += pin(operand.layout().numel());
     stored += std::min(pin(operand.layout().numel()), operand.storage().tensor.span());
   }
   const Layout result = layout_of(*node.output());
   return stored > 0 && work <= kMaxWork && result.is_constant() &&
-         pin(result.numel()) <= kMaxGrowth * stored;
+         pin(result.numel()) <= kMaxGrowth * stored &&
+         (size_of(dtype_of(*node.output())) <= widest || pin(result.numel()) <= kMaxWidened);
 }
 
 }  // namespace

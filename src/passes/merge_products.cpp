@@ -62,6 +62,7 @@ std::optional<Projection> as_projection(PrimitiveEditor& editor, Node* node) {
   Projection projection{node, editor.read(node->inputs()[1]), std::nullopt, node->output()};
   if (projection.weight.rank() != 2 || !PrimitiveEditor::is_weight(projection.weight) ||
       projection.weight.dtype() != dtype_of(*node->output()) ||
+      dtype_of(*node->inputs()[0]) != dtype_of(*node->output()) ||
       layout_of(*node->output()).is_empty())
     return std::nullopt;
   follow_bias(editor, projection);

@@ -63,6 +63,13 @@ Sym PrimitiveEditor::read(Value* value) {
   return Sym(std::move(storage)).view(layout_of(*value));
 }
 
+std::optional<Sym> PrimitiveEditor::view_like(const Value* value, const Sym& operand) {
+  const Layout whole = layout_of(*root_of(value));
+  const Sym source = operand.expand(whole.sizes);
+  const std::optional<Layout> layout = relaid(layout_of(*value), whole, source.layout());
+  return layout ? std::optional(source.view(*layout)) : std::nullopt;
+}
+
 Sym PrimitiveEditor::repeat(const Node& node, const Layout& layout) {
   return emit(Primitive::of(node), mapped(node.inputs(), [&](Value* input) { return read(input); }),
               dtype_of(*node.output()), layout);

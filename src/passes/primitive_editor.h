@@ -18,6 +18,10 @@ class PrimitiveEditor : public Tracer {
   Sym read(Value* value);
   using Tracer::read;
 
+  /// `value` is or views the result of a map, and `operand` broadcasts to that result. This gives
+  /// the elements of `operand` that lie at the places of `value`, if they can be had as a view.
+  static std::optional<Sym> view_like(const Value* value, const Sym& operand);
+
   /// `node` again, with its result in `layout`.
   Sym repeat(const Node& node, const Layout& layout);
 

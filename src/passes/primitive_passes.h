@@ -10,6 +10,14 @@ namespace fuseline::passes {
 /// Computes what operators' bodies derive from weights alone, such as a batch norm's deviations.
 bool fold_weights(Graph& graph);
 
+/// Lets a matmul or a convolution read narrow weights as they are stored, where it was given an
+/// exact conversion of them.
+bool keep_weights_narrow(Graph& graph);
+
+/// Does the same for weights that are also scaled by output, as quantised ones are, by scaling the
+/// sums instead. This changes the rounding.
+bool move_weight_scales(Graph& graph);
+
 /// Turns the scaling and shifting by channel that follows a convolution, as in a batch norm, into a
 /// factor on its weights and one bias. This changes the rounding.
 bool fold_norms(Graph& graph);
@@ -33,6 +41,8 @@ inline constexpr PrimitivePass kPrimitivePasses[] = {
     {"cse", cse},
     {"dce", dce},
     {"fold_weights", fold_weights},
+    {"keep_weights_narrow", keep_weights_narrow},
+    {"move_weight_scales", move_weight_scales, false},
     {"fold_norms", fold_norms, false},
     {"merge_products", merge_products},
     {"choose_layouts", choose_layouts},

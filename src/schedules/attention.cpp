@@ -48,9 +48,9 @@ class AttentionSchedule {
         column_(nest_.axes.back()),
         dtype_(nest_.exprs[attention_.scores].dtype),
         lanes_(std::max(2, lanes_for(key_.extent(), emitter.target.lanes(dtype_)))),
-        values_(emitter, nest_.gemm.value(), query_, column_, dtype_),
+        values_(emitter, nest_.gemm.value(), query_, column_),
         softmax_(emitter, lanes_, values_.tile().lanes) {
-    if (attention_.gemm) keys_.emplace(emitter, *attention_.gemm, query_, key_, dtype_);
+    if (attention_.gemm) keys_.emplace(emitter, *attention_.gemm, query_, key_);
     const int64_t width = values_.tile().width();
     padded_columns_ = (column_.extent().range().high + width - 1) / width * width;
     choose_key_blocks();

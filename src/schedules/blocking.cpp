@@ -22,8 +22,9 @@ int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / siz
 /// What it costs to get a panel ready, in the rows that could be multiplied by it meanwhile.
 int64_t rows_per_panel(const Target& target, const Tile& tile, bool packs) {
   if (packs) return kRowsPerPacking;
-  return divide_up(int64_t{1} * tile.dot.per_cycle * target.vector_bytes,
-                   target.l3_bytes_per_cycle);
+  return divide_up(
+      int64_t{1} * tile.dot.per_cycle * tile.dot.operand_vectors() * target.vector_bytes,
+      target.l3_bytes_per_cycle);
 }
 
 }  // namespace
@@ -44,7 +45,7 @@ int64_t block_size(int64_t extent, int64_t most, int64_t unit) {
 // A block of the left matrix should stay in L2 from panel to panel, beside the panels. Where K is
 // too long for that, the block streams from L3, and only has to be tall enough to pay for a panel.
 int64_t max_block_rows(const Target& target, const Tile& tile, int64_t k, bool packs) {
-  const int64_t row_bytes = std::max(k, k_block(target)) * size_of(tile.dtype());
+  const int64_t row_bytes = std::max(k, k_block(target)) * size_of(tile.dot.left);
   const int64_t amortizing = rows_per_panel(target, tile, packs) * kAmortization;
   return std::max(target.caches.l2_bytes * 5 / 8 / row_bytes, packs ? amortizing : 2 * amortizing);
 }
@@ -70,7 +71,7 @@ RowBlocks choose_row_blocks(const Target& target, const Tile& tile, const GemmWo
     if (time < least_time) best = size;
     least_time = std::min(least_time, time);
   }
-  return {best, least_time * work.k * tile.vectors / tile.dot.per_cycle};
+  return {best, least_time * work.k * tile.vectors / tile.dot.per_cycle / tile.dot.k_step};
 }
 
 bool prefers_own_panels(const Target& target, const Tile& tile, const GemmWork& work,

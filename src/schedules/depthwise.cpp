@@ -32,14 +32,16 @@ class DepthwiseSchedule {
         convolution_(emitter.nest.convolution.value()),
         spatial_(convolution_.spatial),
         channel_(emitter.nest.axes.back()),
-        dtype_(emitter.dtype_of(gemm_.left.buffer)),
+        dtype_(gemm_.sums),
         group_(static_cast<int>(pin(convolution_.channel.extent()))),
-        lanes_(std::max(group_, Tile::choose(emitter.target, dtype_, channel_.extent()).lanes)),
+        lanes_(std::max(group_, Tile::choose(emitter.target, DotProduct::multiply_add(dtype_),
+                                             channel_.extent())
+                                    .lanes)),
         run_(spatial_.back().outputs.is_constant()
                  ? block_size(pin(spatial_.back().outputs), kMaxRun, 1)
                  : kMaxRun),
         block_(choose_block()),
-        zeros_(emitter.zeros(dtype_, lanes_)) {
+        zeros_(emitter.zeros(gemm_.left.dtype, lanes_)) {
     // Packed, the taps of a vector of channels lie together.
     weights_ = gemm_.weights ? emitter.memory_of(emitter.add_panels({*gemm_.weights, 1, lanes_}))
                              : emitter.memory_of(gemm_.right.buffer);
@@ -150,7 +152,7 @@ class DepthwiseSchedule {
                   address.substitute(step.lanes.variable, 0)};
       if (!provably_at_most(0, place) || !provably_at_most(place + 1, last.position.extent()))
         input = builder_.anchor(input, {{place, last.position.extent()}}, zeros_);
-      Register value = builder_.load(input, step.lanes.variable, step.lanes);
+      Register value = builder_.cast(builder_.load(input, step.lanes.variable, step.lanes), dtype_);
       if (group_ > 1) value = builder_.shuffle(value, value, picks);
 
       for (const auto& [output, tap] : pairs) {

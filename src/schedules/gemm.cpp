@@ -14,6 +14,8 @@
 //
 // Both ways add the same blocks of K in the same order, so their results are equal.
 
+#include <fmt/core.h>
+
 #include "fuseline/support/ranges.h"
 #include "schedules/blocking.h"
 #include "schedules/panel_gemm.h"
@@ -34,11 +36,12 @@ class GemmSchedule {
         column_(nest_.axes.back()),
         k_(estimate(nest_.gemm.value().k.extent())),
         gemm_(emitter, nest_.gemm.value(), row_, column_,
-              emitter.dtype_of(nest_.gemm.value().left.buffer),
               nest_.convolution ? &*nest_.convolution : nullptr),
         tile_(gemm_.tile()),
         panels_(ceil_div(column_.extent(), tile_.width())),
-        vectors_(estimate(count_points(nest_.axes)) / tile_.lanes) {}
+        vectors_(estimate(count_points(nest_.axes)) / tile_.lanes) {
+    if (tile_.dot.k_step > 1) name_ = fmt::format("{} {}", name_of(tile_.dot.right), name_);
+  }
 
   void emit() {
     const Target& target = emitter_.target;
@@ -78,8 +81,9 @@ class GemmSchedule {
   /// With few rows, it is reading the right matrix that takes the time.
   int64_t multiplication_cycles() const {
     const int64_t bytes =
-        estimate(count_points(batch_) * column_.extent()) * k_ * size_of(tile_.dtype());
-    return std::max(vectors_ * k_, bytes / emitter_.target.memory_bytes_per_cycle);
+        estimate(count_points(batch_) * column_.extent()) * k_ * size_of(tile_.dot.right);
+    return std::max(vectors_ * k_ / tile_.dot.interleave(),
+                    bytes / emitter_.target.memory_bytes_per_cycle);
   }
 
   Strip scratch_sums(int64_t rows) {

@@ -12,21 +12,24 @@ bool is_worth_prefetching(const Packing& packing, const Target& target) {
          resident_bytes(target);
 }
 
-PanelGemm::PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr column, DType dtype,
+PanelGemm::PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr column,
                      const Convolution* convolution)
     : emitter_(emitter),
       builder_(emitter.builder),
       gemm_(gemm),
       row_(std::move(row)),
       column_(std::move(column)),
-      tile_(Tile::choose(emitter.target, dtype, column_.extent())),
-      max_k_(max_k_block(emitter.target)),
       address_(gemm.left.address),
       k_axes_{gemm.k} {
   if (convolution) gather_left(*convolution);
+  tile_ = Tile::choose(emitter.target, choose_dot_product(), column_.extent());
+  max_k_ = max_k_block(emitter.target) * tile_.dot.interleave();
+  if (!bounds_.empty())
+    zeros_ = emitter.zeros(gemm.left.dtype, std::min(pin(k_axes_.back().extent()), max_k_));
   choose_k_blocks();
   if (gemm.weights) {
-    packing_ = Packing{*gemm.weights, gemm.weight_axes.size(), tile_.width()};
+    packing_ =
+        Packing{*gemm.weights, gemm.weight_axes.size(), tile_.width(), 0, tile_.dot.interleave()};
     panels_ = emitter.memory_of(emitter.add_panels(*packing_));
   }
 }
@@ -60,7 +63,6 @@ void PanelGemm::gather_left(const Convolution& convolution) {
     k_axes_.pop_back();
   }
   k_axes_.push_back(run);
-  if (!bounds_.empty()) zeros_ = emitter_.zeros(tile_.dtype(), std::min(pin(run.extent()), max_k_));
 }
 
 IntExpr PanelGemm::right_stride(const IntExpr& axis) const {
@@ -131,13 +133,28 @@ Strip PanelGemm::left_row(const Scope& scope, const Shape& position) {
   return builder_.anchor(strip, bounds, zeros_);
 }
 
+/// A row for narrow operands needs packed weights, and whole steps that lie together in memory.
+DotProduct PanelGemm::choose_dot_product() const {
+  const IntExpr& run = k_axes_.back();
+  for (const DotProduct& dot : emitter_.target.dot_products) {
+    const bool has_dtypes = gemm_.weights && gemm_.weights->dtype() == dot.right &&
+                            gemm_.left.dtype == dot.left && gemm_.sums == dot.sums;
+    if (has_dtypes && (gemm_.has_bounded_weights || !dot.needs_bounded_weights) &&
+        floor_mod(run.extent(), dot.k_step) == 0 && address_.stride_along(run) == IntExpr(1) &&
+        gemm_.weights->can_interleave(dot.interleave()))
+      return dot;
+  }
+  return DotProduct::multiply_add(gemm_.sums);
+}
+
 void PanelGemm::choose_k_blocks() {
   k_blocks_ = mapped(k_axes_, [](const IntExpr& axis) { return axis.extent(); });
   const IntExpr innermost = k_blocks_.back();
   block_extents_ = {innermost};
   if (innermost.range().high > max_k_) {
-    const int64_t usual = k_block(emitter_.target);
-    run_ = innermost.is_constant() ? block_size(pin(innermost), usual, tile_.lanes) : usual;
+    const int64_t usual = k_block(emitter_.target) * tile_.dot.interleave();
+    const int unit = std::max(tile_.lanes, tile_.dot.k_step);
+    run_ = innermost.is_constant() ? block_size(pin(innermost), usual, unit) : usual;
     k_blocks_.back() = ceil_div(innermost, run_);
     return;
   }

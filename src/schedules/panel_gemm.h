@@ -14,7 +14,7 @@ namespace fuseline::backend {
 class PanelGemm {
  public:
   /// With a `convolution`, the left matrix is gathered from its input as the tiles go.
-  PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr column, DType dtype,
+  PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr column,
             const Convolution* convolution = nullptr);
 
   const Tile& tile() const { return tile_; }
@@ -35,6 +35,7 @@ class PanelGemm {
 
  private:
   void gather_left(const Convolution& convolution);
+  DotProduct choose_dot_product() const;
   void choose_k_blocks();
   void run_tiles(const Scope& scope, const Span& rows, const Span& columns, const IntExpr& block,
                  BlockGemm tiles);
@@ -46,8 +47,8 @@ class PanelGemm {
   const Gemm& gemm_;
   IntExpr row_;
   IntExpr column_;
-  Tile tile_;
-  int64_t max_k_;  ///< The longest that a block of K may be.
+  Tile tile_{};
+  int64_t max_k_ = 0;  ///< The longest that a block of K may be.
 
   /// The left matrix's address is in terms of the row and of the axes that make up K.
   IntExpr address_;

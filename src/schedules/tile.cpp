@@ -15,6 +15,9 @@ constexpr int64_t kStepsAhead = 12;
 constexpr int64_t kFarStride = 128;
 constexpr int64_t kLeftStepsAhead = 16;
 
+/// Up to this length, a row's sums have one order wherever in the matrix the row lies.
+constexpr int64_t kShortK = 32;
+
 /// Each row needs a register for its address.
 constexpr int kMaxRows = 8;
 
@@ -35,7 +38,8 @@ class TileEmitter {
         registers_(count * tile.vectors) {
     // A small tile, as for one row, takes several steps along K side by side.
     while (strands_ * registers_ < tile.dot.busy_accumulators() &&
-           floor_mod(block.k.back(), int64_t{2} * strands_) == 0)
+           product(block.k).range().high > kShortK &&
+           floor_mod(block.k.back(), int64_t{2} * strands_ * tile.dot.k_step) == 0)
       strands_ *= 2;
   }
 
@@ -77,10 +81,12 @@ class TileEmitter {
     Shape position = outer;
     position.emplace_back(0);
     const IntExpr start = Layout::row_major(block_.k).address(position);
-    builder_.loop(floor_div(block_.k.back(), strands_), [&](const IntExpr& index) {
-      for (int strand = 0; strand < strands_; ++strand)
-        step(rows, start, index * strands_ + strand, &totals_[size_t{1} * strand * registers_]);
-    });
+    builder_.loop(floor_div(block_.k.back(), strands_ * tile_.dot.k_step),
+                  [&](const IntExpr& index) {
+                    for (int strand = 0; strand < strands_; ++strand)
+                      step(rows, start, (index * strands_ + strand) * tile_.dot.k_step,
+                           &totals_[size_t{1} * strand * registers_]);
+                  });
   }
 
   void step(const std::vector<Strip>& rows, const IntExpr& start, const IntExpr& k,
@@ -91,20 +97,34 @@ class TileEmitter {
     if (block_.right.stride != tile_.width()) look_ahead(start + k);
     if (const Strip& last = rows.back(); estimate(last.stride) >= kFarStride)
       builder_.prefetch(last.memory, last.start + (k + kLeftStepsAhead) * last.stride);
-    std::vector<Register> line;
+    const DotProduct& dot = tile_.dot;
+    std::vector<std::vector<Register>> right;
     for (int vector = 0; vector < tile_.vectors; ++vector) {
-      const Lanes lanes = lanes_of(vector);
-      const IntExpr offset = (start + k) * block_.right.stride + vector * tile_.lanes;
-      line.push_back(builder_.cast(builder_.load(block_.right, offset + lanes.variable, lanes),
-                                   tile_.dtype()));
+      const IntExpr offset =
+          (start + k) * block_.right.stride + vector * tile_.lanes * dot.interleave();
+      right.push_back(load_operand(block_.right, offset, lanes_of(vector).count, dot.right));
     }
     for (const Strip& row : rows) {
-      const Register factor = builder_.load(row, k * row.stride);
-      for (const Register& vector : line) {
-        builder_.set(*totals, builder_.apply(kFma, {factor, vector, builder_.get(*totals)}));
+      const std::vector<Register> left = load_operand(row, k * row.stride, 1, dot.left);
+      for (const std::vector<Register>& vector : right) {
+        builder_.set(*totals, builder_.dot(dot, builder_.get(*totals), left, vector));
         ++totals;
       }
     }
+  }
+
+  /// One step of either matrix, for `count` lanes of the sums. The strip's stride is along K.
+  std::vector<Register> load_operand(const Strip& strip, const IntExpr& offset, int count,
+                                     DType dtype) {
+    const int interleave = tile_.dot.interleave();
+    const Lanes lanes = Lanes::of(count * interleave, count * interleave);
+    std::vector<Register> parts;
+    for (int k = 0; k < tile_.dot.k_step; k += interleave) {
+      const Register elements =
+          builder_.load(strip, offset + k * strip.stride + lanes.variable, lanes);
+      parts.push_back(builder_.cast(elements, dtype));
+    }
+    return parts;
   }
 
   /// The processor does not foresee the long strides of a matrix that is read in place.
@@ -125,7 +145,7 @@ class TileEmitter {
     const int64_t share = (tile_.width() + tiles - 1) / tiles;
     const IntExpr length = product(block_.k);
     const IntExpr done = floor_div(first_, tile_.rows) * length + k;
-    for (int64_t offset = 0; offset < share; offset += line_elements()) {
+    for (int64_t offset = 0; offset < share * tile_.dot.k_step; offset += line_elements()) {
       builder_.prefetch(block_.right.memory,
                         block_.right.start + length * tile_.width() + done * share + offset);
     }
@@ -145,16 +165,18 @@ class TileEmitter {
 
 }  // namespace
 
-Tile Tile::choose(const Target& target, DType dtype, const IntExpr& columns) {
-  const DotProduct& dot = target.dot_product(dtype);
-  const int lanes =
-      std::max(2, lanes_for(columns, target.vector_bytes / std::max(4, size_of(dot.sums))));
+Tile Tile::choose(const Target& target, const DotProduct& dot, const IntExpr& columns) {
+  // Only plain arithmetic works on a part of a register.
+  const bool is_plain = dot.kind == DotProduct::Kind::kMultiplyAdd;
+  const int most = target.vector_bytes / std::max(4, size_of(dot.sums));
+  const int lanes = is_plain ? std::max(2, lanes_for(columns, most)) : most;
   const int64_t needed = (estimate(columns) + lanes - 1) / lanes;
   Tile best{};
   double least_cost = 0;
   for (int vectors = 1; vectors <= target.vector_registers / (kLeastRows + 1); ++vectors) {
-    // The other registers hold a row of the right matrix and an element of the left one.
-    const int rows = std::min(kMaxRows, (target.vector_registers - vectors - 1) / vectors);
+    // The other registers hold a step of the right matrix, and what is taken of the left one.
+    const int spare = target.vector_registers - vectors * dot.operand_vectors() - dot.temporaries;
+    const int rows = std::min(kMaxRows, spare / vectors);
     const int64_t padded = (needed + vectors - 1) / vectors * vectors;
 
     // A multiply-add and the load of a vector each count twice as much as the load of an element.
@@ -166,7 +188,8 @@ Tile Tile::choose(const Target& target, DType dtype, const IntExpr& columns) {
     }
   }
   // Some processors take half the time for half a vector.
-  if (lanes >= 8 && columns.range().high <= best.width() - lanes / 2) best.last_lanes /= 2;
+  if (is_plain && lanes >= 8 && columns.range().high <= best.width() - lanes / 2)
+    best.last_lanes /= 2;
   return best;
 }
 

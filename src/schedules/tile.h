@@ -5,6 +5,7 @@
 //   for each tile of rows:
 //     for each step along K:
 //       load a row of the right matrix, and multiply it by an element of each row of the left one
+//       (a dot product of narrow operands takes several steps at once)
 //     store the tile, or add it to the sums
 //
 // The left matrix is read in place, an element at a time, so its strides do not matter.
@@ -22,7 +23,7 @@ struct Tile {
   int rows;
   int last_lanes;  ///< Half of `lanes` if that covers all columns; the rest of the sums is not set.
 
-  static Tile choose(const Target& target, DType dtype, const IntExpr& columns);
+  static Tile choose(const Target& target, const DotProduct& dot, const IntExpr& columns);
 
   DType dtype() const { return dot.sums; }
   int width() const { return lanes * vectors; }

@@ -39,7 +39,7 @@ class WinogradSchedule {
         method_(Winograd::with_outputs(outputs)),
         filter_(emitter.nest.axes.back()),
         channels_(pin(convolution_.channel.extent())),
-        tile_(Tile::choose(target_, kFloat32, filter_.extent())),
+        tile_(Tile::choose(target_, DotProduct::multiply_add(kFloat32), filter_.extent())),
         packing_{emitter.nest.gemm.value().weights.value(), 1, tile_.width(), outputs},
         weights_(emitter.add_panels(packing_)),
         panels_(packing_.sizes()[1]),

@@ -14,7 +14,8 @@ using DType::kFloat32;
 /// and a filter. Weights come from memory, so a method with more points needs more patches to pay.
 double cycles_for(const Target& target, int64_t patches, int64_t points, int64_t channels,
                   int64_t filters, bool transforms) {
-  const double products_per_cycle = target.multiply_adds_per_cycle(kFloat32);
+  const double products_per_cycle =
+      target.lanes(kFloat32) * DotProduct::multiply_add(kFloat32).per_cycle;
   const double weights_per_cycle = 1.0 * target.memory_bytes_per_cycle / size_of(kFloat32);
   const double transformed_per_cycle = target.lanes(kFloat32) / 4.0;
 
@@ -35,7 +36,8 @@ int choose_winograd(const Nest& nest, const Target& target) {
   const auto is_plain = [](const Convolution::SpatialAxis& axis) {
     return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
   };
-  if (!weights || weights->dtype() != kFloat32 || convolution.spatial.size() != 2 ||
+  if (!weights || weights->dtype() != kFloat32 || nest.gemm.value().left.dtype != kFloat32 ||
+      nest.gemm.value().sums != kFloat32 || convolution.spatial.size() != 2 ||
       !all_of(convolution.spatial, is_plain) || nest.axes[0].extent() != 1)
     return 0;
 

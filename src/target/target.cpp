@@ -1,30 +1,19 @@
 #include "target/target.h"
 
+#include <algorithm>
+#include <sstream>
+
 #include "fuseline/support/error.h"
 
 namespace fuseline::backend {
 namespace {
 
-using enum DType;
-
 constexpr int64_t kKiB = 1 << 10;
 constexpr int64_t kMiB = 1 << 20;
 
-/// Floats have a fused multiply-add. Integers multiply and then add, and only the add waits for the
-/// sums.
-constexpr DotProduct kMultiplyAdds[] = {
-    {.operands = kFloat32, .sums = kFloat32, .k_step = 1, .per_cycle = 2, .latency = 4},
-    {.operands = kFloat64, .sums = kFloat64, .k_step = 1, .per_cycle = 2, .latency = 4},
-    {.operands = kInt64, .sums = kInt64, .k_step = 1, .per_cycle = 1, .latency = 1},
-    {.operands = kInt32, .sums = kInt32, .k_step = 1, .per_cycle = 1, .latency = 1},
-    {.operands = kInt16, .sums = kInt16, .k_step = 1, .per_cycle = 1, .latency = 1},
-    {.operands = kInt8, .sums = kInt8, .k_step = 1, .per_cycle = 1, .latency = 1},
-    {.operands = kUInt8, .sums = kUInt8, .k_step = 1, .per_cycle = 1, .latency = 1},
-};
-
 /// The caches and cores are those of a small server. They count where the machine is not known, as
 /// in a built library.
-constexpr Target kTargets[] = {
+const Target kTargets[] = {
     {.name = "avx2",
      .vector_bytes = 32,
      .vector_registers = 16,
@@ -33,8 +22,7 @@ constexpr Target kTargets[] = {
      .caches = {32 * kKiB, 512 * kKiB, 32 * kMiB},
      .l3_bytes_per_cycle = 16,
      .memory_bytes_per_cycle = 6,
-     .cores = 8,
-     .dot_products = kMultiplyAdds},
+     .cores = 8},
     {.name = "avx512",
      .vector_bytes = 64,
      .vector_registers = 32,
@@ -43,8 +31,7 @@ constexpr Target kTargets[] = {
      .caches = {32 * kKiB, 1 * kMiB, 32 * kMiB},
      .l3_bytes_per_cycle = 32,
      .memory_bytes_per_cycle = 12,
-     .cores = 8,
-     .dot_products = kMultiplyAdds},
+     .cores = 8},
     {.name = "neon",
      .vector_bytes = 16,
      .vector_registers = 32,
@@ -53,29 +40,46 @@ constexpr Target kTargets[] = {
      .caches = {64 * kKiB, 1 * kMiB, 32 * kMiB},
      .l3_bytes_per_cycle = 8,
      .memory_bytes_per_cycle = 3,
-     .cores = 8,
-     .dot_products = kMultiplyAdds},
+     .cores = 8},
 };
 
 }  // namespace
 
 Target Target::named(std::string_view name) {
-  for (const Target& target : kTargets) {
-    if (target.name == name) return target;
+  std::vector<std::string> words;
+  std::istringstream stream{std::string(name)};
+  for (std::string word; std::getline(stream, word, '+');) words.push_back(word);
+
+  const auto* base = std::ranges::find(kTargets, name.substr(0, name.find('+')), &Target::name);
+  require(base != std::end(kTargets),
+          "the instruction set must be one of 'avx2', 'avx512', 'neon', not '{}'", name);
+  Target target = *base;
+  words.erase(words.begin());
+  for (const Extension& extension : extensions()) {
+    if (extension.set == target.name &&
+        (extension.name.empty() || std::erase(words, extension.name) > 0))
+      target.dot_products.push_back(extension.dot);
   }
-  fail("FUSELINE_ISA must be 'avx2', 'avx512', 'neon' or unset, not '{}'", name);
+  if (!words.empty()) fail("the instruction set {} has no extension '{}'", target.name, words[0]);
+  return target;
 }
 
-const DotProduct& Target::dot_product(DType operands) const {
-  for (const DotProduct& row : dot_products) {
-    if (row.operands == operands) return row;
-  }
-  fail<InternalError>("the target {} has no dot product of {}", name, name_of(operands));
+bool Target::has(const Extension& extension) const {
+  return extension.set == name &&
+         std::ranges::count(dot_products, extension.dot.kind, &DotProduct::kind) > 0;
 }
 
-int Target::multiply_adds_per_cycle(DType operands) const {
-  const DotProduct& row = dot_product(operands);
-  return lanes(row.sums) * row.k_step * row.per_cycle;
+std::string Target::full_name() const {
+  std::string text(name);
+  for (const Extension& extension : extensions()) {
+    if (has(extension) && !extension.name.empty()) text += fmt::format("+{}", extension.name);
+  }
+  return text;
+}
+
+const DotProduct* Target::dot_product(DType right) const {
+  const auto row = std::ranges::find(dot_products, right, &DotProduct::right);
+  return row == dot_products.end() ? nullptr : &*row;
 }
 
 }  // namespace fuseline::backend

@@ -3,10 +3,11 @@
 // A processor as data. Schedules derive their tiles and blocks from it, and know no processor by
 // name.
 
-#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
-#include "fuseline/tensor/dtype.h"
+#include "target/dot_products.h"
 
 namespace fuseline::backend {
 
@@ -25,18 +26,6 @@ struct Caches {
 
   /// Those of this machine's first processor. What Linux does not report is taken from `typical`.
   static Caches of_host(const Caches& typical);
-};
-
-/// An instruction that multiplies two vectors and adds the result to a vector of sums.
-struct DotProduct {
-  DType operands;
-  DType sums;
-  int k_step;     ///< How many steps along K each lane of the sums takes at once. FMA takes one.
-  int per_cycle;  ///< How many of these instructions a core starts in a cycle.
-  int latency;    ///< The cycles until the sums can be added to again.
-
-  /// The number of independent sums that keep the core busy.
-  int busy_accumulators() const { return per_cycle * latency; }
 };
 
 struct Target {
@@ -60,19 +49,22 @@ struct Target {
   /// The number of threads that work is cut for. No result depends on it.
   int cores;
 
-  std::span<const DotProduct> dot_products;
+  /// Its rows for narrow operands, the faster first. Every target also has a plain multiply-add.
+  std::vector<DotProduct> dot_products;
 
-  /// A typical processor with the instruction set `avx2`, `avx512` or `neon`. Throws
-  /// `InvalidProgram` for any other name.
+  /// A typical processor with the instruction set `avx2`, `avx512` or `neon`, which extensions
+  /// may follow, as in `avx512+vnni+bf16`. Throws `InvalidProgram` for any other name.
   static Target named(std::string_view name);
+
+  /// The name with its extensions, as `named` takes it.
+  std::string full_name() const;
+
+  bool has(const Extension& extension) const;
 
   int lanes(DType dtype) const { return vector_bytes / size_of(dtype); }
 
-  /// The first row of the table that takes operands of this dtype.
-  const DotProduct& dot_product(DType operands) const;
-
-  /// The multiply-adds that one core does in a cycle on operands of this dtype.
-  int multiply_adds_per_cycle(DType operands) const;
+  /// The fastest row for a right operand of this dtype, or null.
+  const DotProduct* dot_product(DType right) const;
 };
 
 }  // namespace fuseline::backend

@@ -11,7 +11,7 @@ TEST(Blocking, FollowsTheCaches) {
   const Target usual = Target::named("avx2");
   Target small = usual;
   small.caches = {16 << 10, 256 << 10, 8 << 20};
-  const Tile tile = Tile::choose(usual, DType::kFloat32, 512);
+  const Tile tile = Tile::choose(usual, DotProduct::multiply_add(DType::kFloat32), 512);
   EXPECT_EQ(k_block(small), k_block(usual) / 2);
 
   Target large = usual;
@@ -21,7 +21,7 @@ TEST(Blocking, FollowsTheCaches) {
 
 TEST(Blocking, GivesEachCoreAnItemButNotMany) {
   Target target = Target::named("avx2");
-  const Tile tile = Tile::choose(target, DType::kFloat32, 64);
+  const Tile tile = Tile::choose(target, DotProduct::multiply_add(DType::kFloat32), 64);
   const GemmWork work{.rows = 192, .panels = 4, .k = 512, .max_rows = 200};
   for (const int cores : {1, 16, 64}) {
     target.cores = cores;

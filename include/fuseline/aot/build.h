@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "fuseline/executor/precision.h"
 #include "fuseline/ir/graph.h"
 
 namespace fuseline {
@@ -27,12 +28,17 @@ struct BuildOptions {
   /// `x86_64-linux-gnu` or `aarch64-linux-gnu`; by default this machine's.
   std::string target;
 
-  /// `avx2`, `avx512`, `neon` or `native`; by default the least that the target allows.
+  /// `avx2`, `avx512`, `neon` or `native`; by default the least that the target allows. Extensions
+  /// may follow, as in `avx512+vnni`.
   std::string cpu;
 
   /// The number of threads that work is cut up for. A context may use any other.
   std::optional<int> threads;
+
+  // These are as in `Options`.
   bool exact = false;
+  Precision precision = Precision::kFull;
+  std::vector<std::string> keep_float32;
 
   /// Throws `InvalidProgram` if the name, the target, the cpu or the threads cannot be used.
   void check() const;

@@ -3,8 +3,10 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "fuseline/executor/precision.h"
 #include "fuseline/executor/profile.h"
 #include "fuseline/ir/graph.h"
 
@@ -39,6 +41,13 @@ struct Options {
 
   /// Without one, a graph that needs an operator that Fuseline lacks is refused.
   std::shared_ptr<Fallback> fallback;
+
+  /// Anything but the default trades accuracy for speed.
+  Precision precision = Precision::kFull;
+
+  /// The modules, with all within them, that `precision` leaves alone. A name such as
+  /// `encoder.layer.0` may have the wildcards of a shell.
+  std::vector<std::string> keep_float32;
 
   /// The programs of one model's recordings share their packed weights through this. It is not part
   /// of the public interface; without it, a program has a store of its own.
@@ -87,6 +96,7 @@ class Program {
   /// The graph as given, with the program's present state.
   Graph source() const;
 
+  const Options& options() const;
   Stats stats() const;
 
   /// Times each kernel of this call, for about `seconds` in all. The arguments, the program's state

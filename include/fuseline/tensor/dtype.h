@@ -64,6 +64,14 @@ constexpr bool is_half(DType dtype) { return is_floating(dtype) && size_of(dtype
 /// The dtype that arithmetic on `dtype` is done in: the 16-bit floats are for storage alone.
 constexpr DType computation_dtype(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
 
+/// Whether a matmul with sums of the dtype `sums` may take an `operand` as it is. Converting that
+/// changes no value.
+constexpr bool widens_to(DType operand, DType sums) {
+  const bool is_byte = operand == DType::kInt8 || operand == DType::kUInt8;
+  return computation_dtype(operand) == sums ||
+         (is_byte && (sums == DType::kInt32 || sums == DType::kFloat32));
+}
+
 /// The smallest dtype that holds both, as `torch.promote_types` has it.
 constexpr DType promote_types(DType a, DType b) {
   if (a > b) return promote_types(b, a);

@@ -44,7 +44,8 @@ from fuseline._program import derivatives
 from fuseline._program.fallback import Fallback
 
 if TYPE_CHECKING:
-    from fuseline._program import Options, Program
+    from fuseline._program import Program
+    from fuseline._program.options import Options
 
 # Calls that keep needing their Python are watched this many times, and then once in so many calls.
 _FIRST_WATCHED, _CALLS_BETWEEN_WATCHED = 4, 64
@@ -63,7 +64,7 @@ class CodeRunner:
         self.source, self._is_strict = source, options.strict
         self.fallback = Fallback()
         self.programs = ProgramCache(
-            options.threads, options.exact, None if options.strict else self.fallback
+            options, None if options.strict else self.fallback
         )
         self._resources = Resources(source.own, OutsideWeights(options.threads), self.programs)
         self._families: dict[object, Family] = {}

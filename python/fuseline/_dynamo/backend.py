@@ -18,9 +18,10 @@ from fuseline._dynamo.nearest import ORIGINALS, disguise_nearest
 from fuseline._dynamo.overlaps import for_traced_overlaps
 from fuseline._dynamo.partition import partition
 from fuseline._dynamo.traced import Boxed, Traced, all_nodes, report_refusal
+from fuseline._program.options import Options
 from fuseline.fx import FxGraph
 
-_OPTIONS = ("exact", "freeze", "strict")
+_OPTIONS = ("exact", "freeze", "precision", "strict")
 _MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _aten = torch.ops.aten
@@ -41,15 +42,22 @@ _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 torch.SymInt.__round__ = round_int  # type: ignore[method-assign]
 
 
-def _checked(options: dict[str, Any], mode: str | None) -> dict[str, bool]:
+def _checked(options: dict[str, Any], mode: str | None) -> tuple[Options, bool]:
+    """The options of the programs, and whether weights are frozen."""
     if mode is not None and mode not in _MODES:
         raise InvalidProgram(f"torch.compile has no mode {mode!r}")
     for name, value in options.items():
         if name not in _OPTIONS:
             raise InvalidProgram(f"Fuseline has no option {name!r}; it has {', '.join(_OPTIONS)}")
-        if not isinstance(value, bool):
+        if name != "precision" and not isinstance(value, bool):
             raise InvalidProgram(f"the option {name!r} must be True or False, not {value!r}")
-    return {name: options.get(name, False) for name in _OPTIONS}
+    settings = Options(**{name: value for name, value in options.items() if name != "freeze"})
+    settings.check()
+    # Only weights that are constants can be narrowed.
+    freezes = options.get("freeze", settings.precision is not None)
+    if settings.precision and not freezes:
+        raise InvalidProgram("a precision needs frozen weights, so 'freeze' cannot be False")
+    return settings, freezes
 
 
 def _respell_data(module: fx.GraphModule) -> None:
@@ -118,19 +126,18 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """Dynamo passes weights and symbolic sizes as arguments. One plan serves all those sizes."""
-    settings = _checked(options or {}, mode)
-    freezes = settings.pop("freeze")
+    settings, freezes = _checked(options or {}, mode)
     nodes = all_nodes(module)
     values = [*example_inputs, *(node.meta.get("example_value") for node in nodes)]
     if devices := {x.device.type for x in values if isinstance(x, torch.Tensor)} - {"cpu"}:
         return _left_to_pytorch(module, devices)
 
     def inference(graph: fx.GraphModule) -> Boxed:
-        traced = Traced(graph, **settings)
+        traced = Traced(graph, settings)
         return Frozen(traced) if freezes else traced.compile()
 
     def backward(graph: fx.GraphModule) -> Boxed:
-        return Traced(graph, **settings).compile()
+        return Traced(graph, settings).compile()
 
     def forward(graph: fx.GraphModule) -> Boxed:
         if freezes:
@@ -138,7 +145,7 @@ def backend(
             warnings.warn(message, stacklevel=1)
         # No kernel reuses a saved tensor's memory, so any backward pass may retain its graph.
         private.TracingContext.get().fw_metadata.bw_donated_idxs = []
-        return _with_own_results(Traced(graph, **settings).compile())
+        return _with_own_results(Traced(graph, settings).compile())
 
     try:
         _respell_data(module)
@@ -153,10 +160,10 @@ def backend(
             keep_inference_input_mutations=True,
         )(module, example_inputs)
         return for_traced_overlaps(
-            compiled, module.forward, example_inputs, strict=settings["strict"]
+            compiled, module.forward, example_inputs, strict=settings.strict
         )
     except (private.dynamo_errors.RestartAnalysis, private.dynamo_errors.SkipFrame, Warning):
         raise
     except Exception as obstacle:
-        report_refusal(obstacle, strict=settings["strict"])
+        report_refusal(obstacle, strict=settings.strict)
         return module.forward

@@ -17,6 +17,7 @@ from fuseline._capture.outside_weights import OutsideWeights
 from fuseline._capture.recorded_call import RecordedCall
 from fuseline._capture.source import Source
 from fuseline._capture.tensors import Resources
+from fuseline._program.options import Options
 from fuseline._core import Error, ProgramCache, Unsupported
 from fuseline._program import Program
 from fuseline._program.fallback import Fallback
@@ -65,9 +66,8 @@ def _respell(node: fx.Node) -> None:
 
 
 class Traced:
-    def __init__(self, module: fx.GraphModule, *, strict: bool, exact: bool) -> None:
-        self._module, self._strict, self._exact = module, strict, exact
-        self._threads = torch.get_num_threads()
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self._module, self._options = module, options._replace(threads=torch.get_num_threads())
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         self._is_refused = False
         for node in module.graph.find_nodes(op="get_attr"):
@@ -88,7 +88,7 @@ class Traced:
         """The places of the arguments that a call may write."""
         places = [*range(len(arguments))]
         source = self._source(places, {})
-        resources = Resources(source.own, OutsideWeights(1), ProgramCache(1, True, Fallback()))
+        resources = Resources(source.own, OutsideWeights(1), ProgramCache(Options(threads=1, exact=True), Fallback()))
         call = source.call(tuple(arguments), {})
         with RecordedCall(source, resources, call, is_trial=True) as trial:
             trial.run({})
@@ -116,7 +116,7 @@ class Traced:
             try:
                 made = program(*pick_inputs(values))
             except Unsupported as refusal:
-                report_refusal(refusal, strict=self._strict)
+                report_refusal(refusal, strict=self._options.strict)
                 self._is_refused = True
                 return call(values)
             made = (made,) if is_single else made
@@ -125,7 +125,7 @@ class Traced:
         return call
 
     def _program(self, passed: list[int], frozen: dict[int, torch.Tensor]) -> Program:
-        return Program(self._source(passed, frozen), self._threads, self._strict, self._exact)
+        return Program(self._source(passed, frozen), **self._options._asdict())
 
     def _source(self, passed: list[int], frozen: dict[int, torch.Tensor]) -> Source:
         """It takes the arguments at `passed`, and returns what is computed."""
@@ -139,7 +139,7 @@ class Traced:
             results = module.forward(*arguments)
             return results[picks[0]] if len(picks) == 1 else tuple(results[pick] for pick in picks)
 
-        source = Source(forward, None, self._threads)
+        source = Source(forward, None, self._options.threads)
         source.is_trusted = True
         examples = tuple(example_of(self._inputs[place]) for place in passed)
         source.declaration = Declaration.of_examples(source.call(examples, {}), {})

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import fnmatch
+from collections.abc import Iterable
 import os
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +24,7 @@ from fuseline._program import released
 from fuseline._program.archive_calling import Calling
 from fuseline._program.build import Bounds, Built, build_library
 from fuseline._program.graph_runner import GraphRunner
+from fuseline._program.options import Options, module_names
 from fuseline._program.report import Report
 
 if TYPE_CHECKING:
@@ -30,12 +33,6 @@ if TYPE_CHECKING:
     from fuseline._torchscript.calling import ScriptCalling
 
 released.register_moved_modules()
-
-
-class Options(NamedTuple):
-    threads: int | None
-    strict: bool
-    exact: bool
 
 
 class Stats(NamedTuple):
@@ -101,6 +98,16 @@ def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (example_inputs,), {}
 
 
+def _require_modules(source: object, patterns: tuple[str, ...]) -> None:
+    """A name that is misspelt would leave its module narrow without a word."""
+    if not patterns or not hasattr(source, "named_modules"):
+        return
+    names = [name for name, _ in source.named_modules(remove_duplicate=False)]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise InvalidProgram(f"keep_float32 names {pattern!r}, but there is no such module")
+
+
 class Program(Dispatcher):
     """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
 
@@ -113,10 +120,13 @@ class Program(Dispatcher):
         dynamic_shapes: object = None,
         calling: Calling | ScriptCalling | None = None,
         example_inputs: object = None,
+        precision: str | None = None,
+        keep_float32: tuple[str, ...] = (),
     ) -> None:
-        if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
-            raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
-        self._options = Options(threads, strict, exact)
+        """Pickles give these arguments by their positions, so new ones go last."""
+        self._options = Options(threads, strict, bool(exact), precision, keep_float32)
+        self._options.check()
+        _require_modules(source, keep_float32)
         if script := _as_script(source):
             from fuseline._torchscript.calling import ScriptCalling
             from fuseline._torchscript.importer import import_script
@@ -154,7 +164,8 @@ class Program(Dispatcher):
         """A copy has the weights and the state of this moment, and compiles its own plans."""
         runner = self._runner
         if isinstance(runner, GraphRunner):
-            return Program, (source_of(runner.compiled), *self._options, None, runner.calling)
+            graph, options = source_of(runner.compiled), self._options
+            return Program, (graph, *options[:3], None, runner.calling, None, *options[3:])
         from fuseline._capture.pickling import pack
 
         with runner.exclusively():
@@ -234,8 +245,7 @@ class Program(Dispatcher):
         """
         example = None if example_inputs is None else _as_call(example_inputs)
         graph, examples = self._runner.standalone(self, example)
-        threads, _, exact = self._options
-        return build_library(graph, examples, folder, name, min, max, target, cpu, threads, exact)
+        return build_library(graph, examples, folder, name, min, max, target, cpu, self._options)
 
 
 def _of_code(
@@ -254,7 +264,7 @@ def _of_code(
 
 def _with_fallbacks(source: Source, options: tuple[Any, ...], fallbacks: set[str]) -> Program:
     """A program that does not warn of `fallbacks` again."""
-    program = Program(source, *options)
+    program = Program(source, **Options(*options)._asdict())
     assert program._runner.fallback is not None
     program._runner.fallback.names = fallbacks
     return program
@@ -265,6 +275,8 @@ def compile(
     example_inputs: object = None,
     *,
     dynamic_shapes: object = None,
+    precision: str | None = None,
+    keep_float32: Iterable[str] = (),
     threads: int | None = None,
     strict: bool = False,
     exact: bool = False,
@@ -277,10 +289,14 @@ def compile(
     `dynamic_shapes`, in the form that `torch.export` takes, declares the sizes that one compilation
     should serve. Other sizes, and ints, become so once they have varied.
 
+    `precision` may be "bfloat16" or "int8". Matmuls and convolutions with weights then trade
+    accuracy for speed, but for those within the modules that `keep_float32` names.
+
     `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
     `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
     """
-    return Program(source, threads, strict, exact, dynamic_shapes, None, example_inputs)
+    kept = module_names(keep_float32)
+    return Program(source, threads, strict, exact, dynamic_shapes, None, example_inputs, precision, kept)
 
 
 def capture(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from fuseline import _core
+from fuseline._program.options import Options
 
 Bounds: TypeAlias = "Mapping[str, int] | int | None"
 
@@ -40,12 +41,11 @@ def build_library(
     most: Bounds,
     target: str | None,
     cpu: str | None,
-    threads: int | None,
-    exact: bool,
+    options: Options,
 ) -> Built:
     bounds = _by_name(least, "min"), _by_name(most, "max")
     plans, weights, context, stack, notes = _core.build(
-        graph, folder, name, *bounds, examples, target or "", cpu or "", threads, exact
+        graph, folder, name, *bounds, examples, target or "", cpu or "", options
     )
     return Built(plans, weights, context, stack, [note.decode(errors="replace") for note in notes])
 

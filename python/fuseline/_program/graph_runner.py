@@ -10,7 +10,8 @@ from fuseline._program.archive_calling import Calling
 from fuseline._program.build import filled, outline
 
 if TYPE_CHECKING:
-    from fuseline._program import Options, Program
+    from fuseline._program import Program
+    from fuseline._program.options import Options
     from fuseline._program.fallback import Fallback
     from fuseline._torchscript.calling import ScriptCalling
 
@@ -36,15 +37,14 @@ class GraphRunner:
         self._compile(program, graph)
 
     def _compile(self, program: Program, graph: Graph) -> None:
-        threads, is_strict, is_exact = self._options
         if self._is_script:
             from fuseline._program.fallback import Fallback
             from fuseline._torchscript.calling import follow_default_dtype
 
             # The graph is the program's own, and gets PyTorch's present default dtype.
             self._default_dtype = follow_default_dtype(graph)
-            self.fallback = None if is_strict else self.fallback or Fallback()
-        self.compiled = Compiled(graph, threads, self._is_script, is_exact, self.fallback)
+            self.fallback = None if self._options.strict else self.fallback or Fallback()
+        self.compiled = Compiled(graph, self._options, self._is_script, self.fallback)
         self._serve(program)
 
     def _serve(self, program: Program) -> None:

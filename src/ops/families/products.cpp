@@ -206,11 +206,6 @@ void add_products(Table& table) {
       "aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) "
       "-> Tensor",
       addbmm);
-  table.add("aten::_int_mm(Tensor self, Tensor mat2) -> Tensor", [](const Sym& a, const Sym& b) {
-    require(is_integer(a.dtype()) && size_of(a.dtype()) == 1 && b.dtype() == DType::kInt8,
-            "it needs matrices of int8");
-    return aten("mm", a.to(DType::kInt32), b.to(DType::kInt32));
-  });
   table.add("aten::linalg_multi_dot(Tensor[] tensors) -> Tensor", multi_dot);
   table.add("aten::chain_matmul(Tensor[] matrices) -> Tensor", chain);
   table.add(

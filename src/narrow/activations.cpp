@@ -1,0 +1,134 @@
+#include "narrow/activations.h"
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "fuseline/support/ranges.h"
+#include "ops/notation.h"
+
+namespace fuseline::backend {
+namespace {
+
+using namespace ops;
+
+/// A smaller magnitude counts as this one, whose reciprocal is still finite.
+constexpr double kLeastMagnitude = 1e-35;
+
+/// A float of this size has a unit of 1 in its last place, so adding to it rounds to an integer,
+/// which then stands in the low bits.
+constexpr double kIntegerPlace = 0x1.8p23;
+
+int top_of(const Grid& grid) { return grid.takes_negatives ? 127 : 255; }
+
+int zero_of(const Grid& grid) {
+  return (grid.takes_negatives ? 128 : 0) - (grid.dtype == DType::kInt8 ? 128 : 0);
+}
+
+/// The largest magnitude along `dim`, or one that is not finite. The bits of magnitudes have their
+/// order, with NaN last, and integers need no test for it.
+Sym largest_along(const Sym& x, int64_t dim) {
+  const Sym bits = bit_cast(abs(x), DType::kInt32);
+  return bit_cast(reduce(ScalarOp::kLarger, bits, {dim}), DType::kFloat32);
+}
+
+/// The values are rounded by `finite`, and `magnitude` says where the scale must be NaN.
+QuantizedActivations quantize(const Sym& x, const Sym& finite, const Sym& magnitude,
+                              const Grid& grid) {
+  const Sym largest = larger(kLeastMagnitude, finite);
+  const Sym rounded = fma(x, top_of(grid) / largest, x.like(kIntegerPlace + zero_of(grid)));
+  return {bit_cast(rounded, DType::kInt32).to(grid.dtype), zero_of(grid),
+          fma(largest, x.like(1.0 / top_of(grid)), magnitude * 0)};
+}
+
+Dims spatial_dims(int64_t first, int64_t end) {
+  Dims dims(end - first);
+  std::iota(dims.begin(), dims.end(), first);
+  return dims;
+}
+
+bool lacks_negatives_within(const Value* value, int reach) {
+  const Node& node = *root_of(value)->node();
+  if (reach == 0 || !node.kind.starts_with("fl::") || is_write(node)) return false;
+  const Primitive primitive = Primitive::of(node);
+  const auto holds = [&](const Value* operand) {
+    return lacks_negatives_within(operand, reach - 1);
+  };
+
+  using enum ScalarOp;
+  switch (primitive.kind) {
+    case Primitive::Kind::kLiteral:
+      return primitive.literal.real() >= 0 || std::isinf(primitive.literal.real());
+    case Primitive::Kind::kCat: return all_of(node.inputs(), holds);
+    case Primitive::Kind::kReduce:
+    case Primitive::Kind::kMap: break;
+    default: return false;
+  }
+  // A literal of -inf passes the test above, but bounds nothing.
+  const auto is_floor = [](const Value* operand) {
+    const Node& maker = *root_of(operand)->node();
+    return is_kind(maker, Primitive::Kind::kLiteral) && Primitive::of(maker).literal.real() >= 0;
+  };
+  const bool is_maximum = primitive.op == kLarger || primitive.op == kMaximum;
+  if (is_maximum && any_of(node.inputs(), is_floor)) return true;
+  const bool keeps_signs = is_maximum || primitive.op == kSmaller || primitive.op == kMinimum ||
+                           primitive.op == kAdd ||
+                           (primitive.op == kCast && is_floating(dtype_of(*node.inputs()[0])));
+  return keeps_signs && all_of(node.inputs(), holds);
+}
+
+}  // namespace
+
+bool lacks_negatives(const Value* value) {
+  constexpr int kReach = 6;
+  return lacks_negatives_within(value, kReach);
+}
+
+Sym rotate_blocks(const Sym& x, int size) {
+  if (size == 1) return x;
+  std::vector<Scalar> signs;
+  for (unsigned index = 0; std::cmp_less(index, size * size); ++index)
+    signs.emplace_back(std::popcount(index / size & index % size) % 2 == 0 ? 1 : -1);
+  const Sym hadamard = x.tracer().constant(Tensor::from(x.dtype(), {size, size}, signs));
+  const Shape blocks{floor_div(x.layout().numel(), size), size};
+  return x.tracer()
+      .emit({Primitive::Kind::kMatmul}, {x.reshape(blocks), hadamard}, x.dtype(),
+            Layout::row_major(blocks))
+      .reshape(x.sizes());
+}
+
+QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid) {
+  const Sym largest = largest_along(x, dim);
+  return quantize(x, largest, largest, grid);
+}
+
+QuantizedActivations quantize_images(const Sym& x, const Grid& grid) {
+  const Sym by_pixel = largest_along(x, 1);
+  const Sym finite = where(by_pixel < INFINITY, by_pixel, 0);
+  return quantize(x, reduce(ScalarOp::kLarger, finite, spatial_dims(2, x.rank())), by_pixel, grid);
+}
+
+// The scales in a window are equal, or NaN. So their maximum is the one that is needed.
+Sym scale_of_windows(const Sym& scale, const Primitive::Window& window, const Shape& weight_sizes) {
+  const int64_t rank = scale.rank();
+  Sym source = scale;
+  for (int64_t dim = 2; dim < rank; ++dim) {
+    source = padded(source, dim, window.before[dim - 2],
+                    std::max<int64_t>(window.after[dim - 2], 0), scale.like(0));
+  }
+
+  Layout windows = source.layout();
+  windows.sizes = window.result_sizes(scale.sizes(), weight_sizes);
+  windows.sizes[1] = 1;
+  for (int64_t dim = 2; dim < rank; ++dim) {
+    windows.sizes.push_back(weight_sizes[dim]);
+    windows.strides.push_back(windows.strides[dim] * window.dilations[dim - 2]);
+    windows.strides[dim] *= window.strides[dim - 2];
+  }
+  const Dims taps = spatial_dims(rank, windows.rank());
+  const Sym all = source.view(windows);
+  const bool is_pointwise = product({weight_sizes.begin() + 2, weight_sizes.end()}) == 1;
+  return (is_pointwise ? all : reduce(ScalarOp::kMaximum, all, taps)).drop(taps);
+}
+
+}  // namespace fuseline::backend

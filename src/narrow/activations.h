@@ -1,0 +1,43 @@
+#pragma once
+
+// Activations are quantised at run time, by primitives. Each row, pixel or image has a scale of its
+// own, so no sample affects another.
+
+#include "ops/sym.h"
+
+namespace fuseline::backend {
+
+/// `values` stand for `(values - zero) * scale`.
+struct QuantizedActivations {
+  Sym values;
+  int zero;
+
+  /// It has size 1 where elements share it. It is NaN wherever a value is not finite, so that no
+  /// result which depends on one becomes a number.
+  Sym scale;
+};
+
+/// What the values may be.
+struct Grid {
+  DType dtype;           ///< Either int8 or uint8.
+  bool takes_negatives;  ///< If not, all 256 values go to the positive side.
+};
+
+/// Whether `value` is known to have no finite element below 0, as after a ReLU.
+bool lacks_negatives(const Value* value);
+
+/// Multiplies each block of `size` neighbours along the last dimension by Hadamard's matrix of ±1.
+Sym rotate_blocks(const Sym& x, int size);
+
+/// The elements along `dim` share a scale.
+QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid);
+
+/// For a convolution over several pixels, whose sums can have only one scale. All of an image's
+/// finite pixels share it, so those that are not finite spoil only the windows that hold them. The
+/// `scale` has an element for each pixel.
+QuantizedActivations quantize_images(const Sym& x, const Grid& grid);
+
+/// The scale of each of a convolution's outputs, given that of each of its input's pixels.
+Sym scale_of_windows(const Sym& scale, const Primitive::Window& window, const Shape& weight_sizes);
+
+}  // namespace fuseline::backend

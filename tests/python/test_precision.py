@@ -1,0 +1,231 @@
+"""`precision`, with every row of the table of dot products."""
+
+import copy
+import pickle
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fuseline
+from built import ARM, CPU, Failed, Library, emulator
+from support import command, kernels_of, plan_of, sample
+
+SETS = ["avx2", "avx2+vnni", "avx512", "avx512+vnni+bf16", "neon", "neon+dotprod+bf16"]
+
+# What rounding both operands of one layer costs, on numbers from a normal distribution.
+ERRORS = {"int8": 0.02, "bfloat16": 0.004}
+
+
+@pytest.fixture(params=SETS)
+def each_set(request, monkeypatch):
+    monkeypatch.setenv("FUSELINE_ISA", request.param)
+    return request.param
+
+
+def frozen(*layers):
+    return nn.Sequential(*layers).eval().requires_grad_(False)
+
+
+def error(got, want):
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def check_narrow(model, x, precision="int8", layers=1):
+    program = fuseline.compile(model, precision=precision, strict=True)
+    got, want = program(x), model(x)
+    assert (got.dtype, got.stride()) == (want.dtype, want.stride())
+    assert 1e-4 < error(got, want) < ERRORS[precision] * layers**0.5
+    return program
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("sizes", [(1, 64, 16), (13, 72, 37), (7, 3000, 100), (9, 19, 20)])
+def test_linear_layers(each_set, precision, sizes):
+    rows, inputs, outputs = sizes
+    check_narrow(frozen(nn.Linear(inputs, outputs)), sample(rows, inputs), precision)
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("first", [nn.Identity(), nn.ReLU()], ids=["signed", "rectified"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(32, 21, 1, stride=2),
+        lambda: nn.Conv2d(24, 40, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
+    ],
+)
+def test_convolutions(each_set, precision, first, layer):
+    convolution = layer()
+    norm = nn.BatchNorm2d(convolution.out_channels)
+    norm.running_var.uniform_(0.5, 2)
+    x = sample(2, convolution.in_channels, 9, 11)
+    check_narrow(frozen(first, convolution, norm), x, precision)
+
+
+def test_lines_and_transposed_convolutions():
+    check_narrow(frozen(nn.Conv1d(32, 32, 5, padding=2)), sample(2, 32, 50))
+    model = frozen(nn.ConvTranspose2d(32, 16, 4, 2, 1))
+    check_narrow(model, sample(1, 32, 6, 7))
+
+
+def test_each_row_is_used(each_set):
+    graph = fuseline.capture(frozen(nn.Linear(64, 64)), (sample(8, 64),))
+    rows = {"avx2": "vpmaddubsw", "avx512": "vpmaddubsw", "neon": "fma"}
+    row = rows.get(each_set, "vpdpbusd" if "vnni" in each_set else "sdot")
+    assert f"= {row} " in plan_of(graph, "--precision", "int8")
+    row = "fma" if "bf16" not in each_set else "bfdot" if "neon" in each_set else "vdpbf16ps"
+    assert f"= {row} " in plan_of(graph, "--precision", "bfloat16")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_sums_never_saturate(each_set, sign):
+    """All activations and all weights are at the ends of their ranges."""
+    model = frozen(nn.ReLU(), nn.Conv2d(512, 16, 3, bias=False))
+    model[1].weight.fill_(sign)
+    model[1].weight[1::2, ::2] *= -1
+    model[1].weight[1::2, 1] = 0
+    x = torch.ones(1, 512, 4, 4)
+    got, want = fuseline.compile(model, precision="int8")(x), model(x)
+    assert (got - want).abs().max() < 0.15 * want.abs().max()
+
+
+def test_outlier_channels_cost_little():
+    model, x = frozen(nn.Linear(768, 64)), sample(16, 768)
+    x[:, 5] *= 60
+    model[0].weight[:, 5] /= 60
+    assert error(fuseline.compile(model, precision="int8")(x), model(x)) < 0.06
+
+
+def network():
+    return frozen(
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.GELU()),
+        *(nn.Flatten(), nn.Linear(32 * 25, 48), nn.LayerNorm(48), nn.Linear(48, 16)),
+    )
+
+
+def test_a_sample_depends_on_neither_the_batch_nor_the_threads():
+    model, x = network(), sample(5, 16, 5, 5)
+    x[3] *= 1e4
+    whole = fuseline.compile(model, precision="int8", threads=16)(x)
+    program = fuseline.compile(model, precision="int8", threads=1)
+    for rows in slice(0, 1), slice(1, 3), slice(2, 5):
+        assert torch.equal(program(x[rows]), whole[rows])
+
+
+def test_one_plan_serves_dynamic_sizes():
+    model = frozen(nn.Conv2d(16, 32, 3, padding=1), nn.Linear(16, 16))
+    batch, height = torch.export.dims("batch", "height")
+    shapes = ({0: batch, 2: height},)
+    example = (sample(2, 16, 5, 16),)
+    program = fuseline.compile(model, example, dynamic_shapes=shapes, precision="int8")
+    for x in sample(3, 16, 9, 16), sample(7, 16, 2, 16):
+        assert error(program(x), model(x)) < 0.03
+    assert program.stats.compilations == 1
+    assert program(sample(0, 16, 3, 16)).shape == (0, 32, 3, 16)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_what_is_not_finite_reaches_its_own_outputs(each_set, value, taps):
+    for model, x in [
+        (frozen(nn.Conv2d(16, 16, taps, stride=2, padding=1)), sample(2, 16, 9, 9)),
+        (frozen(nn.Linear(32, 16)), sample(2, 16, 9, 32)),
+    ]:
+        x[0, 3, 5, 5] = value
+        got, want = fuseline.compile(model, precision="int8")(x), model(x)
+        assert torch.equal(got.isfinite(), want.isfinite())
+        assert error(got[want.isfinite()], want[want.isfinite()]) < ERRORS["int8"]
+
+
+def test_a_weight_that_is_not_finite_spoils_only_its_output():
+    model, x = frozen(nn.Linear(32, 16)), sample(4, 32)
+    model[0].weight[3, 4] = float("inf")
+    model[0].weight[5] = x[1] = 0
+    got = fuseline.compile(model, precision="int8")(x)
+    assert torch.equal(got.isfinite(), model(x).isfinite())
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+def test_layers_that_gain_nothing_stay_in_floats(precision):
+    frequencies = torch.rand(1, 64)
+    model = frozen(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.Linear(16, 4))
+
+    def body(x, positions):
+        return model(x), positions @ frequencies
+
+    inputs = sample(1, 3, 20, 20), torch.arange(5000.0)[:, None]
+    got = fuseline.compile(body, precision=precision)(*inputs)
+    torch.testing.assert_close(got, fuseline.compile(body)(*inputs), rtol=0, atol=0)
+
+
+def test_named_modules_stay_in_float32():
+    model, x = frozen(frozen(nn.Linear(32, 32), nn.Linear(32, 32)), nn.Linear(32, 32)), sample(4, 32)
+    for kept in ["0", "1"], "*", ["0.?", "1"]:
+        assert error(fuseline.compile(model, precision="int8", keep_float32=kept)(x), model(x)) < 1e-5
+    assert error(fuseline.compile(model, precision="int8", keep_float32="0")(x), model(x)) > 1e-4
+    with pytest.raises(fuseline.InvalidProgram, match="'head', but there is no such module"):
+        fuseline.compile(model, precision="int8", keep_float32=["head"])
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(fuseline.InvalidProgram, match="'bfloat16' or 'int8', not 'fp8'"):
+        fuseline.compile(network(), precision="fp8")
+
+
+def test_copies_keep_their_precision():
+    model, x = network(), sample(2, 16, 5, 5)
+    for source in model, fuseline.capture(model, (x,)):
+        program = fuseline.compile(source, precision="int8", keep_float32=["0"])
+        for other in copy.deepcopy(program), pickle.loads(pickle.dumps(program)):
+            assert torch.equal(other(x), program(x))
+
+
+def test_torch_compile_takes_it(dynamo):
+    model, x = frozen(nn.Linear(64, 64)), sample(4, 64)
+    assert 1e-4 < error(dynamo(model, options={"precision": "int8"})(x), model(x)) < ERRORS["int8"]
+
+
+def test_the_cost_is_shown(tmp_path):
+    model, x = network(), sample(2, 16, 5, 5)
+    program = fuseline.compile(model, precision="int8")
+    shown = re.search(r"an error of <b>([\d.]+)", program.explain(x))
+    assert float(shown[1]) == pytest.approx(error(program(x), model(x)), abs=1e-4)
+
+    fuseline.capture(model, (x,)).save(tmp_path / "net.ir")
+    text = command("run", tmp_path / "net.ir", "--precision", "int8", "--check")
+    errors = [float(number) for number in re.findall(r"^  (0\.\d+)  aten::", text, re.M)]
+    assert len(errors) == 4 and all(1e-3 < each < 0.1 for each in errors)
+    assert f"error of the results: {errors[-1]:.4f}" in text
+
+
+@pytest.mark.parametrize(("precision", "share"), [("int8", 0.3), ("bfloat16", 0.55)])
+@pytest.mark.parametrize(("target", "cpu"), [(None, None), (ARM, "neon+dotprod+bf16")])
+def test_libraries_hold_narrow_weights(tmp_path, precision, share, target, cpu):
+    model, x = frozen(nn.Linear(256, 256)), sample(5, 256)
+    built = fuseline.compile(model, (x,), precision=precision).build(tmp_path, target=target, cpu=cpu)
+    assert built.weight_bytes < share * 4 * model[0].weight.numel()
+    (got,) = Library(tmp_path, **{"target": target} if target else {})(x)
+    assert 1e-4 < error(got, model(x)) < ERRORS[precision]
+    if target:
+        with pytest.raises(Failed) as refusal:
+            Library(tmp_path, target=target, under=[*emulator(target), "-cpu", "cortex-a53"])
+        assert refusal.value.args[0] == CPU
+
+
+def test_stored_int8_weights_are_never_widened(tmp_path):
+    weight, scale = sample(256, 256, dtype=torch.int8), torch.rand(256)
+    x, whole = sample(4, 256), sample(4, 256, dtype=torch.int8)
+    for body, given in [
+        (lambda x: F.linear(x, weight.float()) * scale, x),
+        (lambda x: F.linear(x, weight.float() * scale[:, None]), x),
+        (lambda x: x @ (scale * weight.float()), x),
+        (lambda x: torch.ops.aten._weight_int8pack_mm(x, weight, scale), x),
+        (lambda x: torch.ops.aten._int_mm(x, weight), whole),
+    ]:
+        program = fuseline.compile(body, (given,), strict=True)
+        assert error(program(given), body(given)) < 1e-6
+        assert len(kernels_of(body, given)) <= 2
+        assert program.build(tmp_path).weight_bytes < 1.1 * weight.numel()
