@@ -3,7 +3,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp ${PROJECT_SOURCE_DIR}/src/capture/*.cpp)
 nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(_core PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")

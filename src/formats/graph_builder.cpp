@@ -23,14 +23,14 @@ constexpr int64_t kMostProduct = INT64_MAX - 256 * kMaxElements;
 constexpr size_t kMany = 0;
 constexpr Kind kAsOperands = Kind::kUntyped;
 
-struct Function {
+struct NumberFunction {
   std::string_view names;
   size_t arity;
   std::string_view kind;
   Kind result;
 };
 
-constexpr Function kFunctions[] = {
+constexpr NumberFunction kFunctions[] = {
     {" add Add ", kMany, "aten::add", kAsOperands},
     {" mul Mul ", kMany, "aten::mul", kAsOperands},
     {" sub ", 2, "aten::sub", kAsOperands},
@@ -159,7 +159,7 @@ Value* GraphBuilder::list(const Values& items) {
 
 Value* GraphBuilder::number(std::string_view name, const Values& operands) {
   const std::string word = fmt::format(" {} ", name);
-  for (const Function& function : kFunctions) {
+  for (const NumberFunction& function : kFunctions) {
     if (function.names.find(word) == std::string_view::npos) continue;
     const auto call = [&](const Values& given) {
       const Kind kind = function.result == kAsOperands ? common_kind(given) : function.result;

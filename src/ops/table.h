@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <vector>
 
 #include "fuseline/support/error.h"
@@ -133,15 +132,34 @@ class Table {
   enum class Role : uint8_t { kOperand, kCoefficient, kCondition, kOther };
 
  private:
+  /// Calls a function. Braces around its arguments have them read from left to right.
   template <class Result, class... Parameters>
-  static Body bind(Result (*function)(Parameters...)) {
-    return [function](Invocation& invocation) -> Arg {
+  struct Application {
+    Application(Result (*function)(Parameters...), Parameters... arguments)
+        : result(as_result(function(std::forward<Parameters>(arguments)...))) {}
+
+    static Arg as_result(Arg value) { return value; }
+    Arg result;
+  };
+
+  /// All bodies have this one type, since a `std::function` for each signature is slow to compile.
+  struct ErasedBody {
+    void (*function)();
+    Arg (*apply)(void (*function)(), Invocation&);
+
+    Arg operator()(Invocation& invocation) const { return apply(function, invocation); }
+  };
+
+  template <class Result, class... Parameters>
+  static ErasedBody bind(Result (*function)(Parameters...)) {
+    const auto apply = [](void (*erased)(), Invocation& invocation) {
       [[maybe_unused]] Reader reader(invocation);
-      // Braces evaluate from left to right.
-      std::tuple<decltype(reader.read(Reader::As<std::decay_t<Parameters>>()))...> arguments{
-          reader.read(Reader::As<std::decay_t<Parameters>>())...};
-      return std::apply(function, std::move(arguments));
+      return Application<Result, Parameters...>{
+          reinterpret_cast<Result (*)(Parameters...)>(erased),
+          reader.read(Reader::As<std::decay_t<Parameters>>())...}
+          .result;
     };
+    return {reinterpret_cast<void (*)()>(function), apply};
   }
 
   template <class T>

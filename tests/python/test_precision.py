@@ -229,3 +229,24 @@ def test_stored_int8_weights_are_never_widened(tmp_path):
         assert error(program(given), body(given)) < 1e-6
         assert len(kernels_of(body, given)) <= 2
         assert program.build(tmp_path).weight_bytes < 1.1 * weight.numel()
+
+
+def test_quantised_operators_give_eagers_results():
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+    ops, grid = torch.ops.quantized_decomposed, (0.1, 3, -128, 127, torch.int8)
+
+    def round_trip(x):
+        quantised = ops.quantize_per_tensor(x, *grid)
+        return quantised, ops.dequantize_per_tensor(quantised, *grid)
+
+    x = sample(100) * 8
+    got = fuseline.compile(round_trip, strict=True)(x)
+    torch.testing.assert_close(got, round_trip(x), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_with_packed_parameters_is_copied_and_runs():
+    layers = frozen(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))
+    model, x = torch.ao.quantization.quantize_dynamic(layers, {nn.Linear}), sample(4, 3)
+    torch.testing.assert_close(fuseline.compile(model)(x), model(x))

@@ -222,4 +222,6 @@ def _copy_or_share(value: object, memo: dict[int, Any]) -> None:
     except Exception:
         memo[id(value)] = value
     else:
+        # A memo keeps the originals alive under its own id, which another object will soon have.
+        memo.setdefault(id(memo), []).extend(trial.pop(id(trial), []))
         memo.update(trial)

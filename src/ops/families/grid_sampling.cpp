@@ -10,7 +10,7 @@ namespace fuseline::ops {
 namespace {
 
 // ATen's numbers for the two modes.
-enum Interpolation : uint8_t { kLinear, kNearest, kCubic };
+enum Interpolation : uint8_t { kByLinear, kByNearest, kByCubic };
 enum Padding : uint8_t { kZeros, kBorder, kReflection };
 
 /// Eager's kernels round each step to a 16-bit float. That moves a point by so much that it would
@@ -72,8 +72,8 @@ struct Axis {
   /// The derivatives of the weights of `taps`, by the grid's number.
   std::vector<Sym> slopes(const Sym& given, int64_t interpolation) const {
     Sym rate = period() / 4;
-    if (interpolation == kNearest) return {given.like(0)};
-    if (interpolation == kCubic)
+    if (interpolation == kByNearest) return {given.like(0)};
+    if (interpolation == kByCubic)
       return mapped(cubic_slopes(given - floor(given)),
                     [&](const Sym& each) { return each * rate; });
     if (padding == kReflection)
@@ -90,11 +90,11 @@ struct Axis {
   }
 
   std::vector<Tap> taps(const Sym& given, int64_t interpolation) const {
-    const Sym place = interpolation == kCubic ? given : with_padding(given);
-    if (interpolation == kNearest) return {tap(round(place), place.like(1))};
+    const Sym place = interpolation == kByCubic ? given : with_padding(given);
+    if (interpolation == kByNearest) return {tap(round(place), place.like(1))};
     const Sym below = floor(place);
     const Sym share = r(place - below);
-    if (interpolation == kLinear) return {tap(below, r(1 - share)), tap(below + 1, share)};
+    if (interpolation == kByLinear) return {tap(below, r(1 - share)), tap(below + 1, share)};
     std::vector<Tap> found;
     for (const Sym& weight : rounded_cubic_weights(share, r))
       found.push_back(tap(with_padding(r(below + Scalar(std::ssize(found) - 1))), weight));
@@ -167,7 +167,7 @@ Sampling sampling_of(int64_t rank, const Sym& x, const Sym& grid, int64_t interp
   require(
       decide_equal({grid.size(0), grid.size(-1)}, {x.size(0), count}) && grid.dtype() == x.dtype(),
       "the grid must have the input's dtype and batch size, and {} numbers for each point", count);
-  require(interpolation >= kLinear && interpolation <= (count == 2 ? kCubic : kNearest) &&
+  require(interpolation >= kByLinear && interpolation <= (count == 2 ? kByCubic : kByNearest) &&
               padding >= kZeros && padding <= kReflection,
           "there is no such mode");
 
@@ -193,7 +193,7 @@ Sym grid_sample(const Sym& x, const Sym& grid, int64_t interpolation, int64_t pa
                 bool aligns_corners) {
   const auto [taps, slopes, sizes] =
       sampling_of(rank, x, grid, interpolation, padding, aligns_corners);
-  const bool by_corners = interpolation == kLinear && is_half(x.dtype());
+  const bool by_corners = interpolation == kByLinear && is_half(x.dtype());
   return (by_corners ? blend_corners(x, taps, sizes) : blend(x, taps, {}, sizes))
       .copy(x.dtype(), Layout::row_major(sizes));
 }
