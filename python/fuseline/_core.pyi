@@ -3,8 +3,9 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CellType, FrameType
-from fuseline._program.options import Options
 from typing import Any
+
+from fuseline._program.options import Options
 
 __version__: str
 ASSERT_NO_NAN: str

@@ -59,6 +59,11 @@ llvm::Value* by_instruction(const DotProduct& dot, const Vec& sums,
                                     as_vector_of(builder, element, right(0))});
   };
 
+  const auto add_pairs = [&](llvm::Value* a, llvm::Value* b) {
+    const ID intrinsic = is_wide ? x86_avx512_pmaddw_d_512 : x86_avx2_pmadd_wd;
+    return builder.CreateAdd(sums.value, builder.CreateIntrinsic(intrinsic, {}, {a, b}));
+  };
+
   using enum DotProduct::Kind;
   switch (dot.kind) {
     case kVpdpbusd:
@@ -67,6 +72,8 @@ llvm::Value* by_instruction(const DotProduct& dot, const Vec& sums,
     case kVdpbf16ps: return accumulate(x86_avx512bf16_dpbf16ps_512, builder.getBFloatTy());
     case kSdot: return accumulate(aarch64_neon_sdot, builder.getInt8Ty());
     case kBfdot: return accumulate(aarch64_neon_bfdot, builder.getBFloatTy());
+    case kVpmaddwd:
+      return add_pairs(left(0), convert(operands[1], DType::kInt8, DType::kInt16).value);
     default: break;
   }
   const auto pairs = [&](int part) {
@@ -75,9 +82,7 @@ llvm::Value* by_instruction(const DotProduct& dot, const Vec& sums,
   };
   llvm::Value* first = pairs(0);
   const Vec short_sums = sums.with(builder.CreateAdd(first, pairs(1)));
-  return builder.CreateAdd(
-      sums.value, builder.CreateIntrinsic(is_wide ? x86_avx512_pmaddw_d_512 : x86_avx2_pmadd_wd, {},
-                                          {short_sums.value, short_sums.like(1).value}));
+  return add_pairs(short_sums.value, short_sums.like(1).value);
 }
 
 }  // namespace

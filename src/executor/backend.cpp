@@ -29,27 +29,31 @@ std::set<int> nodes_within(const Graph& graph, const std::vector<std::string>& m
 backend::Outline optimize_primitives(Graph& primitives, const Graph& source,
                                      const Backend& settings, const passes::Watcher& watcher) {
   const Options& options = settings.options;
+  const backend::Target& target = settings.machine.target;
   const std::set<int> kept = nodes_within(source, options.keep_float32);
   const auto narrow = [&](Graph& graph) {
-    return backend::narrow(graph,
-                           {options.precision, kept, settings.machine.target, *options.weights});
+    return options.precision != Precision::kFull &&
+           backend::narrow(graph, {options.precision, kept, target, *options.weights});
+  };
+  const auto use_dot_products = [&](Graph& graph) {
+    return backend::use_dot_products(graph, target, options.exact);
   };
 
   backend::Outline outline = backend::outline_segments(primitives);
   for (const backend::Segment& segment : outline.segments) {
     for (const passes::PrimitivePass& pass : passes::kPrimitivePasses) {
-      // Narrowing takes the norms as folded, and the weights as not yet joined.
-      if (pass.run == passes::merge_products && options.precision != Precision::kFull)
+      // These two depend on the target. They take norms as folded, and weights as not yet joined.
+      if (pass.run == passes::merge_products) {
         passes::run_watched("narrow", narrow, *segment.graph, watcher);
+        passes::run_watched("use_dot_products", use_dot_products, *segment.graph, watcher);
+      }
       if (pass.is_exact || !options.exact)
         passes::run_watched(pass.name, pass.run, *segment.graph, watcher);
     }
   }
 
   // This pass brings loops of its own.
-  const auto slice = [&](Graph& graph) {
-    return passes::slice_batches(graph, settings.machine.target.caches);
-  };
+  const auto slice = [&](Graph& graph) { return passes::slice_batches(graph, target.caches); };
   if (passes::run_watched("slice_batches", slice, primitives, watcher))
     return backend::outline_segments(primitives);
   return outline;

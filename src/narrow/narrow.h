@@ -22,4 +22,9 @@ struct Narrowing {
 /// anything.
 bool narrow(Graph& primitives, const Narrowing& narrowing);
 
+/// Where a matmul of narrow weights takes activations that were widened for it, gives it those as
+/// they were, if the target has a dot product for them. Those for bfloat16 round in their own way,
+/// and take denormals for 0, so `exact` forbids them.
+bool use_dot_products(Graph& primitives, const Target& target, bool exact);
+
 }  // namespace fuseline::backend

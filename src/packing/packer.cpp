@@ -227,8 +227,9 @@ PackedWeights pack_as(const Packing& packing, int threads) {
   return {panels, importances_of(energies)};
 }
 
-/// Neighbours along K are moved together, as the elements of a matrix of int32.
+/// Neighbours along K are moved together, as the elements of a matrix of wider integers.
 PackedWeights pack_interleaved(const Packing& packing, int threads) {
+  const bool is_int32 = packing.interleave * size_of(packing.weights.dtype()) == 4;
   Packing words = packing;
   words.interleave = 1;
   for (Tensor& part : words.weights.parts) {
@@ -237,9 +238,10 @@ PackedWeights pack_interleaved(const Packing& packing, int threads) {
     sizes.end()[-2] /= packing.interleave;
     for (int64_t& stride : strides) stride /= packing.interleave;
     strides.end()[-2] = 1;
-    part = part.reinterpreted(DType::kInt32, sizes, strides, 0, part.owner());
+    part = part.reinterpreted(is_int32 ? DType::kInt32 : DType::kInt16, sizes, strides, 0,
+                              part.owner());
   }
-  const Tensor panels = pack_as<int32_t>(words, threads).panels;
+  const Tensor panels = pack_weights(words, threads).panels;
   const Dims sizes = packing.sizes();
   return {panels.reinterpreted(packing.weights.dtype(), sizes, row_major_strides(sizes), 0,
                                panels.owner())};

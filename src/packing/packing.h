@@ -34,7 +34,7 @@ struct Packing {
   int winograd = 0;
 
   /// This many neighbours along K lie together, so a panel is really `[k / n, width, n]`. They must
-  /// also be neighbours in the weights, and make up four bytes.
+  /// also be neighbours in the weights, and make up two or four bytes.
   int interleave = 1;
 
   /// The sizes of the panels, which are row-major.

@@ -14,8 +14,22 @@ const Node* made_by(const Value* value, ScalarOp op) {
   return node->kind == Primitive{Primitive::Kind::kMap, op}.node_kind() ? node : nullptr;
 }
 
+bool is_all_zeros(const Sym& x) {
+  if (!PrimitiveEditor::is_weight(x)) return is_literal(x, 0);
+  return all_of(PrimitiveEditor::elements_of(x).extent().values(),
+                [](const Scalar& element) { return element.real() == 0; });
+}
+
 /// The stored weights of which `value` is an exact conversion, laid out as `value` is.
 std::optional<Sym> stored_weights(PrimitiveEditor& editor, const Value* value) {
+  // A zero point that is 0 changes nothing.
+  if (const Node* difference = made_by(value, ScalarOp::kSub)) {
+    const std::optional<Sym> stored = stored_weights(editor, difference->inputs()[0]);
+    if (!stored || editor.is_exposed(difference->output()) ||
+        !is_all_zeros(editor.read(difference->inputs()[1])))
+      return std::nullopt;
+    return PrimitiveEditor::view_like(value, *stored);
+  }
   const Node* cast = made_by(value, ScalarOp::kCast);
   if (!cast || editor.is_exposed(cast->output())) return std::nullopt;
   const std::optional<Sym> source =
@@ -24,7 +38,7 @@ std::optional<Sym> stored_weights(PrimitiveEditor& editor, const Value* value) {
       source->dtype() == dtype_of(*value))
     return std::nullopt;
   const bool is_exact = widens_to(source->dtype(), computation_dtype(dtype_of(*value))) &&
-                        (!is_half(dtype_of(*value)) || is_integer(source->dtype()));
+                        (!is_half(dtype_of(*value)) || size_of(source->dtype()) == 1);
   return is_exact ? source : std::nullopt;
 }
 

@@ -34,6 +34,7 @@ class PrimitiveEditor : public Tracer {
 
   /// Whether the memory of `value` is returned or written.
   bool is_exposed(const Value* value) const;
+  bool is_written(const Value* value) const { return written_.contains(value); }
 
   /// Makes the users of `value`, which is no view, use `now`, which has its sizes in any layout.
   /// Those that depend on the old layout get a copy. Then erases `value`'s node.

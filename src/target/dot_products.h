@@ -12,7 +12,15 @@ namespace fuseline::backend {
 /// An instruction, or a short fixed sequence of them, that adds products to a vector of sums. Each
 /// lane takes `k_step` elements of one row of the left matrix, and of its own column of the right.
 struct DotProduct {
-  enum class Kind : uint8_t { kMultiplyAdd, kVpmaddubsw, kVpdpbusd, kVdpbf16ps, kSdot, kBfdot };
+  enum class Kind : uint8_t {
+    kMultiplyAdd,
+    kVpmaddubsw,
+    kVpmaddwd,
+    kVpdpbusd,
+    kVdpbf16ps,
+    kSdot,
+    kBfdot
+  };
 
   Kind kind;
   std::string_view name;
@@ -35,7 +43,7 @@ struct DotProduct {
   static DotProduct multiply_add(DType dtype);
 
   /// How many neighbours along K lie together in a lane, and so in a packed panel.
-  int interleave() const { return size_of(sums) / size_of(right); }
+  int interleave() const { return size_of(sums) / size_of(left); }
 
   /// The number of vectors of the right matrix that it takes for each vector of sums.
   int operand_vectors() const { return k_step / interleave(); }

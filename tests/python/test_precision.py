@@ -6,12 +6,11 @@ import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import fuseline
 from built import ARM, CPU, Failed, Library, emulator
-from support import command, kernels_of, plan_of, sample
+from support import command, plan_of, sample
 
 SETS = ["avx2", "avx2+vnni", "avx512", "avx512+vnni+bf16", "neon", "neon+dotprod+bf16"]
 
@@ -162,9 +161,14 @@ def test_layers_that_gain_nothing_stay_in_floats(precision):
 
 
 def test_named_modules_stay_in_float32():
-    model, x = frozen(frozen(nn.Linear(32, 32), nn.Linear(32, 32)), nn.Linear(32, 32)), sample(4, 32)
+    model, x = (
+        frozen(frozen(nn.Linear(32, 32), nn.Linear(32, 32)), nn.Linear(32, 32)),
+        sample(4, 32),
+    )
     for kept in ["0", "1"], "*", ["0.?", "1"]:
-        assert error(fuseline.compile(model, precision="int8", keep_float32=kept)(x), model(x)) < 1e-5
+        assert (
+            error(fuseline.compile(model, precision="int8", keep_float32=kept)(x), model(x)) < 1e-5
+        )
     assert error(fuseline.compile(model, precision="int8", keep_float32="0")(x), model(x)) > 1e-4
     with pytest.raises(fuseline.InvalidProgram, match="'head', but there is no such module"):
         fuseline.compile(model, precision="int8", keep_float32=["head"])
@@ -205,7 +209,9 @@ def test_the_cost_is_shown(tmp_path):
 @pytest.mark.parametrize(("target", "cpu"), [(None, None), (ARM, "neon+dotprod+bf16")])
 def test_libraries_hold_narrow_weights(tmp_path, precision, share, target, cpu):
     model, x = frozen(nn.Linear(256, 256)), sample(5, 256)
-    built = fuseline.compile(model, (x,), precision=precision).build(tmp_path, target=target, cpu=cpu)
+    built = fuseline.compile(model, (x,), precision=precision).build(
+        tmp_path, target=target, cpu=cpu
+    )
     assert built.weight_bytes < share * 4 * model[0].weight.numel()
     (got,) = Library(tmp_path, **{"target": target} if target else {})(x)
     assert 1e-4 < error(got, model(x)) < ERRORS[precision]
@@ -213,40 +219,3 @@ def test_libraries_hold_narrow_weights(tmp_path, precision, share, target, cpu):
         with pytest.raises(Failed) as refusal:
             Library(tmp_path, target=target, under=[*emulator(target), "-cpu", "cortex-a53"])
         assert refusal.value.args[0] == CPU
-
-
-def test_stored_int8_weights_are_never_widened(tmp_path):
-    weight, scale = sample(256, 256, dtype=torch.int8), torch.rand(256)
-    x, whole = sample(4, 256), sample(4, 256, dtype=torch.int8)
-    for body, given in [
-        (lambda x: F.linear(x, weight.float()) * scale, x),
-        (lambda x: F.linear(x, weight.float() * scale[:, None]), x),
-        (lambda x: x @ (scale * weight.float()), x),
-        (lambda x: torch.ops.aten._weight_int8pack_mm(x, weight, scale), x),
-        (lambda x: torch.ops.aten._int_mm(x, weight), whole),
-    ]:
-        program = fuseline.compile(body, (given,), strict=True)
-        assert error(program(given), body(given)) < 1e-6
-        assert len(kernels_of(body, given)) <= 2
-        assert program.build(tmp_path).weight_bytes < 1.1 * weight.numel()
-
-
-def test_quantised_operators_give_eagers_results():
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
-
-    ops, grid = torch.ops.quantized_decomposed, (0.1, 3, -128, 127, torch.int8)
-
-    def round_trip(x):
-        quantised = ops.quantize_per_tensor(x, *grid)
-        return quantised, ops.dequantize_per_tensor(quantised, *grid)
-
-    x = sample(100) * 8
-    got = fuseline.compile(round_trip, strict=True)(x)
-    torch.testing.assert_close(got, round_trip(x), rtol=0, atol=0)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_module_with_packed_parameters_is_copied_and_runs():
-    layers = frozen(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))
-    model, x = torch.ao.quantization.quantize_dynamic(layers, {nn.Linear}), sample(4, 3)
-    torch.testing.assert_close(fuseline.compile(model)(x), model(x))

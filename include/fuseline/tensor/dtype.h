@@ -67,9 +67,10 @@ constexpr DType computation_dtype(DType dtype) { return is_half(dtype) ? DType::
 /// Whether a matmul with sums of the dtype `sums` may take an `operand` as it is. Converting that
 /// changes no value.
 constexpr bool widens_to(DType operand, DType sums) {
-  const bool is_byte = operand == DType::kInt8 || operand == DType::kUInt8;
+  const bool is_short =
+      operand == DType::kInt8 || operand == DType::kUInt8 || operand == DType::kInt16;
   return computation_dtype(operand) == sums ||
-         (is_byte && (sums == DType::kInt32 || sums == DType::kFloat32));
+         (is_short && (sums == DType::kInt32 || sums == DType::kFloat32));
 }
 
 /// The smallest dtype that holds both, as `torch.promote_types` has it.

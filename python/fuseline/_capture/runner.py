@@ -63,9 +63,7 @@ class CodeRunner:
     def __init__(self, program: "Program", source: Source, options: "Options") -> None:
         self.source, self._is_strict = source, options.strict
         self.fallback = Fallback()
-        self.programs = ProgramCache(
-            options, None if options.strict else self.fallback
-        )
+        self.programs = ProgramCache(options, None if options.strict else self.fallback)
         self._resources = Resources(source.own, OutsideWeights(options.threads), self.programs)
         self._families: dict[object, Family] = {}
         self._state_count = 0

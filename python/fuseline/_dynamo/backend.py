@@ -159,9 +159,7 @@ def backend(
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )(module, example_inputs)
-        return for_traced_overlaps(
-            compiled, module.forward, example_inputs, strict=settings.strict
-        )
+        return for_traced_overlaps(compiled, module.forward, example_inputs, strict=settings.strict)
     except (private.dynamo_errors.RestartAnalysis, private.dynamo_errors.SkipFrame, Warning):
         raise
     except Exception as obstacle:

@@ -17,10 +17,10 @@ from fuseline._capture.outside_weights import OutsideWeights
 from fuseline._capture.recorded_call import RecordedCall
 from fuseline._capture.source import Source
 from fuseline._capture.tensors import Resources
-from fuseline._program.options import Options
 from fuseline._core import Error, ProgramCache, Unsupported
 from fuseline._program import Program
 from fuseline._program.fallback import Fallback
+from fuseline._program.options import Options
 
 # From a list of the arguments, which it may change, to one of the results.
 Boxed = Callable[[list[Any]], list[Any]]
@@ -88,7 +88,9 @@ class Traced:
         """The places of the arguments that a call may write."""
         places = [*range(len(arguments))]
         source = self._source(places, {})
-        resources = Resources(source.own, OutsideWeights(1), ProgramCache(Options(threads=1, exact=True), Fallback()))
+        resources = Resources(
+            source.own, OutsideWeights(1), ProgramCache(Options(threads=1, exact=True), Fallback())
+        )
         call = source.call(tuple(arguments), {})
         with RecordedCall(source, resources, call, is_trial=True) as trial:
             trial.run({})

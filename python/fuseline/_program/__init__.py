@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import fnmatch
-from collections.abc import Iterable
 import os
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fuseline import _core
@@ -296,7 +296,9 @@ def compile(
     `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
     """
     kept = module_names(keep_float32)
-    return Program(source, threads, strict, exact, dynamic_shapes, None, example_inputs, precision, kept)
+    return Program(
+        source, threads, strict, exact, dynamic_shapes, None, example_inputs, precision, kept
+    )
 
 
 def capture(

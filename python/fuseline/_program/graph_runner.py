@@ -11,8 +11,8 @@ from fuseline._program.build import filled, outline
 
 if TYPE_CHECKING:
     from fuseline._program import Program
-    from fuseline._program.options import Options
     from fuseline._program.fallback import Fallback
+    from fuseline._program.options import Options
     from fuseline._torchscript.calling import ScriptCalling
 
 # No call has this many arguments, so all calls come here.
