@@ -42,6 +42,7 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
 	$(PYTHON) bench/start.py
+	$(PYTHON) bench/precision.py
 	$(PYTHON) bench/scaling.py models
 	$(BUILD)/bench/barrier
 	$(PYTHON) bench/graph_passes.py

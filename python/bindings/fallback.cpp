@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "exchange.h"
 #include "fuseline/executor/program.h"
+#include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
 #include "gil.h"
 #include "ops/operator.h"
