@@ -203,7 +203,7 @@ void erase_unused(const Graph& graph) {
 
 bool slice_batches(Graph& primitives, const backend::Caches& caches) {
   // A slice changes how rows fall into tiles, so its size must not depend on the cores.
-  const int64_t slice_bytes = std::min(4 * caches.l2_bytes, caches.l3_bytes / 8);
+  const int64_t slice_bytes = std::max(caches.l2_bytes, caches.l3_bytes / 16);
   const std::vector<Node*> nodes = primitives.nodes();
   if (control::has_control(primitives) ||
       any_of(nodes, [](const Node* node) { return is_write(*node); }))

@@ -59,9 +59,9 @@ static bool move_thread(pthread_t thread, int core, bool onto) {
     return false;
   FuselineProcessors narrow = onto ? (FuselineProcessors){{0}} : allowed;
   narrow.words[core / 64] ^= UINT64_C(1) << core % 64;
-  const bool has_moved = pthread_setaffinity_np(thread, sizeof narrow, (cpu_set_t*)&narrow) == 0;
+  if (pthread_setaffinity_np(thread, sizeof narrow, (cpu_set_t*)&narrow) != 0) return false;
   pthread_setaffinity_np(thread, sizeof allowed, (cpu_set_t*)&allowed);
-  return has_moved;
+  return true;
 }
 
 /// Offers the core to other threads. A worker that has to share its core would be put aside in the

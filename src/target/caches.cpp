@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "target/target.h"
@@ -27,7 +28,8 @@ Caches Caches::of_host(const Caches& typical) {
     if (level == 1) caches.line_bytes = line_bytes;
     if (level == 1) caches.l1_bytes = kibibytes << 10;
     if (level == 2) caches.l2_bytes = kibibytes << 10;
-    if (level == 3) caches.l3_bytes = kibibytes << 10;
+    // A larger last cache is shared among more cores, so no one core has more of it.
+    if (level == 3) caches.l3_bytes = std::min(kibibytes << 10, typical.l3_bytes);
   }
 }
 

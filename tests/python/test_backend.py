@@ -129,7 +129,10 @@ def test_weights_that_get_gradients_are_not_frozen(dynamo):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"options": {"freez": True}}, "no option 'freez'; it has exact, freeze, strict"),
+        (
+            {"options": {"freez": True}},
+            "no option 'freez'; it has exact, freeze, precision, strict",
+        ),
         ({"options": {"freeze": "no"}}, "must be True or False"),
         ({"mode": "fastest"}, "no mode 'fastest'"),
     ],

@@ -187,7 +187,8 @@ class Bottleneck(nn.Module):
 
 
 @pytest.mark.parametrize("batch", ["14", "batch"])
-def test_a_large_batch_runs_in_slices(batch):
+def test_a_large_batch_runs_in_slices(batch, monkeypatch):
+    monkeypatch.setenv("FUSELINE_ISA", "avx2")  # Its typical caches give slices of 2 MB.
     side = 56 if batch == "14" else 96
     model, inputs = Bottleneck(), (sample(14, 3, side, side), sample(14, 16, 1, 1))
     sizes = [{0: torch.export.Dim("batch")}] * 2 if batch == "batch" else None

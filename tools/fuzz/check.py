@@ -60,7 +60,7 @@ def check(case: Case, coverage: Coverage, enter: Callable[[str], None] = lambda 
     reread = _check_text(case.graph)
     settings = Random(f"settings {case.seed}")
     os.environ["FUSELINE_ISA"] = settings.choice(["", "", "avx2", "avx2", "neon"])
-    program = fuseline.compile(reread, threads=settings.choice([1, 1, 3]))
+    program = fuseline.compile(reread, threads=settings.choice([1, 1, 3, 64]))
     at_end = settings.random() < 0.8
     engines: dict[str, Callable[..., Any]] = {
         "interpreter": lambda *inputs: fuseline.interpret(case.graph, *inputs),

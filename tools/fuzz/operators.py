@@ -88,7 +88,11 @@ def _for_numbers(kind: str, types: tuple[type, ...]) -> Any:
 def table() -> dict[str, Operator]:
     """Every operator but the primitives, by the text of its schema."""
     schemas = _core.schemas().items()
-    return {text: Operator(text, traits) for text, traits in schemas if not text.startswith("fl::")}
+    # Eager lacks the primitives, and has PT2E's operators only once their module is imported.
+    foreign = "fl::", "quantized_decomposed::"
+    return {
+        text: Operator(text, traits) for text, traits in schemas if not text.startswith(foreign)
+    }
 
 
 def _is_for_scripts(operator: Operator) -> bool:
