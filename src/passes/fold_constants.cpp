@@ -12,9 +12,12 @@
 namespace fuseline::passes {
 namespace {
 
-/// A result may be larger than what it is made from up to this many bytes. Beyond that, a
-/// kernel computes it faster than it could read it. So narrow weights are never widened here.
-constexpr int64_t kFreeBytes = 1 << 16;
+/// A result may be larger than what it is made from by this many elements. Beyond that, a kernel
+/// computes it faster than it could read it.
+constexpr int64_t kFreeElements = 1 << 14;
+
+/// Nor may it have many more bytes, so that stored weights are never widened.
+constexpr int64_t kFreeBytes = 8 * kFreeElements;
 
 std::vector<Arg> invoke_on(Tracer& tracer, const Node& node, const std::vector<Datum>& inputs) {
   return invoke(tracer, node,
@@ -25,18 +28,29 @@ std::optional<std::vector<Datum>> evaluate_node(const Node& node,
                                                 const std::vector<Datum>& inputs) {
   std::vector<Tensor> tensors;
   collect_tensors(Tuple{inputs}, tensors);
-  int64_t allowed = kFreeBytes;
-  for (const Tensor& tensor : tensors)
-    allowed += std::min(tensor.numel(), tensor.span()) * size_of(tensor.dtype());
+  int64_t allowed_elements = kFreeElements;
+  int64_t allowed_bytes = kFreeBytes;
+  for (const Tensor& tensor : tensors) {
+    const int64_t stored = std::min(tensor.numel(), tensor.span());
+    allowed_elements += stored;
+    allowed_bytes += stored * size_of(tensor.dtype());
+  }
 
   try {
     TypeTracer types;
     try {
-      invoke_on(types, node, inputs);
+      for (const Arg& result : invoke_on(types, node, inputs)) {
+        // A mere view has taken no primitive, so it counts as nothing.
+        if (result.is<Sym>() &&
+            std::min(estimate(result.tensor().layout().numel()), types.largest) *
+                    size_of(result.tensor().dtype()) >
+                allowed_bytes)
+          return std::nullopt;
+      }
     } catch (const Undecided&) {
       types.largest = 0;  // It reads an element.
     }
-    if (types.largest > allowed) return std::nullopt;
+    if (types.largest > allowed_elements) return std::nullopt;
     interp::Evaluator evaluator;
     const std::vector<Arg> results = invoke_on(evaluator, node, inputs);
     for (const Tensor& tensor : tensors) release_pages(tensor);

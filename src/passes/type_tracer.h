@@ -28,13 +28,13 @@ class TypeTracer : public Tracer {
 
   bool knows_offsets() const override { return false; }
 
-  /// The bytes of the largest primitive's result so far.
+  /// The elements in the largest primitive's result so far.
   int64_t largest = 0;
 
  protected:
   void perform(const Primitive& /*primitive*/, const std::vector<Sym>& /*operands*/,
                Storage& result) override {
-    largest = std::max(largest, estimate(result.layout.numel()) * size_of(result.dtype));
+    largest = std::max(largest, estimate(result.layout.numel()));
   }
 };
 

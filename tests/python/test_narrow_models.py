@@ -35,6 +35,13 @@ def test_stored_weights_are_never_widened(line, tmp_path):
     assert built.weight_bytes < 1.1 * stored[0].numel() and built.context_bytes < 100_000
 
 
+def test_arithmetic_on_16_bit_weights_is_still_folded():
+    weight, change = (sample(400, 400, dtype=torch.bfloat16) for _ in range(2))
+    program = fuseline.compile(lambda x: x @ (weight * 2 - change))
+    program(sample(3, 400, dtype=torch.bfloat16))
+    assert not {"aten::mul", "aten::sub"} & {node.kind for node in program.graph.nodes}
+
+
 @pytest.mark.parametrize("isa", ["avx2", "avx2+vnni", "avx512+vnni", "neon", "neon+dotprod"])
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
 def test_products_of_bytes_are_exact(monkeypatch, isa, dtype):
