@@ -36,8 +36,11 @@ def test_stored_weights_are_never_widened(line, tmp_path):
 
 
 def test_arithmetic_on_16_bit_weights_is_still_folded():
-    weight, change = (sample(400, 400, dtype=torch.bfloat16) for _ in range(2))
-    program = fuseline.compile(lambda x: x @ (weight * 2 - change))
+    class Merged(nn.Linear):
+        def forward(self, x):
+            return x @ (self.weight * 2 - self.bias)
+
+    program = fuseline.compile(Merged(400, 400).bfloat16().requires_grad_(False))
     program(sample(3, 400, dtype=torch.bfloat16))
     assert not {"aten::mul", "aten::sub"} & {node.kind for node in program.graph.nodes}
 
