@@ -8,6 +8,8 @@ nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sourc
 target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(_core PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
 speed_up_build(_core <nanobind/nanobind.h>)
+# It converts every std::function, while minify.cpp binds one as a class.
+set_source_files_properties(bindings/passes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_core PRIVATE fuseline_internals)
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
