@@ -3,6 +3,9 @@ import gc
 import pytest
 import torch
 
+from fuseline._capture import recorded_call
+from fuseline._capture.changes import time_of_other_threads
+
 pytest.register_assert_rewrite("support")
 
 
@@ -24,6 +27,18 @@ def pytest_runtest_call():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_threads(monkeypatch):
+    """A capture does not undo what another thread may have done. The threads of the test runner,
+    and those that earlier tests have left, wake at any time and must not count as such."""
+    earlier = time_of_other_threads().keys()
+
+    def time_of_later_threads():
+        return {key: time for key, time in time_of_other_threads().items() if key not in earlier}
+
+    monkeypatch.setattr(recorded_call, "time_of_other_threads", time_of_later_threads)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -61,12 +76,11 @@ def dynamo(monkeypatch):
 @pytest.fixture
 def recordings(monkeypatch):
     """The calls for which Python code has been run, once for each time."""
-    from fuseline._capture.recorded_call import RecordedCall
 
-    def noting(self, sizes, run=RecordedCall.run):
+    def noting(self, sizes, run=recorded_call.RecordedCall.run):
         calls.append(self.call)
         run(self, sizes)
 
     calls = []
-    monkeypatch.setattr(RecordedCall, "run", noting)
+    monkeypatch.setattr(recorded_call.RecordedCall, "run", noting)
     return calls
