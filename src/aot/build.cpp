@@ -133,23 +133,25 @@ void BuildOptions::check() const {
           "the name must be a letter and then letters, digits and underscores, {} at most, not {}",
           kLongestName, c_string(name));
   require(threads.value_or(1) >= 1, "the number of threads must be at least 1");
-  const Platform known(target, cpu);
+  const Platform known(*this);
 }
 
 BuildReport build(const Graph& graph, const std::string& folder, const BuildOptions& options) {
   options.check();
   require(!folder.empty(), "the folder to build in needs a name");
-  const Platform platform(options.target, options.cpu);
-  const Backend backend({.threads = options.threads,
-                         .exact = options.exact,
-                         .precision = options.precision,
-                         .keep_float32 = options.keep_float32},
-                        codegen::Machine::any_with(platform.instructions));
+  const Platform platform(options);
+  const Options shared{.threads = options.threads,
+                       .exact = options.exact,
+                       .precision = options.precision,
+                       .keep_float32 = options.keep_float32,
+                       .weights = std::make_shared<backend::WeightStore>()};
+  const auto backends = mapped(
+      platform.machines, [&](const codegen::Machine& machine) { return Backend(shared, machine); });
   graph.lint();
   require_known_operators(graph);
 
   std::optional<Model> compiled;
-  with_large_stack([&] { compiled.emplace(FlatGraph(graph, options), backend, options.name); });
+  with_large_stack([&] { compiled.emplace(FlatGraph(graph, options), backends, options.name); });
   const Model& model = compiled.value();
   const Sources sources(model, options.name, platform);
   std::vector<Artifact> artifacts = Workshop(platform, options.name).make_libraries(model, sources);

@@ -122,9 +122,10 @@ std::vector<Failure> failures_of(const backend::Plan& plan) {
 
 class Coverer {
  public:
-  Coverer(Model& model, const Backend& backend, const std::string& name)
+  Coverer(Model& model, size_t machine, const Backend& backend, const std::string& name)
       : model_(model),
         flat_(model.flat),
+        machine_(machine),
         backend_(backend),
         name_(name),
         box_(mapped(flat_.sizes, [](const OpenSize& size) { return size.range; })) {}
@@ -215,6 +216,7 @@ class Coverer {
     made.region.emplace(flat_, point, lowering.signature.symbols(), lowering.signature.patterns());
 
     Variant& variant = made.variant;
+    variant.machine = machine_;
     variant.entry_name = fmt::format("{}_private_plan{}", name_, model_.variants.size());
     auto [plan, code] =
         lowering.compile(backend_, codegen::Format::kObject, {}, variant.entry_name);
@@ -274,6 +276,7 @@ class Coverer {
 
   Model& model_;
   FlatGraph& flat_;
+  size_t machine_;
   const Backend& backend_;
   const std::string& name_;
   const Box box_;
@@ -283,9 +286,12 @@ class Coverer {
 
 }  // namespace
 
-Model::Model(FlatGraph graph, const Backend& backend, const std::string& name)
+Model::Model(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name)
     : flat(std::move(graph)) {
-  Coverer(*this, backend, name).cover();
+  for (size_t machine = 0; machine < backends.size(); ++machine) {
+    refusals.clear();  // Each back end meets the same.
+    Coverer(*this, machine, backends[machine], name).cover();
+  }
 }
 
 }  // namespace fuseline::aot

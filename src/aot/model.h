@@ -19,6 +19,7 @@ struct Failure {
 
 /// Machine code for the sizes at which its conditions hold.
 struct Variant {
+  size_t machine = 0;  ///< The place of its back end among the model's.
   Conditions conditions;
   std::string entry_name;
   codegen::Code object;
@@ -35,9 +36,9 @@ struct Refusal {
   std::string message;
 };
 
-/// A graph, compiled for all sizes within its bounds.
+/// A graph, compiled by each back end for all sizes within its bounds.
 struct Model {
-  Model(FlatGraph graph, const Backend& backend, const std::string& name);
+  Model(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name);
 
   FlatGraph flat;
   std::vector<Port> outputs;

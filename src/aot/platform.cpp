@@ -5,7 +5,6 @@
 #include <iterator>
 #include <sstream>
 
-#include "codegen/machine.h"
 #include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
 #include "support/process.h"
@@ -36,6 +35,27 @@ constexpr InstructionSet kSets[] = {
     {kArm, "neon", "armv8-a", "Advanced SIMD (ARMv8-A)"},
 };
 
+/// A narrow model for any processor of a target also gets code for these, the fastest first.
+struct Upgrade {
+  std::string_view target;
+  Precision precision;
+  std::string_view instructions;
+};
+
+constexpr Upgrade kUpgrades[] = {
+    {kX86, Precision::kInt8, "avx512+amx+vnni"},
+    {kX86, Precision::kInt8, "avx512+vnni"},
+    {kX86, Precision::kInt8, "avx2+vnni"},
+    {kX86, Precision::kBFloat16, "avx512+amx+bf16"},
+    {kX86, Precision::kBFloat16, "avx512+bf16"},
+    {kArm, Precision::kInt8, "neon+i8mm+dotprod"},
+    {kArm, Precision::kInt8, "neon+dotprod"},
+    {kArm, Precision::kBFloat16, "neon+bf16"},
+};
+
+/// The width of tiles that every one of those can run at nearly its best speed.
+constexpr int kSharedColumns = 16;
+
 constexpr double kMostCompilerSeconds = 3600;
 constexpr size_t kMostQuotedBytes = 2000;
 
@@ -59,20 +79,40 @@ const InstructionSet& set_named(std::string_view target, std::string_view name) 
   fail("the cpu for {} must be one of {}, not '{}'", target, join(choices, std::identity()), name);
 }
 
+/// Makes all machines quantise and pack narrow weights as the last does, so that the library holds
+/// those once.
+void share_weights(std::vector<codegen::Machine>& machines) {
+  backend::Target& plainest = machines.back().target;
+  if (plainest.dot_products.empty()) {
+    plainest.dot_products = {backend::row_of(backend::DotProduct::Kind::kSdot)};
+    plainest.dot_products.front().is_native = false;
+  }
+  const bool is_bounded = plainest.dot_products.front().needs_bounded_weights;
+  for (codegen::Machine& machine : machines) {
+    machine.target.narrow_columns = kSharedColumns;
+    for (backend::DotProduct& dot : machine.target.dot_products)
+      dot.needs_bounded_weights |= is_bounded && dot.left == DType::kUInt8;
+  }
+}
+
 }  // namespace
 
-Platform::Platform(const std::string& target_name, const std::string& cpu)
-    : target(target_named(target_name)) {
-  std::string name = cpu;
-  if (cpu == "native") {
+Platform::Platform(const BuildOptions& options) : target(target_named(options.target)) {
+  std::string name = options.cpu;
+  if (name == "native") {
     require(target == kOwnTarget, "the cpu 'native' is this machine's, which is not {}", target);
     name = codegen::Machine::host().target.full_name();
   }
   const size_t plus = std::min(name.find('+'), name.size());
   const InstructionSet& set = set_named(target, name.substr(0, plus));
-  instructions = backend::Target::named(std::string(set.name) + name.substr(plus)).full_name();
+  for (const Upgrade& upgrade : kUpgrades) {
+    if (name.empty() && upgrade.target == target && upgrade.precision == options.precision)
+      machines.push_back(codegen::Machine::any_with(upgrade.instructions));
+  }
+  machines.push_back(codegen::Machine::any_with(std::string(set.name) + name.substr(plus)));
+  if (machines.size() > 1) share_weights(machines);
   requirement = set.requirement;
-  if (plus < name.size()) requirement += ", and with " + instructions.substr(set.name.size() + 1);
+  if (plus < name.size()) requirement += ", and with " + name.substr(plus + 1);
 
   // As for make, it may have several words.
   const char* variable = std::getenv("CC");
@@ -80,10 +120,6 @@ Platform::Platform(const std::string& target_name, const std::string& cpu)
   compiler_.assign(std::istream_iterator<std::string>(words), {});
   if (compiler_.empty())
     compiler_.push_back(target == kOwnTarget ? "cc" : fmt::format("{}-gcc", target));
-}
-
-bool Platform::has(std::string_view extension) const {
-  return (instructions + "+").find(fmt::format("+{}+", extension)) != std::string::npos;
 }
 
 void Platform::run_compiler(const std::vector<std::string>& arguments) const {

@@ -29,6 +29,17 @@ void add(std::string& text, fmt::format_string<Parts...> format, Parts&&... part
   text += fmt::format(format, std::forward<Parts>(parts)...);
 }
 
+/// The constants of `processor.c.in` that a machine's code needs.
+std::string needs_of(const codegen::Machine& machine) {
+  std::string text = "PROCESSOR_" + upper_case(std::string(machine.target.name));
+  for (const backend::Extension& extension : backend::extensions()) {
+    const std::string feature(extension.feature);
+    if (!feature.empty() && machine.features.find("+" + feature + ",") != std::string::npos)
+      text += " | PROCESSOR_" + upper_case(sanitized(feature));
+  }
+  return text;
+}
+
 /// Fills in the templates' keys, a part of the model at a time.
 class Writer {
  public:
@@ -139,8 +150,8 @@ class Writer {
     add(values["variants"],
         "    {{{1}, measure{0}, kStarts{0}, kConstants{0}, kFailures{0}, {2:d}}},\n", index,
         variant.entry_name, variant.needs_seed);
-    add(values["choices"], "  if ({}) return &kVariants[{}];\n", c_condition(variant.conditions),
-        index);
+    add(values["choices"], "  if (machine == {} && {}) return &kVariants[{}];\n", variant.machine,
+        c_condition(variant.conditions), index);
   }
 
   const Model& model_;
@@ -182,12 +193,11 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
   values["target"] = platform.target;
   values["architecture"] = platform.target.substr(0, platform.target.find('-'));
   values["requirement"] = platform.requirement;
-  values["needs_avx512"] = platform.instructions.starts_with("avx512") ? "1" : "0";
-  values["needs_int8_dot"] = platform.has("vnni") || platform.has("dotprod") ? "1" : "0";
-  values["needs_bf16_dot"] = platform.has("bf16") ? "1" : "0";
+  values["needs"] = join(platform.machines, needs_of);
 
   header = fill_template("model.h.in", values);
-  library = fill_template("tables.c.in", values) + fill_template("model.c.in", values);
+  library = fill_template("tables.c.in", values) + fill_template("processor.c.in", values) +
+ fill_template("model.c.in", values);
   example = fill_template("example.c.in", values);
 }
 

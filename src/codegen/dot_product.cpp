@@ -1,11 +1,7 @@
-// The rows of `target/dot_products.cpp`: as instructions, and by their meaning.
+#include "codegen/dot_product.h"
 
 #include <llvm/IR/IntrinsicsAArch64.h>
 #include <llvm/IR/IntrinsicsX86.h>
-
-#include <algorithm>
-
-#include "codegen/vec.h"
 
 namespace fuseline::codegen {
 namespace {
@@ -87,9 +83,7 @@ llvm::Value* by_instruction(const DotProduct& dot, const Vec& sums,
 
 }  // namespace
 
-Vec dot_product(DotProduct::Kind kind, const Vec& sums, const std::vector<Vec>& operands) {
-  const DotProduct& dot =
-      *std::ranges::find(sums.builder->target.dot_products, kind, &DotProduct::kind);
+Vec dot_product(const DotProduct& dot, const Vec& sums, const std::vector<Vec>& operands) {
   return dot.is_native ? sums.with(by_instruction(dot, sums, operands))
                        : by_meaning(dot, sums, operands);
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "codegen/dot_product.h"
 #include "codegen/emit.h"
 #include "codegen/memory_access.h"
 #include "fuseline/support/ranges.h"
@@ -121,6 +122,18 @@ class KernelEmitter {
             indices_.emit(lanes.active)};
   }
 
+  /// The target's own row, which knows whether it is native.
+  const backend::DotProduct& row(const Instruction& instruction) const {
+    return *std::ranges::find(builder_.target.dot_products, instruction.dot,
+                              &backend::DotProduct::kind);
+  }
+
+  Block block(const Instruction& instruction, const Register& elements) {
+    const int count = instruction.lanes.count;
+    return {value(instruction.pointer), indices_.emit(instruction.index * size_of(elements.dtype)),
+            elements.lanes / count, builder_.type_of(elements.dtype, count)};
+  }
+
   llvm::Value* emit_value(const Instruction& instruction) {
     const Register& result = instruction.result;
     const std::vector<Register>& operands = instruction.operands;
@@ -145,8 +158,13 @@ class KernelEmitter {
       case Kind::kDot: {
         const auto inputs = mapped(
             operands, [&](const Register& operand) { return Vec{&builder_, value(operand)}; });
-        return dot_product(instruction.dot, inputs[0], {inputs.begin() + 1, inputs.end()}).value;
+        const backend::DotProduct& dot = row(instruction);
+        return (dot.is_matrix() ? matrix_product(dot, inputs[0], inputs[1], inputs[2])
+                                : dot_product(dot, inputs[0], {inputs.begin() + 1, inputs.end()}))
+            .value;
       }
+      case Kind::kLoadBlock:
+        return load_block(builder_, row(instruction), block(instruction, result));
       case Kind::kShuffle:
         if (result.lanes == 1)
           return builder_.CreateExtractElement(value(operands[0]), instruction.picks[0]);
@@ -181,6 +199,9 @@ class KernelEmitter {
         return store(builder_,
                      access(instruction, operands.size() > 1 ? value(operands[1]) : nullptr),
                      value(operands[0]));
+      case Kind::kStoreBlock:
+        return store_block(row(instruction), block(instruction, operands[0]),
+                           {&builder_, value(operands[0])});
       case Kind::kSet:
         builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0]));
         return;

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "fuseline/support/error.h"
+#include "runtime/amx.h"
 #include "runtime/runtime.h"
 
 namespace fuseline::codegen {
@@ -32,6 +33,10 @@ Machine detect() {
   // LLVM does not look for these.
   features["dotprod"] = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
   features["bf16"] = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  features["i8mm"] = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+#else
+  if (!features["amx-int8"] || !features["amx-bf16"] || !fuseline_may_use_amx())
+    features["amx-int8"] = features["amx-bf16"] = false;
 #endif
   Machine machine =
       Machine::of(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName().str(), features);

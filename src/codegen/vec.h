@@ -116,10 +116,6 @@ Vec call_library(std::string_view name, const std::vector<Vec>& operands);
 Vec apply(ScalarOp op, DType dtype, const std::vector<Vec>& operands);
 Vec convert(const Vec& x, DType from, DType to);
 
-/// Adds to a whole register of `sums` by one of the target's rows. The operands come in pairs: a
-/// few elements of the left matrix, and a vector of the right one.
-Vec dot_product(backend::DotProduct::Kind kind, const Vec& sums, const std::vector<Vec>& operands);
-
 /// The transcendental functions, for float32 and float64.
 Vec apply_math(ScalarOp op, const std::vector<Vec>& operands);
 

@@ -22,16 +22,15 @@ std::string statement(const Instruction& instruction) {
     case kLiteral: return instruction.literal.str();
     case kIndex: return "index " + index;
     case kApply: return fmt::format("{} {}", info(instruction.op).name, operands);
-    case kDot: {
-      const auto is_own = [&](const Extension& row) { return row.dot.kind == instruction.dot; };
-      return fmt::format("{} {}", std::ranges::find_if(extensions(), is_own)->dot.name, operands);
-    }
+    case kDot: return fmt::format("{} {}", row_of(instruction.dot).name, operands);
     case kShuffle:
       return fmt::format(
           "shuffle {} <{}>", operands,
           join(instruction.picks, [](int pick) { return std::to_string(pick); }, " "));
     case kLoad: return "load " + place + (operands.empty() ? "" : " + " + operands);
     case kStore: return "store " + place + " = " + operands;
+    case kLoadBlock: return "load rows " + place;
+    case kStoreBlock: return "store rows " + place + " = " + operands;
     case kPointer:
       return "address " + place +
              join(

@@ -53,6 +53,8 @@ struct Instruction {
     kShuffle,  ///< The lanes `picks` of two operands side by side.
     kLoad,     ///< `memory[index]`, moved by the operand if there is one.
     kStore,    ///< The first operand to `memory[index]`, moved by the second if there is one.
+    kLoadBlock,   ///< For the row `dot`: runs of `lanes` from `pointer` on, `index` elements apart.
+    kStoreBlock,  ///< The operand to such runs.
     kPointer,  ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
     kPrefetch,  ///< `memory[index]` will be read, or written if `literal` is true; it need not
                 ///< exist.

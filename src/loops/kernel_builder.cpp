@@ -66,7 +66,7 @@ Register KernelBuilder::cast(const Register& value, DType dtype) {
 
 Register KernelBuilder::bit_cast(const Register& value, DType dtype) {
   return emit({.kind = Kind::kApply, .operands = {value}, .op = ScalarOp::kBitCast}, dtype,
-              value.lanes);
+              value.lanes * size_of(value.dtype) / size_of(dtype));
 }
 
 Register KernelBuilder::shuffle(const Register& a, const Register& b, std::vector<int> picks) {
@@ -134,9 +134,30 @@ void KernelBuilder::store(const Strip& strip, const IntExpr& offset, const Regis
   kernel.body.back().pointer = strip.pointer;
 }
 
+Instruction KernelBuilder::block_access(Kind kind, const DotProduct& row, const Strip& strip,
+                                        int count) {
+  return {.kind = kind,
+          .dot = row.kind,
+          .memory = strip.memory,
+          .index = strip.stride,
+          .lanes = Lanes::of(count, count),
+          .pointer = anchor(strip).pointer};
+}
+
+Register KernelBuilder::load_block(const DotProduct& row, const Strip& strip, int rows, int count) {
+  return emit(block_access(Kind::kLoadBlock, row, strip, count),
+              kernel.memories[strip.memory].dtype, rows * count);
+}
+
+void KernelBuilder::store_block(const DotProduct& row, const Strip& strip, const Register& sums) {
+  Instruction store = block_access(Kind::kStoreBlock, row, strip, row.block.columns);
+  store.operands = {sums};
+  kernel.body.push_back(std::move(store));
+}
+
 Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds, int fallback) {
   Instruction pointer{
-      .kind = Kind::kPointer, .memory = strip.memory, .index = strip.start, .fallback = fallback};
+      .kind = Kind::kPointer, .memory = strip.memory, .index = strip.start, .pointer = strip.pointer, .fallback = fallback};
   for (const Bound& bound : bounds) {
     if (!provably_at_most(0, bound.position) || !provably_at_most(bound.position + 1, bound.size))
       pointer.bounds.push_back(bound);

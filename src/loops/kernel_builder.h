@@ -21,6 +21,8 @@ class KernelBuilder {
   Register index(const IntExpr& value, const Lanes& lanes = {});
   Register apply(ScalarOp op, const std::vector<Register>& operands);
   Register cast(const Register& value, DType dtype);
+
+  /// A dtype of another size gives another number of lanes.
   Register bit_cast(const Register& value, DType dtype);
   Register shuffle(const Register& a, const Register& b, std::vector<int> picks);
 
@@ -44,6 +46,10 @@ class KernelBuilder {
   Register load(const Strip& strip, const IntExpr& offset, const Lanes& lanes = {});
   void store(const Strip& strip, const IntExpr& offset, const Register& value,
              const Lanes& lanes = {});
+
+  /// An operand or the sums of a matrix instruction: `rows` rows of `strip`, `count` elements each.
+  Register load_block(const DotProduct& row, const Strip& strip, int rows, int count);
+  void store_block(const DotProduct& row, const Strip& strip, const Register& sums);
 
   /// `strip` if all `bounds` hold, and else one at the start of the memory `fallback`. Either way
   /// its address is computed here, once.
@@ -81,6 +87,8 @@ class KernelBuilder {
 
  private:
   Register emit(Instruction instruction, DType dtype, int lanes);
+  Instruction block_access(Instruction::Kind kind, const DotProduct& row, const Strip& strip,
+                           int count);
   void nest(Instruction::Kind kind, const IntExpr& extent, const IntExpr& start,
             const LoopBody& body);
 

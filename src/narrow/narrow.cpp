@@ -103,6 +103,12 @@ class Narrower {
     return layer;
   }
 
+  /// Only a row that takes bytes as they are is worth quantising the activations for.
+  const DotProduct* dot_product(const Layer& layer, DType dtype) const {
+    const DotProduct* dot = narrowing_.target.dot_product(dtype, layer.channels());
+    return dot && size_of(dot->left) == size_of(dtype) ? dot : nullptr;
+  }
+
   bool gains(const Layer& layer) const {
     if (layer.channels() < kLeastChannels || layer.weights.sizes()[0] < kLeastOutputs) return false;
     if (narrowing_.precision == Precision::kInt8)
@@ -111,8 +117,7 @@ class Narrower {
     // Without instructions for bfloat16, Winograd's method in float32 gains more than the bytes do.
     const Primitive::Window& window = layer.primitive.window;
     const bool suits_winograd = layer.taps() == 9 && window.strides == Dims{1, 1};
-    if (narrowing_.target.dot_product(DType::kBFloat16))
-      return layer.weights.dtype() != DType::kFloat16;
+    if (dot_product(layer, DType::kBFloat16)) return layer.weights.dtype() != DType::kFloat16;
     return layer.weights.dtype() == DType::kFloat32 && !suits_winograd;
   }
 
@@ -147,9 +152,8 @@ class Narrower {
   }
 
   Sym in_bfloat16(const Layer& layer) {
-    const DotProduct* dot = narrowing_.target.dot_product(DType::kBFloat16);
     Sym x = input_of(layer);
-    if (dot && layer.channels() % dot->k_step == 0) {
+    if (dot_product(layer, DType::kBFloat16)) {
       x = x.copy(DType::kBFloat16, layer.is_convolution() ? Layout::channels_last(x.sizes())
                                                           : Layout::row_major(x.sizes()));
     }
@@ -164,8 +168,8 @@ class Narrower {
   }
 
   Sym in_int8(const Layer& layer) {
-    const DotProduct* dot = narrowing_.target.dot_product(DType::kInt8);
-    if (!dot || layer.channels() % dot->k_step != 0) {
+    const DotProduct* dot = dot_product(layer, DType::kInt8);
+    if (!dot) {
       const QuantizedWeights weights = quantize({layer.weights, DType::kInt8});
       return multiply(layer, layer.primitive, input_of(layer), weights.values, DType::kFloat32) *
              weight_scale(layer, weights);

@@ -22,14 +22,14 @@ PanelGemm::PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr co
       address_(gemm.left.address),
       k_axes_{gemm.k} {
   if (convolution) gather_left(*convolution);
-  tile_ = Tile::choose(emitter.target, choose_dot_product(), column_.extent());
+  tile_ = choose_tile();
   max_k_ = max_k_block(emitter.target) * tile_.dot.interleave();
   if (!bounds_.empty())
     zeros_ = emitter.zeros(gemm.left.dtype, std::min(pin(k_axes_.back().extent()), max_k_));
   choose_k_blocks();
   if (gemm.weights) {
     packing_ =
-        Packing{*gemm.weights, gemm.weight_axes.size(), tile_.width(), 0, tile_.dot.interleave()};
+        Packing{*gemm.weights, gemm.weight_axes.size(), tile_.width(), 0, tile_.interleave()};
     panels_ = emitter.memory_of(emitter.add_panels(*packing_));
   }
 }
@@ -116,6 +116,11 @@ Strip PanelGemm::right_block(const Scope& scope, const Span& k, const Span& colu
   return panel;
 }
 
+std::optional<IntExpr> PanelGemm::left_stride() const {
+  const std::optional<IntExpr> distance = address_.stride_along(row_);
+  return bounds_.empty() && distance && distance->is_constant() ? distance : std::nullopt;
+}
+
 /// The left matrix from `position` on, along K, in the row that `scope` is at.
 Strip PanelGemm::left_row(const Scope& scope, const Shape& position) {
   Scope inner = scope;
@@ -125,8 +130,7 @@ Strip PanelGemm::left_row(const Scope& scope, const Shape& position) {
                     address_.stride_along(k_axes_.back()).value()};
 
   // Rows at constant distances share one register for their addresses.
-  const std::optional<IntExpr> distance = address_.stride_along(row_);
-  if (bounds_.empty() && distance && distance->is_constant()) return strip;
+  if (left_stride()) return strip;
   const auto bounds = mapped(bounds_, [&](const Bound& bound) {
     return Bound{inner.resolve(bound.position), bound.size};
   });
@@ -134,17 +138,23 @@ Strip PanelGemm::left_row(const Scope& scope, const Shape& position) {
 }
 
 /// A row for narrow operands needs packed weights, and whole steps that lie together in memory.
-DotProduct PanelGemm::choose_dot_product() const {
+Tile PanelGemm::choose_tile() const {
+  const Target& target = emitter_.target;
   const IntExpr& run = k_axes_.back();
-  for (const DotProduct& dot : emitter_.target.dot_products) {
-    const bool has_dtypes = gemm_.weights && gemm_.weights->dtype() == dot.right &&
-                            gemm_.left.dtype == dot.left && gemm_.sums == dot.sums;
-    if (has_dtypes && (gemm_.has_bounded_weights || !dot.needs_bounded_weights) &&
-        floor_mod(run.extent(), dot.k_step) == 0 && address_.stride_along(run) == IntExpr(1) &&
-        gemm_.weights->can_interleave(dot.interleave()))
-      return dot;
+  const auto has_words = [&](DType dtype, int k_step, int interleave) {
+    return gemm_.weights && gemm_.weights->dtype() == dtype &&
+           floor_mod(run.extent(), k_step) == 0 && gemm_.weights->can_interleave(interleave);
+  };
+  for (const DotProduct& dot : target.dot_products) {
+    if (gemm_.left.dtype == dot.left && gemm_.sums == dot.sums &&
+        (gemm_.has_bounded_weights || !dot.needs_bounded_weights) &&
+        has_words(dot.right, dot.k_step, dot.interleave()) &&
+        address_.stride_along(run) == IntExpr(1))
+      return Tile::choose(target, dot, column_.extent());
   }
-  return DotProduct::multiply_add(gemm_.sums);
+  // A pair of bfloat16 is widened with fewer instructions than two single ones.
+  const bool has_pairs = gemm_.sums == DType::kFloat32 && has_words(DType::kBFloat16, 2, 2);
+  return Tile::choose(target, DotProduct::multiply_add(gemm_.sums), column_.extent(), has_pairs);
 }
 
 void PanelGemm::choose_k_blocks() {
@@ -153,7 +163,7 @@ void PanelGemm::choose_k_blocks() {
   block_extents_ = {innermost};
   if (innermost.range().high > max_k_) {
     const int64_t usual = k_block(emitter_.target) * tile_.dot.interleave();
-    const int unit = std::max(tile_.lanes, tile_.dot.k_step);
+    const int unit = std::max(tile_.lanes, tile_.k_step());
     run_ = innermost.is_constant() ? block_size(pin(innermost), usual, unit) : usual;
     k_blocks_.back() = ceil_div(innermost, run_);
     return;
@@ -183,6 +193,7 @@ void PanelGemm::run_tiles(const Scope& scope, const Span& rows, const Span& colu
     std::copy_backward(taps.begin(), taps.end(), position.end() - 1);
     return left_row(scope.at(rows, row), position);
   };
+  tiles.left_stride = left_stride();
   tiles.right = right_block(scope, k, columns);
   tiles.prefetches = packing_ && is_worth_prefetching(*packing_, emitter_.target);
   backend::multiply(emitter_, tile_, tiles);

@@ -35,11 +35,12 @@ class PanelGemm {
 
  private:
   void gather_left(const Convolution& convolution);
-  DotProduct choose_dot_product() const;
+  Tile choose_tile() const;
   void choose_k_blocks();
   void run_tiles(const Scope& scope, const Span& rows, const Span& columns, const IntExpr& block,
                  BlockGemm tiles);
   Strip left_row(const Scope& scope, const Shape& k);
+  std::optional<IntExpr> left_stride() const;
   IntExpr right_stride(const IntExpr& axis) const;
 
   Emitter& emitter_;

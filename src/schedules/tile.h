@@ -8,7 +8,9 @@
 //       (a dot product of narrow operands takes several steps at once)
 //     store the tile, or add it to the sums
 //
-// The left matrix is read in place, an element at a time, so its strides do not matter.
+// The left matrix is read in place, an element at a time, so its strides do not matter. Only a
+// matrix instruction takes several rows at once. They are copied first unless they are all there,
+// and evenly spaced.
 
 #include "schedules/emitter.h"
 
@@ -23,10 +25,18 @@ struct Tile {
   int rows;
   int last_lanes;  ///< Half of `lanes` if that covers all columns; the rest of the sums is not set.
 
-  static Tile choose(const Target& target, const DotProduct& dot, const IntExpr& columns);
+  /// Each place in the right matrix holds two steps along K, in its low and its high half.
+  bool has_halves = false;
+
+  static Tile choose(const Target& target, const DotProduct& dot, const IntExpr& columns,
+                     bool has_halves = false);
 
   DType dtype() const { return dot.sums; }
   int width() const { return lanes * vectors; }
+
+  /// How many neighbours along K lie together in a packed panel, and how many a step takes.
+  int interleave() const { return dot.interleave() * (has_halves ? 2 : 1); }
+  int k_step() const { return std::max(dot.k_step, interleave()); }
 };
 
 /// A block of rows, times a block of K, for the width of one tile.
@@ -39,6 +49,8 @@ struct BlockGemm {
 
   /// A row of the left matrix along the innermost of those loops, given the values of the others.
   std::function<Strip(const IntExpr& row, const Shape& outer)> left;
+
+  std::optional<IntExpr> left_stride;  ///< From each row to the next, if that is known.
 
   Strip right;
   Strip sums;

@@ -18,8 +18,11 @@ struct DotProduct {
     kVpmaddwd,
     kVpdpbusd,
     kVdpbf16ps,
+    kTdpbusd,
+    kTdpbf16ps,
     kSdot,
-    kBfdot
+    kBfdot,
+    kSmmla
   };
 
   Kind kind;
@@ -36,11 +39,21 @@ struct DotProduct {
   /// Some of its sums have only 16 bits, so it takes only weights that are `bounded`.
   bool needs_bounded_weights = false;
 
+  /// A matrix instruction takes a block of the left matrix, and its sums are a block too.
+  struct Block {
+    int rows = 0;
+    int columns = 0;
+  };
+  Block block{};  ///< The sums of one instruction. It is empty for an instruction on vectors.
+  Block tile{};   ///< The sums that the registers have room for.
+
   /// Where the target lacks the instruction, plain arithmetic of the same meaning stands in.
   bool is_native = true;
 
   /// A multiplication and an addition, fused for floats. Narrower operands are widened first.
   static DotProduct multiply_add(DType dtype);
+
+  bool is_matrix() const { return block.rows > 0; }
 
   /// How many neighbours along K lie together in a lane, and so in a packed panel.
   int interleave() const { return size_of(sums) / size_of(left); }
@@ -69,5 +82,8 @@ struct Extension {
 
 /// All rows for narrow operands. Of those for the same dtypes, the faster comes first.
 std::span<const Extension> extensions();
+
+/// The row among those that is of this kind.
+const DotProduct& row_of(DotProduct::Kind kind);
 
 }  // namespace fuseline::backend

@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "fuseline/support/error.h"
+#include "fuseline/support/ranges.h"
 
 namespace fuseline::backend {
 namespace {
@@ -55,12 +56,17 @@ Target Target::named(std::string_view name) {
           "the instruction set must be one of 'avx2', 'avx512', 'neon', not '{}'", name);
   Target target = *base;
   words.erase(words.begin());
+  std::vector<std::string> known;
   for (const Extension& extension : extensions()) {
-    if (extension.set == target.name &&
-        (extension.name.empty() || std::erase(words, extension.name) > 0))
+    if (extension.set != target.name) continue;
+    known.emplace_back(extension.name);
+    if (extension.name.empty() || contains(words, known.back()))
       target.dot_products.push_back(extension.dot);
   }
-  if (!words.empty()) fail("the instruction set {} has no extension '{}'", target.name, words[0]);
+  for (const std::string& word : words) {
+    require(contains(known, word), "the instruction set {} has no extension '{}'", target.name,
+            word);
+  }
   return target;
 }
 
@@ -70,15 +76,18 @@ bool Target::has(const Extension& extension) const {
 }
 
 std::string Target::full_name() const {
-  std::string text(name);
+  std::vector<std::string_view> words{name};
   for (const Extension& extension : extensions()) {
-    if (has(extension) && !extension.name.empty()) text += fmt::format("+{}", extension.name);
+    if (has(extension) && !extension.name.empty() && !contains(words, extension.name))
+      words.push_back(extension.name);
   }
-  return text;
+  return join(words, std::identity(), "+");
 }
 
-const DotProduct* Target::dot_product(DType right) const {
-  const auto row = std::ranges::find(dot_products, right, &DotProduct::right);
+const DotProduct* Target::dot_product(DType right, int64_t k) const {
+  const auto row = std::ranges::find_if(dot_products, [&](const DotProduct& dot) {
+    return dot.right == right && k % dot.k_step == 0;
+  });
   return row == dot_products.end() ? nullptr : &*row;
 }
 

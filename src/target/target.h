@@ -52,6 +52,10 @@ struct Target {
   /// Its rows for narrow operands, the faster first. Every target also has a plain multiply-add.
   std::vector<DotProduct> dot_products;
 
+  /// If this is not 0, all tiles on narrow weights are so wide, whatever would suit the registers.
+  /// Targets that agree on it pack those weights alike.
+  int narrow_columns = 0;
+
   /// A typical processor with the instruction set `avx2`, `avx512` or `neon`, which extensions
   /// may follow, as in `avx512+vnni+bf16`. Throws `InvalidProgram` for any other name.
   static Target named(std::string_view name);
@@ -63,8 +67,8 @@ struct Target {
 
   int lanes(DType dtype) const { return vector_bytes / size_of(dtype); }
 
-  /// The fastest row for a right operand of this dtype, or null.
-  const DotProduct* dot_product(DType right) const;
+  /// The fastest row for a right operand of this dtype whose steps divide `k`, or null.
+  const DotProduct* dot_product(DType right, int64_t k) const;
 };
 
 }  // namespace fuseline::backend

@@ -3,16 +3,19 @@
 import copy
 import pickle
 import re
+import subprocess
 
 import pytest
 import torch
 from torch import nn
 
 import fuseline
-from built import ARM, CPU, Failed, Library, emulator
-from support import command, plan_of, sample
+from built import ARM, CPU, OWN, Failed, Library
+from support import command, sample
 
+X86 = "x86_64-linux-gnu"
 SETS = ["avx2", "avx2+vnni", "avx512", "avx512+vnni+bf16", "neon", "neon+dotprod+bf16"]
+SETS += ["avx512+amx+vnni+bf16", "neon+i8mm+dotprod"]
 
 # What rounding both operands of one layer costs, on numbers from a normal distribution.
 ERRORS = {"int8": 0.02, "bfloat16": 0.004}
@@ -22,6 +25,10 @@ ERRORS = {"int8": 0.02, "bfloat16": 0.004}
 def each_set(request, monkeypatch):
     monkeypatch.setenv("FUSELINE_ISA", request.param)
     return request.param
+
+
+def as_arm(processor):
+    return ["qemu-aarch64", "-L", f"/usr/{ARM}", "-cpu", processor]
 
 
 def frozen(*layers):
@@ -41,7 +48,7 @@ def check_narrow(model, x, precision="int8", layers=1):
 
 
 @pytest.mark.parametrize("precision", ERRORS)
-@pytest.mark.parametrize("sizes", [(1, 64, 16), (13, 72, 37), (7, 3000, 100), (9, 19, 20)])
+@pytest.mark.parametrize("sizes", [(1, 64, 16), (13, 72, 37), (7, 3000, 100), (9, 19, 20), (83, 2688, 40)])
 def test_linear_layers(each_set, precision, sizes):
     rows, inputs, outputs = sizes
     check_narrow(frozen(nn.Linear(inputs, outputs)), sample(rows, inputs), precision)
@@ -53,6 +60,7 @@ def test_linear_layers(each_set, precision, sizes):
     "layer",
     [
         lambda: nn.Conv2d(32, 21, 1, stride=2),
+        lambda: nn.Conv2d(64, 40, 2, padding=1),
         lambda: nn.Conv2d(24, 40, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
     ],
 )
@@ -70,13 +78,27 @@ def test_lines_and_transposed_convolutions():
     check_narrow(model, sample(1, 32, 6, 7))
 
 
-def test_each_row_is_used(each_set):
-    graph = fuseline.capture(frozen(nn.Linear(64, 64)), (sample(8, 64),))
-    rows = {"avx2": "vpmaddubsw", "avx512": "vpmaddubsw", "neon": "fma"}
-    row = rows.get(each_set, "vpdpbusd" if "vnni" in each_set else "sdot")
-    assert f"= {row} " in plan_of(graph, "--precision", "int8")
-    row = "fma" if "bf16" not in each_set else "bfdot" if "neon" in each_set else "vdpbf16ps"
-    assert f"= {row} " in plan_of(graph, "--precision", "bfloat16")
+@pytest.mark.parametrize(
+    ("name", "int8", "bfloat16"),
+    [
+        ("avx2", "vpmaddubsw", "fma"),
+        ("avx2+vnni", "vpdpbusd", "fma"),
+        ("avx512", "vpmaddubsw", "fma"),
+        ("avx512+vnni+bf16", "vpdpbusd", "vdpbf16ps"),
+        ("avx512+amx", "tdpbusd", "tdpbf16ps"),
+        ("neon+dotprod+bf16", "sdot", "bfdot"),
+        ("neon+i8mm", "smmla", "fma"),
+    ],
+)
+def test_each_row_becomes_its_instruction(tmp_path, name, int8, bfloat16):
+    model, target = frozen(nn.Linear(64, 64)), ARM if "neon" in name else X86
+    if target == X86 != OWN:
+        pytest.skip("there is no compiler for x86 here")
+    for precision, instruction in ("int8", int8), ("bfloat16", bfloat16):
+        program = fuseline.compile(model, (sample(40, 64),), precision=precision)
+        program.build(tmp_path, target=target, cpu=name)
+        code = subprocess.check_output(["llvm-objdump-19", "-d", tmp_path / "libmodel.so"], text=True)
+        assert re.search("fmadd|fmla" if instruction == "fma" else rf"\s{instruction}\s", code)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -206,16 +228,29 @@ def test_the_cost_is_shown(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "share"), [("int8", 0.3), ("bfloat16", 0.55)])
-@pytest.mark.parametrize(("target", "cpu"), [(None, None), (ARM, "neon+dotprod+bf16")])
-def test_libraries_hold_narrow_weights(tmp_path, precision, share, target, cpu):
-    model, x = frozen(nn.Linear(256, 256)), sample(5, 256)
-    built = fuseline.compile(model, (x,), precision=precision).build(
-        tmp_path, target=target, cpu=cpu
-    )
-    assert built.weight_bytes < share * 4 * model[0].weight.numel()
-    (got,) = Library(tmp_path, **{"target": target} if target else {})(x)
+@pytest.mark.parametrize("processor", [None, "cortex-a53", "neoverse-n1", "max"])
+def test_a_library_holds_narrow_weights_once_for_all_processors(tmp_path, precision, share, processor):
+    model, x, target = frozen(nn.Linear(256, 250)), sample(15, 256), ARM if processor else OWN
+    built = fuseline.compile(model, (x,), precision=precision).build(tmp_path, target=target)
+    assert built.plans > 1 and built.weight_bytes < share * 4 * model[0].weight.numel()
+    under = processor and as_arm(processor)
+    (got,) = Library(tmp_path, target=target, under=under)(x)
     assert 1e-4 < error(got, model(x)) < ERRORS[precision]
-    if target:
-        with pytest.raises(Failed) as refusal:
-            Library(tmp_path, target=target, under=[*emulator(target), "-cpu", "cortex-a53"])
-        assert refusal.value.args[0] == CPU
+
+
+def test_arms_instructions_give_what_they_mean(tmp_path):
+    model, x = network(), sample(3, 16, 5, 5)
+    fuseline.compile(model, (x,), precision="int8").build(tmp_path, target=ARM)
+    results = [
+        Library(tmp_path, target=ARM, under=as_arm(name))(x)
+        for name in ("cortex-a53", "neoverse-n1", "max")
+    ]
+    assert all(torch.equal(got, results[0][0]) for (got,) in results)
+
+
+def test_a_library_for_named_extensions_needs_them(tmp_path):
+    program = fuseline.compile(frozen(nn.Linear(32, 32)), (sample(5, 32),), precision="int8")
+    assert program.build(tmp_path, target=ARM, cpu="neon+dotprod").plans == 1
+    with pytest.raises(Failed) as refusal:
+        Library(tmp_path, target=ARM, under=as_arm("cortex-a53"))
+    assert refusal.value.args[0] == CPU

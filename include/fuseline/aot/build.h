@@ -28,8 +28,8 @@ struct BuildOptions {
   /// `x86_64-linux-gnu` or `aarch64-linux-gnu`; by default this machine's.
   std::string target;
 
-  /// `avx2`, `avx512`, `neon` or `native`; by default the least that the target allows. Extensions
-  /// may follow, as in `avx512+vnni`.
+  /// `avx2`, `avx512`, `neon` or `native`; by default the least that the target allows, and with a
+  /// `precision` also the extensions that it gains from. Those may follow, as in `avx512+vnni`.
   std::string cpu;
 
   /// The number of threads that work is cut up for. A context may use any other.
