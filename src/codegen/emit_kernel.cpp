@@ -4,6 +4,7 @@
 
 #include "codegen/dot_product.h"
 #include "codegen/emit.h"
+#include "codegen/matrix_unit.h"
 #include "codegen/memory_access.h"
 #include "fuseline/support/ranges.h"
 #include "runtime/runtime.h"
@@ -42,6 +43,15 @@ class KernelEmitter {
       function.addParamAttr(index, llvm::Attribute::NoAlias);
   }
 
+  void emit() {
+    const auto product = std::ranges::find(kernel_.body, Kind::kDotBlocks, &Instruction::kind);
+    if (product != kernel_.body.end()) matrices_.emplace(builder_, row(*product));
+    emit_block();
+    if (matrices_) matrices_->release();
+    builder_.CreateRetVoid();
+  }
+
+ private:
   /// Emits instructions up to the end of the present loop, or of the kernel.
   void emit_block() {
     while (next_ < kernel_.body.size()) {
@@ -55,7 +65,6 @@ class KernelEmitter {
     }
   }
 
- private:
   struct Loop {
     IntExpr variable;
     llvm::PHINode* own = nullptr;
@@ -128,10 +137,10 @@ class KernelEmitter {
                               &backend::DotProduct::kind);
   }
 
-  Block block(const Instruction& instruction, const Register& elements) {
-    const int count = instruction.lanes.count;
-    return {value(instruction.pointer), indices_.emit(instruction.index * size_of(elements.dtype)),
-            elements.lanes / count, builder_.type_of(elements.dtype, count)};
+  MatrixUnit::Block block(const Instruction& instruction) {
+    const DType dtype = kernel_.memories[instruction.memory].dtype;
+    return {value(instruction.pointer), indices_.emit(instruction.index * size_of(dtype)),
+            instruction.rows, builder_.type_of(dtype, instruction.lanes.count)};
   }
 
   llvm::Value* emit_value(const Instruction& instruction) {
@@ -158,13 +167,8 @@ class KernelEmitter {
       case Kind::kDot: {
         const auto inputs = mapped(
             operands, [&](const Register& operand) { return Vec{&builder_, value(operand)}; });
-        const backend::DotProduct& dot = row(instruction);
-        return (dot.is_matrix() ? matrix_product(dot, inputs[0], inputs[1], inputs[2])
-                                : dot_product(dot, inputs[0], {inputs.begin() + 1, inputs.end()}))
-            .value;
+        return dot_product(row(instruction), inputs[0], {inputs.begin() + 1, inputs.end()}).value;
       }
-      case Kind::kLoadBlock:
-        return load_block(builder_, row(instruction), block(instruction, result));
       case Kind::kShuffle:
         if (result.lanes == 1)
           return builder_.CreateExtractElement(value(operands[0]), instruction.picks[0]);
@@ -194,14 +198,16 @@ class KernelEmitter {
 
   void emit_statement(const Instruction& instruction) {
     const std::vector<Register>& operands = instruction.operands;
+    const std::vector<int>& picks = instruction.picks;
     switch (instruction.kind) {
       case Kind::kStore:
         return store(builder_,
                      access(instruction, operands.size() > 1 ? value(operands[1]) : nullptr),
                      value(operands[0]));
-      case Kind::kStoreBlock:
-        return store_block(row(instruction), block(instruction, operands[0]),
-                           {&builder_, value(operands[0])});
+      case Kind::kZeroBlock: return matrices_.value().zero(picks[0]);
+      case Kind::kLoadBlock: return matrices_.value().load(picks[0], block(instruction));
+      case Kind::kStoreBlock: return matrices_.value().store(picks[0], block(instruction));
+      case Kind::kDotBlocks: return matrices_.value().multiply(picks[0], picks[1], picks[2]);
       case Kind::kSet:
         builder_.CreateStore(value(operands[1], operands[0].lanes), value(operands[0]));
         return;
@@ -303,6 +309,7 @@ class KernelEmitter {
   Indices indices_;
   std::vector<llvm::Value*> values_;
   std::vector<llvm::Value*> memories_;
+  std::optional<MatrixUnit> matrices_;
   size_t next_ = 0;
   Loop* loop_ = nullptr;  ///< The innermost, if it starts at 0.
 };
@@ -318,8 +325,7 @@ llvm::Function* emit_kernel(Builder& builder, const backend::Kernel& kernel, con
   }
   if (kernel.scratch_bytes > 0) parameters.push_back(builder.getPtrTy());
   llvm::Function* function = start_function(builder, name, builder.getVoidTy(), parameters);
-  KernelEmitter(builder, kernel, symbols, *function).emit_block();
-  builder.CreateRetVoid();
+  KernelEmitter(builder, kernel, symbols, *function).emit();
   return function;
 }
 

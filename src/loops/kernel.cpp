@@ -18,6 +18,8 @@ std::string statement(const Instruction& instruction) {
       "m{}{}[{}]{}", instruction.memory,
       instruction.pointer.id < 0 ? "" : "@" + name(instruction.pointer), index,
       lanes.count == 1 ? "" : fmt::format(" lanes {}/{}", lanes.active.str(), lanes.count));
+  const std::string blocks =
+      join(instruction.picks, [](int number) { return fmt::format("t{}", number); });
   switch (instruction.kind) {
     case kLiteral: return instruction.literal.str();
     case kIndex: return "index " + index;
@@ -29,8 +31,10 @@ std::string statement(const Instruction& instruction) {
           join(instruction.picks, [](int pick) { return std::to_string(pick); }, " "));
     case kLoad: return "load " + place + (operands.empty() ? "" : " + " + operands);
     case kStore: return "store " + place + " = " + operands;
-    case kLoadBlock: return "load rows " + place;
-    case kStoreBlock: return "store rows " + place + " = " + operands;
+    case kZeroBlock: return fmt::format("{} = 0", blocks);
+    case kLoadBlock: return fmt::format("{} = load {} rows {}", blocks, instruction.rows, place);
+    case kStoreBlock: return fmt::format("store {} rows {} = {}", instruction.rows, place, blocks);
+    case kDotBlocks: return fmt::format("{} {}", row_of(instruction.dot).name, blocks);
     case kPointer:
       return "address " + place +
              join(

@@ -53,14 +53,19 @@ struct Instruction {
     kShuffle,  ///< The lanes `picks` of two operands side by side.
     kLoad,     ///< `memory[index]`, moved by the operand if there is one.
     kStore,    ///< The first operand to `memory[index]`, moved by the second if there is one.
-    kLoadBlock,   ///< For the row `dot`: runs of `lanes` from `pointer` on, `index` elements apart.
-    kStoreBlock,  ///< The operand to such runs.
     kPointer,  ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
     kPrefetch,  ///< `memory[index]` will be read, or written if `literal` is true; it need not
                 ///< exist.
     kVariable,  ///< A mutable register, which starts as the operand.
     kGet,
     kSet,
+
+    // The registers of the matrix row `dot` are numbered, and `picks` has those that are used.
+    kZeroBlock,
+    kLoadBlock,   ///< From rows of `lanes` elements, which lie `index` apart from `pointer` on.
+    kStoreBlock,  ///< To such rows.
+    kDotBlocks,   ///< Adds to the first register the product of the second and the third.
+
     kSort,   ///< Calls `fuseline_sort` with the operands.
     kCheck,  ///< Fails the call with the second operand and `index` where the first is true.
     kLoop,   ///< Runs over the variable `index`, up to the matching `kEnd`.
@@ -80,6 +85,7 @@ struct Instruction {
   IntExpr index;
   IntExpr start;
   Lanes lanes;
+  int rows = 1;  ///< Of a block.
   std::vector<int> picks;
   Register pointer;  ///< If it is set, the index of a load or a store counts from there.
   std::vector<Bound> bounds;

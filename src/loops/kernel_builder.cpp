@@ -134,25 +134,34 @@ void KernelBuilder::store(const Strip& strip, const IntExpr& offset, const Regis
   kernel.body.back().pointer = strip.pointer;
 }
 
-Instruction KernelBuilder::block_access(Kind kind, const DotProduct& row, const Strip& strip,
-                                        int count) {
-  return {.kind = kind,
-          .dot = row.kind,
-          .memory = strip.memory,
-          .index = strip.stride,
-          .lanes = Lanes::of(count, count),
-          .pointer = anchor(strip).pointer};
+void KernelBuilder::move_block(Kind kind, const DotProduct& row, int number, const Strip& strip,
+                               int rows, int count) {
+  const Register pointer = anchor(strip).pointer;
+  kernel.body.push_back({.kind = kind,
+                         .dot = row.kind,
+                         .memory = strip.memory,
+                         .index = strip.stride,
+                         .lanes = Lanes::of(count, count),
+                         .rows = rows,
+                         .picks = {number},
+                         .pointer = pointer});
 }
 
-Register KernelBuilder::load_block(const DotProduct& row, const Strip& strip, int rows, int count) {
-  return emit(block_access(Kind::kLoadBlock, row, strip, count),
-              kernel.memories[strip.memory].dtype, rows * count);
+void KernelBuilder::zero_block(const DotProduct& row, int sums) {
+  kernel.body.push_back({.kind = Kind::kZeroBlock, .dot = row.kind, .picks = {sums}});
 }
 
-void KernelBuilder::store_block(const DotProduct& row, const Strip& strip, const Register& sums) {
-  Instruction store = block_access(Kind::kStoreBlock, row, strip, row.block.columns);
-  store.operands = {sums};
-  kernel.body.push_back(std::move(store));
+void KernelBuilder::load_block(const DotProduct& row, int number, const Strip& strip, int rows,
+                               int count) {
+  move_block(Kind::kLoadBlock, row, number, strip, rows, count);
+}
+
+void KernelBuilder::dot_blocks(const DotProduct& row, int sums, int left, int right) {
+  kernel.body.push_back({.kind = Kind::kDotBlocks, .dot = row.kind, .picks = {sums, left, right}});
+}
+
+void KernelBuilder::store_block(const DotProduct& row, int sums, const Strip& strip) {
+  move_block(Kind::kStoreBlock, row, sums, strip, row.block.rows, row.block.columns);
 }
 
 Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds, int fallback) {

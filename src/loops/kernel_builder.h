@@ -47,9 +47,12 @@ class KernelBuilder {
   void store(const Strip& strip, const IntExpr& offset, const Register& value,
              const Lanes& lanes = {});
 
-  /// An operand or the sums of a matrix instruction: `rows` rows of `strip`, `count` elements each.
-  Register load_block(const DotProduct& row, const Strip& strip, int rows, int count);
-  void store_block(const DotProduct& row, const Strip& strip, const Register& sums);
+  /// These work on the numbered registers of a matrix instruction. A block is `rows` rows of `strip`,
+  /// of `count` elements each.
+  void zero_block(const DotProduct& row, int sums);
+  void load_block(const DotProduct& row, int number, const Strip& strip, int rows, int count);
+  void dot_blocks(const DotProduct& row, int sums, int left, int right);
+  void store_block(const DotProduct& row, int sums, const Strip& strip);
 
   /// `strip` if all `bounds` hold, and else one at the start of the memory `fallback`. Either way
   /// its address is computed here, once.
@@ -87,8 +90,8 @@ class KernelBuilder {
 
  private:
   Register emit(Instruction instruction, DType dtype, int lanes);
-  Instruction block_access(Instruction::Kind kind, const DotProduct& row, const Strip& strip,
-                           int count);
+  void move_block(Instruction::Kind kind, const DotProduct& row, int number, const Strip& strip,
+                  int rows, int count);
   void nest(Instruction::Kind kind, const IntExpr& extent, const IntExpr& start,
             const LoopBody& body);
 

@@ -7,10 +7,6 @@
 //       load a row of the right matrix, and multiply it by an element of each row of the left one
 //       (a dot product of narrow operands takes several steps at once)
 //     store the tile, or add it to the sums
-//
-// The left matrix is read in place, an element at a time, so its strides do not matter. Only a
-// matrix instruction takes several rows at once. They are copied first unless they are all there,
-// and evenly spaced.
 
 #include "schedules/emitter.h"
 

@@ -1,0 +1,136 @@
+// A tile in vector registers. The left matrix is read in place, a word at a time, so its strides do
+// not matter.
+
+#include "fuseline/support/ranges.h"
+#include "schedules/tile_registers.h"
+#include "tensor/guards.h"
+
+namespace fuseline::backend {
+namespace {
+
+using enum ScalarOp;
+
+/// A transposed left matrix, as in a weight's gradient, meets a new page every few steps.
+constexpr int64_t kFarStride = 128;
+constexpr int64_t kLeftStepsAhead = 16;
+
+/// Up to this length, a row's sums have one order wherever in the matrix the row lies.
+constexpr int64_t kShortK = 32;
+
+class VectorRegisters : public TileRegisters {
+ public:
+  VectorRegisters(KernelBuilder& builder, const Tile& tile, const BlockGemm& block, TileRows rows)
+      : builder_(builder),
+        tile_(tile),
+        dot_(tile.dot),
+        block_(block),
+        rows_(std::move(rows)),
+        registers_(rows_.count * tile.vectors) {
+    // A small tile, as for one row, takes several steps along K side by side.
+    while (strands_ * registers_ < dot_.busy_accumulators() &&
+           product(block.k).range().high > kShortK &&
+           floor_mod(block.k.back(), int64_t{2} * strands_ * tile.k_step()) == 0)
+      strands_ *= 2;
+    for (int index = 0; index < strands_ * registers_; ++index)
+      totals_.push_back(builder_.variable(Scalar(0).to(tile.dtype()), lanes_of(index)));
+  }
+
+  void add_run(const Shape& outer, const IntExpr& start,
+               const KernelBuilder::LoopBody& fetch) override {
+    std::vector<Strip> left;
+    left.reserve(rows_.count);
+    for (int row = 0; row < rows_.count; ++row) left.push_back(block_.left(rows_.first + row, outer));
+
+    builder_.loop(floor_div(block_.k.back(), strands_ * tile_.k_step()), [&](const IntExpr& index) {
+      for (int strand = 0; strand < strands_; ++strand) {
+        const IntExpr k = (index * strands_ + strand) * tile_.k_step();
+        fetch(k);
+        if (const Strip& last = left.back(); estimate(last.stride) >= kFarStride)
+          builder_.prefetch(last.memory, last.start + (k + kLeftStepsAhead) * last.stride);
+        for (int part = 0; part < tile_.k_step(); part += dot_.k_step)
+          step(left, start, k, part, &totals_[size_t{1} * strand * registers_]);
+      }
+    });
+  }
+
+  void store() override {
+    for (int index = 0; index < registers_; ++index) {
+      Register sum = builder_.get(totals_[index]);
+      for (int strand = 1; strand < strands_; ++strand)
+        sum = builder_.apply(kAdd, {sum, builder_.get(totals_[strand * registers_ + index])});
+      store_sums(builder_, block_, rows_.first_sum + index / tile_.vectors,
+                 index % tile_.vectors * tile_.lanes, sum);
+    }
+  }
+
+ private:
+  int lanes_of(int index) const {
+    return (index + 1) % tile_.vectors == 0 ? tile_.last_lanes : tile_.lanes;
+  }
+
+  /// One dot product for each register, at `part` after the place `k` of the run.
+  void step(const std::vector<Strip>& left, const IntExpr& start, const IntExpr& k, int part,
+            const Register* totals) {
+    std::vector<std::vector<Register>> right;
+    right.reserve(tile_.vectors);
+    for (int vector = 0; vector < tile_.vectors; ++vector)
+      right.push_back(right_operand(start + k, part, vector));
+    for (const Strip& row : left) {
+      const std::vector<Register> words = left_operand(row, k + part);
+      for (const std::vector<Register>& columns : right) {
+        builder_.set(*totals, builder_.dot(dot_, builder_.get(*totals), words, columns));
+        ++totals;
+      }
+    }
+  }
+
+  std::vector<Register> left_operand(const Strip& row, const IntExpr& k) {
+    std::vector<Register> words;
+    for (int word = 0; word < dot_.k_step; word += dot_.interleave()) {
+      const Register stored = load_vector(builder_, row, (k + word) * row.stride, dot_.interleave());
+      words.push_back(builder_.cast(stored, dot_.left));
+    }
+    return words;
+  }
+
+  std::vector<Register> right_operand(const IntExpr& k, int part, int vector) {
+    const int interleave = tile_.interleave();
+    std::vector<Register> words;
+    for (int word = part; word < part + dot_.k_step; word += dot_.interleave()) {
+      const IntExpr offset = (k + word / interleave * interleave) * block_.right.stride +
+                             vector * tile_.lanes * interleave;
+      const Register stored =
+          load_vector(builder_, block_.right, offset, lanes_of(vector) * interleave);
+      words.push_back(tile_.has_halves ? half_of(stored, word % interleave != 0)
+                                       : builder_.cast(stored, dot_.right));
+    }
+    return words;
+  }
+
+  /// A bfloat16 is the high half of the float32 that it stands for.
+  Register half_of(const Register& pairs, bool is_high) {
+    const auto number = [&](int64_t value) { return builder_.literal(Scalar(value).to(DType::kInt32)); };
+    const Register words = builder_.bit_cast(pairs, DType::kInt32);
+    return builder_.bit_cast(is_high ? builder_.apply(kAnd, {words, number(-0x10000)})
+                                     : builder_.apply(kShiftLeft, {words, number(16)}),
+                             DType::kFloat32);
+  }
+
+  KernelBuilder& builder_;
+  const Tile& tile_;
+  const DotProduct& dot_;
+  const BlockGemm& block_;
+  TileRows rows_;
+  int registers_;
+  int strands_ = 1;
+  std::vector<Register> totals_;
+};
+
+}  // namespace
+
+std::unique_ptr<TileRegisters> vector_registers(KernelBuilder& builder, const Tile& tile,
+                                                const BlockGemm& block, const TileRows& rows) {
+  return std::make_unique<VectorRegisters>(builder, tile, block, rows);
+}
+
+}  // namespace fuseline::backend
