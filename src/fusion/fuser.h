@@ -133,11 +133,15 @@ class Fuser {
   static std::optional<Reduction> as_reduction(const Node& node, const Primitive& primitive);
   static bool can_unroll(const Reduction& reduction);
   std::optional<Shape> rows_at(int index, const IntExpr& address) const;
+  bool can_be_per_row(const Demand& demand, const IntExpr& elements) const;
   bool can_reduce_in_place(const Reduction& reduction, const Demand& demand) const;
   int reduced_element(const Reduction& reduction, const Demand& demand, const Shape& position);
   Shape bind_axes(const Demand& demand, const Shape& extents);
   Expr expand_reduction(const Reduction& reduction, Demand demand);
   Expr reduce_in_two_stages(const Reduction& reduction, const Demand& demand);
+
+  std::optional<IntExpr> rotated_axis(const Node& node, const Demand& demand) const;
+  Expr expand_rotation(const Node& node, const Demand& demand);
 
   bool is_weight(const Value* value);
   std::optional<Weights> weights_of(const Value* operand, const Shape& position, const Shape& axes);

@@ -97,7 +97,7 @@ void Fuser::survey(const Node& node) {
   own.follows_gemm = is_gemm(primitive);
   own.cost = is_leaf(primitive) ? 0 : info(primitive.op).cost;
   if (own.follows_reduction || own.follows_gemm || primitive.kind == Primitive::Kind::kScan ||
-      primitive.kind == Primitive::Kind::kSort)
+      primitive.kind == Primitive::Kind::kSort || primitive.kind == Primitive::Kind::kRotate)
     own.cost = kUnboundedCost;
   for (const Value* input : node.inputs()) {
     const Facts& operand = facts(input);
@@ -200,7 +200,8 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
 }
 
 /// A nest that can store the value on the side: the first to need it, if that needs every element
-/// once and in order. An output that the next nest does not need may still share its loops.
+/// once and in order, or once for each row. An output that the next nest does not need may still
+/// share its loops.
 std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive& primitive) {
   const Facts& own = facts(node.output());
   if (drafts_.empty()) return std::nullopt;
@@ -221,11 +222,14 @@ std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive&
   std::vector<Demand> demands = own.demands;
   std::erase_if(demands, [&](const Demand& demand) { return demand.nest != host; });
   if (host == own.first_reader || demands.size() != 1) return std::nullopt;
-  const Draft& draft = drafts_[host];
-  const bool is_in_order =
-      demands[0].address == draft.address() && draft.layout.numel() == layout.numel();
-  return is_in_order && can_expand(node, primitive, demands[0]) ? std::optional(demands[0])
-                                                                : std::nullopt;
+  const Demand& demand = demands[0];
+  Draft& draft = drafts_[host];
+  if (!can_expand(node, primitive, demand)) return std::nullopt;
+  if (demand.address == draft.address() && draft.layout.numel() == layout.numel()) return demand;
+  if (!own.follows_reduction || draft.pieces > 1 || !can_be_per_row(demand, layout.numel()))
+    return std::nullopt;
+  draft.nest.row_axes = rows_at(host, demand.address);
+  return demand;
 }
 
 void Fuser::store(const Node& node, const Primitive& primitive) {
@@ -252,6 +256,7 @@ bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Deman
       would_read_too_late(node, primitive, demand))
     return false;
   if (primitive.kind == Primitive::Kind::kScan) return can_scan(node, demand);
+  if (primitive.kind == Primitive::Kind::kRotate) return rotated_axis(node, demand).has_value();
   if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
     return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);
   }

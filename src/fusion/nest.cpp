@@ -110,6 +110,7 @@ const Shape& find_varying_axes(const Nest& nest, int index,
                                return !store.offset.empty() && store.buffer == expr.buffer;
                              });
   Shape axes = is_everywhere ? nest.axes : expr.index.variables();
+  if (expr.kind == Expr::Kind::kRotate && !is_everywhere) axes = expr.axes;
   if (expr.kind == Expr::Kind::kScore) axes.back() = nest.gemm.value().k;
   for (const int operand : expr.operands) {
     for (const IntExpr& axis : find_varying_axes(nest, operand, known)) {

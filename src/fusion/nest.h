@@ -22,6 +22,7 @@ struct Expr {
     kApply,    ///< `op` on the operands.
     kReduce,   ///< `op` on the operand over all values of `axes`.
     kScan,     ///< Likewise, up to the present value of `axes`, which are those of no row.
+    kRotate,   ///< The operand's blocks along `axes`, which are those of no row, rotated.
     kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
     kChecked,  ///< The operand as a position within the size `index`.
     kGemm,     ///< The element of the nest's GEMM.
@@ -42,6 +43,7 @@ struct Expr {
   const Node* origin = nullptr;  ///< For the message, if it can fail.
 };
 
+/// In a nest with rows, one whose address varies along those alone is made once for each.
 struct Store {
   int buffer;
   IntExpr address;

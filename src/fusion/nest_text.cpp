@@ -83,6 +83,7 @@ class NestPrinter {
       case kApply: return fmt::format("{} {}", op, operands);
       case kReduce: return fmt::format("reduce {} {} over {}", op, operands, ranges(expr.axes));
       case kScan: return fmt::format("scan {} {} along {}", op, operands, ranges(expr.axes));
+      case kRotate: return fmt::format("rotate {} along {}", operands, ranges(expr.axes));
       case kChoice:
         return fmt::format("choose {} where {} reaches {}", operands, text(expr.index),
                            join(expr.cuts, [&](const IntExpr& cut) { return text(cut); }));

@@ -1,4 +1,5 @@
-// The three forms of a reduction in a nest: unrolled, as a loop, or in two stages. See `fuser.h`.
+// What gives a nest rows: a rotation, and a reduction that is neither unrolled nor made in two
+// stages. See `fuser.h`.
 
 #include <numeric>
 
@@ -98,6 +99,41 @@ bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand
   // Only rows are shared among threads, so a few of them must not hold up much work.
   return rows == nest.axes ||
          !has_too_few_rows(estimated_points(rows), estimated_points(nest.axes), true);
+}
+
+/// Whether the nest meets each of a value's `elements` once, as one of its outermost axes' points,
+/// and can make those its rows.
+bool Fuser::can_be_per_row(const Demand& demand, const IntExpr& elements) const {
+  const Shape& axes = drafts_[demand.nest].nest.axes;
+  const std::optional<Shape> rows = rows_at(demand.nest, demand.address);
+  if (!rows || *rows == axes || !std::equal(rows->begin(), rows->end(), axes.begin())) return false;
+  const Layout layout =
+      Layout::row_major(mapped(*rows, [](const IntExpr& axis) { return axis.extent(); }));
+  return layout.numel() == elements && layout.address(*rows) == demand.address &&
+         !has_too_few_rows(estimated_points(*rows), estimated_points(axes), true);
+}
+
+/// The variable that walks the last dimension of a rotation, if the rest of the address is a row's.
+std::optional<IntExpr> Fuser::rotated_axis(const Node& node, const Demand& demand) const {
+  const Draft& draft = drafts_[demand.nest];
+  const IntExpr length = layout_of(*node.output()).sizes.back();
+  for (const IntExpr& axis : demand.address.variables()) {
+    const IntExpr start = demand.address - axis;
+    const bool is_loop = contains(draft.nest.axes, axis) || contains(draft.spare_axes, axis);
+    if (is_loop && axis.extent() == length && !start.depends_on(axis) &&
+        floor_mod(start, length) == 0 && rows_at(demand.nest, start))
+      return axis;
+  }
+  return std::nullopt;
+}
+
+Expr Fuser::expand_rotation(const Node& node, const Demand& demand) {
+  const IntExpr axis = rotated_axis(node, demand).value();
+  drafts_[demand.nest].nest.row_axes = rows_at(demand.nest, demand.address - axis);
+  const Value* operand = node.inputs()[0];
+  return {.kind = Expr::Kind::kRotate,
+          .operands = {require_element(demand, operand, operand_address(node, operand, demand))},
+          .axes = {axis}};
 }
 
 int Fuser::reduced_element(const Reduction& reduction, const Demand& demand,

@@ -187,6 +187,18 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
   }
 }
 
+void rotate(const Tensor& x, const Tensor& result) {
+  const std::vector<double> numbers = numbers_of<double>(x);
+  const Dims to = result.offsets();
+  for (size_t index = 0; index < to.size(); ++index) {
+    const size_t own = index % kRotatedBlock;
+    double sum = 0;
+    for (size_t other = 0; other < kRotatedBlock; ++other)
+      sum += numbers[index - own + other] * (std::popcount(own & other) % 2 == 0 ? 1 : -1);
+    result.set(to[index], sum);
+  }
+}
+
 /// For each tap and then each output, the element of an input's channel that they meet, or -1.
 Dims meetings(const Primitive::Window& window, const Tensor& x, const Tensor& weight,
               const Tensor& result) {
@@ -293,6 +305,7 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
                                                                                  inputs[0],
                                                                                  inputs[1], output);
     case kScan: return scan(primitive.op, primitive.dims[0], inputs[0], output);
+    case kRotate: return rotate(inputs[0], output);
     case kSort: return sort(primitive.method, primitive.dims[0], inputs[0], output);
     case kWrite: return write(primitive, inputs[0], inputs[1], {inputs.begin() + 2, inputs.end()});
   }

@@ -1,6 +1,5 @@
 #include "narrow/activations.h"
 
-#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -32,13 +31,14 @@ Sym largest_along(const Sym& x, int64_t dim) {
   return bit_cast(reduce(ScalarOp::kLarger, bits, {dim}), DType::kFloat32);
 }
 
-/// The values are rounded by `finite`, and `magnitude` says where the scale must be NaN.
-QuantizedActivations quantize(const Sym& x, const Sym& finite, const Sym& magnitude,
-                              const Grid& grid) {
-  const Sym largest = larger(kLeastMagnitude, finite);
-  const Sym rounded = fma(x, top_of(grid) / largest, x.like(kIntegerPlace + zero_of(grid)));
-  return {bit_cast(rounded, DType::kInt32).to(grid.dtype), zero_of(grid),
-          fma(largest, x.like(1.0 / top_of(grid)), magnitude * 0)};
+/// `largest`, or NaN where `magnitude` is not finite.
+Sym range_of(const Sym& largest, const Sym& magnitude) {
+  return larger(kLeastMagnitude, largest) + magnitude * 0;
+}
+
+Sym quantize(const Sym& x, const Sym& range, const Grid& grid) {
+  const Sym rounded = fma(x, top_of(grid) / range, x.like(kIntegerPlace + zero_of(grid)));
+  return bit_cast(rounded, DType::kInt32).to(grid.dtype);
 }
 
 Dims spatial_dims(int64_t first, int64_t end) {
@@ -84,41 +84,30 @@ bool lacks_negatives(const Value* value) {
   return lacks_negatives_within(value, kReach);
 }
 
-Sym rotate_blocks(const Sym& x, int size) {
-  if (size == 1) return x;
-  std::vector<Scalar> signs;
-  for (unsigned index = 0; std::cmp_less(index, size * size); ++index)
-    signs.emplace_back(std::popcount(index / size & index % size) % 2 == 0 ? 1 : -1);
-  const Sym hadamard = x.tracer().constant(Tensor::from(x.dtype(), {size, size}, signs));
-  const Shape blocks{floor_div(x.layout().numel(), size), size};
-  return x.tracer()
-      .emit({Primitive::Kind::kMatmul}, {x.reshape(blocks), hadamard}, x.dtype(),
-            Layout::row_major(blocks))
-      .reshape(x.sizes());
+Sym rotate_blocks(const Sym& x) {
+  return x.tracer().emit({Primitive::Kind::kRotate}, {x}, x.dtype(), Layout::row_major(x.sizes()));
 }
 
 QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid) {
   const Sym largest = largest_along(x, dim);
-  return quantize(x, largest, largest, grid);
+  const Sym range = range_of(largest, largest);
+  return {quantize(x, range, grid), zero_of(grid), top_of(grid), range};
 }
 
 QuantizedActivations quantize_images(const Sym& x, const Grid& grid) {
   const Sym by_pixel = largest_along(x, 1);
   const Sym finite = where(by_pixel < INFINITY, by_pixel, 0);
-  return quantize(x, reduce(ScalarOp::kLarger, finite, spatial_dims(2, x.rank())), by_pixel, grid);
+  const Sym largest = reduce(ScalarOp::kLarger, finite, spatial_dims(2, x.rank()));
+  return {quantize(x, larger(kLeastMagnitude, largest), grid), zero_of(grid), top_of(grid),
+          range_of(largest, by_pixel)};
 }
 
 // The scales in a window are equal, or NaN. So their maximum is the one that is needed.
-Sym scale_of_windows(const Sym& scale, const Primitive::Window& window, const Shape& weight_sizes) {
+Sym scale_of_windows(const Sym& scale, Primitive::Window window, const Shape& weight_sizes) {
   const int64_t rank = scale.rank();
-  Sym source = scale;
-  for (int64_t dim = 2; dim < rank; ++dim) {
-    source = padded(source, dim, window.before[dim - 2],
-                    std::max<int64_t>(window.after[dim - 2], 0), scale.like(0));
-  }
-
+  const Sym source = take_padding(scale, window, 0);
   Layout windows = source.layout();
-  windows.sizes = window.result_sizes(scale.sizes(), weight_sizes);
+  windows.sizes = window.result_sizes(source.sizes(), weight_sizes);
   windows.sizes[1] = 1;
   for (int64_t dim = 2; dim < rank; ++dim) {
     windows.sizes.push_back(weight_sizes[dim]);

@@ -7,10 +7,11 @@
 
 namespace fuseline::backend {
 
-/// `values` stand for `(values - zero) * scale`.
+/// `values` stand for `(values - zero) / top * scale`.
 struct QuantizedActivations {
   Sym values;
   int zero;
+  int top;
 
   /// It has size 1 where elements share it. It is NaN wherever a value is not finite, so that no
   /// result which depends on one becomes a number.
@@ -26,8 +27,8 @@ struct Grid {
 /// Whether `value` is known to have no finite element below 0, as after a ReLU.
 bool lacks_negatives(const Value* value);
 
-/// Multiplies each block of `size` neighbours along the last dimension by Hadamard's matrix of ±1.
-Sym rotate_blocks(const Sym& x, int size);
+/// See `Primitive::Kind::kRotate`.
+Sym rotate_blocks(const Sym& x);
 
 /// The elements along `dim` share a scale.
 QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid);
@@ -38,6 +39,6 @@ QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid)
 QuantizedActivations quantize_images(const Sym& x, const Grid& grid);
 
 /// The scale of each of a convolution's outputs, given that of each of its input's pixels.
-Sym scale_of_windows(const Sym& scale, const Primitive::Window& window, const Shape& weight_sizes);
+Sym scale_of_windows(const Sym& scale, Primitive::Window window, const Shape& weight_sizes);
 
 }  // namespace fuseline::backend

@@ -32,10 +32,6 @@ constexpr int64_t kLeastOutputs = 16;
 /// No sum of this many products of bytes overflows an int32.
 constexpr int64_t kLongestSum = 1 << 16;
 
-/// The size of the blocks that are rotated. A larger one spreads outliers a little better, and
-/// costs the activations more multiplications.
-constexpr int kRotation = 16;
-
 /// A matmul or a convolution whose weights are known.
 struct Layer {
   Node* node;
@@ -137,9 +133,8 @@ class Narrower {
   }
 
   /// A vector with an element for each output, so that it broadcasts against the layer's result.
-  static Sym by_output(const Layer& layer, Sym vector) {
-    while (vector.rank() + 1 < std::ssize(layer.weights.sizes())) vector = vector.unsqueeze(-1);
-    return vector;
+  static Sym by_output(const Layer& layer, const Sym& vector) {
+    return extended(vector, std::ssize(layer.weights.sizes()) - 1);
   }
 
   Sym input_of(const Layer& layer) {
@@ -175,32 +170,21 @@ class Narrower {
              weight_scale(layer, weights);
     }
 
-    const bool rotates = !layer.is_convolution() && layer.channels() % kRotation == 0;
-    const int rotation = rotates ? kRotation : 1;
+    const bool rotates = !layer.is_convolution() && layer.channels() % kRotatedBlock == 0;
+    const int rotation = rotates ? kRotatedBlock : 1;
     const QuantizedWeights weights =
         quantize({layer.weights, DType::kInt8, rotation, dot->needs_bounded_weights, !rotates});
-    auto [x, zero, scale] = activations_of(layer, dot->left, rotation);
+    auto [x, zero, top, scale] = activations_of(layer, dot->left, rotation);
     Primitive primitive = layer.primitive;
     primitive.has_bounded_weights = dot->needs_bounded_weights;
     if (layer.is_convolution()) {
       scale = scale_of_windows(scale, primitive.window, layout_of(*layer.node->inputs()[1]).sizes);
-      if (zero != 0) x = pad_with(x, zero, primitive.window);
+      if (zero != 0) x = take_padding(x, primitive.window, zero);
     }
 
     Sym sums = multiply(layer, primitive, x, weights.values, DType::kInt32);
     if (zero != 0) sums = sums - by_output(layer, editor_.constant(weights.sums) * zero);
-    return sums.to(DType::kFloat32) * scale * weight_scale(layer, weights);
-  }
-
-  /// A convolution pads with 0 by itself. Any other value takes a copy.
-  static Sym pad_with(Sym x, int value, Primitive::Window& window) {
-    for (int64_t dim = 2; dim < x.rank(); ++dim) {
-      int64_t& after = window.after[dim - 2];
-      x = padded(x, dim, std::exchange(window.before[dim - 2], 0), std::max<int64_t>(after, 0),
-                 x.like(value));
-      after = std::min<int64_t>(after, 0);
-    }
-    return x;
+    return sums.to(DType::kFloat32) * scale * (weight_scale(layer, weights) / top);
   }
 
   /// Layers with one input, such as the projections before attention, quantise it once.
@@ -212,7 +196,7 @@ class Narrower {
     const Sym x = input_of(layer);
     const Grid grid{dtype, rotation > 1 || !lacks_negatives(input)};
     QuantizedActivations result =
-        !layer.is_convolution() ? quantize_along(rotate_blocks(x, rotation), x.rank() - 1, grid)
+        !layer.is_convolution() ? quantize_along(rotation > 1 ? rotate_blocks(x) : x, x.rank() - 1, grid)
         : layer.taps() == 1     ? quantize_along(x, 1, grid)
                                 : quantize_images(x, grid);
     if (!layer.is_convolution()) result.values = result.values.contiguous();

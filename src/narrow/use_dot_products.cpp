@@ -1,4 +1,3 @@
-#include "fuseline/passes/passes.h"
 #include "narrow/narrow.h"
 #include "passes/primitive_editor.h"
 
@@ -19,34 +18,27 @@ const DotProduct* row_for(const Target& target, DType left, DType right, DType s
 }  // namespace
 
 bool use_dot_products(Graph& primitives, const Target& target, bool exact) {
-  PrimitiveEditor editor(primitives);
-  bool changed = false;
-  for (Node* node : primitives.nodes()) {
-    if (!node->owner() || !is_kind(*node, Primitive::Kind::kMatmul)) continue;
-    const Value* left = node->inputs()[0];
+  return rewrite_gemms(primitives, [&](PrimitiveEditor& editor, const Node& node) -> std::optional<Sym> {
+    const Value* left = node.inputs()[0];
     const Node& cast = *root_of(left)->node();
-    const Sym weights = editor.read(node->inputs()[1]);
-    if (cast.kind != Primitive{Primitive::Kind::kMap}.node_kind() ||
+    const Sym weights = editor.read(node.inputs()[1]);
+    if (!is_kind(node, Primitive::Kind::kMatmul) ||
+        cast.kind != Primitive{Primitive::Kind::kMap}.node_kind() ||
         editor.is_exposed(cast.output()) || !PrimitiveEditor::is_weight(weights) ||
         editor.is_written(root_of(cast.inputs()[0])))
-      continue;
+      return std::nullopt;
 
-    const DType sums = dtype_of(*node->output());
+    const DType sums = dtype_of(*node.output());
     const std::optional<Sym> source =
         PrimitiveEditor::view_like(left, editor.read(cast.inputs()[0]));
     const DotProduct* dot =
         source ? row_for(target, source->dtype(), weights.dtype(), sums) : nullptr;
-    if (!dot || dtype_of(*left) != sums || (exact && is_floating(sums))) continue;
+    if (!dot || dtype_of(*left) != sums || (exact && is_floating(sums))) return std::nullopt;
 
-    editor.move_to(node);
     const Sym rows = PrimitiveEditor::is_weight(*source) ? editor.unfolded(*source) : *source;
-    editor.replace(node->output(),
-                   editor.emit(Primitive::of(*node), {rows.to(dot->left), editor.unfolded(weights)},
-                               sums, layout_of(*node->output())));
-    changed = true;
-  }
-  if (changed) passes::dce(primitives);
-  return changed;
+    return editor.emit(Primitive::of(node), {rows.to(dot->left), editor.unfolded(weights)}, sums,
+                       layout_of(*node.output()));
+  });
 }
 
 }  // namespace fuseline::backend

@@ -84,6 +84,8 @@ bool is_defined(ScalarOp op, DType dtype);
 /// What a reduction with `op` starts from.
 Scalar identity_of(ScalarOp op, DType dtype);
 
+inline constexpr int kRotatedBlock = 16;
+
 /// As `FuselineSortMethod`.
 enum class SortMethod : uint8_t { kStable, kUnstable, kTop, kUnorderedTop, kSelect };
 
@@ -115,6 +117,10 @@ struct Primitive {
     /// two. No other operand shares memory with the first. As a node, it returns the next version
     /// of all that memory.
     kWrite,
+
+    /// Multiplies each block of `kRotatedBlock` floats along the last dimension, which is the
+    /// innermost, by Hadamard's matrix of ±1.
+    kRotate,
   };
 
   /// Along each spatial dimension, output `i` meets tap `k` at `i * stride + k * dilation -

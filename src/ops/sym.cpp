@@ -206,6 +206,21 @@ Sym concatenate(const std::vector<Sym>& parts, int64_t dim) {
                              suggested_layout(parts, sizes));
 }
 
+Sym extended(Sym x, int64_t rank) {
+  while (x.rank() < rank) x = x.unsqueeze(-1);
+  return x;
+}
+
+Sym take_padding(Sym x, Primitive::Window& window, double fill) {
+  for (int64_t dim = 2; dim < x.rank(); ++dim) {
+    int64_t& after = window.after[dim - 2];
+    x = padded(x, dim, std::exchange(window.before[dim - 2], 0), std::max<int64_t>(after, 0),
+               x.like(fill));
+    after = std::min<int64_t>(after, 0);
+  }
+  return x;
+}
+
 Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& after,
            const Sym& fill) {
   const auto margin = [&](const IntExpr& width) {

@@ -163,6 +163,12 @@ Sym concatenate(const std::vector<Sym>& parts, int64_t dim);
 /// `x` with `before` and `after` more elements along `dim`, which are `fill`.
 Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& after, const Sym& fill);
 
+/// `x` padded with `fill` as far as a convolution's `window` reaches, which then pads no more.
+Sym take_padding(Sym x, Primitive::Window& window, double fill);
+
+/// `x` with further dimensions of size 1 at its end, up to `rank`.
+Sym extended(Sym x, int64_t rank);
+
 /// The bits of `x` as another dtype of the same size.
 Sym bit_cast(const Sym& x, DType dtype);
 

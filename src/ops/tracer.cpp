@@ -140,6 +140,10 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
              primitive.dims[0] >= 0 && primitive.dims[0] < std::ssize(sizes);
     case Primitive::Kind::kSort:
       return count == 1 && is_valid_sort(primitive.dims[0], operands[0], dtype, sizes);
+    case Primitive::Kind::kRotate:
+      return count == 1 && dtype == DType::kFloat32 && operands[0].dtype() == dtype &&
+             operands[0].sizes() == sizes && !sizes.empty() && sizes.back().is_constant() &&
+             floor_mod(sizes.back(), kRotatedBlock) == 0;
     case Primitive::Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;

@@ -207,6 +207,7 @@ QuantizedWeights quantize_weights(const Quantization& request, int threads) {
                            void*) { static_cast<const Quantizer*>(*arguments)->run(begin, end); },
                         &argument, (sizes[0] + kOutputs - 1) / kOutputs, 1, threads);
   release_pages(request.weights);
+  if (EvictableMemory* memory = request.weights.evictable()) memory->spill();
   return result;
 }
 

@@ -23,8 +23,9 @@ class LayoutChooser {
     editor_.move_to(node);
     const Primitive primitive = Primitive::of(*node);
     if (primitive.kind == Primitive::Kind::kConvolution) return visit_convolution(*node, primitive);
-    if (primitive.kind != Primitive::Kind::kMatmul && primitive.kind != Primitive::Kind::kWrite &&
-        !editor_.is_exposed(node->output()))
+    using enum Primitive::Kind;
+    const bool keeps_layout = contains(std::array{kMatmul, kWrite, kRotate}, primitive.kind);
+    if (!keeps_layout && !editor_.is_exposed(node->output()))
       follow_operands(*node, primitive);
   }
 
@@ -45,14 +46,7 @@ class LayoutChooser {
     const IntExpr channels = x.size(1);
 
     if (estimate(channels) < kLeastUnpaddedChannels) {
-      Primitive::Window& window = primitive.window;
-      for (int64_t dim = 2; dim < x.rank(); ++dim) {
-        int64_t& after = window.after[dim - 2];
-        x = padded(x, dim, std::exchange(window.before[dim - 2], 0), std::max<int64_t>(after, 0),
-                   x.like(0));
-        after = std::min<int64_t>(after, 0);
-      }
-      x = channels_last(x);
+      x = channels_last(take_padding(x, primitive.window, 0));
     } else if (x.layout().strides[1] != 1) {
       x = channels_last(x);
     }

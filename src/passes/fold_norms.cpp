@@ -84,12 +84,6 @@ bool is_finite(const Sym& weight) {
                 [](const Scalar& value) { return std::isfinite(value.real()); });
 }
 
-/// `vector` along the first of `rank` dimensions.
-Sym leading(Sym vector, int64_t rank) {
-  while (vector.rank() < rank) vector = vector.unsqueeze(-1);
-  return vector;
-}
-
 }  // namespace
 
 bool fold_norms(Graph& graph) {
@@ -112,13 +106,13 @@ bool fold_norms(Graph& graph) {
     const auto convolve = [&](const Sym& filters) {
       return editor.emit(Primitive::of(*node), {input, filters}, dtype, layout_of(*node->output()));
     };
-    const Sym bias = leading(shift, weight.rank() - 1);
+    const Sym bias = extended(shift, weight.rank() - 1);
     if (pin(weight.layout().numel()) >= kLeastUnscaledDepth * pin(weight.size(0))) {
       const Sym sums = convolve(editor.unfolded(weight));
-      editor.replace(chain.end, apply(kFma, {sums, leading(scale, weight.rank() - 1), bias}));
+      editor.replace(chain.end, apply(kFma, {sums, extended(scale, weight.rank() - 1), bias}));
     } else {
       // The weights are multiplied as they are packed, which spares a copy of them.
-      const Sym factors = editor.unfolded(leading(scale, weight.rank()));
+      const Sym factors = editor.unfolded(extended(scale, weight.rank()));
       editor.replace(chain.end, convolve(editor.unfolded(weight) * factors) + bias);
     }
     changed = true;

@@ -42,24 +42,6 @@ std::optional<Sym> stored_weights(PrimitiveEditor& editor, const Value* value) {
   return is_exact ? source : std::nullopt;
 }
 
-/// Calls `rewrite` on each matmul and convolution, with the editor standing at it.
-template <class Rewrite>
-bool rewrite_gemms(Graph& graph, Rewrite rewrite) {
-  PrimitiveEditor editor(graph);
-  bool changed = false;
-  for (Node* node : graph.nodes()) {
-    if (!node->owner() || (!is_kind(*node, Primitive::Kind::kMatmul) &&
-                           !is_kind(*node, Primitive::Kind::kConvolution)))
-      continue;
-    editor.move_to(node);
-    const std::optional<Sym> result = rewrite(editor, *node);
-    if (result) editor.replace(node->output(), *result);
-    changed |= result.has_value();
-  }
-  if (changed) dce(graph);
-  return changed;
-}
-
 Sym with_weights(PrimitiveEditor& editor, const Node& node, const Sym& weights) {
   return editor.emit(Primitive::of(node), {editor.read(node.inputs()[0]), editor.unfolded(weights)},
                      dtype_of(*node.output()), layout_of(*node.output()));
@@ -73,10 +55,9 @@ std::optional<Sym> as_output_scale(const Node& node, const Sym& scale) {
   for (int64_t dim = 0; dim < scale.rank(); ++dim) {
     if (dim != own && scale.size(dim) != 1 && scale.layout().strides[dim] != 0) return std::nullopt;
   }
-  Sym vector =
+  const Sym vector =
       scale.view({{scale.size(own)}, {scale.layout().strides[own]}, scale.layout().offset});
-  while (!is_matmul && vector.rank() + 1 < scale.rank()) vector = vector.unsqueeze(-1);
-  return vector;
+  return is_matmul ? vector : extended(vector, scale.rank() - 1);
 }
 
 }  // namespace

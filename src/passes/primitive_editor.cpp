@@ -1,5 +1,6 @@
 #include "passes/primitive_editor.h"
 
+#include "fuseline/passes/passes.h"
 #include "fuseline/support/ranges.h"
 #include "interp/evaluator.h"
 #include "tensor/guards.h"
@@ -31,6 +32,23 @@ std::optional<Layout> relaid(const Layout& view, const Layout& before, const Lay
 Node* sole_user(const Value* value) {
   const bool is_sole = value->uses().size() == 1 && value->uses()[0].user->outputs().size() == 1;
   return is_sole ? value->uses()[0].user : nullptr;
+}
+
+bool rewrite_gemms(Graph& graph,
+                   const std::function<std::optional<Sym>(PrimitiveEditor&, const Node&)>& rewrite) {
+  PrimitiveEditor editor(graph);
+  bool changed = false;
+  for (Node* node : graph.nodes()) {
+    if (!node->owner() || (!is_kind(*node, Primitive::Kind::kMatmul) &&
+                           !is_kind(*node, Primitive::Kind::kConvolution)))
+      continue;
+    editor.move_to(node);
+    const std::optional<Sym> result = rewrite(editor, *node);
+    if (result) editor.replace(node->output(), *result);
+    changed |= result.has_value();
+  }
+  if (changed) passes::dce(graph);
+  return changed;
 }
 
 PrimitiveEditor::PrimitiveEditor(Graph& graph) : graph_(graph) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "ops/sym.h"
@@ -54,6 +55,11 @@ class PrimitiveEditor : public Tracer {
   Node* position_ = nullptr;
   std::set<const Value*> written_;
 };
+
+/// Calls `rewrite` on each matmul and convolution, with the editor standing at it, and replaces
+/// those for which it has a result. Returns whether there were any.
+bool rewrite_gemms(Graph& graph,
+                   const std::function<std::optional<Sym>(PrimitiveEditor&, const Node&)>& rewrite);
 
 /// The one node that uses `value`, if it is used just once.
 Node* sole_user(const Value* value);

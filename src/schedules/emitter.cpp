@@ -15,6 +15,8 @@ using Kind = Expr::Kind;
 /// The cycles of a load or a store, beside those of an operation.
 constexpr int kMemoryCost = 2;
 
+constexpr int kRotationCost = 16;
+
 /// Each task stages its own copy, which pays only if many rows read it.
 constexpr int64_t kLeastSharingRows = 64;
 
@@ -50,6 +52,7 @@ Emitter::Emitter(const Nest& nest, Sequence& program, const Target& target, bool
     if (varying_axes[index].empty() && expr.kind != Kind::kReduce) continue;
     if (is_floating(expr.dtype)) widest = std::max(widest, size_of(expr.dtype));
     if (expr.kind == Kind::kLoad) cost_ += kMemoryCost;
+    if (expr.kind == Kind::kRotate) cost_ += kRotationCost;
     if (expr.kind == Kind::kApply || expr.kind == Kind::kReduce) cost_ += info(expr.op).cost;
   }
   for (const Store& store : nest.stores) widest = std::max(widest, size_of(dtype_of(store.buffer)));
@@ -264,10 +267,13 @@ std::vector<int> Emitter::stored_values() const {
   return values;
 }
 
-void Emitter::store_results(Scope& scope) {
+void Emitter::store_results(Scope& scope, const std::vector<Store>& stores) {
   // A store may replace what another's value is computed from.
-  for (const int expr : stored_values()) value(scope, expr);
-  for (const Store& store : nest.stores) {
+  for (const Store& store : stores) {
+    value(scope, store.value);
+    for (const int expr : store.offset) value(scope, expr);
+  }
+  for (const Store& store : stores) {
     builder.store(memory_of(store.buffer), scope.resolve(store.address), value(scope, store.value),
                   scope.lanes, mapped(store.offset, [&](int expr) { return value(scope, expr); }));
   }

@@ -88,7 +88,8 @@ class Emitter {
   /// Emits the parts of `roots` that stay the same along `axes`, before loops over those.
   void hoist(Scope& scope, const std::vector<int>& roots, const Shape& axes);
 
-  void store_results(Scope& scope);
+  void store_results(Scope& scope, const std::vector<Store>& stores);
+  void store_results(Scope& scope) { store_results(scope, nest.stores); }
   std::vector<int> stored_values() const;
 
   /// Tells `scope` that the expressions of `kind` lie in `sums`, as a matrix of `rows` by

@@ -1,7 +1,9 @@
-// Nests with rows: those with reductions, a scan or an indexed store.
+// Nests with rows: those with reductions, rotations, a scan or an indexed store.
 //
 //   for each row, in parallel:
 //     for each reduction, in order: for each element of the row: accumulate
+//     (a rotation puts the row in scratch memory instead, and rotates it there)
+//     store what the row has only one of
 //     for each element of the row: compute and store
 //
 // Vectors run along the row if it is contiguous, and else across neighbouring rows.
@@ -87,6 +89,12 @@ class ReductionSchedule {
     Shape rest = nest_.axes;
     std::erase_if(rest, [&](const IntExpr& axis) { return contains(rows_, axis); });
     passes_.push_back({-1, rest, emitter.stored_values()});
+    for (const Store& store : nest_.stores) {
+      const bool is_per_row = store.offset.empty() && !rest.empty() &&
+          !any_of(rest, [&](const IntExpr& axis) { return store.address.depends_on(axis); }) &&
+          !emitter.varies(store.value, rest);
+      (is_per_row ? row_stores_ : element_stores_).push_back(store);
+    }
   }
 
   void emit() {
@@ -115,7 +123,7 @@ class ReductionSchedule {
   }
 
  private:
-  /// One loop over a row: a reduction or, last of all, the stores.
+  /// One loop over a row: a reduction, a rotation or, last of all, the stores.
   struct Pass {
     int reduction;
     Shape axes;
@@ -128,11 +136,15 @@ class ReductionSchedule {
     const Expr& expr = nest_.exprs[index];
     for (const int operand : expr.operands) find_reductions(operand, seen);
     if (expr.kind == Kind::kScan) scan_ = index;
-    if (expr.kind == Kind::kReduce) passes_.push_back({index, expr.axes, expr.operands});
+    if (expr.kind == Kind::kReduce || expr.kind == Kind::kRotate)
+      passes_.push_back({index, expr.axes, expr.operands});
   }
 
+  bool is_rotation(int index) const { return index >= 0 && nest_.exprs[index].kind == Kind::kRotate; }
+
   bool runs_across_rows() const {
-    if (rows_.empty()) return false;
+    const auto rotates = [&](const Pass& pass) { return is_rotation(pass.reduction); };
+    if (rows_.empty() || any_of(passes_, rotates)) return false;
     if (passes_.size() == 1) return rows_.back() == nest_.axes.back();
     // The chunks of a first stage differ in length, so they cannot share a vector.
     if (count_points(passes_[0].axes).depends_on(rows_.back())) return false;
@@ -177,7 +189,7 @@ class ReductionSchedule {
       for (std::vector<int> pending = pass.roots; !pending.empty();) {
         const int index = pending.back();
         pending.pop_back();
-        if (!emitter_.varies(index, pass.axes) || !seen.insert(index).second) continue;
+        if (!emitter_.varies(index, pass.axes) || is_rotation(index) || !seen.insert(index).second) continue;
 
         Pass& first = *computed_by.try_emplace(index, &pass).first->second;
         const int64_t more =
@@ -200,39 +212,76 @@ class ReductionSchedule {
           is_vectorized ? lanes_for(pass.axes.back().extent(), emitter_.narrow_lanes()) : 1;
       const int wide = is_vectorized ? emitter_.wide_lanes() : 1;
       std::erase_if(row.kept, [&](const auto& entry) {
-        return !all_of(entry.second.address.variables(),
+        return !is_rotation(entry.first) && !all_of(entry.second.address.variables(),
                        [&](const IntExpr& axis) { return contains(pass.axes, axis); });
       });
       emitter_.hoist(row, pass.roots, pass.axes);
       if (pass.reduction < 0) return emit_stores(row, pass.axes, narrow, wide);
 
-      const Shape extents = mapped(pass.axes, [](const IntExpr& axis) { return axis.extent(); });
       std::map<int, Scope::Kept> kept;
-      for (const int value : pass.kept) {
-        kept[value] = {
-            builder().scratch(nest_.exprs[value].dtype, product(extents).constant_term()),
-            Layout::row_major(extents).address(pass.axes)};
-      }
+      for (const int value : pass.kept) kept[value] = scratch_row(value, pass.axes);
+      const auto for_each_element = [&](const std::function<void(Scope&, const Register&)>& take) {
+        emitter_.loops(row, pass.axes, narrow, wide, [&](Scope& step) {
+          take(step, emitter_.value(step, pass.roots[0]));
+          for (const auto& [value, place] : kept) keep(step, place, emitter_.value(step, value));
+        });
+      };
 
-      const IntExpr steps =
-          product({extents.begin(), extents.end() - 1}) * ceil_div(extents.back(), wide);
-      const Expr& reduction = nest_.exprs[pass.reduction];
-      const bool is_long = reduction.is_second_stage || steps.range().high > kMaxPlainSteps;
-      Accumulator total(builder(), reduction, along_row ? narrow : row.lanes.count, is_long);
-      emitter_.loops(row, pass.axes, narrow, wide, [&](Scope& step) {
-        const Register element = emitter_.value(step, pass.roots[0]);
-        along_row ? total.add_all(element, step.lanes) : total.add(element);
-        for (const auto& [value, place] : kept) {
-          builder().store(place.memory, step.resolve(place.address), emitter_.value(step, value),
-                          step.lanes);
-        }
-      });
-      row.values[pass.reduction] = total.result(row.lanes.count);
+      if (is_rotation(pass.reduction)) {
+        const Scope::Kept place = scratch_row(pass.reduction, pass.axes);
+        for_each_element([&](Scope& step, const Register& element) { keep(step, place, element); });
+        rotate_blocks(place.memory, count_points(pass.axes));
+        row.kept[pass.reduction] = place;
+      } else {
+        Accumulator total(builder(), nest_.exprs[pass.reduction],
+                          along_row ? narrow : row.lanes.count, is_long(pass, wide));
+        for_each_element([&](Scope& step, const Register& element) {
+          along_row ? total.add_all(element, step.lanes) : total.add(element);
+        });
+        row.values[pass.reduction] = total.result(row.lanes.count);
+      }
       row.kept.merge(kept);
     }
   }
 
-  void emit_stores(const Scope& row, const Shape& axes, int narrow, int wide) {
+  bool is_long(const Pass& pass, int wide) const {
+    const IntExpr steps = count_points({pass.axes.begin(), pass.axes.end() - 1}) *
+                          ceil_div(pass.axes.back().extent(), wide);
+    return nest_.exprs[pass.reduction].is_second_stage || steps.range().high > kMaxPlainSteps;
+  }
+
+  Scope::Kept scratch_row(int value, const Shape& axes) {
+    const Shape extents = mapped(axes, [](const IntExpr& axis) { return axis.extent(); });
+    return {builder().scratch(nest_.exprs[value].dtype, product(extents).constant_term()),
+            Layout::row_major(extents).address(axes)};
+  }
+
+  void keep(const Scope& step, const Scope::Kept& place, const Register& value) {
+    builder().store(place.memory, step.resolve(place.address), value, step.lanes);
+  }
+
+  /// In each round, a lane adds its own value to its partner's, or subtracts it.
+  void rotate_blocks(int memory, const IntExpr& length) {
+    const Lanes lanes = Lanes::of(kRotatedBlock, kRotatedBlock);
+    builder().loop(floor_div(length, kRotatedBlock), [&](const IntExpr& block) {
+      const IntExpr address = block * kRotatedBlock + lanes.variable;
+      Register values = builder().load(memory, address, lanes);
+      for (int distance = 1; distance < kRotatedBlock; distance *= 2) {
+        std::vector<int> partners;
+        std::vector<int> picks;
+        for (int lane = 0; lane < kRotatedBlock; ++lane) {
+          partners.push_back(lane ^ distance);
+          picks.push_back((lane & distance) == 0 ? lane : kRotatedBlock + lane);
+        }
+        const Register own = builder().shuffle(values, builder().apply(kNeg, {values}), picks);
+        values = builder().apply(kAdd, {builder().shuffle(values, values, partners), own});
+      }
+      builder().store(memory, address, values, lanes);
+    });
+  }
+
+  void emit_stores(Scope& row, const Shape& axes, int narrow, int wide) {
+    emitter_.store_results(row, row_stores_);
     std::optional<Accumulator> running;
     if (scan_ >= 0) running.emplace(builder(), nest_.exprs[scan_], row.lanes.count, false);
     const bool is_ordered = running || !nest_.stores.front().offset.empty();
@@ -241,7 +290,7 @@ class ReductionSchedule {
         running->add(emitter_.value(step, nest_.exprs[scan_].operands[0]));
         step.values[scan_] = running->result(row.lanes.count);
       }
-      emitter_.store_results(step);
+      emitter_.store_results(step, element_stores_);
     });
   }
 
@@ -251,6 +300,8 @@ class ReductionSchedule {
   const Nest& nest_;
   const Shape& rows_;
   std::vector<Pass> passes_;
+  std::vector<Store> row_stores_;
+  std::vector<Store> element_stores_;
   int scan_ = -1;
 };
 

@@ -5,6 +5,7 @@
 
 #include "support/fork.h"
 #include "tensor/pages.h"
+#include "tensor/spill.h"
 
 namespace fuseline {
 
@@ -32,6 +33,17 @@ void EvictableMemory::settle() {
   const ForkGuard guard;
   const std::lock_guard lock(mutex_);
   fill();
+}
+
+void EvictableMemory::spill() {
+  const ForkGuard guard;
+  const std::lock_guard lock(mutex_);
+  if (is_pinned_ || is_spilled_) return;
+  if (!source_) restore({start_, start_ + bytes_});
+  is_spilled_ = spill_to_file(source_ ? source_ : start_, start_, bytes_);
+  if (!is_spilled_) return;
+  source_ = nullptr;
+  backups_.clear();
 }
 
 /// Copies from the source all that has no packed copy.
@@ -62,6 +74,7 @@ void EvictableMemory::restore(const Range& range) {
 }
 
 void EvictableMemory::evict() {
+  if (is_spilled_ && !is_pinned_) madvise(start_, bytes_, MADV_DONTNEED);
   const size_t page = getpagesize();
   for (auto& [range, backup] : backups_) {
     if (std::exchange(backup.is_evicted, true)) continue;
@@ -101,7 +114,7 @@ void TensorLease::allow_eviction(std::function<void()> restore) const {
   if (!memory) return;
   const ForkGuard guard;
   const std::lock_guard lock(memory->mutex_);
-  if (!memory->is_pinned_) memory->backups_[range()] = {std::move(restore)};
+  if (!memory->is_pinned_ && !memory->is_spilled_) memory->backups_[range()] = {std::move(restore)};
 }
 
 EvictableMemory::Range TensorLease::range() const {

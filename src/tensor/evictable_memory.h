@@ -14,7 +14,7 @@ namespace fuseline {
 /// `Tensor::data` brings the elements back for good, and a `TensorLease` for a while.
 class EvictableMemory {
  public:
-  static constexpr int64_t kLeastBytes = 256 << 10;
+  static constexpr int64_t kLeastBytes = 64 << 10;
 
   /// Throws `OutOfMemory` when memory has run out.
   explicit EvictableMemory(size_t bytes);
@@ -32,6 +32,10 @@ class EvictableMemory {
   using Copy = std::function<void(char* to, const char* from, int64_t bytes)>;
   void borrow(const char* source, Copy copy);
   void settle();
+
+  /// For a weight that kernels read only in a form from which it cannot be restored. It moves to a
+  /// file, unless it is pinned or no file can be had.
+  void spill();
 
  private:
   friend class TensorLease;
@@ -55,6 +59,7 @@ class EvictableMemory {
   std::mutex mutex_;
   std::map<Range, Backup> backups_;
   int leases_ = 0;
+  bool is_spilled_ = false;
   const char* source_ = nullptr;  ///< While it is set, the memory itself holds nothing.
   Copy copy_;
 };

@@ -32,12 +32,6 @@ inline Sym summed(const Sym& x, const Dims& dims) {
   return reduce(ScalarOp::kAdd, x, dims).drop(dims);
 }
 
-/// `x` with further dimensions of size 1 at its end, up to `rank`.
-inline Sym extended(Sym x, int64_t rank) {
-  while (x.rank() < rank) x = x.unsqueeze(-1);
-  return x;
-}
-
 /// The vector `along` as a tensor whose dimension `dim` of `rank` it fills.
 inline Sym lying_along(const Sym& along, int64_t dim, int64_t rank) {
   return extended(along, along.rank() + rank - dim - 1);

@@ -48,10 +48,9 @@ void require_stored_as(const Sym& x, DType dtype) {
 }
 
 /// `vector`, so that it broadcasts along the `axis` of `x`.
-Sym along_axis(Sym vector, const Sym& x, int64_t axis) {
+Sym along_axis(const Sym& vector, const Sym& x, int64_t axis) {
   require(vector.rank() == 1, "it needs a vector of scales, and one of zero points");
-  for (int64_t dim = x.wrap(axis) + 1; dim < x.rank(); ++dim) vector = vector.unsqueeze(-1);
-  return vector;
+  return extended(vector, x.rank() - x.wrap(axis));
 }
 
 Sym quantize_per_tensor(const Sym& x, double scale, int64_t zero, int64_t low, int64_t high,
