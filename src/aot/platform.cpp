@@ -43,14 +43,10 @@ struct Upgrade {
 };
 
 constexpr Upgrade kUpgrades[] = {
-    {kX86, Precision::kInt8, "avx512+amx+vnni"},
-    {kX86, Precision::kInt8, "avx512+vnni"},
-    {kX86, Precision::kInt8, "avx2+vnni"},
-    {kX86, Precision::kBFloat16, "avx512+amx+bf16"},
-    {kX86, Precision::kBFloat16, "avx512+bf16"},
-    {kArm, Precision::kInt8, "neon+i8mm+dotprod"},
-    {kArm, Precision::kInt8, "neon+dotprod"},
-    {kArm, Precision::kBFloat16, "neon+bf16"},
+    {kX86, Precision::kInt8, "avx512+amx+vnni"}, {kX86, Precision::kInt8, "avx512+vnni"},
+    {kX86, Precision::kInt8, "avx2+vnni"},       {kX86, Precision::kBFloat16, "avx512+amx+bf16"},
+    {kX86, Precision::kBFloat16, "avx512+bf16"}, {kArm, Precision::kInt8, "neon+i8mm+dotprod"},
+    {kArm, Precision::kInt8, "neon+dotprod"},    {kArm, Precision::kBFloat16, "neon+bf16"},
 };
 
 /// The width of tiles that every one of those can run at nearly its best speed.
@@ -105,8 +101,10 @@ Platform::Platform(const BuildOptions& options) : target(target_named(options.ta
   }
   const size_t plus = std::min(name.find('+'), name.size());
   const InstructionSet& set = set_named(target, name.substr(0, plus));
+  const Precision precision =
+      std::min(options.precision, Precision::kInt8);  // 4 bits are decoded to 8.
   for (const Upgrade& upgrade : kUpgrades) {
-    if (name.empty() && upgrade.target == target && upgrade.precision == options.precision)
+    if (name.empty() && upgrade.target == target && upgrade.precision == precision)
       machines.push_back(codegen::Machine::any_with(upgrade.instructions));
   }
   machines.push_back(codegen::Machine::any_with(std::string(set.name) + name.substr(plus)));

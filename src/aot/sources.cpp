@@ -197,7 +197,7 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
 
   header = fill_template("model.h.in", values);
   library = fill_template("tables.c.in", values) + fill_template("processor.c.in", values) +
- fill_template("model.c.in", values);
+            fill_template("model.c.in", values);
   example = fill_template("example.c.in", values);
 }
 

@@ -33,7 +33,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
           "--precision",
           [&](const std::string& name) { request.options.precision = precision_named(name); },
           "Round the weights and activations of matmuls and convolutions")
-      ->check(CLI::IsMember({"bfloat16", "int8"}));
+      ->check(CLI::IsMember({"bfloat16", "int8", "int4"}));
   command
       ->add_option("--keep-float32", request.options.keep_float32,
                    "A module that --precision leaves alone")

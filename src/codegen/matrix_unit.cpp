@@ -119,7 +119,8 @@ void MatrixUnit::multiply_by_meaning(int sums, int left, int right) {
     return builder_.CreateGEP(builder_.type_of(dtype), variable(number), index.value);
   };
   const auto element = [&](int number, DType dtype, const Vec& index) {
-    llvm::Value* loaded = builder_.CreateLoad(builder_.type_of(dtype), address(number, dtype, index));
+    llvm::Value* loaded =
+        builder_.CreateLoad(builder_.type_of(dtype), address(number, dtype, index));
     return convert(index.with(loaded), dtype, dot_.sums);
   };
   const auto loop = [&](int count, const auto& body) {

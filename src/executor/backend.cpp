@@ -36,7 +36,7 @@ backend::Outline optimize_primitives(Graph& primitives, const Graph& source,
            backend::narrow(graph, {options.precision, kept, target, *options.weights});
   };
   const auto use_dot_products = [&](Graph& graph) {
-    return backend::use_dot_products(graph, target, options.exact);
+    return backend::use_dot_products(graph, target, *options.weights, options.exact);
   };
 
   backend::Outline outline = backend::outline_segments(primitives);

@@ -124,6 +124,16 @@ Gemm Fuser::gemm_of(const Node& node, int nest, const Shape& axes) {
   for (int64_t dim = 0; dim < layout.rank() - 2; ++dim) {
     if (layout.sizes[dim] == 1) place[dim] = 0;
   }
+  if (node.inputs().size() == 3) {
+    const auto along_own_k = [&](const Value* operand) {
+      const IntExpr k = axis_over(layout_of(*operand).sizes.end()[-2]);
+      return weights_of(operand, with_axis(place, 2, k), with_axis(packed, 2, k));
+    };
+    gemm.weights = along_own_k(right);
+    gemm.scales = along_own_k(node.inputs()[2]);
+    require<InternalError>(gemm.weights && gemm.scales, "weights of 4 bits must be constants");
+    return gemm;
+  }
   if (is_known) gemm.weights = weights_of(right, place, packed);
   if (!gemm.weights) gemm.right = matrix_of(nest, right, position, false);
   return gemm;

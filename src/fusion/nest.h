@@ -22,7 +22,7 @@ struct Expr {
     kApply,    ///< `op` on the operands.
     kReduce,   ///< `op` on the operand over all values of `axes`.
     kScan,     ///< Likewise, up to the present value of `axes`, which are those of no row.
-    kRotate,   ///< The operand's blocks along `axes`, which are those of no row, rotated.
+    kRotate,   ///< The operand's blocks of `index` along `axes`, those of no row, rotated.
     kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
     kChecked,  ///< The operand as a position within the size `index`.
     kGemm,     ///< The element of the nest's GEMM.
@@ -69,6 +69,9 @@ struct Gemm {
   /// If the right matrix is constant: that, as `[weight_axes..., k..., columns]`.
   std::optional<Weights> weights;
   Shape weight_axes;
+
+  /// If the weights have 4 bits: their scales, with groups in place of K. See `kNibbleGroup`.
+  std::optional<Weights> scales;
 };
 
 /// Makes a GEMM a convolution. Its rows are the images and then the outputs along each spatial

@@ -83,7 +83,9 @@ class NestPrinter {
       case kApply: return fmt::format("{} {}", op, operands);
       case kReduce: return fmt::format("reduce {} {} over {}", op, operands, ranges(expr.axes));
       case kScan: return fmt::format("scan {} {} along {}", op, operands, ranges(expr.axes));
-      case kRotate: return fmt::format("rotate {} along {}", operands, ranges(expr.axes));
+      case kRotate:
+        return fmt::format("rotate {} by {} along {}", operands, text(expr.index),
+                           ranges(expr.axes));
       case kChoice:
         return fmt::format("choose {} where {} reaches {}", operands, text(expr.index),
                            join(expr.cuts, [&](const IntExpr& cut) { return text(cut); }));

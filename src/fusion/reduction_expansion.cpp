@@ -40,7 +40,8 @@ bool has_too_few_rows(double rows, double elements, bool are_revisited) {
 
 std::optional<Fuser::Reduction> Fuser::as_reduction(const Node& node, const Primitive& primitive) {
   const bool is_gemm = primitive.kind == Primitive::Kind::kMatmul;
-  if (!is_gemm && primitive.kind != Primitive::Kind::kReduce) return std::nullopt;
+  if ((!is_gemm && primitive.kind != Primitive::Kind::kReduce) || node.inputs().size() > 2)
+    return std::nullopt;
   Reduction reduction{is_gemm ? ScalarOp::kAdd : primitive.op,
                       dtype_of(*node.output()),
                       layout_of(*node.output()),
@@ -133,6 +134,7 @@ Expr Fuser::expand_rotation(const Node& node, const Demand& demand) {
   const Value* operand = node.inputs()[0];
   return {.kind = Expr::Kind::kRotate,
           .operands = {require_element(demand, operand, operand_address(node, operand, demand))},
+          .index = Primitive::of(node).size,
           .axes = {axis}};
 }
 

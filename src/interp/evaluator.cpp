@@ -26,6 +26,12 @@ std::vector<Dims> offsets_of(const Tensors& tensors) {
 }
 
 void map(ScalarOp op, const Tensors& operands, const Tensor& result) {
+  // Whole weights are folded so, as under autocast. The result has no gaps.
+  if (op == ScalarOp::kCast && operands[0].strides() == result.strides() && result.numel() > 1) {
+    for (int64_t offset = 0, count = result.numel(); offset < count; ++offset)
+      result.set(offset, operands[0].at(offset));
+    return;
+  }
   const std::vector<Dims> from = offsets_of(operands);
   const Dims to = result.offsets();
   for (size_t element = 0; element < to.size(); ++element) {
@@ -187,13 +193,30 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& result) {
   }
 }
 
-void rotate(const Tensor& x, const Tensor& result) {
+Tensor decode_nibbles(const Tensor& halves, const Tensor& scales) {
+  const std::vector<Scalar> bytes = halves.values();
+  const std::vector<Scalar> factors = scales.values();
+  Dims sizes = halves.sizes();
+  sizes.end()[-2] *= 2;
+  const Tensor weights = Tensor::empty(DType::kInt32, sizes);
+  for (int64_t index = 0; index < weights.numel(); ++index) {
+    const int64_t step = index / sizes.back();
+    const int64_t column = index % sizes.back();
+    const int64_t byte = bytes[(step / 8 * 4 + step % 4) * sizes.back() + column].integer();
+    const int64_t half = (step % 8 < 4 ? byte : byte >> 4) & 15;
+    weights.set(index, (half - kNibbleZero) *
+                           factors[step / kNibbleGroup * sizes.back() + column].integer());
+  }
+  return weights;
+}
+
+void rotate(size_t block, const Tensor& x, const Tensor& result) {
   const std::vector<double> numbers = numbers_of<double>(x);
   const Dims to = result.offsets();
   for (size_t index = 0; index < to.size(); ++index) {
-    const size_t own = index % kRotatedBlock;
+    const size_t own = index % block;
     double sum = 0;
-    for (size_t other = 0; other < kRotatedBlock; ++other)
+    for (size_t other = 0; other < block; ++other)
       sum += numbers[index - own + other] * (std::popcount(own & other) % 2 == 0 ? 1 : -1);
     result.set(to[index], sum);
   }
@@ -298,6 +321,8 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
     case kGather: return gather(primitive, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
     case kReduce: return reduce(primitive.op, primitive.dims, inputs[0], output);
     case kMatmul:
+      if (inputs.size() == 3)
+        return matmul<uint64_t>(inputs[0], decode_nibbles(inputs[1], inputs[2]), output);
       return is_floating(result.dtype) ? matmul<double>(inputs[0], inputs[1], output)
                                        : matmul<uint64_t>(inputs[0], inputs[1], output);
     case kConvolution:
@@ -305,7 +330,7 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
                                                                                  inputs[0],
                                                                                  inputs[1], output);
     case kScan: return scan(primitive.op, primitive.dims[0], inputs[0], output);
-    case kRotate: return rotate(inputs[0], output);
+    case kRotate: return rotate(pin(primitive.size), inputs[0], output);
     case kSort: return sort(primitive.method, primitive.dims[0], inputs[0], output);
     case kWrite: return write(primitive, inputs[0], inputs[1], {inputs.begin() + 2, inputs.end()});
   }

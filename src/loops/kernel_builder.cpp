@@ -165,8 +165,11 @@ void KernelBuilder::store_block(const DotProduct& row, int sums, const Strip& st
 }
 
 Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds, int fallback) {
-  Instruction pointer{
-      .kind = Kind::kPointer, .memory = strip.memory, .index = strip.start, .pointer = strip.pointer, .fallback = fallback};
+  Instruction pointer{.kind = Kind::kPointer,
+                      .memory = strip.memory,
+                      .index = strip.start,
+                      .pointer = strip.pointer,
+                      .fallback = fallback};
   for (const Bound& bound : bounds) {
     if (!provably_at_most(0, bound.position) || !provably_at_most(bound.position + 1, bound.size))
       pointer.bounds.push_back(bound);

@@ -47,8 +47,8 @@ class KernelBuilder {
   void store(const Strip& strip, const IntExpr& offset, const Register& value,
              const Lanes& lanes = {});
 
-  /// These work on the numbered registers of a matrix instruction. A block is `rows` rows of `strip`,
-  /// of `count` elements each.
+  /// These work on the numbered registers of a matrix instruction. A block is `rows` rows of
+  /// `strip`, of `count` elements each.
   void zero_block(const DotProduct& row, int sums);
   void load_block(const DotProduct& row, int number, const Strip& strip, int rows, int count);
   void dot_blocks(const DotProduct& row, int sums, int left, int right);

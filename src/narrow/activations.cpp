@@ -18,9 +18,13 @@ constexpr double kLeastMagnitude = 1e-35;
 /// which then stands in the low bits.
 constexpr double kIntegerPlace = 0x1.8p23;
 
-int top_of(const Grid& grid) { return grid.takes_negatives ? 127 : 255; }
+int top_of(const Grid& grid) {
+  if (grid.dtype == DType::kInt16) return Grid::kWordTop;
+  return grid.takes_negatives ? 127 : 255;
+}
 
 int zero_of(const Grid& grid) {
+  if (grid.dtype == DType::kInt16) return 0;
   return (grid.takes_negatives ? 128 : 0) - (grid.dtype == DType::kInt8 ? 128 : 0);
 }
 
@@ -84,8 +88,10 @@ bool lacks_negatives(const Value* value) {
   return lacks_negatives_within(value, kReach);
 }
 
-Sym rotate_blocks(const Sym& x) {
-  return x.tracer().emit({Primitive::Kind::kRotate}, {x}, x.dtype(), Layout::row_major(x.sizes()));
+Sym rotate_blocks(const Sym& x, int size) {
+  if (size == 1) return x;
+  return x.tracer().emit({.kind = Primitive::Kind::kRotate, .size = size}, {x}, x.dtype(),
+                         Layout::row_major(x.sizes()));
 }
 
 QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid) {

@@ -20,15 +20,18 @@ struct QuantizedActivations {
 
 /// What the values may be.
 struct Grid {
-  DType dtype;           ///< Either int8 or uint8.
-  bool takes_negatives;  ///< If not, all 256 values go to the positive side.
+  DType dtype;           ///< One of int8, uint8 and int16.
+  bool takes_negatives;  ///< If not, all 256 values of a byte go to the positive side.
+
+  /// An int16 goes no further from 0 than this, so that long sums still fit an int32.
+  static constexpr int kWordTop = 511;
 };
 
 /// Whether `value` is known to have no finite element below 0, as after a ReLU.
 bool lacks_negatives(const Value* value);
 
 /// See `Primitive::Kind::kRotate`.
-Sym rotate_blocks(const Sym& x);
+Sym rotate_blocks(const Sym& x, int size);
 
 /// The elements along `dim` share a scale.
 QuantizedActivations quantize_along(const Sym& x, int64_t dim, const Grid& grid);

@@ -4,137 +4,75 @@
 #include <numeric>
 
 #include "fuseline/passes/passes.h"
-#include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
 #include "narrow/activations.h"
+#include "narrow/layers.h"
 #include "ops/notation.h"
-#include "passes/origin.h"
-#include "passes/primitive_editor.h"
-#include "tensor/guards.h"
 
-namespace fuseline {
-
-Precision precision_named(std::string_view name) {
-  require(name == "bfloat16" || name == "int8",
-          "the precision must be 'bfloat16' or 'int8', not '{}'", name);
-  return name == "int8" ? Precision::kInt8 : Precision::kBFloat16;
-}
-
-namespace backend {
+namespace fuseline::backend {
 namespace {
 
 using namespace ops;
 
-/// With fewer channels or outputs, quantising the activations costs more than it saves.
-constexpr int64_t kLeastChannels = 16;
-constexpr int64_t kLeastOutputs = 16;
+constexpr int64_t kLongestSumOfWords = INT32_MAX / (Grid::kWordTop * 127);
 
-/// No sum of this many products of bytes overflows an int32.
-constexpr int64_t kLongestSum = 1 << 16;
-
-/// A matmul or a convolution whose weights are known.
-struct Layer {
-  Node* node;
-  Primitive primitive;
-  Tensor weights;              ///< As `[outputs, taps..., channels]`.
-  std::optional<Sym> factors;  ///< A folded norm's, one for each output.
-
-  bool is_convolution() const { return primitive.kind == Primitive::Kind::kConvolution; }
-  int64_t channels() const { return weights.sizes().back(); }
-  int64_t taps() const { return weights.numel() / weights.sizes()[0] / channels(); }
-};
-
-/// The order that takes a convolution's weight to `[outputs, taps..., channels]`, or back.
-Dims weight_order(int64_t rank, bool is_back) {
-  Dims order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  std::rotate(order.begin() + 1, is_back ? order.end() - 1 : order.begin() + 2, order.end());
-  return order;
+/// A larger block spreads outliers better, and costs each activation one more addition.
+int rotation_of(const Layer& layer) {
+  const int64_t block = std::gcd(layer.channels(), 64);
+  return layer.is_convolution() || block < 16 ? 1 : static_cast<int>(block);
 }
 
 class Narrower {
  public:
-  Narrower(Graph& graph, const Narrowing& narrowing) : editor_(graph), narrowing_(narrowing) {}
+  Narrower(PrimitiveEditor& editor, const Narrowing& narrowing)
+      : editor_(editor), narrowing_(narrowing) {}
 
-  bool visit(Node* node) {
-    const std::optional<Layer> layer = as_layer(node);
-    if (!layer || !gains(*layer)) return false;
+  bool visit(const Layer& layer) {
+    if (!gains(layer)) return false;
+    Node* node = layer.node->output()->node();
     editor_.move_to(node);
-    const Sym result =
-        narrowing_.precision == Precision::kInt8 ? in_int8(*layer) : in_bfloat16(*layer);
-    editor_.replace(node->output(), result);
+    const bool is_float = narrowing_.precision == Precision::kBFloat16;
+    editor_.replace(layer.node->output(), is_float ? in_bfloat16(layer) : in_integers(layer));
     return true;
   }
 
  private:
-  std::optional<Layer> as_layer(Node* node) {
-    const bool is_convolution = is_kind(*node, Primitive::Kind::kConvolution);
-    if ((!is_convolution && !is_kind(*node, Primitive::Kind::kMatmul)) ||
-        dtype_of(*node->inputs()[0]) != DType::kFloat32 ||
-        layout_of(*node->output()).is_surely_empty() ||
-        narrowing_.kept.contains(Origin::parse(node->source.scope).place))
-      return std::nullopt;
-
-    Layer layer{node, Primitive::of(*node)};
-    Sym weights = editor_.read(node->inputs()[1]);
-    const Node& maker = *node->inputs()[1]->node();
-    if (is_convolution && is_scaled_by_row(maker)) {
-      weights = editor_.read(maker.inputs()[0]);
-      const Sym factors = editor_.read(maker.inputs()[1]);
-      layer.factors =
-          factors.view({{factors.size(0)}, {factors.layout().strides[0]}, factors.layout().offset});
+  /// The fastest row for the layer's channels that `suits`, or null.
+  template <class Test>
+  const DotProduct* find_row(const Layer& layer, DType weights, Test suits) const {
+    for (const DotProduct& dot : narrowing_.target.dot_products) {
+      if (dot.right == weights && layer.channels() % dot.k_step == 0 && suits(dot)) return &dot;
     }
-    if (is_convolution) {
-      if (weights.size(1) != layout_of(*node->inputs()[0]).sizes[1]) return std::nullopt;
-      weights = weights.permute(weight_order(weights.rank(), false));
-    } else {
-      // One matrix may serve a whole batch.
-      while (weights.rank() > 2 && (weights.size(0) == 1 || weights.layout().strides[0] == 0))
-        weights = weights.drop({0});
-      if (weights.rank() > 2) return std::nullopt;
-      weights = weights.transpose(0, 1);
-    }
-    if (!PrimitiveEditor::is_weight(weights) || !is_floating(weights.dtype())) return std::nullopt;
-    layer.weights = PrimitiveEditor::elements_of(weights);
-    return layer;
+    return nullptr;
   }
 
-  /// Only a row that takes bytes as they are is worth quantising the activations for.
-  const DotProduct* dot_product(const Layer& layer, DType dtype) const {
-    const DotProduct* dot = narrowing_.target.dot_product(dtype, layer.channels());
-    return dot && size_of(dot->left) == size_of(dtype) ? dot : nullptr;
+  bool has_bfloat16_row(const Layer& layer) const {
+    return find_row(layer, DType::kBFloat16, [](const DotProduct&) { return true; }) != nullptr;
+  }
+
+  const DotProduct* row_for_4_bits(const Layer& layer) const {
+    if (narrowing_.precision != Precision::kInt4 || layer.is_convolution() || layer.is_sensitive ||
+        layer.channels() % kNibbleGroup != 0)
+      return nullptr;
+    return find_row(layer, DType::kInt8, [](const DotProduct& dot) { return !dot.is_matrix(); });
+  }
+
+  /// Bounded weights have three times the squared error of others.
+  const DotProduct* row_for_8_bits(const Layer& layer) const {
+    const bool is_fine = layer.is_sensitive && layer.channels() <= kLongestSumOfWords;
+    return find_row(layer, DType::kInt8, [&](const DotProduct& dot) {
+      return is_fine ? !dot.needs_bounded_weights : size_of(dot.left) == 1;
+    });
   }
 
   bool gains(const Layer& layer) const {
-    if (layer.channels() < kLeastChannels || layer.weights.sizes()[0] < kLeastOutputs) return false;
-    if (narrowing_.precision == Precision::kInt8)
+    if (narrowing_.precision != Precision::kBFloat16)
       return layer.channels() * layer.taps() <= kLongestSum;
+    if (has_bfloat16_row(layer)) return layer.weights.dtype() != DType::kFloat16;
 
     // Without instructions for bfloat16, Winograd's method in float32 gains more than the bytes do.
-    const Primitive::Window& window = layer.primitive.window;
-    const bool suits_winograd = layer.taps() == 9 && window.strides == Dims{1, 1};
-    if (dot_product(layer, DType::kBFloat16)) return layer.weights.dtype() != DType::kFloat16;
+    const bool suits_winograd = layer.taps() == 9 && layer.primitive.window.strides == Dims{1, 1};
     return layer.weights.dtype() == DType::kFloat32 && !suits_winograd;
-  }
-
-  /// The layer's primitive on other operands. The weights are `[outputs, taps..., channels]`.
-  Sym multiply(const Layer& layer, const Primitive& primitive, const Sym& x, const Tensor& weights,
-               DType sums) {
-    Sym right = editor_.unfolded(editor_.constant(weights));
-    if (layer.is_convolution()) {
-      right = right.permute(weight_order(right.rank(), true));
-    } else {
-      Shape sizes = x.sizes();
-      sizes.end()[-2] = layer.channels();
-      sizes.back() = weights.sizes()[0];
-      right = right.transpose(0, 1).expand(sizes);
-    }
-    return editor_.emit(primitive, {x, right}, sums, layout_of(*layer.node->output()));
-  }
-
-  /// A vector with an element for each output, so that it broadcasts against the layer's result.
-  static Sym by_output(const Layer& layer, const Sym& vector) {
-    return extended(vector, std::ssize(layer.weights.sizes()) - 1);
   }
 
   Sym input_of(const Layer& layer) {
@@ -148,77 +86,73 @@ class Narrower {
 
   Sym in_bfloat16(const Layer& layer) {
     Sym x = input_of(layer);
-    if (dot_product(layer, DType::kBFloat16)) {
+    if (has_bfloat16_row(layer)) {
       x = x.copy(DType::kBFloat16, layer.is_convolution() ? Layout::channels_last(x.sizes())
                                                           : Layout::row_major(x.sizes()));
     }
-    const Sym sums = multiply(layer, layer.primitive, x,
-                              quantize({layer.weights, DType::kBFloat16}).values, DType::kFloat32);
-    return layer.factors ? sums * by_output(layer, *layer.factors) : sums;
+    const QuantizedWeights weights = quantize({layer.weights, Precision::kBFloat16});
+    const Sym sums = layer.multiply(editor_, x, {weights.values}, DType::kFloat32);
+    return layer.factors ? sums * layer.by_output(*layer.factors) : sums;
   }
 
   Sym weight_scale(const Layer& layer, const QuantizedWeights& weights) {
     const Sym scale = editor_.constant(weights.scales);
-    return by_output(layer, layer.factors ? scale * *layer.factors : scale);
+    return layer.by_output(layer.factors ? scale * *layer.factors : scale);
   }
 
-  Sym in_int8(const Layer& layer) {
-    const DotProduct* dot = dot_product(layer, DType::kInt8);
-    if (!dot) {
-      const QuantizedWeights weights = quantize({layer.weights, DType::kInt8});
-      return multiply(layer, layer.primitive, input_of(layer), weights.values, DType::kFloat32) *
-             weight_scale(layer, weights);
-    }
+  Sym in_integers(const Layer& layer) {
+    if (const DotProduct* dot = row_for_4_bits(layer)) return by_row(layer, *dot, Precision::kInt4);
+    if (const DotProduct* dot = row_for_8_bits(layer)) return by_row(layer, *dot, Precision::kInt8);
+    const QuantizedWeights weights = quantize({layer.weights, Precision::kInt8});
+    return layer.multiply(editor_, input_of(layer), {weights.values}, DType::kFloat32) *
+           weight_scale(layer, weights);
+  }
 
-    const bool rotates = !layer.is_convolution() && layer.channels() % kRotatedBlock == 0;
-    const int rotation = rotates ? kRotatedBlock : 1;
+  Sym by_row(Layer layer, const DotProduct& dot, Precision precision) {
+    const int rotation = rotation_of(layer);
     const QuantizedWeights weights =
-        quantize({layer.weights, DType::kInt8, rotation, dot->needs_bounded_weights, !rotates});
-    auto [x, zero, top, scale] = activations_of(layer, dot->left, rotation);
-    Primitive primitive = layer.primitive;
-    primitive.has_bounded_weights = dot->needs_bounded_weights;
-    if (layer.is_convolution()) {
-      scale = scale_of_windows(scale, primitive.window, layout_of(*layer.node->inputs()[1]).sizes);
-      if (zero != 0) x = take_padding(x, primitive.window, zero);
-    }
-
-    Sym sums = multiply(layer, primitive, x, weights.values, DType::kInt32);
-    if (zero != 0) sums = sums - by_output(layer, editor_.constant(weights.sums) * zero);
+        quantize({layer.weights, precision, rotation, dot.needs_bounded_weights, rotation == 1});
+    auto [x, zero, top, scale] = activations_of(layer, dot.left);
+    layer.primitive.has_bounded_weights = dot.needs_bounded_weights;
+    if (layer.is_convolution())
+      scale = scale_of_windows(scale, layer.primitive.window,
+                               layout_of(*layer.node->inputs()[1]).sizes);
+    const Sym sums = layer.multiply(editor_, x, zero, weights);
     return sums.to(DType::kFloat32) * scale * (weight_scale(layer, weights) / top);
   }
 
   /// Layers with one input, such as the projections before attention, quantise it once.
-  QuantizedActivations activations_of(const Layer& layer, DType dtype, int rotation) {
+  QuantizedActivations activations_of(const Layer& layer, DType dtype) {
     const Value* input = layer.node->inputs()[0];
-    const std::tuple key{input, layer.is_convolution(), layer.taps() > 1};
+    const std::tuple key{input, dtype, layer.is_convolution(), layer.taps() > 1};
     if (const auto found = quantized_.find(key); found != quantized_.end()) return found->second;
 
-    const Sym x = input_of(layer);
-    const Grid grid{dtype, rotation > 1 || !lacks_negatives(input)};
-    QuantizedActivations result =
-        !layer.is_convolution() ? quantize_along(rotation > 1 ? rotate_blocks(x) : x, x.rank() - 1, grid)
-        : layer.taps() == 1     ? quantize_along(x, 1, grid)
-                                : quantize_images(x, grid);
+    const Sym x = rotate_blocks(input_of(layer), rotation_of(layer));
+    const Grid grid{dtype, rotation_of(layer) > 1 || !lacks_negatives(input)};
+    QuantizedActivations result = !layer.is_convolution() ? quantize_along(x, x.rank() - 1, grid)
+                                  : layer.taps() == 1     ? quantize_along(x, 1, grid)
+                                                          : quantize_images(x, grid);
     if (!layer.is_convolution()) result.values = result.values.contiguous();
     return quantized_.emplace(key, result).first->second;
   }
 
-  PrimitiveEditor editor_;
+  PrimitiveEditor& editor_;
   const Narrowing& narrowing_;
-  std::map<std::tuple<const Value*, bool, bool>, QuantizedActivations> quantized_;
+  std::map<std::tuple<const Value*, DType, bool, bool>, QuantizedActivations> quantized_;
 };
 
 }  // namespace
 
 bool narrow(Graph& primitives, const Narrowing& narrowing) {
-  Narrower narrower(primitives, narrowing);
+  PrimitiveEditor editor(primitives);
+  Narrower narrower(editor, narrowing);
   bool changed = false;
-  for (Node* node : primitives.nodes()) changed |= node->owner() && narrower.visit(node);
+  for (const Layer& layer : find_layers(primitives, editor, narrowing.kept))
+    changed |= narrower.visit(layer);
   if (!changed) return false;
   passes::cse(primitives);
   passes::dce(primitives);
   return true;
 }
 
-}  // namespace backend
-}  // namespace fuseline
+}  // namespace fuseline::backend

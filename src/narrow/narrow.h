@@ -22,9 +22,9 @@ struct Narrowing {
 /// anything.
 bool narrow(Graph& primitives, const Narrowing& narrowing);
 
-/// Where a matmul of narrow weights takes activations that were widened for it, gives it those as
-/// they were, if the target has a dot product for them. Those for bfloat16 round in their own way,
-/// and take denormals for 0, so `exact` forbids them.
-bool use_dot_products(Graph& primitives, const Target& target, bool exact);
+/// Where a layer of narrow weights takes activations that were widened or dequantised for it, gives
+/// it those as they were, if the target has a dot product for them. Sums of floats then round in
+/// another way, so `exact` leaves those alone.
+bool use_dot_products(Graph& primitives, const Target& target, WeightStore& store, bool exact);
 
 }  // namespace fuseline::backend

@@ -23,9 +23,9 @@ constexpr ScalarOpInfo kScalarOps[] = {
 static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 
 /// In the order of `Primitive::Kind`. A map is named for its operation.
-constexpr std::string_view kKindNames[] = {"",     "literal", "size",        "iota",
-                                           "cat",  "gather",  "reduce",      "matmul",
-                                           "scan", "sort",    "convolution", "write", "rotate"};
+constexpr std::string_view kKindNames[] = {
+    "",       "literal", "size", "iota",        "cat",   "gather", "reduce",
+    "matmul", "scan",    "sort", "convolution", "write", "rotate"};
 constexpr std::string_view kSortMethods[] = {"stable", "unstable", "top", "unordered_top",
                                              "select"};
 constexpr std::string_view kPrefix = "fl::";
@@ -95,6 +95,7 @@ std::vector<Attribute> Primitive::attributes() const {
   switch (kind) {
     case Primitive::Kind::kLiteral:
       return {{"value", is_floating(literal.dtype()) ? Datum(literal.real()) : literal.integer()}};
+    case Primitive::Kind::kRotate:
     case Primitive::Kind::kSize: return {{"value", size}};
     case Primitive::Kind::kCat: return {{"dim", Datum(dims[0])}};
     case Primitive::Kind::kGather:
@@ -136,7 +137,8 @@ Primitive Primitive::of(const Node& node) {
     const Datum& value = node.attribute("value");
     const Scalar literal = value.is<double>() ? Scalar(value.as<double>()) : value.as<int64_t>();
     primitive.literal = literal.to(dtype_of(*node.output()));
-  } else if (primitive.kind == Primitive::Kind::kSize) {
+  } else if (primitive.kind == Primitive::Kind::kSize ||
+             primitive.kind == Primitive::Kind::kRotate) {
     primitive.size = size_attribute(node, "value");
   } else if (primitive.kind == Primitive::Kind::kCat) {
     primitive.dims = {node.attribute("dim").as<int64_t>()};
@@ -191,6 +193,11 @@ Node* create_view(Graph& graph, Value* base, const Layout& layout) {
 
 const Value* root_of(const Value* value) {
   return value->node()->kind == kView ? value->node()->inputs()[0] : value;
+}
+
+const Node* made_by(const Value* value, ScalarOp op) {
+  const Node* node = root_of(value)->node();
+  return node->kind == Primitive{Primitive::Kind::kMap, op}.node_kind() ? node : nullptr;
 }
 
 bool is_scaled_by_row(const Node& node) {

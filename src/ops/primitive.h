@@ -84,7 +84,11 @@ bool is_defined(ScalarOp op, DType dtype);
 /// What a reduction with `op` starts from.
 Scalar identity_of(ScalarOp op, DType dtype);
 
-inline constexpr int kRotatedBlock = 16;
+/// A matmul's right operand may have weights of 4 bits. Each four bytes along K then hold eight
+/// steps: the first four in their low halves, and the others in the high ones. A weight is its half
+/// less `kNibbleZero`, times a scale that `kNibbleGroup` steps share.
+inline constexpr int kNibbleZero = 8;
+inline constexpr int kNibbleGroup = 32;
 
 /// As `FuselineSortMethod`.
 enum class SortMethod : uint8_t { kStable, kUnstable, kTop, kUnorderedTop, kSelect };
@@ -100,8 +104,12 @@ struct Primitive {
     kCat,      ///< The operands side by side along `dims[0]`.
     kGather,   ///< `source[c..., index0[c...], index1[c...], ...]`; every index is checked.
     kReduce,   ///< `op` over `dims`, which stay with size 1.
-    kMatmul,   ///< Over equal batch dimensions. Either operand may be narrower than the result.
-    kScan,     ///< `op` over each element and those before it along `dims[0]`.
+
+    /// Over equal batch dimensions. Either operand may be narrower than the result. A third has the
+    /// int8 scales `[..., groups, columns]` of a right operand of 4 bits; see `kNibbleGroup`.
+    kMatmul,
+
+    kScan,  ///< `op` over each element and those before it along `dims[0]`.
 
     /// The positions along `dims[0]` of the least of some int32 or int64 keys, by `method`. The
     /// result's size there says how many.
@@ -118,7 +126,7 @@ struct Primitive {
     /// of all that memory.
     kWrite,
 
-    /// Multiplies each block of `kRotatedBlock` floats along the last dimension, which is the
+    /// Multiplies each block of `size` floats along the last dimension, which is the
     /// innermost, by Hadamard's matrix of ±1.
     kRotate,
   };
@@ -175,6 +183,9 @@ Node* create_view(Graph& graph, Value* base, const Layout& layout);
 
 /// The value that `value` views, or itself.
 const Value* root_of(const Value* value);
+
+/// The node that made what `value` is or views, if it applies `op`.
+const Node* made_by(const Value* value, ScalarOp op);
 
 inline bool is_kind(const Node& node, Primitive::Kind kind) {
   return node.kind == Primitive{kind}.node_kind();

@@ -95,6 +95,25 @@ bool is_valid_matmul(const Sym& a, const Sym& b, DType dtype, const Shape& sizes
          decide_equal(a.size(-1), b.size(-2));
 }
 
+bool is_valid_nibble_matmul(const Operands& operands, DType dtype, const Shape& sizes) {
+  const Sym& a = operands[0];
+  const auto rank = std::ssize(sizes);
+  if (rank < 2 || a.rank() != rank || floor_mod(a.size(-1), kNibbleGroup) != 0) return false;
+  const auto is_right = [&](const Sym& x, int steps) {
+    return x.dtype() == DType::kInt8 &&
+           x.sizes() == with_size(sizes, rank - 2, floor_div(a.size(-1), steps));
+  };
+  return dtype == DType::kInt32 && widens_to(a.dtype(), dtype) &&
+         with_size(a.sizes(), rank - 1, sizes.back()) == sizes && is_right(operands[1], 2) &&
+         is_right(operands[2], kNibbleGroup);
+}
+
+bool is_valid_rotation(const IntExpr& block, const Sym& x, DType dtype, const Shape& sizes) {
+  return dtype == DType::kFloat32 && x.dtype() == dtype && x.sizes() == sizes && !sizes.empty() &&
+         sizes.back().is_constant() && contains(Shape{16, 32, 64}, block) &&
+         floor_mod(sizes.back(), block) == 0;
+}
+
 bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const Sym& weight,
                           DType dtype, const Shape& sizes) {
   const auto is_within = [&](const Dims& numbers, int64_t least) {
@@ -129,7 +148,8 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
     case Primitive::Kind::kReduce:
       return count == 1 && is_valid_reduce(primitive, operands[0], dtype, sizes);
     case Primitive::Kind::kMatmul:
-      return count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
+      return count == 3 ? is_valid_nibble_matmul(operands, dtype, sizes)
+                        : count == 2 && is_valid_matmul(operands[0], operands[1], dtype, sizes);
     case Primitive::Kind::kConvolution:
       return count == 2 &&
              is_valid_convolution(primitive.window, operands[0], operands[1], dtype, sizes);
@@ -141,9 +161,7 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
     case Primitive::Kind::kSort:
       return count == 1 && is_valid_sort(primitive.dims[0], operands[0], dtype, sizes);
     case Primitive::Kind::kRotate:
-      return count == 1 && dtype == DType::kFloat32 && operands[0].dtype() == dtype &&
-             operands[0].sizes() == sizes && !sizes.empty() && sizes.back().is_constant() &&
-             floor_mod(sizes.back(), kRotatedBlock) == 0;
+      return count == 1 && is_valid_rotation(primitive.size, operands[0], dtype, sizes);
     case Primitive::Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;

@@ -1,39 +1,29 @@
 #include "packing/quantizer.h"
 
 #include <array>
-#include <bit>
-#include <cmath>
-#include <cstring>
+#include <span>
 
+#include "ops/primitive.h"
+#include "packing/rounding.h"
 #include "runtime/runtime.h"
-#include "target/dot_products.h"
 #include "tensor/evictable_memory.h"
+#include "tensor/half.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline::backend {
 namespace {
 
-/// This many outputs are taken side by side, so that each loop over them becomes a few vectors.
-constexpr int kOutputs = 16;
-using Lanes = std::array<float, kOutputs>;
+uint8_t to_byte(float value) { return static_cast<uint8_t>(static_cast<int>(value)); }
 
-constexpr float kLargestValue = 127;
-
-/// The share of the error so far that each rounding tries to make up for.
-constexpr float kDiffusion = 0.2F;
-
-/// Adding this and subtracting it again rounds a float of less than 2^22 to the nearest integer.
-constexpr float kRounder = 0x1.8p23F;
-
-uint16_t to_bfloat16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+template <class T>
+float as_float(T value) {
+  return static_cast<float>(value);
 }
 
 class Quantizer {
  public:
   Quantizer(const Quantization& request, const void* source, const QuantizedWeights& result)
-      : request_(request), source_(static_cast<const char*>(source)), result_(result) {
+      : request_(request), source_(source), result_(result) {
     const Tensor& weights = request.weights;
     offsets_ = weights
                    .view({weights.sizes().begin() + 1, weights.sizes().end()},
@@ -43,19 +33,24 @@ class Quantizer {
 
   /// Narrows the outputs of the groups `[begin, end)`.
   void run(int64_t begin, int64_t end) const {
-    std::vector<Lanes> rows(offsets_.size());
-    for (int64_t first = begin * kOutputs; first < end * kOutputs; first += kOutputs) {
-      const int64_t count = std::min<int64_t>(kOutputs, request_.weights.sizes()[0] - first);
+    const bool has_nibbles = request_.precision == Precision::kInt4;
+    std::vector<ByOutput> rows(offsets_.size());
+    std::vector<ByOutput> scales(has_nibbles ? rows.size() / kNibbleGroup : 0);
+    for (int64_t first = begin * kOutputsAtOnce; first < end * kOutputsAtOnce;
+         first += kOutputsAtOnce) {
+      const int64_t count = std::min<int64_t>(kOutputsAtOnce, request_.weights.sizes()[0] - first);
       load(rows, first, count);
-      if (request_.dtype == DType::kBFloat16) {
-        store<uint16_t>(rows, first, count, to_bfloat16);
+      if (request_.precision == Precision::kBFloat16) {
+        store<to_bfloat16>(rows, result_.values, first, count);
         continue;
       }
       rotate(rows);
-      const Lanes steps = choose_steps(rows);
-      divide(rows, steps);
-      const Lanes sums = round(rows);
-      store<int8_t>(rows, first, count, [](float value) { return static_cast<int8_t>(value); });
+      ByOutput steps{};
+      if (is_floating(request_.weights.dtype()))
+        steps = has_nibbles ? round_to_4_bits(rows, scales) : round_to_8_bits(rows, request_);
+      const auto sums = sums_of(rows, scales);
+      store<to_byte>(has_nibbles ? paired(rows) : rows, result_.values, first, count);
+      if (has_nibbles) store<to_byte>(scales, result_.group_scales, first, count);
       for (int lane = 0; lane < count; ++lane) {
         result_.scales.set(first + lane, steps[lane] / static_cast<float>(request_.rotation));
         result_.sums.set(first + lane, sums[lane]);
@@ -64,30 +59,34 @@ class Quantizer {
   }
 
  private:
-  /// Lanes past the last output repeat it.
-  void load(std::vector<Lanes>& rows, int64_t first, int64_t count) const {
-    const DType dtype = request_.weights.dtype();
-    std::array<const char*, kOutputs> starts{};
-    for (int64_t lane = 0; lane < kOutputs; ++lane) {
-      starts[lane] = source_ + (first + std::min(lane, count - 1)) * request_.weights.strides()[0] *
-                                   size_of(dtype);
-    }
-    for (size_t k = 0; k < rows.size(); ++k) {
-      const int64_t offset = offsets_[k] * size_of(dtype);
-      for (int lane = 0; lane < kOutputs; ++lane) {
-        if (dtype == DType::kFloat32) {
-          std::memcpy(&rows[k][lane], starts[lane] + offset, sizeof(float));
-        } else {
-          rows[k][lane] = static_cast<float>(Scalar::load(dtype, starts[lane] + offset).real());
-        }
-      }
+  void load(std::vector<ByOutput>& rows, int64_t first, int64_t count) const {
+    switch (request_.weights.dtype()) {
+      case DType::kBFloat16: return load<uint16_t, from_bfloat16>(rows, first, count);
+      case DType::kFloat16: return load<uint16_t, from_float16>(rows, first, count);
+      case DType::kInt8: return load<int8_t, as_float<int8_t>>(rows, first, count);
+      default: return load<float, as_float<float>>(rows, first, count);
     }
   }
 
-  template <class T, class Convert>
-  void store(const std::vector<Lanes>& rows, int64_t first, int64_t count, Convert convert) const {
+  /// The lanes past the last output repeat it.
+  template <class T, auto convert>
+  void load(std::vector<ByOutput>& rows, int64_t first, int64_t count) const {
+    std::array<const T*, kOutputsAtOnce> starts{};
+    for (int64_t lane = 0; lane < kOutputsAtOnce; ++lane) {
+      starts[lane] = static_cast<const T*>(source_) +
+                     (first + std::min(lane, count - 1)) * request_.weights.strides()[0];
+    }
+    for (size_t k = 0; k < rows.size(); ++k) {
+      for (int lane = 0; lane < kOutputsAtOnce; ++lane)
+        rows[k][lane] = convert(starts[lane][offsets_[k]]);
+    }
+  }
+
+  template <auto convert>
+  static void store(std::span<const ByOutput> rows, const Tensor& to, int64_t first,
+                    int64_t count) {
     constexpr size_t kRun = 64;
-    T* values = static_cast<T*>(result_.values.address()) + first * rows.size();
+    auto* values = static_cast<decltype(convert(0))*>(to.address()) + first * rows.size();
     for (size_t start = 0; start < rows.size(); start += kRun) {
       const size_t end = std::min(start + kRun, rows.size());
       for (int lane = 0; lane < count; ++lane) {
@@ -97,98 +96,51 @@ class Quantizer {
     }
   }
 
-  void rotate(std::vector<Lanes>& rows) const {
+  void rotate(std::vector<ByOutput>& rows) const {
     for (size_t block = 0; block < rows.size(); block += request_.rotation) {
       for (int distance = 1; distance < request_.rotation; distance *= 2) {
         for (int index = 0; index < request_.rotation; ++index) {
           if (index & distance) continue;
-          const Lanes a = rows[block + index];
-          const Lanes b = rows[block + index + distance];
-          for (int lane = 0; lane < kOutputs; ++lane) rows[block + index][lane] = a[lane] + b[lane];
-          for (int lane = 0; lane < kOutputs; ++lane)
+          const ByOutput a = rows[block + index];
+          const ByOutput b = rows[block + index + distance];
+          for (int lane = 0; lane < kOutputsAtOnce; ++lane)
+            rows[block + index][lane] = a[lane] + b[lane];
+          for (int lane = 0; lane < kOutputsAtOnce; ++lane)
             rows[block + index + distance][lane] = a[lane] - b[lane];
         }
       }
     }
   }
 
-  /// The greatest magnitude that the positive weights of one 16-bit sum add up to, or the negative.
-  static Lanes largest_short_sum(const std::vector<Lanes>& rows) {
-    Lanes largest{};
-    for (size_t run = 0; run < rows.size(); run += kBoundedRun) {
-      for (const size_t first : {run, run + 2}) {
-        Lanes above{};
-        Lanes below{};
-        for (const size_t k : {first, first + 1, first + 4, first + 5}) {
-          for (int lane = 0; lane < kOutputs; ++lane) {
-            above[lane] += std::max(rows[k][lane], 0.0F);
-            below[lane] -= std::min(rows[k][lane], 0.0F);
-          }
-        }
-        for (int lane = 0; lane < kOutputs; ++lane)
-          largest[lane] = std::max(largest[lane], std::max(above[lane], below[lane]));
+  /// `scales` is empty unless there are groups.
+  static std::array<int64_t, kOutputsAtOnce> sums_of(const std::vector<ByOutput>& rows,
+                                                     const std::vector<ByOutput>& scales) {
+    std::array<int64_t, kOutputsAtOnce> totals{};
+    for (size_t first = 0; first < rows.size(); first += kNibbleGroup) {
+      ByOutput sums{};
+      for (size_t k = first; k < std::min(first + kNibbleGroup, rows.size()); ++k) {
+        for (int lane = 0; lane < kOutputsAtOnce; ++lane) sums[lane] += rows[k][lane];
       }
+      for (int lane = 0; lane < kOutputsAtOnce; ++lane)
+        totals[lane] += static_cast<int64_t>(
+            sums[lane] * (scales.empty() ? 1 : scales[first / kNibbleGroup][lane]));
     }
-    return largest;
+    return totals;
   }
 
-  /// The distance between neighbouring values of each output.
-  Lanes choose_steps(const std::vector<Lanes>& rows) const {
-    Lanes largest{};
-    Lanes poison{};
-    for (const Lanes& row : rows) {
-      for (int lane = 0; lane < kOutputs; ++lane) {
-        largest[lane] = std::max(largest[lane], std::abs(row[lane]));
-        poison[lane] += row[lane] * 0;
-      }
+  /// Puts the levels two to a byte, in the first half of `rows`.
+  static std::span<const ByOutput> paired(std::vector<ByOutput>& rows) {
+    for (size_t byte = 0; byte < rows.size() / 2; ++byte) {
+      const ByOutput low = rows[byte / 4 * 8 + byte % 4];
+      const ByOutput high = rows[byte / 4 * 8 + byte % 4 + 4];
+      for (int lane = 0; lane < kOutputsAtOnce; ++lane)
+        rows[byte][lane] = low[lane] + kNibbleZero + 16 * (high[lane] + kNibbleZero);
     }
-
-    // Rounding moves each of the four weights of a sum by less than 1, or by a half without nudges.
-    // No weight is clipped, since even a few would cost more than the finer grid gains.
-    if (request_.is_bounded) largest = largest_short_sum(rows);
-    const float top =
-        request_.is_bounded ? kWeightBound - (request_.diffuses ? 3 : 1.25F) : kLargestValue;
-    Lanes steps;
-    for (int lane = 0; lane < kOutputs; ++lane)
-      steps[lane] = std::max(largest[lane] / top, 0x1p-126F) + poison[lane];
-    return steps;
-  }
-
-  /// An output whose step is NaN gets zeros.
-  static void divide(std::vector<Lanes>& rows, const Lanes& steps) {
-    for (Lanes& row : rows) {
-      for (int lane = 0; lane < kOutputs; ++lane) {
-        const float value = row[lane] / steps[lane];
-        row[lane] = value == value ? value : 0;
-      }
-    }
-  }
-
-  /// Rounds each channel's taps in turn, each by less than 1, and returns the sums of the results.
-  Lanes round(std::vector<Lanes>& rows) const {
-    constexpr float kLargestNudge = 0.49F;
-    const float diffusion = request_.diffuses ? kDiffusion : 0;
-    const size_t channels = request_.weights.sizes().back();
-    Lanes errors{};
-    Lanes sums{};
-    for (size_t channel = 0; channel < channels; ++channel) {
-      for (size_t k = channel; k < rows.size(); k += channels) {
-        for (int lane = 0; lane < kOutputs; ++lane) {
-          const float exact = rows[k][lane];
-          const float nudge =
-              std::min(std::max(errors[lane] * diffusion, -kLargestNudge), kLargestNudge);
-          const float whole = exact + nudge + kRounder - kRounder;
-          errors[lane] += exact - whole;
-          sums[lane] += whole;
-          rows[k][lane] = whole;
-        }
-      }
-    }
-    return sums;
+    return std::span(rows).first(rows.size() / 2);
   }
 
   const Quantization& request_;
-  const char* source_;
+  const void* source_;
   const QuantizedWeights& result_;
   Dims offsets_;  ///< Where each step along K lies in an output's weights.
 };
@@ -196,16 +148,21 @@ class Quantizer {
 }  // namespace
 
 QuantizedWeights quantize_weights(const Quantization& request, int threads) {
-  const Dims& sizes = request.weights.sizes();
-  const QuantizedWeights result{
-      Tensor::empty_weight(request.dtype, sizes, row_major_strides(sizes)),
-      Tensor::empty(DType::kFloat32, {sizes[0]}), Tensor::empty(DType::kInt32, {sizes[0]})};
+  Dims sizes = request.weights.sizes();
+  QuantizedWeights result{.scales = Tensor::empty(DType::kFloat32, {sizes[0]}),
+                          .sums = Tensor::empty(DType::kInt32, {sizes[0]})};
+  if (request.precision == Precision::kInt4) {
+    result.group_scales = Tensor::empty(DType::kInt8, {sizes[0], sizes.back() / kNibbleGroup});
+    sizes.back() /= 2;
+  }
+  const DType dtype = request.precision == Precision::kBFloat16 ? DType::kBFloat16 : DType::kInt8;
+  result.values = Tensor::empty_weight(dtype, sizes, row_major_strides(sizes));
   const TensorLease lease(request.weights, true);
   Quantizer quantizer(request, lease.data(), result);
   void* const argument = &quantizer;
   runtime::parallel_for([](void* const* arguments, int64_t begin, int64_t end,
                            void*) { static_cast<const Quantizer*>(*arguments)->run(begin, end); },
-                        &argument, (sizes[0] + kOutputs - 1) / kOutputs, 1, threads);
+                        &argument, (sizes[0] + kOutputsAtOnce - 1) / kOutputsAtOnce, 1, threads);
   release_pages(request.weights);
   if (EvictableMemory* memory = request.weights.evictable()) memory->spill();
   return result;

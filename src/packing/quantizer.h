@@ -2,14 +2,18 @@
 
 // Makes narrow weights from float ones, without any data.
 
+#include "fuseline/executor/precision.h"
 #include "fuseline/tensor/tensor.h"
 
 namespace fuseline::backend {
 
 /// A request for narrow weights.
 struct Quantization {
-  Tensor weights;  ///< Floats `[outputs, taps..., channels]`, in any layout.
-  DType dtype;     ///< Either int8 or bfloat16. What follows is only for int8.
+  /// `[outputs, taps..., channels]`, in any layout. Those that are int8 already are only put in
+  /// order and summed, and get no scales.
+  Tensor weights;
+
+  Precision precision;  ///< What follows is only for integers.
 
   /// Each block of this many channels is first multiplied by Hadamard's matrix of ±1, and divided
   /// by its size. That spreads outliers over the block. The activations must be rotated alike.
@@ -25,9 +29,12 @@ struct Quantization {
 };
 
 struct QuantizedWeights {
-  Tensor values;  ///< They are row-major, and of the weights' sizes.
+  /// They are row-major, and of the weights' sizes. With 4 bits there are half as many channels, as
+  /// `kNibbleGroup` explains.
+  Tensor values;
+  Tensor group_scales;  ///< With 4 bits, the int8 `[outputs, groups]`. Values count times these.
 
-  // For int8, these have an element for each output.
+  // For integers, these have an element for each output.
   Tensor scales;  ///< A float32, by which the values give the weights. NaN if one is not finite.
   Tensor sums;    ///< The sum of the values, an int32.
 };

@@ -47,11 +47,13 @@ PackedWeights WeightStore::find_or_pack(const Packing& packing, int threads) {
 }
 
 QuantizedWeights WeightStore::find_or_quantize(const Quantization& quantization, int threads) {
-  const auto& [weights, dtype, rotation, is_bounded, diffuses] = quantization;
-  const auto entry =
-      find(quantized_, {{weights}}, {static_cast<int64_t>(dtype), rotation, is_bounded, diffuses},
-           [&] { return quantize_weights(quantization, threads); });
-  return {owned_by(entry->result.values, entry), entry->result.scales, entry->result.sums};
+  const auto& [weights, precision, rotation, is_bounded, diffuses] = quantization;
+  const auto entry = find(quantized_, {{weights}},
+                          {static_cast<int64_t>(precision), rotation, is_bounded, diffuses},
+                          [&] { return quantize_weights(quantization, threads); });
+  QuantizedWeights result = entry->result;
+  result.values = owned_by(result.values, entry);
+  return result;
 }
 
 }  // namespace fuseline::backend

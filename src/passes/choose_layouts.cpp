@@ -25,8 +25,7 @@ class LayoutChooser {
     if (primitive.kind == Primitive::Kind::kConvolution) return visit_convolution(*node, primitive);
     using enum Primitive::Kind;
     const bool keeps_layout = contains(std::array{kMatmul, kWrite, kRotate}, primitive.kind);
-    if (!keeps_layout && !editor_.is_exposed(node->output()))
-      follow_operands(*node, primitive);
+    if (!keeps_layout && !editor_.is_exposed(node->output())) follow_operands(*node, primitive);
   }
 
   bool changed() const { return !channels_.empty(); }

@@ -5,6 +5,7 @@
 #include "interp/evaluator.h"
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
+#include "passes/quantized_matrix.h"
 #include "passes/replace.h"
 #include "passes/type_tracer.h"
 #include "tensor/mapped_file.h"
@@ -35,6 +36,7 @@ std::optional<std::vector<Datum>> evaluate_node(const Node& node,
     allowed_elements += stored;
     allowed_bytes += stored * size_of(tensor.dtype());
   }
+  if (any_of(tensors, is_quantized_matrix)) allowed_bytes -= kFreeBytes;
 
   try {
     TypeTracer types;

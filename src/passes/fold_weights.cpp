@@ -1,6 +1,7 @@
 #include "fuseline/support/ranges.h"
 #include "passes/primitive_editor.h"
 #include "passes/primitive_passes.h"
+#include "passes/quantized_matrix.h"
 #include "tensor/guards.h"
 
 namespace fuseline::passes {
@@ -19,19 +20,22 @@ bool is_worth_folding(PrimitiveEditor& editor, const Node& node) {
   int64_t stored = 0;
   int64_t work = 0;
   int widest = 0;
+  bool is_quantized = false;
   for (Value* input : node.inputs()) {
     const Sym operand = editor.read(input);
     if (!operand.layout().is_constant()) return false;
     if (operand.literal()) continue;
     if (!PrimitiveEditor::is_weight(operand)) return false;
     widest = std::max(widest, size_of(operand.dtype()));
+    is_quantized |= is_quantized_matrix(operand.storage().tensor);
     work += pin(operand.layout().numel());
     stored += std::min(pin(operand.layout().numel()), operand.storage().tensor.span());
   }
   const Layout result = layout_of(*node.output());
   return stored > 0 && work <= kMaxWork && result.is_constant() &&
          pin(result.numel()) <= kMaxGrowth * stored &&
-         (size_of(dtype_of(*node.output())) <= widest || pin(result.numel()) <= kMaxWidened);
+         (size_of(dtype_of(*node.output())) <= widest ||
+          (!is_quantized && pin(result.numel()) <= kMaxWidened));
 }
 
 }  // namespace

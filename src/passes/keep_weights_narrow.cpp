@@ -8,12 +8,6 @@ namespace {
 
 using namespace ops;
 
-/// The node that made what `value` is or views, if it applies `op`.
-const Node* made_by(const Value* value, ScalarOp op) {
-  const Node* node = root_of(value)->node();
-  return node->kind == Primitive{Primitive::Kind::kMap, op}.node_kind() ? node : nullptr;
-}
-
 bool is_all_zeros(const Sym& x) {
   if (!PrimitiveEditor::is_weight(x)) return is_literal(x, 0);
   return all_of(PrimitiveEditor::elements_of(x).extent().values(),

@@ -34,8 +34,8 @@ Node* sole_user(const Value* value) {
   return is_sole ? value->uses()[0].user : nullptr;
 }
 
-bool rewrite_gemms(Graph& graph,
-                   const std::function<std::optional<Sym>(PrimitiveEditor&, const Node&)>& rewrite) {
+bool rewrite_gemms(
+    Graph& graph, const std::function<std::optional<Sym>(PrimitiveEditor&, const Node&)>& rewrite) {
   PrimitiveEditor editor(graph);
   bool changed = false;
   for (Node* node : graph.nodes()) {

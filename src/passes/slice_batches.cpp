@@ -28,7 +28,7 @@ bool gains(const Node& gemm, int64_t slice_bytes) { return traffic(gemm) > 2 * s
 /// Whether each image needs all of this operand.
 bool is_shared(const Node& node, size_t operand) {
   const int64_t rank = layout_of(*node.inputs()[operand]).rank();
-  return rank == 0 || (operand == 1 && is_gemm(node) && (is_convolution(node) || rank == 2));
+  return rank == 0 || (operand >= 1 && is_gemm(node) && (is_convolution(node) || rank == 2));
 }
 
 /// Layers that keep the images apart, from a convolution that gains to the last GEMM that does.

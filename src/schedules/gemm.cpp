@@ -40,7 +40,8 @@ class GemmSchedule {
         tile_(gemm_.tile()),
         panels_(ceil_div(column_.extent(), tile_.width())),
         vectors_(estimate(count_points(nest_.axes)) / tile_.lanes) {
-    if (tile_.dot.k_step > 1) name_ = fmt::format("{} {}", name_of(tile_.dot.right), name_);
+    if (tile_.dot.k_step > 1)
+      name_ = fmt::format("{} {}", tile_.has_nibbles() ? "int4" : name_of(tile_.dot.right), name_);
   }
 
   void emit() {

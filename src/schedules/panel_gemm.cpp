@@ -28,10 +28,22 @@ PanelGemm::PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr co
     zeros_ = emitter.zeros(gemm.left.dtype, std::min(pin(k_axes_.back().extent()), max_k_));
   choose_k_blocks();
   if (gemm.weights) {
-    packing_ =
-        Packing{*gemm.weights, gemm.weight_axes.size(), tile_.width(), 0, tile_.interleave()};
-    panels_ = emitter.memory_of(emitter.add_panels(*packing_));
+    const int interleave = tile_.interleave() / tile_.steps_per_element();
+    weights_ = add_panels({*gemm.weights, gemm.weight_axes.size(), tile_.width(), 0, interleave});
   }
+  if (gemm.scales) scales_ = add_panels({*gemm.scales, gemm.weight_axes.size(), tile_.width()});
+}
+
+PanelGemm::Panels PanelGemm::add_panels(const Packing& packing) {
+  return {packing, emitter_.memory_of(emitter_.add_panels(packing))};
+}
+
+Strip PanelGemm::panel_at(const Panels& panels, const Scope& scope, const IntExpr& row,
+                          const Span& columns) const {
+  Shape position = gemm_.weight_axes;
+  append(position, Shape{floor_div(columns.start, tile_.width()), row, 0});
+  return {panels.memory, scope.resolve(panel_layout(panels.packing).address(position)),
+          tile_.width()};
 }
 
 void PanelGemm::gather_left(const Convolution& convolution) {
@@ -71,11 +83,8 @@ IntExpr PanelGemm::right_stride(const IntExpr& axis) const {
 
 Strip PanelGemm::right_block(const Scope& scope, const Span& k, const Span& columns) {
   const int width = tile_.width();
-  if (packing_) {
-    Shape position = gemm_.weight_axes;
-    append(position, Shape{floor_div(columns.start, width), k.start, 0});
-    return {panels_, scope.resolve(panel_layout(*packing_).address(position)), width};
-  }
+  if (weights_)
+    return panel_at(*weights_, scope, floor_div(k.start, tile_.steps_per_element()), columns);
 
   const int source = emitter_.memory_of(gemm_.right.buffer);
   const IntExpr corner = scope.at(k, 0).at(columns, 0).resolve(gemm_.right.address);
@@ -149,9 +158,10 @@ Tile PanelGemm::choose_tile() const {
     if (gemm_.left.dtype == dot.left && gemm_.sums == dot.sums &&
         (gemm_.has_bounded_weights || !dot.needs_bounded_weights) &&
         has_words(dot.right, dot.k_step, dot.interleave()) &&
-        address_.stride_along(run) == IntExpr(1))
-      return Tile::choose(target, dot, column_.extent());
+        address_.stride_along(run) == IntExpr(1) && !(gemm_.scales && dot.is_matrix()))
+      return Tile::choose(target, dot, column_.extent(), gemm_.scales.has_value());
   }
+  require<InternalError>(!gemm_.scales, "the target has no dot product for weights of 4 bits");
   // A pair of bfloat16 is widened with fewer instructions than two single ones.
   const bool has_pairs = gemm_.sums == DType::kFloat32 && has_words(DType::kBFloat16, 2, 2);
   return Tile::choose(target, DotProduct::multiply_add(gemm_.sums), column_.extent(), has_pairs);
@@ -163,7 +173,7 @@ void PanelGemm::choose_k_blocks() {
   block_extents_ = {innermost};
   if (innermost.range().high > max_k_) {
     const int64_t usual = k_block(emitter_.target) * tile_.dot.interleave();
-    const int unit = std::max(tile_.lanes, tile_.k_step());
+    const int unit = gemm_.scales ? kNibbleGroup : std::max(tile_.lanes, tile_.k_step());
     run_ = innermost.is_constant() ? block_size(pin(innermost), usual, unit) : usual;
     k_blocks_.back() = ceil_div(innermost, run_);
     return;
@@ -195,7 +205,8 @@ void PanelGemm::run_tiles(const Scope& scope, const Span& rows, const Span& colu
   };
   tiles.left_stride = left_stride();
   tiles.right = right_block(scope, k, columns);
-  tiles.prefetches = packing_ && is_worth_prefetching(*packing_, emitter_.target);
+  if (scales_) tiles.scales = panel_at(*scales_, scope, floor_div(k.start, kNibbleGroup), columns);
+  tiles.prefetches = weights_ && is_worth_prefetching(weights_->packing, emitter_.target);
   backend::multiply(emitter_, tile_, tiles);
 }
 

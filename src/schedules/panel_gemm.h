@@ -34,6 +34,14 @@ class PanelGemm {
   Strip right_block(const Scope& scope, const Span& k, const Span& columns);
 
  private:
+  struct Panels {
+    Packing packing;
+    int memory;
+  };
+
+  Panels add_panels(const Packing& packing);
+  Strip panel_at(const Panels& panels, const Scope& scope, const IntExpr& row,
+                 const Span& columns) const;
   void gather_left(const Convolution& convolution);
   Tile choose_tile() const;
   void choose_k_blocks();
@@ -62,8 +70,8 @@ class PanelGemm {
   Shape block_extents_;  ///< The extents of the axes within a block.
   int64_t run_ = 0;
 
-  std::optional<Packing> packing_;
-  int panels_ = -1;  ///< The memory of the packed weights.
+  std::optional<Panels> weights_;
+  std::optional<Panels> scales_;
 };
 
 /// Whether the panels are too large to be expected in L2.

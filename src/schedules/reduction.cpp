@@ -90,7 +90,8 @@ class ReductionSchedule {
     std::erase_if(rest, [&](const IntExpr& axis) { return contains(rows_, axis); });
     passes_.push_back({-1, rest, emitter.stored_values()});
     for (const Store& store : nest_.stores) {
-      const bool is_per_row = store.offset.empty() && !rest.empty() &&
+      const bool is_per_row =
+          store.offset.empty() && !rest.empty() &&
           !any_of(rest, [&](const IntExpr& axis) { return store.address.depends_on(axis); }) &&
           !emitter.varies(store.value, rest);
       (is_per_row ? row_stores_ : element_stores_).push_back(store);
@@ -140,7 +141,9 @@ class ReductionSchedule {
       passes_.push_back({index, expr.axes, expr.operands});
   }
 
-  bool is_rotation(int index) const { return index >= 0 && nest_.exprs[index].kind == Kind::kRotate; }
+  bool is_rotation(int index) const {
+    return index >= 0 && nest_.exprs[index].kind == Kind::kRotate;
+  }
 
   bool runs_across_rows() const {
     const auto rotates = [&](const Pass& pass) { return is_rotation(pass.reduction); };
@@ -189,7 +192,8 @@ class ReductionSchedule {
       for (std::vector<int> pending = pass.roots; !pending.empty();) {
         const int index = pending.back();
         pending.pop_back();
-        if (!emitter_.varies(index, pass.axes) || is_rotation(index) || !seen.insert(index).second) continue;
+        if (!emitter_.varies(index, pass.axes) || is_rotation(index) || !seen.insert(index).second)
+          continue;
 
         Pass& first = *computed_by.try_emplace(index, &pass).first->second;
         const int64_t more =
@@ -212,7 +216,8 @@ class ReductionSchedule {
           is_vectorized ? lanes_for(pass.axes.back().extent(), emitter_.narrow_lanes()) : 1;
       const int wide = is_vectorized ? emitter_.wide_lanes() : 1;
       std::erase_if(row.kept, [&](const auto& entry) {
-        return !is_rotation(entry.first) && !all_of(entry.second.address.variables(),
+        return !is_rotation(entry.first) &&
+               !all_of(entry.second.address.variables(),
                        [&](const IntExpr& axis) { return contains(pass.axes, axis); });
       });
       emitter_.hoist(row, pass.roots, pass.axes);
@@ -230,7 +235,8 @@ class ReductionSchedule {
       if (is_rotation(pass.reduction)) {
         const Scope::Kept place = scratch_row(pass.reduction, pass.axes);
         for_each_element([&](Scope& step, const Register& element) { keep(step, place, element); });
-        rotate_blocks(place.memory, count_points(pass.axes));
+        rotate_blocks(place.memory, count_points(pass.axes),
+                      static_cast<int>(pin(nest_.exprs[pass.reduction].index)));
         row.kept[pass.reduction] = place;
       } else {
         Accumulator total(builder(), nest_.exprs[pass.reduction],
@@ -261,17 +267,17 @@ class ReductionSchedule {
   }
 
   /// In each round, a lane adds its own value to its partner's, or subtracts it.
-  void rotate_blocks(int memory, const IntExpr& length) {
-    const Lanes lanes = Lanes::of(kRotatedBlock, kRotatedBlock);
-    builder().loop(floor_div(length, kRotatedBlock), [&](const IntExpr& block) {
-      const IntExpr address = block * kRotatedBlock + lanes.variable;
+  void rotate_blocks(int memory, const IntExpr& length, int size) {
+    const Lanes lanes = Lanes::of(size, size);
+    builder().loop(floor_div(length, size), [&](const IntExpr& block) {
+      const IntExpr address = block * size + lanes.variable;
       Register values = builder().load(memory, address, lanes);
-      for (int distance = 1; distance < kRotatedBlock; distance *= 2) {
+      for (int distance = 1; distance < size; distance *= 2) {
         std::vector<int> partners;
         std::vector<int> picks;
-        for (int lane = 0; lane < kRotatedBlock; ++lane) {
+        for (int lane = 0; lane < size; ++lane) {
           partners.push_back(lane ^ distance);
-          picks.push_back((lane & distance) == 0 ? lane : kRotatedBlock + lane);
+          picks.push_back((lane & distance) == 0 ? lane : size + lane);
         }
         const Register own = builder().shuffle(values, builder().apply(kNeg, {values}), picks);
         values = builder().apply(kAdd, {builder().shuffle(values, values, partners), own});

@@ -19,7 +19,11 @@ constexpr int kLeastRows = 5;
 class TileEmitter {
  public:
   TileEmitter(Emitter& emitter, const Tile& tile, const BlockGemm& block, const TileRows& rows)
-      : builder_(emitter.builder), target_(emitter.target), tile_(tile), block_(block), rows_(rows) {}
+      : builder_(emitter.builder),
+        target_(emitter.target),
+        tile_(tile),
+        block_(block),
+        rows_(rows) {}
 
   void emit() {
     registers_ = tile_.dot.is_matrix() ? matrix_registers(builder_, tile_, block_, rows_)
@@ -64,9 +68,10 @@ class TileEmitter {
     const int64_t rows = std::min(block_.rows.range().high, estimate(block_.all_rows));
     const int64_t tiles = std::max<int64_t>(rows / tile_.rows, 1);
     const int64_t share = (tile_.width() + tiles - 1) / tiles;
-    const IntExpr length = product(block_.k);
-    const IntExpr done = floor_div(rows_.first, tile_.rows) * length + k;
-    for (int64_t offset = 0; offset < share * tile_.k_step(); offset += line_elements()) {
+    const int steps = tile_.steps_per_element();
+    const IntExpr length = floor_div(product(block_.k), steps);
+    const IntExpr done = floor_div(rows_.first, tile_.rows) * length + floor_div(k, steps);
+    for (int64_t offset = 0; offset < share * tile_.k_step() / steps; offset += line_elements()) {
       builder_.prefetch(block_.right.memory,
                         block_.right.start + length * tile_.width() + done * share + offset);
     }
@@ -134,7 +139,8 @@ void multiply(Emitter& emitter, const Tile& tile, const BlockGemm& block) {
     const auto compute = [&] {
       builder.when(count - tile.rows + 1, [&] { tile_at(0, tile.rows, tile.rows); });
       builder.when(tile.rows - count, [&] {
-        if (tile.dot.is_matrix()) return builder.loop(ceil_div(count, tile.dot.block.rows), block_at);
+        if (tile.dot.is_matrix())
+          return builder.loop(ceil_div(count, tile.dot.block.rows), block_at);
         if (known.is_constant()) return tile_at(0, static_cast<int>(known.constant_term()), known);
 
         // The bits of the number of rows say which of the smaller tiles run.

@@ -33,6 +33,10 @@ struct Tile {
   /// How many neighbours along K lie together in a packed panel, and how many a step takes.
   int interleave() const { return dot.interleave() * (has_halves ? 2 : 1); }
   int k_step() const { return std::max(dot.k_step, interleave()); }
+
+  /// The halves of integers are of 4 bits, so each element of a panel is two steps.
+  bool has_nibbles() const { return has_halves && !is_floating(dot.sums); }
+  int steps_per_element() const { return has_nibbles() ? 2 : 1; }
 };
 
 /// A block of rows, times a block of K, for the width of one tile.
@@ -49,6 +53,7 @@ struct BlockGemm {
   std::optional<IntExpr> left_stride;  ///< From each row to the next, if that is known.
 
   Strip right;
+  std::optional<Strip> scales;  ///< For weights of 4 bits, a row for each group of steps.
   Strip sums;
   bool adds = false;  ///< To what the sums hold.
 

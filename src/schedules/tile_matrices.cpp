@@ -1,5 +1,5 @@
-// A tile in the registers of a matrix instruction, which takes several rows at once. They are copied
-// first unless they are all there, and evenly spaced.
+// A tile in the registers of a matrix instruction, which takes several rows at once. They are
+// copied first unless they are all there, and evenly spaced.
 
 #include "schedules/tile_registers.h"
 
@@ -71,8 +71,8 @@ class MatrixRegisters : public TileRegisters {
   }
 
  private:
-  /// The result's stride is from row to row. In a copy, rows that are not used are left unset, since
-  /// they reach only their own sums.
+  /// The result's stride is from row to row. In a copy, rows that are not used are left unset,
+  /// since they reach only their own sums.
   Strip left_rows(const Shape& outer) {
     if (block_.left_stride && rows_.used == rows_.count) {
       Strip rows = block_.left(rows_.first, outer);

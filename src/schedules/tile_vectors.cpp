@@ -27,29 +27,37 @@ class VectorRegisters : public TileRegisters {
         rows_(std::move(rows)),
         registers_(rows_.count * tile.vectors) {
     // A small tile, as for one row, takes several steps along K side by side.
-    while (strands_ * registers_ < dot_.busy_accumulators() &&
+    while (!block.scales && strands_ * registers_ < dot_.busy_accumulators() &&
            product(block.k).range().high > kShortK &&
            floor_mod(block.k.back(), int64_t{2} * strands_ * tile.k_step()) == 0)
       strands_ *= 2;
-    for (int index = 0; index < strands_ * registers_; ++index)
-      totals_.push_back(builder_.variable(Scalar(0).to(tile.dtype()), lanes_of(index)));
+    totals_ = zeros();
   }
 
   void add_run(const Shape& outer, const IntExpr& start,
                const KernelBuilder::LoopBody& fetch) override {
     std::vector<Strip> left;
     left.reserve(rows_.count);
-    for (int row = 0; row < rows_.count; ++row) left.push_back(block_.left(rows_.first + row, outer));
+    for (int row = 0; row < rows_.count; ++row)
+      left.push_back(block_.left(rows_.first + row, outer));
 
-    builder_.loop(floor_div(block_.k.back(), strands_ * tile_.k_step()), [&](const IntExpr& index) {
-      for (int strand = 0; strand < strands_; ++strand) {
-        const IntExpr k = (index * strands_ + strand) * tile_.k_step();
-        fetch(k);
-        if (const Strip& last = left.back(); estimate(last.stride) >= kFarStride)
-          builder_.prefetch(last.memory, last.start + (k + kLeftStepsAhead) * last.stride);
-        for (int part = 0; part < tile_.k_step(); part += dot_.k_step)
-          step(left, start, k, part, &totals_[size_t{1} * strand * registers_]);
-      }
+    const auto add_steps = [&](const IntExpr& first, const IntExpr& count, const Register* sums) {
+      builder_.loop(floor_div(count, strands_ * tile_.k_step()), [&](const IntExpr& index) {
+        for (int strand = 0; strand < strands_; ++strand) {
+          const IntExpr k = first + (index * strands_ + strand) * tile_.k_step();
+          fetch(k);
+          if (const Strip& last = left.back(); estimate(last.stride) >= kFarStride)
+            builder_.prefetch(last.memory, last.start + (k + kLeftStepsAhead) * last.stride);
+          for (int part = 0; part < tile_.k_step(); part += dot_.k_step)
+            step(left, start, k, part, &sums[size_t{1} * strand * registers_]);
+        }
+      });
+    };
+    if (!block_.scales) return add_steps(0, block_.k.back(), totals_.data());
+    builder_.loop(floor_div(block_.k.back(), kNibbleGroup), [&](const IntExpr& group) {
+      const std::vector<Register> sums = zeros();
+      add_steps(group * kNibbleGroup, kNibbleGroup, sums.data());
+      add_scaled(sums, block_.scales.value(), group);
     });
   }
 
@@ -66,6 +74,24 @@ class VectorRegisters : public TileRegisters {
  private:
   int lanes_of(int index) const {
     return (index + 1) % tile_.vectors == 0 ? tile_.last_lanes : tile_.lanes;
+  }
+
+  std::vector<Register> zeros() {
+    std::vector<Register> variables;
+    variables.reserve(size_t{1} * strands_ * registers_);
+    for (int index = 0; index < strands_ * registers_; ++index)
+      variables.push_back(builder_.variable(Scalar(0).to(tile_.dtype()), lanes_of(index)));
+    return variables;
+  }
+
+  void add_scaled(const std::vector<Register>& sums, const Strip& scales, const IntExpr& group) {
+    for (int index = 0; index < registers_; ++index) {
+      const IntExpr offset = group * scales.stride + index % tile_.vectors * tile_.lanes;
+      const Register scale =
+          builder_.cast(load_vector(builder_, scales, offset, tile_.lanes), tile_.dtype());
+      builder_.set(totals_[index], builder_.apply(kFma, {builder_.get(sums[index]), scale,
+                                                         builder_.get(totals_[index])}));
+    }
   }
 
   /// One dot product for each register, at `part` after the place `k` of the run.
@@ -87,7 +113,8 @@ class VectorRegisters : public TileRegisters {
   std::vector<Register> left_operand(const Strip& row, const IntExpr& k) {
     std::vector<Register> words;
     for (int word = 0; word < dot_.k_step; word += dot_.interleave()) {
-      const Register stored = load_vector(builder_, row, (k + word) * row.stride, dot_.interleave());
+      const Register stored =
+          load_vector(builder_, row, (k + word) * row.stride, dot_.interleave());
       words.push_back(builder_.cast(stored, dot_.left));
     }
     return words;
@@ -99,20 +126,27 @@ class VectorRegisters : public TileRegisters {
     for (int word = part; word < part + dot_.k_step; word += dot_.interleave()) {
       const IntExpr offset = (k + word / interleave * interleave) * block_.right.stride +
                              vector * tile_.lanes * interleave;
-      const Register stored =
-          load_vector(builder_, block_.right, offset, lanes_of(vector) * interleave);
+      const int steps = tile_.steps_per_element();
+      const Register stored = load_vector(builder_, block_.right, floor_div(offset, steps),
+                                          lanes_of(vector) * interleave / steps);
       words.push_back(tile_.has_halves ? half_of(stored, word % interleave != 0)
                                        : builder_.cast(stored, dot_.right));
     }
     return words;
   }
 
-  /// A bfloat16 is the high half of the float32 that it stands for.
-  Register half_of(const Register& pairs, bool is_high) {
-    const auto number = [&](int64_t value) { return builder_.literal(Scalar(value).to(DType::kInt32)); };
-    const Register words = builder_.bit_cast(pairs, DType::kInt32);
-    return builder_.bit_cast(is_high ? builder_.apply(kAnd, {words, number(-0x10000)})
-                                     : builder_.apply(kShiftLeft, {words, number(16)}),
+  Register half_of(const Register& stored, bool is_high) {
+    const auto apply = [&](ScalarOp op, const Register& x, int64_t number) {
+      return builder_.apply(op, {x, builder_.literal(Scalar(number).to(x.dtype))});
+    };
+    const Register words = builder_.bit_cast(stored, DType::kInt32);
+    if (tile_.has_nibbles()) {
+      const Register low =
+          is_high ? builder_.bit_cast(apply(kShiftRight, words, 4), DType::kInt8) : stored;
+      return apply(kSub, apply(kAnd, low, 15), kNibbleZero);
+    }
+    // A bfloat16 is the high half of the float32 that it stands for.
+    return builder_.bit_cast(is_high ? apply(kAnd, words, -0x10000) : apply(kShiftLeft, words, 16),
                              DType::kFloat32);
   }
 

@@ -24,7 +24,8 @@ IntExpr count_operations(const Emitter& emitter) {
     if (expr.kind == Expr::Kind::kApply && expr.op != ScalarOp::kCast)
       total += count * (expr.op == ScalarOp::kFma ? 2 : 1);
     if (expr.kind == Expr::Kind::kScan) total += count;
-    if (expr.kind == Expr::Kind::kRotate) total += count * std::countr_zero<unsigned>(kRotatedBlock);
+    if (expr.kind == Expr::Kind::kRotate)
+      total += count * std::countr_zero<uint64_t>(expr.index.constant_term());
     if (expr.kind == Expr::Kind::kReduce) total += count * points(expr.axes);
     if (expr.kind == Expr::Kind::kGemm) total += 2 * count * nest.gemm.value().k.extent();
     if (expr.kind == Expr::Kind::kScore)

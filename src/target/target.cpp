@@ -84,11 +84,4 @@ std::string Target::full_name() const {
   return join(words, std::identity(), "+");
 }
 
-const DotProduct* Target::dot_product(DType right, int64_t k) const {
-  const auto row = std::ranges::find_if(dot_products, [&](const DotProduct& dot) {
-    return dot.right == right && k % dot.k_step == 0;
-  });
-  return row == dot_products.end() ? nullptr : &*row;
-}
-
 }  // namespace fuseline::backend

@@ -66,9 +66,6 @@ struct Target {
   bool has(const Extension& extension) const;
 
   int lanes(DType dtype) const { return vector_bytes / size_of(dtype); }
-
-  /// The fastest row for a right operand of this dtype whose steps divide `k`, or null.
-  const DotProduct* dot_product(DType right, int64_t k) const;
 };
 
 }  // namespace fuseline::backend

@@ -7,40 +7,16 @@
 #include <cstring>
 #include <limits>
 
+#include "tensor/half.h"
+
 namespace fuseline {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// A 16-bit floating-point format: a sign, an exponent and `fraction_bits` more.
-struct HalfFormat {
-  int fraction_bits;
-
-  explicit HalfFormat(DType dtype) : fraction_bits(dtype == DType::kFloat16 ? 10 : 7) {}
-
-  int infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
-  int least_exponent() const { return 2 - (1 << (14 - fraction_bits)); }
-
-  double decode(uint16_t bits) const {
-    const int magnitude = bits & 0x7FFF;
-    const int steps = std::max((magnitude >> fraction_bits) - 1, 0);
-    double value =
-        std::ldexp(magnitude - (steps << fraction_bits), least_exponent() + steps - fraction_bits);
-    if (magnitude >= infinity()) value = magnitude == infinity() ? kInfinity : std::nan("");
-    return bits & 0x8000 ? -value : value;
-  }
-
-  uint16_t encode(double value) const {
-    const int sign = std::signbit(value) ? 0x8000 : 0;
-    if (std::isnan(value)) return sign | infinity() | 1 << (fraction_bits - 1);
-    if (std::isinf(value)) return sign | infinity();
-    const int exponent = std::max(std::ilogb(value), least_exponent());
-    const double units = std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent));
-    const int magnitude =
-        ((exponent - least_exponent()) << fraction_bits) + static_cast<int>(units);
-    return sign | std::min(magnitude, infinity());
-  }
-};
+float from_half(DType dtype, uint16_t bits) {
+  return dtype == DType::kFloat16 ? from_float16(bits) : from_bfloat16(bits);
+}
 
 int64_t wrap(uint64_t value, DType dtype) {
   const int spare = 64 - 8 * size_of(dtype);
@@ -76,7 +52,7 @@ Scalar Scalar::load(DType dtype, const void* element) {
   } else if (dtype == DType::kFloat32) {
     result.real_ = std::bit_cast<float>(static_cast<uint32_t>(bits));
   } else if (is_half(dtype)) {
-    result.real_ = HalfFormat(dtype).decode(bits);
+    result.real_ = from_half(dtype, bits);
   } else {
     result.integer_ = dtype == DType::kBool ? bits != 0 : wrap(bits, dtype);
   }
@@ -86,7 +62,8 @@ Scalar Scalar::load(DType dtype, const void* element) {
 uint64_t Scalar::bits() const {
   if (dtype_ == DType::kFloat64) return std::bit_cast<uint64_t>(real_);
   if (dtype_ == DType::kFloat32) return std::bit_cast<uint32_t>(static_cast<float>(real_));
-  if (is_half(dtype_)) return HalfFormat(dtype_).encode(real_);
+  if (dtype_ == DType::kFloat16) return to_float16(static_cast<float>(real_));
+  if (dtype_ == DType::kBFloat16) return to_bfloat16(static_cast<float>(real_));
   return integer_ & (UINT64_MAX >> (64 - 8 * size_of(dtype_)));
 }
 
@@ -108,7 +85,7 @@ Scalar Scalar::to(DType dtype) const {
     result.real_ = real();
   } else {
     result.real_ = is_floating(dtype_) ? static_cast<float>(real_) : static_cast<float>(integer_);
-    if (is_half(dtype)) result.real_ = HalfFormat(dtype).decode(result.bits());
+    if (is_half(dtype)) result.real_ = from_half(dtype, result.bits());
   }
   return result;
 }

@@ -33,7 +33,8 @@ bool write_all(int file, const char* source, size_t bytes) {
 bool spill_to_file(const char* source, char* place, size_t bytes) {
   // On many systems, /tmp is itself in memory.
   const char* folder = std::getenv("TMPDIR");
-  const int file = open(folder ? folder : "/var/tmp", O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+  const int file =
+      open(folder ? folder : "/var/tmp", O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
   if (file < 0) return false;
   const bool is_done =
       has_room(file, bytes) && write_all(file, source, bytes) &&

@@ -133,7 +133,8 @@ def plan_of(graph, *flags):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def kernels_of(function, *inputs, exact=False, threads=2):
+def kernels_of(function, *inputs, exact=False, threads=2, precision=None):
     """The schedule of each kernel that a call launches."""
-    plan = plan_of(fuseline.capture(function, inputs), f"--threads={threads}", *["--exact"] * exact)
+    flags = ["--exact"] * exact + [f"--precision={precision}"] * bool(precision)
+    plan = plan_of(fuseline.capture(function, inputs), f"--threads={threads}", *flags)
     return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)

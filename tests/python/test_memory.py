@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import shutil
 import warnings
 from pathlib import Path
 
@@ -45,6 +46,30 @@ def test_weights_are_held_once(way, tmp_path):
     program(x.t().contiguous().t())
     assert program.stats.compilations == 2
     assert resident_mb() - start < 1.3 * 192
+
+
+@pytest.mark.parametrize(("precision", "share"), [("int4", 0.2), ("int8", 0.3), ("bfloat16", 0.55)])
+@pytest.mark.parametrize("has_example", [False, True])
+def test_only_narrow_weights_stay_in_memory(precision, share, has_example, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    if (disk := shutil.disk_usage(tmp_path)).free < disk.total / 9:
+        pytest.skip("the disk is too full for the originals")
+    x = sample(4, 4096)
+    fuseline.compile(nn.Linear(4096, 64), (x,), precision=precision)(x)
+    start = resident_mb()
+    source = nn.Sequential(*[nn.Linear(4096, 4096) for _ in range(3)])  # 192 MB.
+    program = fuseline.compile(source, (x,) if has_example else None, precision=precision)
+    result = program(x)
+    del source
+    assert resident_mb() - start < share * 192
+    assert torch.equal(copy.deepcopy(program)(x), result)
+
+
+def test_originals_stay_in_memory_where_no_file_can_be_had(monkeypatch):
+    monkeypatch.setenv("TMPDIR", "/nowhere")
+    x = sample(3, 256)
+    program = fuseline.compile(nn.Linear(256, 256), (x,), precision="int8")
+    assert torch.equal(copy.deepcopy(program)(x), program(x))
 
 
 def test_a_module_that_a_hook_lets_out_has_its_weights():

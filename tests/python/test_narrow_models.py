@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed  # noqa: F401
+import torch.nn.functional as F
 from torch import nn
 
 import fuseline
@@ -57,8 +58,30 @@ def test_products_of_bytes_are_exact(monkeypatch, isa, dtype):
         return torch.ops.aten._int_mm(x, weight.T)
 
     assert torch.equal(fuseline.compile(body)(x), x.int() @ weight.T.int())
-    has_row = "avx" in isa or ("dotprod" in isa and dtype == torch.int8)
-    assert ("int8 matmul" in kernels_of(body, x)) == has_row
+    assert ("int8 matmul" in kernels_of(body, x)) == (isa != "neon")
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512+vnni", "avx512+amx", "neon+dotprod"])
+@pytest.mark.parametrize(
+    ("dtype", "zero"), [(torch.int8, -7), (torch.uint8, 131), (torch.uint8, 0)]
+)
+@pytest.mark.parametrize("sizes", [(40, 64), (40, 64, 3, 3)])
+def test_pt2e_layers_multiply_their_bytes(monkeypatch, isa, dtype, zero, sizes):
+    monkeypatch.setenv("FUSELINE_ISA", isa)
+    grid = 0.02, zero, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
+    stored = torch.randint(-128, 128, sizes, dtype=torch.int8), torch.rand(40) / 2000
+
+    def body(x):
+        x = PT2E.dequantize_per_tensor(PT2E.quantize_per_tensor(x, *grid), *grid)
+        weight = PT2E.dequantize_per_channel(
+            *stored, torch.zeros(40).long(), 0, -128, 127, torch.int8
+        )
+        return F.linear(x, weight) if len(sizes) == 2 else F.conv2d(x, weight, padding=1)
+
+    x = sample(2, 64, 5, 64)
+    assert_same_values(fuseline.compile(body, strict=True)(x), body(x))
+    assert any("int8" in name for name in kernels_of(body, x))
+    assert not any("int8" in name for name in kernels_of(body, x, exact=True))
 
 
 def test_a_bfloat16_module_uses_its_dot_product_unless_exact(monkeypatch):

@@ -1,6 +1,8 @@
 """`precision`, with every row of the table of dot products."""
 
 import copy
+import functools
+import math
 import pickle
 import re
 import subprocess
@@ -8,10 +10,11 @@ import subprocess
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import fuseline
 from built import ARM, CPU, OWN, Failed, Library
-from support import command, sample
+from support import cases, command, function_of, kernels_of, sample
 
 X86 = "x86_64-linux-gnu"
 SETS = ["avx2", "avx2+vnni", "avx512", "avx512+vnni+bf16", "neon", "neon+dotprod+bf16"]
@@ -48,7 +51,9 @@ def check_narrow(model, x, precision="int8", layers=1):
 
 
 @pytest.mark.parametrize("precision", ERRORS)
-@pytest.mark.parametrize("sizes", [(1, 64, 16), (13, 72, 37), (7, 3000, 100), (9, 19, 20), (83, 2688, 40)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 64, 160), (13, 72, 37), (7, 3000, 100), (9, 19, 20), (83, 2688, 40)]
+)
 def test_linear_layers(each_set, precision, sizes):
     rows, inputs, outputs = sizes
     check_narrow(frozen(nn.Linear(inputs, outputs)), sample(rows, inputs), precision)
@@ -70,6 +75,59 @@ def test_convolutions(each_set, precision, first, layer):
     norm.running_var.uniform_(0.5, 2)
     x = sample(2, convolution.in_channels, 9, 11)
     check_narrow(frozen(first, convolution, norm), x, precision)
+
+
+@pytest.mark.parametrize("sizes", [(1, 64, 160), (13, 96, 37), (70, 5600, 40)])
+def test_weights_of_4_bits(each_set, sizes):
+    """Weights whose groups already have 16 levels lose only what their activations do."""
+    rows, inputs, outputs = sizes
+    model, x = frozen(nn.Linear(inputs, outputs)), sample(rows, inputs)
+    got = fuseline.compile(model, precision="int4", strict=True)(x)
+    assert (each_set == "neon" or error(got, model(x)) > 0.04) and error(got, model(x)) < 0.11
+
+    size = math.gcd(inputs, 64)
+    levels = torch.randint(-8, 8, (outputs, inputs // 32, 32)).index_fill(2, torch.tensor(5), -8)
+    groups = levels * torch.empty(outputs, inputs // 32, 1).uniform_(-1, 1)
+    hadamard = functools.reduce(
+        torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * (size.bit_length() - 1)
+    )
+    model[0].weight.copy_((groups.view(-1, size) @ hadamard).view(outputs, inputs))
+    assert error(fuseline.compile(model, precision="int4")(x), model(x)) < ERRORS["int8"]
+
+
+def test_sensitive_layers_and_convolutions_keep_8_bits(monkeypatch):
+    monkeypatch.setenv("FUSELINE_ISA", "avx2")
+    layers = frozen(*(nn.Linear(64, n) for n in (64, 32, 1000)), nn.Conv1d(64, 64, 1))
+
+    def body(x):
+        y = layers[0](x) + layers[1](x).repeat(1, 2)
+        return layers[2](layers[3](y.T).T)
+
+    gemms = [name for name in kernels_of(body, sample(5, 64), precision="int4") if "int" in name]
+    assert sorted(gemms) == ["int4 matmul", "int8 convolution", "int8 matmul", "int8 matmul"]
+
+
+def test_a_norm_quantises_its_own_result(each_set):
+    model = frozen(nn.LayerNorm(128), nn.Linear(128, 64), nn.GELU(), nn.Linear(64, 64))
+    assert len(kernels_of(model, sample(2, 9, 128), precision="int8")) <= 4
+    check_narrow(model, sample(2, 9, 128), layers=2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@cases("""
+    linear(torch.cat([x[:, :37], x[:, 37:].exp()], 1))
+    linear(x.view(-1, 8, 24).transpose(1, 2).flatten(1))
+    linear(x.T.contiguous().T.softmax(0))
+    linear(x.view(-1, 8, 24).softmax(2).flatten(1))
+    linear(x[0].expand(3, -1)), linear(x.sum(0)), linear(x[[2, 0]])
+    linear(x.cumsum(1).sin()), x.amax(1)
+""")
+def test_any_producer_may_be_quantised(line, precision):
+    linear, function = frozen(nn.Linear(192, 48)), function_of(line, ["x", "linear"])
+    x = sample(6, 192)
+    got = fuseline.compile(lambda x: function(x, linear), precision=precision)(x)
+    for pair in zip(*map(tree_leaves, (got, function(x, linear))), strict=True):
+        assert error(*pair) < (0.11 if precision == "int4" else ERRORS["int8"])
 
 
 def test_lines_and_transposed_convolutions():
@@ -97,7 +155,9 @@ def test_each_row_becomes_its_instruction(tmp_path, name, int8, bfloat16):
     for precision, instruction in ("int8", int8), ("bfloat16", bfloat16):
         program = fuseline.compile(model, (sample(40, 64),), precision=precision)
         program.build(tmp_path, target=target, cpu=name)
-        code = subprocess.check_output(["llvm-objdump-19", "-d", tmp_path / "libmodel.so"], text=True)
+        code = subprocess.check_output(
+            ["llvm-objdump-19", "-d", tmp_path / "libmodel.so"], text=True
+        )
         assert re.search("fmadd|fmla" if instruction == "fma" else rf"\s{instruction}\s", code)
 
 
@@ -161,11 +221,13 @@ def test_what_is_not_finite_reaches_its_own_outputs(each_set, value, taps):
         assert error(got[want.isfinite()], want[want.isfinite()]) < ERRORS["int8"]
 
 
-def test_a_weight_that_is_not_finite_spoils_only_its_output():
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_weight_that_is_not_finite_spoils_only_its_output(precision):
     model, x = frozen(nn.Linear(32, 16)), sample(4, 32)
     model[0].weight[3, 4] = float("inf")
     model[0].weight[5] = x[1] = 0
-    got = fuseline.compile(model, precision="int8")(x)
+    model[0].weight[7, 9] = float("nan")
+    got = fuseline.compile(model, precision=precision)(x)
     assert torch.equal(got.isfinite(), model(x).isfinite())
 
 
@@ -197,7 +259,7 @@ def test_named_modules_stay_in_float32():
 
 
 def test_an_unknown_precision_is_refused():
-    with pytest.raises(fuseline.InvalidProgram, match="'bfloat16' or 'int8', not 'fp8'"):
+    with pytest.raises(fuseline.InvalidProgram, match="'int8' or 'int4', not 'fp8'"):
         fuseline.compile(network(), precision="fp8")
 
 
@@ -229,7 +291,9 @@ def test_the_cost_is_shown(tmp_path):
 
 @pytest.mark.parametrize(("precision", "share"), [("int8", 0.3), ("bfloat16", 0.55)])
 @pytest.mark.parametrize("processor", [None, "cortex-a53", "neoverse-n1", "max"])
-def test_a_library_holds_narrow_weights_once_for_all_processors(tmp_path, precision, share, processor):
+def test_a_library_holds_narrow_weights_once_for_all_processors(
+    tmp_path, precision, share, processor
+):
     model, x, target = frozen(nn.Linear(256, 250)), sample(15, 256), ARM if processor else OWN
     built = fuseline.compile(model, (x,), precision=precision).build(tmp_path, target=target)
     assert built.plans > 1 and built.weight_bytes < share * 4 * model[0].weight.numel()
@@ -238,9 +302,10 @@ def test_a_library_holds_narrow_weights_once_for_all_processors(tmp_path, precis
     assert 1e-4 < error(got, model(x)) < ERRORS[precision]
 
 
-def test_arms_instructions_give_what_they_mean(tmp_path):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_arms_instructions_give_what_they_mean(tmp_path, precision):
     model, x = network(), sample(3, 16, 5, 5)
-    fuseline.compile(model, (x,), precision="int8").build(tmp_path, target=ARM)
+    fuseline.compile(model, (x,), precision=precision).build(tmp_path, target=ARM)
     results = [
         Library(tmp_path, target=ARM, under=as_arm(name))(x)
         for name in ("cortex-a53", "neoverse-n1", "max")

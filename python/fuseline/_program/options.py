@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fuseline._core import InvalidProgram
 
-PRECISIONS = (None, "bfloat16", "int8")
+PRECISIONS = (None, "bfloat16", "int8", "int4")
 
 
 class Options(NamedTuple):
@@ -25,7 +25,7 @@ class Options(NamedTuple):
             raise InvalidProgram(f"threads must be a positive int or None, not {threads!r}")
         if not isinstance(self.precision, str | None) or self.precision not in PRECISIONS:
             raise InvalidProgram(
-                f"the precision must be None, 'bfloat16' or 'int8', not {self.precision!r}"
+                f"the precision must be None, 'bfloat16', 'int8' or 'int4', not {self.precision!r}"
             )
 
 
