@@ -154,18 +154,29 @@ class Dispatcher {
     Exchange exchange;
     const Flattener call = flatten(args, kwargs, exchange);
     // A plan's signature holds all that its graph assumes, so the graph is asked only without one.
-    std::vector<std::shared_ptr<Capture>> unprepared;
-    for (size_t index = 0; index < captures_.size(); ++index) {  // NOLINT(modernize-loop-convert)
-      if (captures_[index]->key.hash != call.key.hash) continue;
-      const std::shared_ptr<Capture> capture = captures_[index];
-      if (!capture->key.covers(call.key) || !capture->state->holds()) continue;
-      const Attempt attempt = try_capture(*capture, call, exchange, false);
-      if (attempt.is_final()) return result_of(*capture, attempt, call, exchange, args, kwargs);
-      if (attempt.lacks_plan) unprepared.push_back(capture);
-    }
+    Captures unprepared;
+    if (nb::object result = replay_plans(call, exchange, args, kwargs, unprepared)) return result;
     for (const std::shared_ptr<Capture>& capture : unprepared) {
       const Attempt attempt = try_capture(*capture, call, exchange, true);
       if (attempt.is_final()) return result_of(*capture, attempt, call, exchange, args, kwargs);
+    }
+    return {};
+  }
+
+  /// Like `replay`, for a caller that can run the code itself. It compiles nothing, and leaves
+  /// arrays and derivatives alone. It appends to `waiting` the description and the inputs of each
+  /// capture that lacks only a plan.
+  nb::object replay_if_prepared(const nb::tuple& args, const nb::dict& kwargs, nb::list waiting) {
+    const OnPyTorchThreads threads(shares_threads);
+    Exchange exchange;
+    const Flattener call = flatten(args, kwargs, exchange);
+    if (exchange.has_arrays || exchange.may_drop_derivatives()) return {};
+    Captures unprepared;
+    if (nb::object result = replay_plans(call, exchange, args, kwargs, unprepared)) return result;
+    for (const std::shared_ptr<Capture>& capture : unprepared) {
+      const std::optional<std::vector<Datum>> inputs = capture->inputs(call, exchange);
+      if (inputs && is_admitted(*capture, *inputs))
+        waiting.append(nb::make_tuple(capture->description, exchange.export_all(*inputs)));
     }
     return {};
   }
@@ -217,6 +228,20 @@ class Dispatcher {
     Flattener call(parts_of, exchange, tells_twins);
     call.add_call(args, kwargs);
     return call;
+  }
+
+  /// The result from a plan that exists, or null. The captures that lack one go to `unprepared`.
+  nb::object replay_plans(const Flattener& call, Exchange& exchange, nb::handle args,
+                          nb::handle kwargs, Captures& unprepared) {
+    for (size_t index = 0; index < captures_.size(); ++index) {  // NOLINT(modernize-loop-convert)
+      if (captures_[index]->key.hash != call.key.hash) continue;
+      const std::shared_ptr<Capture> capture = captures_[index];
+      if (!capture->key.covers(call.key) || !capture->state->holds()) continue;
+      const Attempt attempt = try_capture(*capture, call, exchange, false);
+      if (attempt.is_final()) return result_of(*capture, attempt, call, exchange, args, kwargs);
+      if (attempt.lacks_plan) unprepared.push_back(capture);
+    }
+    return {};
   }
 
   static bool is_admitted(const Capture& capture, const std::vector<Datum>& inputs) {
@@ -280,6 +305,11 @@ class Dispatcher {
   bool observes_storage_ = false;
 };
 
+/// A result may itself be None, so Python gets it in a tuple, and None if there is no result.
+nb::object boxed(const nb::object& result) {
+  return result.is_valid() ? nb::object(nb::make_tuple(result)) : nb::none();
+}
+
 PyObject* call_slot(PyObject* self, PyObject* args, PyObject* kwargs) {
   // nanobind turns C++ errors into Python's only on the way out of its own functions.
   try {
@@ -340,10 +370,12 @@ void bind_dispatcher(nb::module_& module) {
       .def("_drop_capture", &Dispatcher::drop_capture)
       .def("_find_capture", &Dispatcher::find_capture)
       .def_prop_ro("_captures", &Dispatcher::captures)
-      .def("_replay", [](Dispatcher& self, const nb::tuple& args, const nb::dict& kwargs) {
-        const nb::object result = self.replay(args, kwargs);
-        return result.is_valid() ? nb::object(nb::make_tuple(result)) : nb::none();
-      });
+      .def("_replay", [](Dispatcher& self, const nb::tuple& args,
+                         const nb::dict& kwargs) { return boxed(self.replay(args, kwargs)); })
+      .def("_replay_if_prepared",
+           [](Dispatcher& self, const nb::tuple& args, const nb::dict& kwargs, nb::list waiting) {
+             return boxed(self.replay_if_prepared(args, kwargs, std::move(waiting)));
+           });
 }
 
 }  // namespace fuseline::python

@@ -214,6 +214,7 @@ Tensor Exchange::import_torch(nb::handle object) {
 }
 
 Tensor Exchange::import_array(nb::handle object) {
+  has_arrays = true;
   const bool is_plain = nb::cast<bool>(object.attr("flags").attr("aligned")) &&
                         nb::cast<bool>(object.attr("dtype").attr("isnative"));
   // A field of a record may have strides that are no whole elements, and is then not exported.

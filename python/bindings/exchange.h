@@ -62,6 +62,9 @@ class Exchange {
   /// Whether an imported tensor asks for gradients.
   bool wants_gradients = false;
 
+  /// Whether an imported tensor is one of NumPy's.
+  bool has_arrays = false;
+
  private:
   enum class Library : uint8_t { kUnknown, kTorch, kNumpy };
 

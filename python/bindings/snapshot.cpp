@@ -76,6 +76,15 @@ bool has_same_entries(PyObject* now, PyObject* saved) {
   return true;
 }
 
+/// Python adds `__slotnames__` to a class when it first copies or pickles an instance.
+bool has_same_attributes(PyTypeObject* now, PyObject* saved) {
+  if (has_same_entries(now->tp_dict, saved)) return true;
+  const nb::object attributes = nb::steal(PyDict_Copy(now->tp_dict));
+  if (!attributes.is_valid()) throw nb::python_error();
+  attributes.attr("pop")("__slotnames__", nb::none());
+  return has_same_entries(attributes.ptr(), saved);
+}
+
 bool has_named_entries(PyObject* now, PyObject* saved) {
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
@@ -99,7 +108,7 @@ bool Snapshot::agrees(const Fact& fact) {
   switch (fact.kind) {
     case Kind::kDict: return has_same_entries(subject, fact.saved);
     case Kind::kEntries: return has_named_entries(subject, fact.saved);
-    case Kind::kClass: return has_same_entries(as_class(subject)->tp_dict, fact.saved);
+    case Kind::kClass: return has_same_attributes(as_class(subject), fact.saved);
     case Kind::kCell: return is_same(PyCell_GET(subject), fact.saved);
     case Kind::kFunction: {
       PyObject* defaults = PyFunction_GET_DEFAULTS(subject);

@@ -63,6 +63,18 @@ void bind_weights(nb::module_& module) {
                                        threads.value_or(processors), is_deferred)};
           },
           "tensor"_a, "threads"_a.none() = 1, "is_deferred"_a = false)
+      .def_static(
+          "without_copy",
+          [](nb::handle tensor, nb::handle owner) {
+            Exchange exchange;
+            exchange.reads_storage = true;
+            const Tensor source = exchange.import(tensor).as<Tensor>();
+            Tensor alias(source.dtype(), source.sizes(), source.strides(), source.data(),
+                         foreign_owner(owner));
+            alias.provenance.is_excerpt = source.provenance.storage_offset != 0;
+            return Weight{std::move(alias)};
+          },
+          "A weight on the memory of `tensor`, which `owner` keeps alive and unchanged.")
       .def("settle", [](const Weight& self) {
         if (self.tensor.evictable()) self.tensor.evictable()->settle();
       });

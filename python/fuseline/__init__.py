@@ -3,6 +3,8 @@
 import importlib
 
 from fuseline import passes
+from fuseline._accelerate import accelerate, restore, status
+from fuseline._accelerate.report import Status
 from fuseline._core import (
     Block,
     Error,
@@ -60,10 +62,12 @@ __all__ = [
     "Report",
     "SourceOperator",
     "Stats",
+    "Status",
     "Type",
     "Unsupported",
     "Value",
     "__version__",
+    "accelerate",
     "capture",
     "compile",
     "complexity",
@@ -73,6 +77,8 @@ __all__ = [
     "parse",
     "pass_result_wrapper",
     "passes",
+    "restore",
+    "status",
     "this_before_that_pass_constraint",
 ]
 

@@ -49,7 +49,7 @@ PATHS = {
     "swap_contents": "torch._C:_swap_tensor_impl",
     "increment_version": "torch._C:_increment_version",
     "lazy_clone": "torch:_lazy_clone",
-    "is_copy_on_write": "torch._C:_is_cow_tensor",
+    "storage_address": "torch._C:_data_address",
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "is_view": "torch:Tensor._is_view",
     "pytree": "torch.utils._pytree",
@@ -190,6 +190,18 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     return function
 
 
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or a transform wants to see this thread's operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
 def changes_mode(target: object) -> bool:
     """Whether a node of Dynamo's that calls `target` may switch autograd or autocast."""
     home = getattr(target, "__module__", None) or ""
@@ -226,6 +238,25 @@ def recomputed_attributes(module: torch.nn.Module) -> set[str]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Those that a call of `module` runs, with the ones that are registered for all modules."""
+    shared = torch.nn.modules.module
+    tables = shared._global_forward_pre_hooks, shared._global_forward_hooks
+    tables += module._forward_pre_hooks, module._forward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+# The attributes of a module that matter only to `backward` and to `state_dict`.
+IDLE_IN_INFERENCE = (
+    *("_backward_hooks", "_backward_pre_hooks", "_non_persistent_buffers_set"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    # These change only together with the forward hooks.
+    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    "_forward_pre_hooks_with_kwargs",
+)
 
 
 def script_method(module: Any, name: str) -> Any:

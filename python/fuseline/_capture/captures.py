@@ -59,13 +59,15 @@ def generalize(
     rerun: Any,
     *,
     warns: bool,
+    expected: Sizes | None = None,
 ) -> Capture:
-    """`graph` is that of `concrete`. If it `warns`, it names the declared sizes that stay fixed."""
+    """`graph` is that of `concrete`. If it `warns`, it names the declared sizes that stay fixed.
+    The sizes that are `expected` to vary count as if they had."""
     source, call = concrete.source, concrete.call
     declared = source.declared_sizes(call)
     with contextlib.ExitStack() as stack:
         best, is_symbolic = concrete, False
-        for sizes, must_agree in _tries(concrete, declared, family):
+        for sizes, must_agree in _tries(concrete, declared, expected or {}, family):
             trial = RecordedCall(source, resources, call, is_trial=True, earlier=concrete)
             general = _symbolic_graph(stack.enter_context(trial), concrete, sizes, must_agree)
             if general is not None:
@@ -94,7 +96,9 @@ def generalize(
         )
 
 
-def _tries(concrete: RecordedCall, declared: Sizes, family: Family) -> list[tuple[Sizes, bool]]:
+def _tries(
+    concrete: RecordedCall, declared: Sizes, expected: Sizes, family: Family
+) -> list[tuple[Sizes, bool]]:
     """The sets of sizes to leave open, best first, each with whether it needs evidence."""
     call, varied = concrete.call, Sizes()
     if not concrete.source.is_trusted:  # Otherwise Dynamo decides.
@@ -104,6 +108,7 @@ def _tries(concrete: RecordedCall, declared: Sizes, family: Family) -> list[tupl
             name = names.setdefault(group, size_name(call.names[place], dim))
             if (place, dim) not in declared:
                 varied[place, dim] = Size(name)
+    varied.update(expected)
     stated = {key: size for key, size in declared.items() if not size.is_fixed}
 
     # Ints steer Python code more often than sizes do, so they are given up first. Even with no open

@@ -57,6 +57,7 @@ class OwnCopy:
         self.excerpts: set[int] = set()  # The ids of those that did not start their storage.
         self.private: dict[int, torch.Tensor] = {}  # Those that nothing else shares memory with.
         self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
+        self.scope = ""  # The path of the module whose `forward` is recorded.
         self.state_count = 0  # How many weights have turned out to be written.
         self.assigned: list[tuple[dict[str, Any], str]] = []  # Slots that calls have set.
         self._guarded: list[object] = []

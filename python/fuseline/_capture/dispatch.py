@@ -186,6 +186,8 @@ class Dispatch(private.DispatchMode):
 
     def _note_effects(self, operator: Operator, given: list[Any], written: list[Recorded]) -> None:
         recording = self._recording
+        if operator.draws(given):
+            recording.refuse_if_cautious("draws random numbers")
         writes_older = recording.tensors.note_writes(written)
         recording.effects.has_reshaped |= writes_older and operator.resizes
         if writes_older or operator.is_random:

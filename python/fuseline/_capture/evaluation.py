@@ -24,6 +24,8 @@ def evaluate(
 ) -> Any:
     """Adds the operator to the graph too. A symbolic recording takes the earlier one's results."""
     given, is_foreign = operator.in_order(args, kwargs), obstacle != Obstacle.NEEDS_DATA
+    lack = "Fuseline lacks" if is_foreign else "needs the values of tensors"
+    recording.refuse_if_cautious(f"calls {operator.kind}, which {lack}")
     _note_effects(recording, operator, given, is_foreign)
     reals = None
     if not recording.is_symbolic:

@@ -30,6 +30,8 @@ _FUSELINE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 LOGGING_FOLDER = _PYTHON_FOLDER + "logging" + os.sep
+# An accelerated module passes calls on here, which must not hide its code from a recording.
+_FORWARDING_FILE = os.path.join(_FUSELINE_FOLDER, "_accelerate", "forward.py")
 _MACHINERY = (
     _FUSELINE_FOLDER,
     LOGGING_FOLDER,
@@ -43,6 +45,8 @@ _MACHINERY = (
 def owner_of(file: str) -> Owner:
     if file.startswith("<frozen importlib"):
         return Owner.UNRELATED
+    if file == _FORWARDING_FILE:
+        return Owner.LIBRARY
     if file.startswith(_MACHINERY):
         return Owner.MACHINERY
     is_python = file.startswith((_PYTHON_FOLDER, "<frozen")) and "-packages" not in file

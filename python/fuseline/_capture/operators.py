@@ -65,6 +65,13 @@ class Operator:
         targets = [named[name] for name in written_parameters(self.op, named)]
         return tensors_in(targets)
 
+    def draws(self, values: list[Any]) -> bool:
+        """Whether a call with these values, which are in order, takes random numbers."""
+        named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
+        switches = "train", "training", "p", "dropout", "dropout_p"
+        is_off = any(isinstance(named.get(x), int | float) and not named[x] for x in switches)
+        return self.is_random and not is_off
+
     def foreign_attributes(self, values: list[Any]) -> dict[str, Any]:
         """Those of a node that is to run in PyTorch."""
         named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}

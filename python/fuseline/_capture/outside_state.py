@@ -181,6 +181,7 @@ class OutsideState(State):
         if not kind.__flags__ & _HEAP_TYPE or is_machinery(kind):
             return []
         saved = dict(vars(kind))
+        saved.pop("__slotnames__", None)  # It is only a cache, which the snapshot ignores.
         self.add_class(kind, saved)
         self.facts.append(Fact(kind, saved, _restore_class))
         found = list[Any](kind.__bases__)

@@ -1,12 +1,12 @@
-"""Copies of the large parameters that code reaches through its closures and globals.
+"""Makes weights of the tensors that code reaches outside a program's own copy of its module.
 
-A copy can be packed, and serves while the parameter's memory is unwritten. A write through `.data`
-moves no version counter, but any write ends the state that a lazy clone leaves memory in. A
-parameter that has changed once is an input of later graphs.
+A weight lies on a lazy clone of its tensor, so it takes no memory. A write through `.data` moves no
+version counter, but any write first gives the tensor new memory, and leaves the old to the clone.
 """
 
+import ctypes
 import functools
-import weakref
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -15,73 +15,112 @@ from fuseline import _torch_private as private
 from fuseline._aten import memory_of
 from fuseline._capture.copies import is_ordinary
 from fuseline._capture.state import State
-from fuseline._core import Lease, Weight, lend
+from fuseline._core import Weight, share
 
 # Packing a smaller parameter outside the module would save less than checking it costs.
 _LEAST_WATCHED_BYTES = 16 << 10
 
-# Some reads end that state too. After this many, the parameter is an input.
+# Some reads give a tensor new memory too. After this many, such a parameter is an input.
 _MOST_FALSE_ALARMS = 3
 
 
-# How often any program has put each storage into that state. One that does so after a write must
-# not hide the write from another.
-_clone_counts: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
+class _Watched(NamedTuple):
+    tensor: torch.Tensor
+    alias: torch.Tensor  # A view of the storage that the tensor had.
+    clone: torch.Tensor
+    weight: Weight
+    false_alarms: int
 
+    def is_untouched(self) -> bool:
+        is_in_place = private.storage_address(self.alias) == private.storage_address(self.clone)
+        return is_in_place and self.tensor.is_cpu and self.tensor.is_set_to(self.alias)
 
-class _Copy(NamedTuple):
-    alias: torch.Tensor  # A view of the memory that the parameter had.
-    weight: Weight | None
-    clones: int
-    alarms: int
+    def has_same_elements(self) -> bool:
+        before, now = share(self.weight), self.tensor.detach()
+        is_alike = now.is_cpu and now.dtype == before.dtype and now.stride() == before.stride()
+        return is_alike and torch.equal(now, before)
 
 
 class OutsideWeights:
-    def __init__(self, threads: int | None) -> None:
-        self._threads = threads
-        self._copies: dict[int, _Copy] = {}  # By the parameter's id.
+    """A large parameter is a weight until it changes. The tensors whose ids are `owned`, which are
+    those of an accelerated module, are weights at any size, and again after each change."""
+
+    def __init__(self, owned: Container[int] = ()) -> None:
+        self._owned = owned
+        self._watched: dict[int, _Watched] = {}  # By the tensor's id.
+        self._inputs: dict[int, torch.Tensor] = {}  # Likewise, those that stay inputs.
 
     def weight_of(self, tensor: torch.Tensor, state: State) -> Weight | None:
         """Has `state` check that the result still stands for `tensor`."""
-        is_large = is_ordinary(tensor) and tensor.nbytes >= _LEAST_WATCHED_BYTES
-        if not (is_large and type(tensor) is torch.nn.Parameter and tensor.dim() > 1):
+        if id(tensor) in self._inputs or not is_ordinary(tensor):
             return None
-        known = self._copies.get(id(tensor))
-        count = _clone_counts.setdefault(memory_of(tensor), [0])
-        is_unwritten = private.is_copy_on_write(tensor) and known and known.clones == count[0]
-        if known is None or not (is_unwritten and tensor.is_set_to(known.alias)):
-            weight, alarms = (known.weight, known.alarms) if known else (None, -1)
-            count[0] += not private.is_copy_on_write(tensor)
-            weight = self._renewed(tensor, weight, alarms)
-            known = self._copies[id(tensor)] = _Copy(tensor.detach(), weight, count[0], alarms + 1)
-        if known.weight is not None:
-            state.add_result(functools.partial(private.is_copy_on_write, tensor))
-            state.add_result(functools.partial(tensor.is_set_to, known.alias))
-            state.add_result(functools.partial(count.__getitem__, 0))
-        return known.weight
-
-    def _renewed(self, tensor: torch.Tensor, weight: Weight | None, alarms: int) -> Weight | None:
-        # Memory that cannot be resized is shared with NumPy, a file or another process.
-        memory: Any = memory_of(tensor)
-        if alarms >= _MOST_FALSE_ALARMS or not memory.resizable() or memory.is_shared():
+        is_matrix = type(tensor) is torch.nn.Parameter and tensor.dim() > 1
+        if id(tensor) not in self._owned and not (
+            is_matrix and tensor.nbytes >= _LEAST_WATCHED_BYTES
+        ):
             return None
-        if alarms < 0:
-            weight = Weight(tensor, self._threads)
-        elif weight is None or not _has_elements(weight, tensor):
+        watched = self._watched.get(id(tensor))
+        if watched is None or not watched.is_untouched():
+            watched = self._watch(tensor)
+        if watched is None:
             return None
-        try:
-            private.lazy_clone(tensor.detach())
-        except RuntimeError:
-            return None
-        return weight
+        state.add_result(functools.partial(private.storage_address, watched.alias))
+        state.add_result(functools.partial(tensor.is_set_to, watched.alias))
+        return watched.weight
 
     def make_input(self, tensor: torch.Tensor) -> None:
-        self._copies[id(tensor)] = _Copy(tensor.detach(), None, 0, _MOST_FALSE_ALARMS)
+        self._watched.pop(id(tensor), None)
+        self._inputs[id(tensor)] = tensor
+
+    def is_any_touched(self) -> bool:
+        return not all(map(_Watched.is_untouched, list(self._watched.values())))
+
+    def forget_changed(self, present: Container[int]) -> bool:
+        """Lets go of the weights whose tensors have changed, or whose ids were owned and are no
+        longer `present`. Returns whether there were any."""
+        count = len(self._watched)
+        self._watched = {
+            key: each
+            for key, each in self._watched.items()
+            if key in present or key not in self._owned
+            if each.is_untouched() or each.has_same_elements()
+        }
+        return len(self._watched) < count
+
+    def _watch(self, tensor: torch.Tensor) -> _Watched | None:
+        earlier = self._watched.pop(id(tensor), None)
+        same = earlier if earlier is not None and earlier.has_same_elements() else None
+        false_alarms = same.false_alarms + 1 if same else 0
+        if id(tensor) not in self._owned and (
+            earlier is not same or false_alarms > _MOST_FALSE_ALARMS
+        ):
+            self.make_input(tensor)
+            return None
+        if (clone := _lazy_clone(tensor)) is None:
+            return None
+        weight = same.weight if same else _weight_on(clone)
+        watched = self._watched[id(tensor)] = _Watched(
+            tensor, tensor.detach(), clone, weight, false_alarms
+        )
+        return watched
 
 
-def _has_elements(weight: Weight, tensor: torch.Tensor) -> bool:
-    lease, copied = Lease(weight), lend(weight)
-    is_same = copied.dtype == tensor.dtype and copied.stride() == tensor.stride()
-    is_same = is_same and torch.equal(copied, tensor.detach())
-    del lease
-    return is_same
+def _lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
+    # Memory that cannot be resized is shared with NumPy, a file or another process.
+    memory: Any = memory_of(tensor)
+    if not memory.resizable() or memory.is_shared():
+        return None
+    try:
+        clone: torch.Tensor = private.lazy_clone(tensor.detach())
+    except RuntimeError:
+        return None
+    return clone
+
+
+def _weight_on(clone: torch.Tensor) -> Weight:
+    """Exporting the clone itself would count as a write, and copy it."""
+    size = clone.untyped_storage().nbytes() // clone.itemsize * clone.itemsize
+    memory = (ctypes.c_byte * size).from_address(private.storage_address(clone))
+    elements = torch.frombuffer(memory, dtype=clone.dtype)
+    window = clone.shape, clone.stride(), clone.storage_offset()
+    return Weight.without_copy(elements.as_strided(*window), clone)

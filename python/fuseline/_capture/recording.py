@@ -28,7 +28,14 @@ from fuseline._core import Error, ExecutionError, InvalidProgram, Recorded
 
 _READING_METHODS = {"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
 
+# A cautious recording compiles at most this many pieces in order to read their results.
+_MOST_CAUTIOUS_PIECES = 2
+
 _thread = threading.local()
+
+
+class Refused(BaseException):
+    """Ends a cautious recording, and says why. No `except` of the recorded code should stop it."""
 
 
 def present_recording() -> "Recording | None":
@@ -71,6 +78,7 @@ class Recording:
 
         self.is_closed = False
         self.is_eager = False  # If so, PyTorch runs each operator at once, on leased weights.
+        self.is_cautious = False  # If so, it ends before the code does what only PyTorch should.
 
         self.obstacle: str | None = None  # Why the Python must run in each call.
         self.output: str | None = None  # What it prints or logs, which a graph could leave out.
@@ -146,11 +154,17 @@ class Recording:
 
     # What the Python between the operators does.
 
+    def refuse_if_cautious(self, reason: str) -> None:
+        if self.is_cautious:
+            raise Refused(f"it {reason}\n  at {present_line()}")
+
     def needs_python(self, reason: str) -> None:
+        self.refuse_if_cautious(reason)
         self.obstacle = self.obstacle or f"it {reason}\n  at {present_line()}"
 
     def note_output(self, reason: str) -> None:
         self.output = self.output or f"it {reason}"
+        self.refuse_if_cautious(reason)
 
     def expose(self, tensor: torch.Tensor, method: str, frame: FrameType | None = None) -> None:
         """The code is about to use the memory of `tensor`, by a method that `frame` calls."""
@@ -202,6 +216,8 @@ class Recording:
 
     def flush(self, *needed: Traced) -> None:
         self.require_data()
+        if len(self.tensors.pieces) >= _MOST_CAUTIOUS_PIECES:
+            self.refuse_if_cautious("keeps reading the values of tensors")
         self.effects.note_flush()
         with self.aside():
             self.tensors.flush(*needed)
@@ -215,7 +231,8 @@ class Recording:
 
     def locate(self) -> None:
         """The nodes that follow come from the line that is running."""
-        self.recorder.locate(*present_place(self.own.paths))
+        line, scope = present_place(self.own.paths)
+        self.recorder.locate(line, scope or self.own.scope)
 
     def values_of(self, results: Any) -> list[Any]:
         """The graph's values for tensors and numbers of the code."""

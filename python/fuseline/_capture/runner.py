@@ -64,7 +64,7 @@ class CodeRunner:
         self.source, self._is_strict = source, options.strict
         self.fallback = Fallback()
         self.programs = ProgramCache(options, None if options.strict else self.fallback)
-        self._resources = Resources(source.own, OutsideWeights(options.threads), self.programs)
+        self._resources = Resources(source.own, OutsideWeights(), self.programs)
         self._families: dict[object, Family] = {}
         self._state_count = 0
         self._lock, self._process = threading.RLock(), os.getpid()

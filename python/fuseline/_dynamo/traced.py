@@ -89,7 +89,7 @@ class Traced:
         places = [*range(len(arguments))]
         source = self._source(places, {})
         resources = Resources(
-            source.own, OutsideWeights(1), ProgramCache(Options(threads=1, exact=True), Fallback())
+            source.own, OutsideWeights(), ProgramCache(Options(threads=1, exact=True), Fallback())
         )
         call = source.call(tuple(arguments), {})
         with RecordedCall(source, resources, call, is_trial=True) as trial:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import fnmatch
 import os
 import sys
 from collections.abc import Iterable
@@ -24,7 +23,7 @@ from fuseline._program import released
 from fuseline._program.archive_calling import Calling
 from fuseline._program.build import Bounds, Built, build_library
 from fuseline._program.graph_runner import GraphRunner
-from fuseline._program.options import Options, module_names
+from fuseline._program.options import Options, module_names, require_modules
 from fuseline._program.report import Report
 
 if TYPE_CHECKING:
@@ -98,16 +97,6 @@ def _as_call(example_inputs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (example_inputs,), {}
 
 
-def _require_modules(source: object, patterns: tuple[str, ...]) -> None:
-    """A name that is misspelt would leave its module narrow without a word."""
-    if not patterns or not hasattr(source, "named_modules"):
-        return
-    names = [name for name, _ in source.named_modules(remove_duplicate=False)]
-    for pattern in patterns:
-        if not fnmatch.filter(names, pattern):
-            raise InvalidProgram(f"keep_float32 names {pattern!r}, but there is no such module")
-
-
 class Program(Dispatcher):
     """A compiled program, made by `fuseline.compile`. Call it as you would its source."""
 
@@ -126,7 +115,7 @@ class Program(Dispatcher):
         """Pickles give these arguments by their positions, so new ones go last."""
         self._options = Options(threads, strict, bool(exact), precision, keep_float32)
         self._options.check()
-        _require_modules(source, keep_float32)
+        require_modules(source, keep_float32)
         if script := _as_script(source):
             from fuseline._torchscript.calling import ScriptCalling
             from fuseline._torchscript.importer import import_script

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -35,3 +36,13 @@ def module_names(given: object) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise InvalidProgram(f"keep_float32 must be names of modules, not {given!r}")
     return names
+
+
+def require_modules(source: object, patterns: tuple[str, ...]) -> None:
+    """A name that is misspelt would leave its module narrow without a word."""
+    if not patterns or not hasattr(source, "named_modules"):
+        return
+    names = [name for name, _ in source.named_modules(remove_duplicate=False)]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise InvalidProgram(f"keep_float32 names {pattern!r}, but there is no such module")
