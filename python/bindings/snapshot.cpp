@@ -5,6 +5,8 @@
 #include <bit>
 #include <unordered_map>
 
+#include "window.h"
+
 namespace fuseline::python {
 namespace {
 
@@ -121,6 +123,7 @@ bool Snapshot::agrees(const Fact& fact) {
       return std::equal(items, items + Py_SIZE(subject), saved, saved + Py_SIZE(fact.saved),
                         is_same);
     }
+    case Kind::kWindow: return nb::inst_ptr<Window>(fact.saved)->is_that_of(subject);
     case Kind::kCall: break;
   }
   const nb::object result = nb::steal(PyObject_CallNoArgs(subject));
@@ -140,7 +143,16 @@ bool Snapshot::holds(Fact& fact) {
 }
 
 bool Snapshot::holds() {
-  return std::ranges::all_of(facts_, [](Fact& fact) { return holds(fact); });
+  // A large model's kernels have pushed all these objects out of the caches since the last call.
+  static constexpr size_t kAhead = 16;
+  for (size_t number = 0; number < facts_.size(); ++number) {
+    if (number + kAhead < facts_.size()) {
+      const Fact& later = facts_[number + kAhead];
+      __builtin_prefetch(later.subject);
+    }
+    if (!holds(facts_[number])) return false;
+  }
+  return true;
 }
 
 std::vector<size_t> Snapshot::changed() {
@@ -154,6 +166,13 @@ std::vector<size_t> Snapshot::changed() {
 void bind_snapshot(nb::module_& module) {
   using enum Snapshot::Kind;
   module.attr("ABSENT") = nb::handle(absent());
+  nb::class_<Window>(module, "Window")
+      .def("__init__",
+           [](Window* self, nb::handle tensor) { new (self) Window(Window::of(tensor)); })
+      .def("is_that_of", &Window::is_that_of)
+      .def_prop_ro("address",
+                   [](const Window& self) { return reinterpret_cast<uintptr_t>(self.address); });
+
   nb::class_<Snapshot> snapshot(module, "Snapshot");
   snapshot.def(nb::init<>())
       .def("holds", nb::overload_cast<>(&Snapshot::holds))
@@ -176,6 +195,9 @@ void bind_snapshot(nb::module_& module) {
     if (!PyFunction_Check(function.ptr()) || saved.size() != 2)
       throw nb::type_error("expected a function and a pair");
     self.add(kFunction, function, saved);
+  });
+  snapshot.def("add_window", [](Snapshot& self, nb::handle tensor, nb::handle_t<Window> saved) {
+    self.add(kWindow, tensor, saved);
   });
   const auto any = nb::arg().none();
   snapshot.def(

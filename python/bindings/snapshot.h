@@ -17,6 +17,7 @@ class Snapshot {
     kList,      ///< All items, against a copy.
     kCell,      ///< The variable of a closure, against its value or `kAbsent`.
     kFunction,  ///< Its code and its defaults, against a pair.
+    kWindow,    ///< A tensor, against a `Window`.
     kCall,      ///< What a function of no arguments returns.
   };
 

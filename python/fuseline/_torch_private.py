@@ -49,7 +49,7 @@ PATHS = {
     "swap_contents": "torch._C:_swap_tensor_impl",
     "increment_version": "torch._C:_increment_version",
     "lazy_clone": "torch:_lazy_clone",
-    "storage_address": "torch._C:_data_address",
+    "implementation_address": "torch:Tensor._cdata",
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "is_view": "torch:Tensor._is_view",
     "pytree": "torch.utils._pytree",

@@ -5,24 +5,29 @@ a few counts. Any assignment to it, as in `crop` or an eager `update`, first mak
 layer again. What a buffer holds is never overwritten, so those views stay valid.
 """
 
+import copy
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from fuseline._capture.recording import Refused
 
 _LEAST_CAPACITY = 256  # Pages that no token reaches take no memory.
 
 
 @dataclasses.dataclass(eq=False)
 class Buffers:
-    """Those of the layers that have the same window, and hold the same tokens."""
+    """Those of the layers that hold the same tokens, and go on to do so."""
 
-    tensors: list[torch.Tensor]  # The keys and the values of each layer.
+    tensors: list[torch.Tensor]  # The keys and the values of each layer, in turn.
     limit: int | None  # The most tokens that are kept from one step to the next.
     end: int  # The position after the last token.
     kept: int  # How many tokens before that are in the cache.
-    seen: int  # How many it has ever had.
+    seen: int  # How many the cache has ever had.
 
     def view(self, index: int) -> torch.Tensor:
         return self.tensors[index].narrow(2, self.end - self.kept, self.kept)
@@ -42,51 +47,40 @@ class Buffers:
             self.kept = torch.sym_min(self.kept, self.limit)
 
 
-class OnBuffers(DynamicLayer):
-    """A layer whose keys are `buffers.tensors[index]`, and whose values come next."""
+class _OnBuffers(DynamicLayer):
+    """A layer whose keys are in `buffers.tensors[index]`, and whose values come next."""
 
     buffers: Buffers
     index: int
 
-    @property
-    def keys(self) -> torch.Tensor:
-        return self.buffers.view(self.index)
-
-    @property
-    def values(self) -> torch.Tensor:
-        return self.buffers.view(self.index + 1)
-
-    @property
-    def cumulative_length(self) -> int:
-        if not isinstance(self, DynamicSlidingWindowLayer):
-            raise AttributeError("cumulative_length")
-        return self.buffers.seen
+    keys = property(lambda self: self.buffers.view(self.index))
+    values = property(lambda self: self.buffers.view(self.index + 1))
 
     def get_seq_length(self) -> int:
         return self.buffers.seen
 
 
-class BufferedLayer(OnBuffers):
-    """The user's side. A recording has layers of its own."""
+class BufferedLayer(_OnBuffers):
+    """A layer of the caller's cache, between steps."""
+
+    placement: "Placement"
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(_release(self), name, value)
+        setattr(_as_ordinary(self), name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _release(self).__reduce_ex__(protocol)
+        return _as_ordinary(self).__reduce_ex__(protocol)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         buffers = self.buffers
         for index in self.index, self.index + 1:
-            old = buffers.tensors[index]
-            new = old.new_empty(len(beam_idx), *old.shape[1:])
-            for row, source in enumerate(beam_idx.tolist()):
-                new[row, :, : buffers.end] = old[source, :, : buffers.end]
-            buffers.tensors[index] = new
+            old, tokens = buffers.view(index), buffers.tensors[index]
+            buffers.tensors[index] = tokens.new_empty(len(beam_idx), *tokens.shape[1:])
+            torch.stack([old[row] for row in beam_idx.tolist()], out=buffers.view(index))
 
 
 class BufferedSlidingWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
-    pass
+    cumulative_length = property(_OnBuffers.get_seq_length)
 
 
 _BUFFERED = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedSlidingWindowLayer}
@@ -97,7 +91,7 @@ def is_known(layer: object) -> bool:
     return type(layer) in _BUFFERED or type(layer) in _ORDINARY
 
 
-def _release(layer: Any) -> Any:
+def _as_ordinary(layer: Any) -> Any:
     if type(layer) in _ORDINARY:
         names = "keys", "values", "cumulative_length"
         vars(layer).update({name: getattr(layer, name) for name in names if hasattr(layer, name)})
@@ -106,50 +100,108 @@ def _release(layer: Any) -> Any:
     return layer
 
 
-@dataclasses.dataclass(eq=False)
+class _RecordedLayer(_OnBuffers):
+    """A layer of a recorded step. It has counts of its own, since layers are updated in turn."""
+
+    def __init__(self, buffers: Buffers, index: int) -> None:
+        self.buffers, self.index, self.is_initialized = copy.copy(buffers), index, True
+        self.dtype, self.device = buffers.tensors[index].dtype, torch.device("cpu")
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        buffers, count, views = self.buffers, keys.shape[2], []
+        for buffer, new in zip(buffers.tensors[self.index :], (keys, values), strict=False):
+            room = buffer.narrow(2, buffers.end, count)
+            if room.shape != new.shape or room.dtype != new.dtype:
+                raise Refused("it adds tokens to its cache that are unlike those in it")
+            room.copy_(new)
+            views.append(buffer.narrow(2, buffers.end - buffers.kept, buffers.kept + count))
+        buffers.advance(count)
+        return tuple(views)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Unlike a sliding layer's own, this does not branch on whether the window is full."""
+        return self.buffers.kept + query_length, self.buffers.seen - self.buffers.kept
+
+    def __reduce__(self) -> Any:
+        raise TypeError("the cache lies too deep within it")
+
+
+class _RecordedSlidingWindowLayer(_RecordedLayer, DynamicSlidingWindowLayer):
+    cumulative_length = property(_OnBuffers.get_seq_length)
+
+
+class _Slot(NamedTuple):
+    """Where one layer lies, and what a recording needs in order to make its like."""
+
+    group: int
+    position: int
+    window: int | None
+    limit: int | None
+
+
 class Placement:
     """Where the layers of one cache lie. It does not hold them, which would make a cycle."""
 
-    groups: list[Buffers]
-    layers: tuple[tuple[int, int, int | None, bool], ...]  # See `place`.
-    layer_ids: list[int]
+    def __init__(self, layers: list[Any]) -> None:
+        groups: dict[tuple[int | None, int, int], Buffers] = {}
+        self._slots: list[_Slot] = []
+        for layer in layers:
+            window = layer.sliding_window if layer.is_sliding else None
+            limit = None if window is None or layer.record_past else window - 1
+            kept, seen = layer.keys.shape[2], layer.get_seq_length()
+            buffers = groups.setdefault((limit, kept, seen), Buffers([], limit, kept, kept, seen))
+            group, index = list(groups.values()).index(buffers), len(buffers.tensors)
+            self._slots.append(_Slot(group, index, window, limit))
+
+            # These tensors are full, so the next step first moves their elements.
+            buffers.tensors += layer.keys, layer.values
+            vars(layer).update(keys=None, values=None, buffers=buffers, index=index, placement=self)
+            layer.__class__ = _BUFFERED[type(layer)]
+        self.groups, self.layer_ids = list(groups.values()), [*map(id, layers)]
+        self.text = repr(self._slots)  # Caches with equal texts differ only in their `arguments`.
+
+    def arguments(self, room: int) -> tuple[list[list[torch.Tensor]], list[tuple[int, ...]]]:
+        """The tensors and the counts of each group, with `room` for as many new tokens."""
+        counts: list[tuple[int, ...]] = []
+        for each in self.groups:
+            each.make_room(room)
+            keeps_all = each.limit is None and each.end == each.seen
+            counts.append((each.end,) if keeps_all else (each.end, each.kept, each.seen))
+        return [each.tensors for each in self.groups], counts
+
+    def recorded_layers(self) -> Callable[[Any, Any], list[Any]]:
+        """Makes layers like these from `arguments`. It does not keep the buffers alive."""
+        return functools.partial(_recorded_layers, tuple(self._slots))
+
+
+def _recorded_layers(slots: tuple[_Slot, ...], tensors: Any, counts: Any) -> list[Any]:
+    layers: list[Any] = []
+    for group, index, window, limit in slots:
+        end, kept, seen = counts[group] * (3 // len(counts[group]))
+        kind = _RecordedLayer if window is None else _RecordedSlidingWindowLayer
+        layers.append(kind(Buffers(tensors[group], limit, end, kept, seen), index))
+        if window is not None:
+            vars(layers[-1]).update(sliding_window=window, record_past=limit is None)
+    return layers
 
 
 def place(layers: list[Any]) -> Placement | None:
-    """Moves the layers, if they have not been and can be. For each, the result has the number of its
-    group, its `index`, its window, and whether it keeps tokens that have left the window."""
-    known: Placement | None = getattr(layers[0], "placement", None)
-    if known and known.layer_ids == [id(x) for x in layers if type(x) in _ORDINARY]:
-        return known if len(layers) == len(known.layers) else None
-    if not all(is_known(layer) and _is_movable(_release(layer)) for layer in layers):
-        return None
-
-    groups: dict[tuple[int | None, int, int], Buffers] = {}
-    places = []
-    for layer in layers:
-        window, keeps_all = (
-            getattr(layer, "sliding_window", None),
-            getattr(layer, "record_past", False),
-        )
-        limit = None if window is None or keeps_all else window - 1
-        kept, seen = layer.keys.shape[2], layer.get_seq_length()
-        buffers = groups.setdefault((limit, kept, seen), Buffers([], limit, kept, kept, seen))
-        places.append(
-            (list(groups.values()).index(buffers), len(buffers.tensors), window, keeps_all)
-        )
-        buffers.tensors += layer.keys, layer.values  # They are full, so the next step moves them.
-    placement = Placement(list(groups.values()), tuple(places), [*map(id, layers)])
-    for layer, (group, index, _, _) in zip(layers, places, strict=True):
-        vars(layer).update(keys=None, values=None, index=index, placement=placement)
-        layer.buffers, layer.__class__ = placement.groups[group], _BUFFERED[type(layer)]
-    return placement
+    """Moves the layers onto buffers, unless they are there already or cannot be."""
+    if isinstance(layers[0], BufferedLayer):
+        known = layers[0].placement
+        places = [getattr(layer, "placement", None) for layer in layers]
+        if known.layer_ids == [*map(id, layers)] and places.count(known) == len(layers):
+            return known
+    is_movable = all(is_known(layer) and _is_movable(_as_ordinary(layer)) for layer in layers)
+    return Placement(layers) if is_movable else None
 
 
 def _is_movable(layer: Any) -> bool:
-    keys, values, seen = layer.keys, layer.values, layer.get_seq_length()
+    keys, values = layer.keys, layer.values
     if not all(type(x) is torch.Tensor and x.is_cpu and x.ndim == 4 for x in (keys, values)):
         return False
     # The layer's own `get_mask_sizes` takes it to hold this many tokens.
+    seen = layer.get_seq_length()
     kept = min(seen, layer.sliding_window - 1) if layer.is_sliding else seen
     is_whole = keys.shape[2] == values.shape[2] == kept > 0
     return is_whole and not (keys.requires_grad or values.requires_grad)

@@ -1,9 +1,9 @@
 """The `forward` that an accelerated module has as an attribute, in front of that of its class."""
 
 import collections
-import functools
 import operator
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -29,17 +29,14 @@ class Forward:
 
     def __init__(self, module: torch.nn.Module, path: str, shared: Shared) -> None:
         self._module, self._path, self._shared = module, path, shared
-        self._earlier: Callable[..., Any] | None = vars(module).get("forward")
+        self.earlier: Callable[..., Any] | None = vars(module).get("forward")
         self._runner: ModuleRunner | None = None
         self.compiled_calls = self.eager_calls = 0  # Those that came from outside.
         self.places = collections.Counter[str]()  # Where all calls have run, and why.
-
-        # Recordings find the earlier `forward` here, and so follow what it reads.
-        reduce = functools.partial(_reduce_as_before, module, self._earlier)
-        vars(module).update(forward=self, __reduce_ex__=reduce)
+        vars(module).update(forward=self, __reduce_ex__=types.MethodType(_reduce_as_before, module))
 
     def uninstall(self) -> None:
-        _remove_from(vars(self._module), self._earlier)
+        _remove_from(vars(self._module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _thread.is_eager or private.is_intercepted():
@@ -84,8 +81,8 @@ class Forward:
 
     @property
     def __wrapped__(self) -> Any:
-        if self._earlier is not None:
-            return self._earlier
+        if self.earlier is not None:
+            return self.earlier
         kind = type(self._module)
         for base in kind.__mro__:
             if (method := base.__dict__.get("forward")) is not None:
@@ -97,8 +94,8 @@ class Forward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A class that copies its attributes by itself gets the plain method of its copy."""
-        if self._earlier is not None:
-            return operator.getitem, ([self._earlier], 0)
+        if self.earlier is not None:
+            return operator.getitem, ([self.earlier], 0)
         return getattr, (self._module, "forward")
 
 
@@ -117,20 +114,20 @@ def forwards_in(root: torch.nn.Module) -> list[tuple[str, Forward]]:
     return [(path, forward) for path, forward in found if isinstance(forward, Forward)]
 
 
-def _remove_from(attributes: dict[str, Any], earlier: object) -> None:
+def _remove_from(attributes: dict[str, Any]) -> None:
     del attributes["__reduce_ex__"]
-    if isinstance(attributes.get("forward"), Forward):
+    if isinstance(forward := attributes.get("forward"), Forward):
         del attributes["forward"]
-        if earlier is not None:
-            attributes["forward"] = earlier
+        if forward.earlier is not None:
+            attributes["forward"] = forward.earlier
 
 
-def _reduce_as_before(module: torch.nn.Module, earlier: object, protocol: int) -> Any:
+def _reduce_as_before(module: torch.nn.Module, protocol: int) -> Any:
     """A copy or a pickle is of the plain module, so a saved file does not need Fuseline."""
 
     def plain(part: object) -> object:
         if isinstance(part, dict) and "__reduce_ex__" in part:
-            _remove_from(part := dict(part), earlier)
+            _remove_from(part := dict(part))
         return part
 
     make, arguments, *rest = type(module).__reduce_ex__(module, protocol)

@@ -8,8 +8,8 @@ import bisect
 
 import torch
 
-from fuseline import _torch_private as private
 from fuseline._capture.copies import is_ordinary, overlapping
+from fuseline._core import Window
 
 
 def copy_mapped_tensors(module: torch.nn.Module) -> None:
@@ -17,7 +17,7 @@ def copy_mapped_tensors(module: torch.nn.Module) -> None:
     tensors = filter(is_ordinary, [*module.parameters(), *module.buffers()])
     foreign = [tensor for tensor in tensors if not tensor.untyped_storage().resizable()]
     bounds = _bounds_of_mapped_files() if foreign else []
-    mapped = [x for x in foreign if bisect.bisect(bounds, private.storage_address(x)) % 2 == 1]
+    mapped = [x for x in foreign if bisect.bisect(bounds, Window(x).address) % 2 == 1]
     shared = overlapping(mapped)
     for tensor in mapped:
         if id(tensor) not in shared:

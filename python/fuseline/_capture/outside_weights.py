@@ -5,7 +5,6 @@ version counter, but any write first gives the tensor new memory, and leaves the
 """
 
 import ctypes
-import functools
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ import torch
 from fuseline import _torch_private as private
 from fuseline._aten import memory_of
 from fuseline._capture.copies import is_ordinary
-from fuseline._capture.state import State
-from fuseline._core import Weight, share
+from fuseline._capture.state import Fact, State
+from fuseline._core import Weight, Window, share
 
 # Packing a smaller parameter outside the module would save less than checking it costs.
 _LEAST_WATCHED_BYTES = 16 << 10
@@ -26,14 +25,13 @@ _MOST_FALSE_ALARMS = 3
 
 class _Watched(NamedTuple):
     tensor: torch.Tensor
-    alias: torch.Tensor  # A view of the storage that the tensor had.
-    clone: torch.Tensor
+    window: Window
+    clone: torch.Tensor  # While it lives, no other elements can come to lie in that window.
     weight: Weight
     false_alarms: int
 
     def is_untouched(self) -> bool:
-        is_in_place = private.storage_address(self.alias) == private.storage_address(self.clone)
-        return is_in_place and self.tensor.is_cpu and self.tensor.is_set_to(self.alias)
+        return self.window.is_that_of(self.tensor)
 
     def has_same_elements(self) -> bool:
         before, now = share(self.weight), self.tensor.detach()
@@ -64,8 +62,8 @@ class OutsideWeights:
             watched = self._watch(tensor)
         if watched is None:
             return None
-        state.add_result(functools.partial(private.storage_address, watched.alias))
-        state.add_result(functools.partial(tensor.is_set_to, watched.alias))
+        state.add_window(tensor, watched.window)
+        state.facts.append(Fact(None, watched, None))
         return watched.weight
 
     def make_input(self, tensor: torch.Tensor) -> None:
@@ -100,7 +98,7 @@ class OutsideWeights:
             return None
         weight = same.weight if same else _weight_on(clone)
         watched = self._watched[id(tensor)] = _Watched(
-            tensor, tensor.detach(), clone, weight, false_alarms
+            tensor, Window(clone), clone, weight, false_alarms
         )
         return watched
 
@@ -120,7 +118,8 @@ def _lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
 def _weight_on(clone: torch.Tensor) -> Weight:
     """Exporting the clone itself would count as a write, and copy it."""
     size = clone.untyped_storage().nbytes() // clone.itemsize * clone.itemsize
-    memory = (ctypes.c_byte * size).from_address(private.storage_address(clone))
+    start = Window(clone).address - clone.storage_offset() * clone.itemsize
+    memory = (ctypes.c_byte * size).from_address(start)
     elements = torch.frombuffer(memory, dtype=clone.dtype)
     window = clone.shape, clone.stride(), clone.storage_offset()
     return Weight.without_copy(elements.as_strided(*window), clone)
