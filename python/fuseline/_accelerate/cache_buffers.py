@@ -165,8 +165,9 @@ class Placement:
         counts: list[tuple[int, ...]] = []
         for each in self.groups:
             each.make_room(room)
-            keeps_all = each.limit is None and each.end == each.seen
-            counts.append((each.end,) if keeps_all else (each.end, each.kept, each.seen))
+            # An int that is 1, or that equals another, would get a plan of its own.
+            shifted = each.kept + 1, each.end + 2, each.seen + 3
+            counts.append(shifted[:1] if each.limit is None and each.kept == each.seen else shifted)
         return [each.tensors for each in self.groups], counts
 
     def recorded_layers(self) -> Callable[[Any, Any], list[Any]]:
@@ -177,7 +178,8 @@ class Placement:
 def _recorded_layers(slots: tuple[_Slot, ...], tensors: Any, counts: Any) -> list[Any]:
     layers: list[Any] = []
     for group, index, window, limit in slots:
-        end, kept, seen = counts[group] * (3 // len(counts[group]))
+        kept, *others = (count - shift for shift, count in enumerate(counts[group], start=1))
+        end, seen = others or (kept, kept)
         kind = _RecordedLayer if window is None else _RecordedSlidingWindowLayer
         layers.append(kind(Buffers(tensors[group], limit, end, kept, seen), index))
         if window is not None:

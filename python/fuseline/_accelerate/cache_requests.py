@@ -127,21 +127,27 @@ class _Step(Request):
         self._cache, self._placement = cache, placement
 
         # There are at most as many new tokens as the longest sequence among the arguments has.
-        given = *args, *[value for key, value in kwargs.items() if "mask" not in key]
-        lengths = [x.shape[1] for x in given if isinstance(x, torch.Tensor) and x.ndim > 1]
+        values = *args, *[value for key, value in kwargs.items() if "mask" not in key]
+        lengths = [x.shape[1] for x in values if isinstance(x, torch.Tensor) and x.ndim > 1]
         tensors, counts = placement.arguments(room=max(lengths, default=1))
 
         crossing = None
         if type(cache) is EncoderDecoderCache:
             crossing = [(layer.keys, layer.values) for layer in cache.cross_attention_cache.layers]
-        super().__init__((name, args, kwargs, placement.text, tensors, counts, crossing), {})
+
+        # A `ModelOutput` holds each tensor twice, and a plan with overlapping inputs has fixed sizes.
+        outputs = {key: (type(x), {**x}) for key, x in kwargs.items() if isinstance(x, ModelOutput)}
+        for key in outputs:
+            del kwargs[key]
+        given = name, args, kwargs, outputs
+        super().__init__((given, placement.text, tensors, counts, crossing), {})
 
     def function(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         make_layers = self._placement.recorded_layers()
 
-        def step(
-            name: str, args: Any, kwargs: Any, text: str, tensors: Any, counts: Any, crossing: Any
-        ) -> Any:
+        def step(given: Any, text: str, tensors: Any, counts: Any, crossing: Any) -> Any:
+            name, args, kwargs, outputs = given
+            kwargs = {**kwargs, **{key: kind(**items) for key, (kind, items) in outputs.items()}}
             layers = make_layers(tensors, counts)
             cache = _cache_of(layers, crossing)
             starts, before = [layer.buffers.end for layer in layers], _attributes_in(cache)
@@ -160,7 +166,9 @@ class _Step(Request):
         return _with_cache(kind, contents, self._cache)
 
     def expected_sizes(self, call: Call) -> Sizes:
-        sizes = super().expected_sizes(call)
+        """A step of a single token has a plan of its own anyway."""
+        measures, usual = call.measures(), super().expected_sizes(call)
+        sizes = {key: size for key, size in usual.items() if key[1] == 0 or measures[key] != 1}
         for leaf, name in enumerate(call.names):
             parameter, *path = name.split(".")
             if parameter == "counts":

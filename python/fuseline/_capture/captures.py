@@ -115,6 +115,9 @@ def _tries(
     # size, a symbolic recording keeps the numbers that are read from tensors open.
     without_ints = {key: size for key, size in varied.items() if key[0] in call.tensors}
     tries = [{**stated, **varied}, {**stated, **without_ints}, stated]
+    if expected:  # At a size of 1, eager leaves out copies that a symbolic recording makes.
+        present = call.measures()
+        tries.insert(1, {key: size for key, size in varied.items() if present[key] != 1})
     reads_numbers = concrete.recording.recorder.late_numbers > 0
     return [
         (sizes, sizes != stated or not stated)
