@@ -48,7 +48,7 @@ std::vector<double> time_steps(Steps steps, int threads) {
   for (const auto end = Clock::now() + std::chrono::seconds(1); Clock::now() < end;) {
     Context context{.threads = threads};
     const auto start = Clock::now();
-    fuseline::runtime::call(run_steps, &context, arguments, nullptr);
+    fuseline::runtime::call(run_steps, &context, arguments, nullptr, true);
     times.push_back(Microseconds(Clock::now() - start).count() / static_cast<double>(steps.count));
   }
   std::ranges::sort(times);

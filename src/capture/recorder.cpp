@@ -250,9 +250,15 @@ Recorder::Outcome Recorder::infer(const Call& call) {
       continue;
     }
     is_needed = true;
-    acts |= !known(result).root || (varies(result) && !arg(result).any_leaf([&](const Arg& leaf) {
-      return !leaf.is<Sym>() || leaf.tensor().shares_storage(arg(root(result)).tensor());
-    }));
+    const auto views_operand = [&](const Arg& leaf) {
+      const auto is_viewed = [&](const Arg& own) {
+        return own.is<Sym>() && own.tensor().shares_storage(leaf.tensor());
+      };
+      return !leaf.is<Sym>() || any_of(call.arguments, [&](const Value* operand) {
+        return arg(operand).any_leaf(is_viewed);
+      });
+    };
+    acts |= !known(result).root || (varies(result) && !arg(result).any_leaf(views_operand));
   }
 
   if (acts) {

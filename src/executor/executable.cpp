@@ -165,8 +165,11 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
                            .constants = constants_.data(),
                            .threads = program_.threads,
                            .is_interrupted = interrupt_check.load(std::memory_order_relaxed)};
-  const int32_t status =
-      runtime::call(code_->entry(), &context, binding.arguments.data(), binding.sizes.data());
+  const bool had_many_jobs = has_many_jobs_.load(std::memory_order_relaxed);
+  const int32_t status = runtime::call(code_->entry(), &context, binding.arguments.data(),
+                                       binding.sizes.data(), had_many_jobs);
+  if (had_many_jobs != (context.shared_jobs > 2))
+    has_many_jobs_.store(!had_many_jobs, std::memory_order_relaxed);
   if (memory) arenas.give_back(memory);
   if (status != 0) report_failure(status, context);
   if (lowering_.decomposer.needs_seed())

@@ -66,6 +66,9 @@ class Executable {
 
   /// The place of each tensor among the arguments, by its `Sym::object`.
   std::map<uint64_t, int> places_;
+
+  /// Whether the last call shared more than two of its steps among threads.
+  mutable std::atomic<bool> has_many_jobs_ = false;
 };
 
 }  // namespace fuseline

@@ -128,8 +128,8 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
                           .is_interrupted = interrupt_check},
                          times.data(),
                          runs.data()};
-    const int32_t status =
-        runtime::call(timed.entry(), &context, binding.arguments.data(), binding.sizes.data());
+    const int32_t status = runtime::call(timed.entry(), &context, binding.arguments.data(),
+                                         binding.sizes.data(), true);
     if (status != 0) report_failure(status, context);
   };
 

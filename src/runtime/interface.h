@@ -93,6 +93,10 @@ typedef struct FuselineContext {
   FuselinePool* pool FUSELINE_INITIALLY(nullptr);
   int32_t pool_number FUSELINE_INITIALLY(0);
 
+  /// The host's threads, while they wait for this call's jobs, and how many jobs it has shared.
+  struct FuselineRegion* region FUSELINE_INITIALLY(nullptr);
+  int64_t shared_jobs FUSELINE_INITIALLY(0);
+
   /// Set to 1 by the first check that fails, which alone then fills in the fields after it.
   int32_t failed FUSELINE_INITIALLY(0);
   int64_t failed_check FUSELINE_INITIALLY(0);
@@ -116,9 +120,10 @@ typedef int32_t (*FuselineEntry)(FuselineContext* context, void* const* argument
 // What follows uses the pools of the process, and is not part of a built model. Their workers start
 // when they are first needed.
 
-/// Calls `entry` with a fresh context, and gives back the pool that it has borrowed.
+/// Calls `entry` with a fresh context, and gives back the pool that it has borrowed. If it
+/// `expects_many_jobs`, the host's team is started once for all of them.
 int32_t fuseline_call(FuselineEntry entry, FuselineContext* context, void* const* arguments,
-                      const int64_t* sizes);
+                      const int64_t* sizes, int expects_many_jobs);
 
 /// As `fuseline_share_work`, on at most `threads` threads and without scratch memory.
 void fuseline_parallel_for(FuselineTask task, void* const* arguments, int64_t count, int64_t grain,

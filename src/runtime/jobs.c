@@ -93,7 +93,7 @@ static bool is_finished(FuselinePool* pool, int share) {
          pool->posted[share];
 }
 
-static void await_pieces(FuselinePool* pool, int threads) {
+void fuseline_await_pieces(FuselinePool* pool, int threads, bool are_own_workers) {
   int64_t start = 0;
   int64_t patience = kPatienceMicroseconds;
   for (int share = 0, spins = 0; share < threads;) {
@@ -104,7 +104,7 @@ static void await_pieces(FuselinePool* pool, int threads) {
     } else {
       spins = 0;
       if (start == 0) start = microseconds();
-      if (microseconds() - start > patience) {
+      if (are_own_workers && microseconds() - start > patience) {
         fuseline_rescue_workers(pool, threads);
         patience += patience / 2;
       }
@@ -119,7 +119,7 @@ void fuseline_run_job(FuselinePool* pool, Ticket ticket, void* scratch) {
   if (pool->callers_core != core) pool->callers_core = core;
   fuseline_wake_children(pool, 0, threads_of(ticket));
   fuseline_work(pool, ticket, 0, scratch);
-  await_pieces(pool, threads_of(ticket));
+  fuseline_await_pieces(pool, threads_of(ticket), true);
 }
 
 void fuseline_share_work(FuselinePool* pool, FuselineTask task, void* const* arguments,

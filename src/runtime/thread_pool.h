@@ -97,5 +97,8 @@ FUSELINE_LINKAGE Ticket fuseline_post_job(FuselinePool* pool, const Job* job, in
 /// Does the part of thread `self` in a job. Only thread 0 gives `scratch`.
 FUSELINE_LINKAGE void fuseline_work(FuselinePool* pool, Ticket ticket, int self, void* scratch);
 
+/// Waits until the pieces that others have claimed are done. Only the pool's own can be rescued.
+FUSELINE_LINKAGE void fuseline_await_pieces(FuselinePool* pool, int threads, bool are_own_workers);
+
 /// Runs a job that has been posted, with the pool's workers, to its end.
 FUSELINE_LINKAGE void fuseline_run_job(FuselinePool* pool, Ticket ticket, void* scratch);

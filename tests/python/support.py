@@ -138,3 +138,14 @@ def kernels_of(function, *inputs, exact=False, threads=2, precision=None):
     flags = ["--exact"] * exact + [f"--precision={precision}"] * bool(precision)
     plan = plan_of(fuseline.capture(function, inputs), f"--threads={threads}", *flags)
     return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)
+
+
+def once_compiled(model, work):
+    """Warms up an accelerated module. Returns the result of a run in which PyTorch made no call."""
+    for _ in range(3):
+        work()
+        fuseline.status(model).wait()
+    before, result, after = fuseline.status(model), work(), fuseline.status(model)
+    assert after.compiled_calls > before.compiled_calls, after
+    assert after.eager_calls == before.eager_calls, after
+    return result

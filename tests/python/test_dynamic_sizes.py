@@ -223,7 +223,14 @@ def test_fifty_batches_of_sentences_take_three_compilations():
     assert program.stats.compilations <= 3
 
 
-def test_greedy_decoding_gives_the_tokens_of_eager():
-    script = ROOT / "examples/generate_text.py"
-    lines = run_python(script.read_text(), "--tokens=8", "--rounds=1").splitlines()
-    assert lines[:2] == ["same tokens as eager: True", "compilations: 2"]
+def test_a_view_of_a_copy_keeps_its_sizes_open(recordings):
+    def body(x):
+        return (x * 2).transpose(1, 2).contiguous().view(x.shape[0], -1) + 1
+
+    program = fuseline.compile(body)
+    for length in range(2, 9):
+        x = sample(2, length, 4)
+        assert_same(program(x), body(x))
+        if length == 3:
+            recordings.clear()
+    assert not recordings

@@ -122,8 +122,40 @@ TEST(ThreadPool, GivesEachThreadScratchMemoryOfItsOwn) {
       given->launch(kTask, arguments, 200, 1);
       return 0;
     };
-    call(entry, &context, nullptr, nullptr);
+    call(entry, &context, nullptr, nullptr, false);
   }
+}
+
+TEST(ThreadPool, StartsTheHostsTeamOnceForACallOfManyJobs) {
+  static int starts = 0;
+  static constexpr FuselineTeam kTeam{[] { return 1; },
+                                      [](void (*member)(void*, int), void* data, int threads) {
+                                        ++starts;
+                                        std::vector<std::jthread> others;
+                                        for (int self = 1; self < threads; ++self)
+                                          others.emplace_back(member, data, self);
+                                        member(data, 0);
+                                      }};
+  static constexpr Task kTask = [](void* const* given, int64_t begin, int64_t end, void*) {
+    for (int64_t item = begin; item < end; ++item) ++static_cast<int*>(given[1])[item];
+  };
+  const Entry entry = [](Context* given, void* const* runs, const int64_t*) {
+    void* arguments[] = {given, runs[0]};
+    for (int job = 0; job < 50; ++job) given->launch(kTask, arguments, 100, 1);
+    return 0;
+  };
+
+  fuseline_offer_team(&kTeam);
+  for (const bool expects_many_jobs : {true, false}) {
+    std::vector<int> runs(100);
+    void* arguments[] = {runs.data()};
+    Context context{.threads = 3};
+    starts = 0;
+    call(entry, &context, arguments, nullptr, expects_many_jobs);
+    EXPECT_EQ(runs, std::vector<int>(100, 50));
+    EXPECT_EQ(starts, expects_many_jobs ? 1 : 50);
+  }
+  fuseline_offer_team(nullptr);
 }
 
 TEST(ThreadPool, LeavesSmallWorkOnTheCaller) {

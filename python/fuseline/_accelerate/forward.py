@@ -28,7 +28,7 @@ class Forward:
     """To `inspect` and its like, it is the method that it stands in front of."""
 
     def __init__(self, module: torch.nn.Module, path: str, shared: Shared) -> None:
-        self._module, self._path, self._shared = module, path, shared
+        self._module, self._path, self.shared = module, path, shared
         self.earlier: Callable[..., Any] | None = vars(module).get("forward")
         self._runner: ModuleRunner | None = None
         self.compiled_calls = self.eager_calls = 0  # Those that came from outside.
@@ -46,7 +46,7 @@ class Forward:
     @private.hidden_from_dynamo
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._runner is None:
-            self._runner = ModuleRunner(self._module, self._path, self._as_before, self._shared)
+            self._runner = ModuleRunner(self._module, self._path, self._as_before, self.shared)
         outcome = self._runner.call(args, kwargs)
         if not isinstance(outcome, Miss):
             self._count("compiled", [True])
@@ -54,7 +54,7 @@ class Forward:
 
         outer, parts = _thread.parts, [] if outcome.splits else [False]
         if outcome.refused is not None:
-            install(self._module, self._path, self._shared)  # Submodules may have been added.
+            install(self._module, self._path, self.shared)  # Submodules may have been added.
         try:
             _thread.is_eager, _thread.parts = not outcome.splits, parts
             result = self._as_before(*args, **kwargs)

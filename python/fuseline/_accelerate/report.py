@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING
 
 from fuseline._accelerate import background
+from fuseline._program import Stats
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +26,8 @@ class Status:
         self._module, self._forwards = module, forwards
         self.compiled_calls = sum(forward.compiled_calls for _, forward in forwards)
         self.eager_calls = sum(forward.eager_calls for _, forward in forwards)
+        programs = {forward.shared.programs for _, forward in forwards}
+        self.compilations = sum(Stats(*each.stats).compilations for each in programs)
 
         # The layers of a stack share a line.
         self._places: dict[str, collections.Counter[str]] = {}
