@@ -218,11 +218,11 @@ class KernelEmitter {
       case Kind::kSort: return emit_sort(instruction);
       case Kind::kCheck: return emit_check(instruction);
       case Kind::kPrefetch:
-        // Into L2, as data.
+        // As data, and into L2, unless it is not to stay in any cache.
         builder_.CreateIntrinsic(
             llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
-            {access(instruction, nullptr).pointer, builder_.getInt32(instruction.literal.bits()),
-             builder_.getInt32(2), builder_.getInt32(1)});
+            {access(instruction, nullptr).pointer, builder_.getInt32(instruction.use == backend::MemoryUse::kWrite),
+             builder_.getInt32(instruction.use == backend::MemoryUse::kReadOnce ? 0 : 2), builder_.getInt32(1)});
         return;
       default: return emit_loop(instruction);
     }

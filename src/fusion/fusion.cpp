@@ -36,6 +36,15 @@ bool is_gemm(const Primitive& primitive) {
          primitive.kind == Primitive::Kind::kConvolution;
 }
 
+/// Whether `node` chooses between two numbers. Its condition takes fewer bytes to store than it does.
+bool spells_out_mask(const Node& node, const Primitive& primitive) {
+  const auto is_number = [&](size_t operand) {
+    return is_kind(*root_of(node.inputs()[operand])->node(), Primitive::Kind::kLiteral);
+  };
+  return primitive.kind == Primitive::Kind::kMap && primitive.op == ScalarOp::kWhere &&
+         is_number(1) && is_number(2);
+}
+
 const Value* first_version(const Value* value) {
   while (is_write(*value->node())) value = root_of(value->node()->inputs()[0]);
   return value;
@@ -196,7 +205,7 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
   // Eager reports a bad index or divisor even in an element that nothing uses.
   if (primitive.may_fail(node.inputs().size(), dtype_of(*node.output())) && !is_covered)
     return false;
-  return runs <= elements || own.cost <= kCheapCost;
+  return runs <= elements || own.cost <= kCheapCost || spells_out_mask(node, primitive);
 }
 
 /// A nest that can store the value on the side: the first to need it, if that needs every element

@@ -44,7 +44,7 @@ std::string statement(const Instruction& instruction) {
                                       bound.size.str(), instruction.fallback);
                  },
                  "");
-    case kPrefetch: return (instruction.literal.integer() != 0 ? "claim " : "prefetch ") + place;
+    case kPrefetch: return std::array{"prefetch ", "claim ", "stream "}[static_cast<int>(instruction.use)] + place;
     case kVariable: return "variable " + operands;
     case kGet: return "get " + operands;
     case kSet: return "set " + operands;

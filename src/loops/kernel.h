@@ -44,6 +44,9 @@ struct Strip {
   Register pointer;
 };
 
+/// What is going to be done with memory that is prefetched.
+enum class MemoryUse : uint8_t { kRead, kWrite, kReadOnce };
+
 struct Instruction {
   enum class Kind : uint8_t {
     kLiteral,
@@ -54,8 +57,7 @@ struct Instruction {
     kLoad,     ///< `memory[index]`, moved by the operand if there is one.
     kStore,    ///< The first operand to `memory[index]`, moved by the second if there is one.
     kPointer,  ///< The address of `memory[index]`, or of `fallback` if outside the `bounds`.
-    kPrefetch,  ///< `memory[index]` will be read, or written if `literal` is true; it need not
-                ///< exist.
+    kPrefetch,  ///< `memory[index]` will be used as `use` says; it need not exist.
     kVariable,  ///< A mutable register, which starts as the operand.
     kGet,
     kSet,
@@ -80,6 +82,7 @@ struct Instruction {
   std::vector<Register> operands;
   ScalarOp op = ScalarOp::kCast;
   DotProduct::Kind dot = DotProduct::Kind::kMultiplyAdd;
+  MemoryUse use = MemoryUse::kRead;
   Scalar literal;
   int memory = -1;  ///< For a check, its number.
   IntExpr index;

@@ -177,9 +177,9 @@ Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds
   return {strip.memory, 0, strip.stride, emit(std::move(pointer), DType::kInt64, 1)};
 }
 
-void KernelBuilder::prefetch(int memory, const IntExpr& address, bool for_writing) {
+void KernelBuilder::prefetch(int memory, const IntExpr& address, MemoryUse use) {
   kernel.body.push_back(
-      {.kind = Kind::kPrefetch, .literal = for_writing, .memory = memory, .index = address});
+      {.kind = Kind::kPrefetch, .use = use, .memory = memory, .index = address});
 }
 
 Register KernelBuilder::variable(const Scalar& initial, int lanes) {

@@ -58,7 +58,7 @@ class KernelBuilder {
   /// its address is computed here, once.
   Strip anchor(const Strip& strip, const std::vector<Bound>& bounds = {}, int fallback = -1);
 
-  void prefetch(int memory, const IntExpr& address, bool for_writing = false);
+  void prefetch(int memory, const IntExpr& address, MemoryUse use = MemoryUse::kRead);
 
   Register variable(const Scalar& initial, int lanes);
   Register get(const Register& variable);

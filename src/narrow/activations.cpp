@@ -108,22 +108,22 @@ QuantizedActivations quantize_images(const Sym& x, const Grid& grid) {
           range_of(largest, by_pixel)};
 }
 
-// The scales in a window are equal, or NaN. So their maximum is the one that is needed.
+// The scales in a window are equal, or NaN. So their maximum is the one that is needed. It is taken
+// along one dimension at a time, since reductions that short are unrolled.
 Sym scale_of_windows(const Sym& scale, Primitive::Window window, const Shape& weight_sizes) {
-  const int64_t rank = scale.rank();
-  const Sym source = take_padding(scale, window, 0);
-  Layout windows = source.layout();
-  windows.sizes = window.result_sizes(source.sizes(), weight_sizes);
-  windows.sizes[1] = 1;
-  for (int64_t dim = 2; dim < rank; ++dim) {
+  Sym result = take_padding(scale, window, 0);
+  const Shape sizes = window.result_sizes(result.sizes(), weight_sizes);
+  for (int64_t dim = 2; dim < scale.rank(); ++dim) {
+    Layout windows = result.layout();
+    windows.sizes[dim] = sizes[dim];
     windows.sizes.push_back(weight_sizes[dim]);
     windows.strides.push_back(windows.strides[dim] * window.dilations[dim - 2]);
     windows.strides[dim] *= window.strides[dim - 2];
+    result = result.view(windows);
+    if (weight_sizes[dim] != 1) result = reduce(ScalarOp::kMaximum, result, {scale.rank()});
+    result = result.drop({scale.rank()});
   }
-  const Dims taps = spatial_dims(rank, windows.rank());
-  const Sym all = source.view(windows);
-  const bool is_pointwise = product({weight_sizes.begin() + 2, weight_sizes.end()}) == 1;
-  return (is_pointwise ? all : reduce(ScalarOp::kMaximum, all, taps)).drop(taps);
+  return result;
 }
 
 }  // namespace fuseline::backend

@@ -244,4 +244,7 @@ Dims per_dimension(const Dims& given, int64_t count, std::string_view what, int6
 /// `torch.matmul`, with a result in the dtype of the computation.
 Sym matmul(const Sym& a, const Sym& b);
 
+/// The same, where `a` may be wider than `b`, which is then not converted in memory.
+Sym mixed_matmul(const Sym& a, const Sym& b);
+
 }  // namespace fuseline::ops

@@ -212,9 +212,9 @@ Tensor importances_of(const std::vector<double>& energies) {
 }
 
 template <class T>
-PackedWeights pack_as(const Packing& packing, int threads) {
+PackedWeights pack_as(const Packing& packing, Slabs& memory, int threads) {
   const Weights& weights = packing.weights;
-  const Tensor panels = Tensor::empty(weights.dtype(), packing.sizes());
+  const Tensor panels = memory.empty(weights.dtype(), packing.sizes());
   std::deque<TensorLease> leases;
   for (const Tensor& part : weights.parts) leases.emplace_back(part, true);
   const auto packer = std::make_shared<Packer<T>>(packing, panels);
@@ -228,7 +228,7 @@ PackedWeights pack_as(const Packing& packing, int threads) {
 }
 
 /// Neighbours along K are moved together, as the elements of a matrix of wider integers.
-PackedWeights pack_interleaved(const Packing& packing, int threads) {
+PackedWeights pack_interleaved(const Packing& packing, Slabs& memory, int threads) {
   const bool is_int32 = packing.interleave * size_of(packing.weights.dtype()) == 4;
   Packing words = packing;
   words.interleave = 1;
@@ -241,7 +241,7 @@ PackedWeights pack_interleaved(const Packing& packing, int threads) {
     part = part.reinterpreted(is_int32 ? DType::kInt32 : DType::kInt16, sizes, strides, 0,
                               part.owner());
   }
-  const Tensor panels = pack_weights(words, threads).panels;
+  const Tensor panels = pack_weights(words, memory, threads).panels;
   const Dims sizes = packing.sizes();
   return {panels.reinterpreted(packing.weights.dtype(), sizes, row_major_strides(sizes), 0,
                                panels.owner())};
@@ -249,16 +249,16 @@ PackedWeights pack_interleaved(const Packing& packing, int threads) {
 
 }  // namespace
 
-PackedWeights pack_weights(const Packing& packing, int threads) {
-  if (packing.interleave > 1) return pack_interleaved(packing, threads);
+PackedWeights pack_weights(const Packing& packing, Slabs& memory, int threads) {
+  if (packing.interleave > 1) return pack_interleaved(packing, memory, threads);
   switch (const DType dtype = packing.weights.dtype()) {
-    case DType::kFloat32: return pack_as<float>(packing, threads);
-    case DType::kFloat64: return pack_as<double>(packing, threads);
-    case DType::kInt64: return pack_as<int64_t>(packing, threads);
-    case DType::kInt32: return pack_as<int32_t>(packing, threads);
+    case DType::kFloat32: return pack_as<float>(packing, memory, threads);
+    case DType::kFloat64: return pack_as<double>(packing, memory, threads);
+    case DType::kInt64: return pack_as<int64_t>(packing, memory, threads);
+    case DType::kInt32: return pack_as<int32_t>(packing, memory, threads);
     default:
-      return size_of(dtype) == 2 ? pack_as<uint16_t>(packing, threads)
-                                 : pack_as<uint8_t>(packing, threads);
+      return size_of(dtype) == 2 ? pack_as<uint16_t>(packing, memory, threads)
+                                 : pack_as<uint8_t>(packing, memory, threads);
   }
 }
 

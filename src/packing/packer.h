@@ -1,6 +1,7 @@
 #pragma once
 
 #include "packing/packing.h"
+#include "tensor/slabs.h"
 
 namespace fuseline::backend {
 
@@ -14,6 +15,6 @@ struct PackedWeights {
 
 /// Carries out a request on at most `threads` threads. Weights that can be unpacked again exactly
 /// are evicted.
-PackedWeights pack_weights(const Packing& packing, int threads);
+PackedWeights pack_weights(const Packing& packing, Slabs& memory, int threads);
 
 }  // namespace fuseline::backend

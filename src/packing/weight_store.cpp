@@ -42,7 +42,7 @@ PackedWeights WeightStore::find_or_pack(const Packing& packing, int threads) {
            packing.interleave};
   for (const Scalar& factor : packing.factors()) key.push_back(static_cast<int64_t>(factor.bits()));
   const auto entry =
-      find(packed_, packing.weights, key, [&] { return pack_weights(packing, threads); });
+      find(packed_, packing.weights, key, [&] { return pack_weights(packing, memory_, threads); });
   return {owned_by(entry->result.panels, entry), entry->result.importances};
 }
 

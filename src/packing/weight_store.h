@@ -34,6 +34,7 @@ class WeightStore {
                                       Make make);
 
   std::mutex mutex_;
+  Slabs memory_;
   Entries<PackedWeights> packed_;
   Entries<QuantizedWeights> quantized_;
 };

@@ -21,7 +21,9 @@ class PrimitiveEditor : public Tracer {
 
   /// `value` is or views the result of a map, and `operand` broadcasts to that result. This gives
   /// the elements of `operand` that lie at the places of `value`, if they can be had as a view.
-  static std::optional<Sym> view_like(const Value* value, const Sym& operand);
+  /// A `window` on the same memory may take the place of `value`'s own.
+  static std::optional<Sym> view_like(const Value* value, const Sym& operand,
+                                      const std::optional<Layout>& window = {});
 
   /// `node` again, with its result in `layout`.
   Sym repeat(const Node& node, const Layout& layout);

@@ -26,6 +26,10 @@ bool fold_norms(Graph& graph);
 /// before attention do.
 bool merge_products(Graph& graph);
 
+/// Where neighbours in a batch of matmuls have few rows and one right matrix, as grouped heads do
+/// when decoding, makes them the rows of one matmul. That matrix is then read once, and not copied.
+bool stack_grouped_heads(Graph& graph);
+
 /// Gives convolutions operands and results with the channels innermost, and keeps that layout
 /// through all that follows them, as far as views allow. The back end depends on it.
 bool choose_layouts(Graph& graph);
@@ -45,6 +49,7 @@ inline constexpr PrimitivePass kPrimitivePasses[] = {
     {"move_weight_scales", move_weight_scales, false},
     {"fold_norms", fold_norms, false},
     {"merge_products", merge_products},
+    {"stack_grouped_heads", stack_grouped_heads},
     {"choose_layouts", choose_layouts},
 };
 

@@ -39,11 +39,12 @@ int lanes_for(const IntExpr& count, int most) {
       std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count.range().high, 1, most))));
 }
 
-Emitter::Emitter(const Nest& nest, Sequence& program, const Target& target, bool exact)
+Emitter::Emitter(const Nest& nest, Sequence& program, const Target& target, bool exact, int64_t weight_bytes)
     : nest(nest),
       program(program),
       target(target),
       exact(exact),
+      weight_bytes(weight_bytes),
       varying_axes(nest.varying_axes()) {
   int widest = size_of(DType::kFloat32);
   cost_ = kMemoryCost * std::ssize(nest.stores);
@@ -301,16 +302,16 @@ void Emitter::emit_epilogue(Scope scope, const Strip& sums, const Span& rows, co
 void Emitter::prefetch_epilogue(const Scope& scope, const Span& rows, const Span& columns) {
   if (estimate(count_points(nest.axes)) * size_of(DType::kFloat32) < resident_bytes(target)) return;
   serial(scope, rows, [&](Scope& row) {
-    const auto fetch = [&](int buffer, const IntExpr& address, bool for_writing) {
+    const auto fetch = [&](int buffer, const IntExpr& address, MemoryUse use) {
       if (!address.depends_on(rows.axis) || address.stride_along(columns.axis) != IntExpr(1))
         return;
       const int64_t step = target.caches.line_bytes / size_of(dtype_of(buffer));
       for (int64_t column = 0; column < columns.length.range().high; column += step)
-        builder.prefetch(memory_of(buffer), row.at(columns, column).resolve(address), for_writing);
+        builder.prefetch(memory_of(buffer), row.at(columns, column).resolve(address), use);
     };
-    for (const Store& store : nest.stores) fetch(store.buffer, store.address, true);
+    for (const Store& store : nest.stores) fetch(store.buffer, store.address, MemoryUse::kWrite);
     for (const Expr& expr : nest.exprs) {
-      if (expr.kind == Kind::kLoad && expr.operands.empty()) fetch(expr.buffer, expr.index, false);
+      if (expr.kind == Kind::kLoad && expr.operands.empty()) fetch(expr.buffer, expr.index, MemoryUse::kRead);
     }
   });
 }

@@ -60,7 +60,8 @@ class Emitter {
   };
 
   /// The buffers that a schedule needs are added to `program`.
-  Emitter(const Nest& nest, Sequence& program, const Target& target, bool exact);
+  Emitter(const Nest& nest, Sequence& program, const Target& target, bool exact,
+          int64_t weight_bytes);
 
   /// Makes an item of each combination of blocks. `body` gets the spans of `tilings`, in order.
   void parallel(const std::vector<Tiling>& tilings,
@@ -135,6 +136,7 @@ class Emitter {
   Sequence& program;
   const Target& target;
   const bool exact;  ///< No rewrite may change the rounding.
+  const int64_t weight_bytes;  ///< Of all the program's GEMMs.
   const std::vector<Shape> varying_axes;
   KernelBuilder builder;
   std::vector<Finished> kernels;

@@ -7,9 +7,12 @@
 
 namespace fuseline::backend {
 
-bool is_worth_prefetching(const Packing& packing, const Target& target) {
-  return pin(panel_layout(packing).numel()) * size_of(packing.weights.dtype()) >=
-         resident_bytes(target);
+PanelFetch choose_fetch(const Emitter& emitter, const Packing& packing, const Tile& tile,
+                        const IntExpr& rows) {
+  if (rows.range().high < tile.rows && emitter.weight_bytes > emitter.target.caches.l3_bytes)
+    return PanelFetch::kStream;
+  const int64_t bytes = pin(panel_layout(packing).numel()) * size_of(packing.weights.dtype());
+  return bytes >= resident_bytes(emitter.target) ? PanelFetch::kNextBlock : PanelFetch::kNone;
 }
 
 PanelGemm::PanelGemm(Emitter& emitter, const Gemm& gemm, IntExpr row, IntExpr column,
@@ -206,7 +209,7 @@ void PanelGemm::run_tiles(const Scope& scope, const Span& rows, const Span& colu
   tiles.left_stride = left_stride();
   tiles.right = right_block(scope, k, columns);
   if (scales_) tiles.scales = panel_at(*scales_, scope, floor_div(k.start, kNibbleGroup), columns);
-  tiles.prefetches = weights_ && is_worth_prefetching(weights_->packing, emitter_.target);
+  if (weights_) tiles.fetch = choose_fetch(emitter_, weights_->packing, tile_, row_.extent());
   backend::multiply(emitter_, tile_, tiles);
 }
 

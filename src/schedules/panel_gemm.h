@@ -74,7 +74,8 @@ class PanelGemm {
   std::optional<Panels> scales_;
 };
 
-/// Whether the panels are too large to be expected in L2.
-bool is_worth_prefetching(const Packing& packing, const Target& target);
+/// How a GEMM of `rows` rows should fetch these panels.
+PanelFetch choose_fetch(const Emitter& emitter, const Packing& packing, const Tile& tile,
+                        const IntExpr& rows);
 
 }  // namespace fuseline::backend

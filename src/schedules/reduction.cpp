@@ -117,9 +117,7 @@ class ReductionSchedule {
                         [&](Scope& scope, const std::vector<Span>&) { emit_row(scope, true); });
     }
 
-    int64_t longest = 1;
-    for (const Pass& pass : passes_) longest = std::max(longest, estimate(count_points(pass.axes)));
-    const int64_t steps = 1 + longest / emitter_.narrow_lanes();
+    const int64_t steps = 1 + estimate(count_points(longest_pass().axes)) / emitter_.narrow_lanes();
     emitter_.finish_kernel("reduction", estimate(count_points(rows_)) * steps * emitter_.cost());
   }
 
@@ -141,6 +139,13 @@ class ReductionSchedule {
       passes_.push_back({index, expr.axes, expr.operands});
   }
 
+  /// Of several, the first.
+  const Pass& longest_pass() const {
+    return *std::ranges::max_element(passes_, {}, [](const Pass& pass) {
+      return pass.axes.empty() ? -1 : estimate(count_points(pass.axes));
+    });
+  }
+
   bool is_rotation(int index) const {
     return index >= 0 && nest_.exprs[index].kind == Kind::kRotate;
   }
@@ -151,7 +156,7 @@ class ReductionSchedule {
     if (passes_.size() == 1) return rows_.back() == nest_.axes.back();
     // The chunks of a first stage differ in length, so they cannot share a vector.
     if (count_points(passes_[0].axes).depends_on(rows_.back())) return false;
-    const IntExpr& along = passes_[0].axes.back();
+    const IntExpr& along = longest_pass().axes.back();
     const int64_t length = estimate(along.extent());
     if (length <= kShortRow) return estimate(rows_.back().extent()) > length;
 

@@ -52,12 +52,25 @@ std::vector<int> source_nodes(const Nest& nest) {
   return {places.begin(), places.end()};
 }
 
+/// Weights that several nests use, as the steps of a recurrence do, count once.
+int64_t count_weight_bytes(const std::vector<Nest>& nests) {
+  std::set<const void*> seen;
+  int64_t bytes = 0;
+  for (const Nest& nest : nests) {
+    if (!nest.gemm || !nest.gemm->weights) continue;
+    for (const Tensor& part : nest.gemm->weights->parts)
+      bytes += seen.insert(part.address()).second ? part.numel() * size_of(part.dtype()) : 0;
+  }
+  return bytes;
+}
+
 class Scheduler {
  public:
   Scheduler(Sequence sequence, const Target& target, bool exact)
       : program_{std::move(sequence)}, target_(target), exact_(exact) {}
 
   ScheduledProgram run(const std::vector<Nest>& nests) {
+    weight_bytes_ = count_weight_bytes(nests);
     for (const Action& action : std::exchange(program_.actions, {})) {
       if (action.kind == Action::Kind::kRun) {
         add_steps(nests[action.number]);
@@ -78,7 +91,7 @@ class Scheduler {
       program_.actions.push_back({.kind = Action::Kind::kAssign, .symbol = symbol, .value = value});
     }
 
-    Emitter emitter(nest, program_, target_, exact_);
+    Emitter emitter(nest, program_, target_, exact_, weight_bytes_);
     emit_nest(emitter);
     for (auto& [built, name, cycles] : emitter.kernels) {
       Step step{.checks = mapped(built.checks, describe_check), .work = {name, source_nodes(nest)}};
@@ -117,6 +130,7 @@ class Scheduler {
   ScheduledProgram program_;
   const Target& target_;
   bool exact_;
+  int64_t weight_bytes_ = 0;
 
   std::vector<Kernel> pending_;  ///< Those of the steps since the last control flow.
   double pending_cycles_ = 0;

@@ -10,6 +10,8 @@ namespace {
 /// How far ahead of the tile a right matrix that is read in place is fetched.
 constexpr int64_t kStepsAhead = 12;
 
+constexpr int64_t kStreamedLinesAhead = 32;
+
 /// Each row needs a register for its address.
 constexpr int kMaxRows = 8;
 
@@ -45,9 +47,8 @@ class TileEmitter {
     position.emplace_back(0);
     const IntExpr start = Layout::row_major(block_.k).address(position);
     registers_->add_run(outer, start, [&](const IntExpr& k) {
-      // Fewer rows than a tile's are done faster than memory delivers, and fetching only adds to
-      // that.
-      if (block_.prefetches && rows_.count == tile_.rows) prefetch(start + k);
+      if (block_.fetch == PanelFetch::kNextBlock && rows_.count == tile_.rows) prefetch(start + k);
+      if (block_.fetch == PanelFetch::kStream) stream(start + k);
       if (block_.right.stride != tile_.width()) look_ahead(start + k);
     });
   }
@@ -57,6 +58,14 @@ class TileEmitter {
     const Strip& right = block_.right;
     for (int64_t column = 0; column < tile_.width(); column += line_elements())
       builder_.prefetch(right.memory, right.start + (k + kStepsAhead) * right.stride + column);
+  }
+
+  void stream(const IntExpr& k) {
+    const int steps = tile_.steps_per_element();
+    const int64_t ahead = kStreamedLinesAhead * line_elements();
+    for (int64_t offset = 0; offset < tile_.width() * tile_.k_step() / steps; offset += line_elements()) {
+      builder_.prefetch(block_.right.memory, block_.right.start + floor_div(k, steps) * tile_.width() + ahead + offset, MemoryUse::kReadOnce);
+    }
   }
 
   int64_t line_elements() const {

@@ -39,6 +39,13 @@ struct Tile {
   int steps_per_element() const { return has_nibbles() ? 2 : 1; }
 };
 
+/// How packed weights are brought in. Each block of them follows the last in memory.
+enum class PanelFetch : uint8_t {
+  kNone,       ///< They can be expected in L2.
+  kNextBlock,  ///< The tiles of one block fetch the next.
+  kStream,     ///< One tile reads them once, so they pass by the caches and leave those to others.
+};
+
 /// A block of rows, times a block of K, for the width of one tile.
 struct BlockGemm {
   IntExpr rows;
@@ -57,8 +64,7 @@ struct BlockGemm {
   Strip sums;
   bool adds = false;  ///< To what the sums hold.
 
-  /// The next block of the right matrix follows this one in memory, and is fetched meanwhile.
-  bool prefetches = false;
+  PanelFetch fetch = PanelFetch::kNone;
 
   /// If it is set, `sums` holds one tile at a time. This gets the tile's first row and their
   /// number, and a function that computes it.

@@ -178,7 +178,7 @@ class WinogradSchedule {
       for (const Register& result : transform(builder_, method_, values)) {
         builder_.store(to.memory, address, result, step.lanes);
         if (ahead > 0)
-          builder_.prefetch(to.memory, address.substitute(step.lanes.variable, 0) + ahead, true);
+          builder_.prefetch(to.memory, address.substitute(step.lanes.variable, 0) + ahead, MemoryUse::kWrite);
         address += to.stride;
       }
     });
@@ -240,7 +240,7 @@ class WinogradSchedule {
               .left = left,
               .right = {emitter_.memory_of(weights_), right, width},
               .sums = {products.memory, products.start + point * products.stride, width},
-              .prefetches = is_worth_prefetching(packing_, target_)});
+              .fetch = choose_fetch(emitter_, packing_, tile_, patch_.extent())});
   }
 
   /// Emits the last two stages, for at most `block` patches and a panel of filters.

@@ -19,9 +19,10 @@ int64_t span_of(const Dims& sizes, const Dims& strides) {
   int64_t span = 1;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (sizes[dim] == 1) continue;
-    require(strides[dim] >= 0 && strides[dim] <= (kMaxElements - span) / (sizes[dim] - 1),
-            "a tensor of sizes [{}] cannot have the strides [{}]", sizes_text(sizes),
-            sizes_text(strides));
+    if (strides[dim] < 0 || strides[dim] > (kMaxElements - span) / (sizes[dim] - 1)) {
+      fail("a tensor of sizes [{}] cannot have the strides [{}]", sizes_text(sizes),
+           sizes_text(strides));
+    }
     span += (sizes[dim] - 1) * strides[dim];
   }
   return span;

@@ -62,8 +62,10 @@ class OutsideWeights:
             watched = self._watch(tensor)
         if watched is None:
             return None
-        state.add_window(tensor, watched.window)
-        state.facts.append(Fact(None, watched, None))
+        if id(watched) not in state.seen:
+            state.seen[id(watched)] = watched
+            state.add_window(tensor, watched.window)
+            state.facts.append(Fact(None, watched, None))
         return watched.weight
 
     def make_input(self, tensor: torch.Tensor) -> None:

@@ -55,7 +55,7 @@ std::pair<Sym, Sym> attend(const Sym& query, Sym key, Sym value, const std::opti
         kept ? where(kept->to(DType::kBool), weights, 0) : aten("dropout", weights, dropout, true);
     if (kept) value = value.widened() * (1 / (1 - dropout));
   }
-  return {matmul(weights, value.widened()), weights};
+  return {mixed_matmul(weights, value), weights};
 }
 
 Sym attention(const Sym& query, const Sym& key, const Sym& value, const std::optional<Sym>& mask,

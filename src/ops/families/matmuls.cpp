@@ -61,13 +61,11 @@ std::string with_bias(std::string_view name, std::string_view left, std::string_
 
 }  // namespace
 
-Sym matmul(const Sym& a, const Sym& b) {
+Sym mixed_matmul(const Sym& a, const Sym& b) {
   require(a.rank() > 0 && b.rank() > 0, "both tensors need at least one dimension");
-  require(a.dtype() == b.dtype(), "the tensors must have one dtype, not {} and {}",
-          name_of(a.dtype()), name_of(b.dtype()));
   require(a.dtype() != DType::kBool, "it is not defined for bool");
   if (b.rank() == 1) {
-    const Sym column = matmul(a, b.unsqueeze(1));
+    const Sym column = mixed_matmul(a, b.unsqueeze(1));
     return column.drop({column.rank() - 1});
   }
   const IntExpr depth = a.size(-1);
@@ -81,9 +79,9 @@ Sym matmul(const Sym& a, const Sym& b) {
   const Shape flat{product(rows), depth};
   if (b.rank() == 2 && a.rank() != 2 &&
       (a.layout().reshaped(flat) || estimate(rows.back()) < kFewRows)) {
-    return matmul(a.reshape(flat), b).reshape(followed_by(rows, {b.size(-1)}));
+    return mixed_matmul(a.reshape(flat), b).reshape(followed_by(rows, {b.size(-1)}));
   }
-  if (a.rank() == 1) return matmul(a.unsqueeze(0), b).drop({b.rank() - 2});
+  if (a.rank() == 1) return mixed_matmul(a.unsqueeze(0), b).drop({b.rank() - 2});
 
   const Shape batch = broadcast_sizes(leading(a, 2), leading(b, 2));
   return a.tracer().emit({Primitive::Kind::kMatmul},
@@ -91,6 +89,12 @@ Sym matmul(const Sym& a, const Sym& b) {
                           b.expand(followed_by(batch, {b.size(-2), b.size(-1)}))},
                          computation_dtype(a.dtype()),
                          Layout::row_major(followed_by(batch, {a.size(-2), b.size(-1)})));
+}
+
+Sym matmul(const Sym& a, const Sym& b) {
+  require(a.dtype() == b.dtype(), "the tensors must have one dtype, not {} and {}",
+          name_of(a.dtype()), name_of(b.dtype()));
+  return mixed_matmul(a, b);
 }
 
 void add_matmuls(Table& table) {
