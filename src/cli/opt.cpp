@@ -90,7 +90,7 @@ int opt(const OptRequest& request) {
 
   // The primitives are final once they have been fused.
   const std::map<std::string, std::string_view> makers{{"primitives", "fuse"},
-                                                       {"nests", "fuse"},
+                                                       {"nests", "group"},
                                                        {"kernels", "schedule"},
                                                        {"weights", "pack"},
                                                        {"plan", "plan_memory"}};

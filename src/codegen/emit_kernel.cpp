@@ -221,8 +221,10 @@ class KernelEmitter {
         // As data, and into L2, unless it is not to stay in any cache.
         builder_.CreateIntrinsic(
             llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
-            {access(instruction, nullptr).pointer, builder_.getInt32(instruction.use == backend::MemoryUse::kWrite),
-             builder_.getInt32(instruction.use == backend::MemoryUse::kReadOnce ? 0 : 2), builder_.getInt32(1)});
+            {access(instruction, nullptr).pointer,
+             builder_.getInt32(instruction.use == backend::MemoryUse::kWrite),
+             builder_.getInt32(instruction.use == backend::MemoryUse::kReadOnce ? 0 : 2),
+             builder_.getInt32(1)});
         return;
       default: return emit_loop(instruction);
     }

@@ -81,8 +81,9 @@ Compiled Backend::compile(Graph& primitives, const Graph& source, const codegen:
   std::optional<ForkGuard> guard(std::in_place);
   const Outline outline = optimize_primitives(primitives, source, *this, watcher);
   auto fused = stage("fuse", [&] { return fuse(outline); });
+  auto grouped = stage("group", [&] { return group(std::move(fused), target, options.exact); });
   auto scheduled =
-      stage("schedule", [&] { return schedule(std::move(fused), target, options.exact); });
+      stage("schedule", [&] { return schedule(std::move(grouped), target, options.exact); });
   auto packed =
       stage("pack", [&] { return pack(std::move(scheduled), *options.weights, target.cores); });
   auto plan = stage("plan_memory", [&] { return plan_memory(std::move(packed)); });

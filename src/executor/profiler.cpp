@@ -146,6 +146,7 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
   const std::vector<Node*> nodes = graph().body().all_nodes();
   const auto source_of = [&](int place) { return SourceOperator::of(*nodes.at(place), place); };
   for (size_t step = 0; step < samples.size(); ++step) {
+    if (runs[step] == 0) continue;
     const backend::Work& work = plan.steps[step].work;
     profile.kernels.push_back({work.schedule, mapped(work.nodes, source_of), median(samples[step]),
                                evaluate(work.operations) * runs[step],

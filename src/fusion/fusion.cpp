@@ -36,7 +36,8 @@ bool is_gemm(const Primitive& primitive) {
          primitive.kind == Primitive::Kind::kConvolution;
 }
 
-/// Whether `node` chooses between two numbers. Its condition takes fewer bytes to store than it does.
+/// Whether `node` chooses between two numbers. Its condition takes fewer bytes to store than it
+/// does.
 bool spells_out_mask(const Node& node, const Primitive& primitive) {
   const auto is_number = [&](size_t operand) {
     return is_kind(*root_of(node.inputs()[operand])->node(), Primitive::Kind::kLiteral);

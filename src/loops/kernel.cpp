@@ -44,7 +44,9 @@ std::string statement(const Instruction& instruction) {
                                       bound.size.str(), instruction.fallback);
                  },
                  "");
-    case kPrefetch: return std::array{"prefetch ", "claim ", "stream "}[static_cast<int>(instruction.use)] + place;
+    case kPrefetch:
+      return std::array{"prefetch ", "claim ", "stream "}[static_cast<int>(instruction.use)] +
+             place;
     case kVariable: return "variable " + operands;
     case kGet: return "get " + operands;
     case kSet: return "set " + operands;

@@ -178,8 +178,7 @@ Strip KernelBuilder::anchor(const Strip& strip, const std::vector<Bound>& bounds
 }
 
 void KernelBuilder::prefetch(int memory, const IntExpr& address, MemoryUse use) {
-  kernel.body.push_back(
-      {.kind = Kind::kPrefetch, .use = use, .memory = memory, .index = address});
+  kernel.body.push_back({.kind = Kind::kPrefetch, .use = use, .memory = memory, .index = address});
 }
 
 Register KernelBuilder::variable(const Scalar& initial, int lanes) {

@@ -17,6 +17,9 @@ class KernelBuilder {
   int parameter(int buffer, DType dtype);
   int scratch(DType dtype, int64_t elements);
 
+  /// Lets the scratch `memory` stand for `buffer`, which then is no parameter.
+  void keep_in(int memory, int buffer) { parameters_[buffer] = memory; }
+
   Register literal(const Scalar& value);
   Register index(const IntExpr& value, const Lanes& lanes = {});
   Register apply(ScalarOp op, const std::vector<Register>& operands);

@@ -36,4 +36,11 @@ std::vector<int64_t> hoist_offsets(Kernel& kernel) {
   return bytes;
 }
 
+void move_origin(Kernel& kernel, int memory, const IntExpr& start) {
+  for (Instruction& instruction : kernel.body) {
+    if (counts_from_memory(instruction) && instruction.memory == memory)
+      instruction.index += -start;
+  }
+}
+
 }  // namespace fuseline::backend

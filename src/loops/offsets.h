@@ -11,4 +11,7 @@ namespace fuseline::backend {
 /// different slices of a tensor, as the steps of a recurrence do, become equal.
 std::vector<int64_t> hoist_offsets(Kernel& kernel);
 
+/// Makes the addresses in `memory` count from its element `start`.
+void move_origin(Kernel& kernel, int memory, const IntExpr& start);
+
 }  // namespace fuseline::backend

@@ -9,7 +9,7 @@
 namespace fuseline::backend {
 namespace {
 
-using Group = std::span<ByOutput>;
+using NibbleGroup = std::span<ByOutput>;
 
 /// Keeps a reciprocal finite.
 constexpr float kLeastStep = 0x1p-120F;
@@ -22,7 +22,7 @@ float nearest_level(float value) {
 }
 
 /// The weight of the greatest magnitude.
-ByOutput extremes_of(Group group) {
+ByOutput extremes_of(NibbleGroup group) {
   ByOutput low{};
   ByOutput high{};
   for (const ByOutput& row : group) {
@@ -39,7 +39,7 @@ ByOutput extremes_of(Group group) {
 
 /// The distance between a group's levels. Its sign puts the extreme weight on the side that has one
 /// level more. Of a few ways to assign the levels, this takes the least-squares fit of the best.
-ByOutput choose_group_steps(Group group) {
+ByOutput choose_group_steps(NibbleGroup group) {
   const ByOutput extremes = extremes_of(group);
   ByOutput steps{};
   ByOutput best_gains{};
@@ -70,7 +70,7 @@ ByOutput choose_group_steps(Group group) {
 
 ByOutput round_to_4_bits(std::vector<ByOutput>& rows, std::vector<ByOutput>& scales) {
   const auto group_at = [&](size_t index) {
-    return Group(rows).subspan(index * kNibbleGroup, kNibbleGroup);
+    return NibbleGroup(rows).subspan(index * kNibbleGroup, kNibbleGroup);
   };
 
   // No sum of activations of 127, times these scales and the lowest level, overflows an int32.

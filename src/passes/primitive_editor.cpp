@@ -81,10 +81,12 @@ Sym PrimitiveEditor::read(Value* value) {
   return Sym(std::move(storage)).view(layout_of(*value));
 }
 
-std::optional<Sym> PrimitiveEditor::view_like(const Value* value, const Sym& operand, const std::optional<Layout>& window) {
+std::optional<Sym> PrimitiveEditor::view_like(const Value* value, const Sym& operand,
+                                              const std::optional<Layout>& window) {
   const Layout whole = layout_of(*root_of(value));
   const Sym source = operand.expand(whole.sizes);
-  const std::optional<Layout> layout = relaid(window.value_or(layout_of(*value)), whole, source.layout());
+  const std::optional<Layout> layout =
+      relaid(window.value_or(layout_of(*value)), whole, source.layout());
   return layout ? std::optional(source.view(*layout)) : std::nullopt;
 }
 

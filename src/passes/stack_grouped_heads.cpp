@@ -29,7 +29,8 @@ std::optional<Sym> distinct_matrices(PrimitiveEditor& editor, Value* operand) {
     if (source.layout().strides[dim] != 0 || !source.size(dim).is_constant()) continue;
     const int64_t group = source.size(dim).constant_term();
     if (group < 2 || floor_mod(right.size(-3), group) != 0) continue;
-    const std::optional<Sym> groups = PrimitiveEditor::view_like(operand, source, in_groups(right.layout(), group));
+    const std::optional<Sym> groups =
+        PrimitiveEditor::view_like(operand, source, in_groups(right.layout(), group));
     if (groups && groups->layout().strides.end()[-3] == 0) return groups->drop({right.rank() - 2});
   }
   return std::nullopt;

@@ -17,6 +17,9 @@ struct Tile;
 /// Handing less work than this, about 1 µs, to another core costs more than it saves.
 inline constexpr int64_t kLeastTaskCycles = 3000;
 
+/// A GEMM with fewer rows than this joins no group.
+inline constexpr int64_t kLeastGroupedRows = 8;
+
 /// Data of this size can be expected to stay in L2 while other data streams through.
 int64_t resident_bytes(const Target& target);
 

@@ -49,15 +49,20 @@ class DepthwiseSchedule {
 
   void emit() {
     const Layout rows = convolution_.rows();
-    std::vector<Emitter::Tiling> tilings;
-    for (const IntExpr& size : rows.sizes) tilings.push_back({IntExpr::variable("output", size)});
-    tilings.back().block = run_;
-    tilings.push_back({channel_, block_});
+    const IntExpr& width = rows.sizes.back();
+    const Layout lines = Layout::row_major({rows.sizes.begin(), rows.sizes.end() - 1});
+    const IntExpr line = IntExpr::variable("line", lines.numel());
+    if (std::optional<Span>& part = emitter_.tile_rows)
+      part = {line, 0, floor_div(part->start, width), floor_div(part->length, width)};
+    const std::vector<Emitter::Tiling> tilings{
+        {line}, {IntExpr::variable("output", width), run_}, {channel_, block_}};
     const Strip sums{builder_.scratch(dtype_, run_ * block_), 0, block_};
 
     emitter_.parallel(tilings, [&](Scope& scope, const std::vector<Span>& spans) {
-      outputs_ = mapped(spans, [](const Span& span) { return span.start; });
-      outputs_.pop_back();
+      outputs_ = lines.coordinates(spans[0].start);
+      for (size_t dim = 0; dim < outputs_.size(); ++dim)
+        outputs_[dim] = builder_.let(outputs_[dim], lines.sizes[dim]);
+      outputs_.push_back(spans[1].start);
       const Span& channels = spans.back();
       emitter_.vectorized(scope, channels, lanes_, lanes_, [&](Scope& step) {
         totals_.clear();

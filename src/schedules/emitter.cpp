@@ -39,13 +39,15 @@ int lanes_for(const IntExpr& count, int most) {
       std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(count.range().high, 1, most))));
 }
 
-Emitter::Emitter(const Nest& nest, Sequence& program, const Target& target, bool exact, int64_t weight_bytes)
+Emitter::Emitter(const Nest& nest, Sequence& program, KernelBuilder& builder,
+                 const Settings& settings)
     : nest(nest),
       program(program),
-      target(target),
-      exact(exact),
-      weight_bytes(weight_bytes),
-      varying_axes(nest.varying_axes()) {
+      target(settings.target),
+      exact(settings.exact),
+      weight_bytes(settings.weight_bytes),
+      varying_axes(nest.varying_axes()),
+      builder(builder) {
   int widest = size_of(DType::kFloat32);
   cost_ = kMemoryCost * std::ssize(nest.stores);
   for (int index = 0; index < std::ssize(nest.exprs); ++index) {
@@ -67,6 +69,7 @@ int Emitter::wide_lanes() const {
 }
 
 void Emitter::finish_kernel(std::string name, int64_t cycles) {
+  if (tile_rows) return kernels.push_back({{}, std::move(name), cycles});
   const int64_t each =
       std::max<int64_t>(cycles / std::max<int64_t>(estimate(builder.kernel.items), 1), 1);
   builder.kernel.grain = (kLeastTaskCycles + each - 1) / each;
@@ -78,6 +81,7 @@ bool Emitter::varies(int expr, const Shape& axes) const {
 }
 
 std::vector<Span> Emitter::spans(const Scope& scope, const IntExpr& axis) const {
+  if (tile_rows && tile_rows->axis == axis) return {*tile_rows};
   if (!nest.has_cuts(axis)) return {{axis, 0, 0, scope.resolve(axis.extent())}};
   const Shape cuts = nest.boundaries(axis);
   std::vector<Span> result;
@@ -104,7 +108,7 @@ void Emitter::parallel(const std::vector<Tiling>& tilings,
     for (size_t axis = 0; axis < piece.size(); ++axis) {
       counts.push_back(ceil_div(piece[axis].length, tilings[axis].block));
     }
-    builder.items(product(counts), [&](const IntExpr& item) {
+    const auto run_item = [&](const IntExpr& item) {
       const Shape blocks = Layout::row_major(counts).coordinates(item);
       Scope scope;
       for (size_t axis = 0; axis < piece.size(); ++axis) {
@@ -116,7 +120,8 @@ void Emitter::parallel(const std::vector<Tiling>& tilings,
         if (block == 1) scope = scope.at(span, 0);
       }
       body(scope, piece);
-    });
+    };
+    tile_rows ? builder.loop(product(counts), run_item) : builder.items(product(counts), run_item);
   }
 }
 
@@ -311,7 +316,8 @@ void Emitter::prefetch_epilogue(const Scope& scope, const Span& rows, const Span
     };
     for (const Store& store : nest.stores) fetch(store.buffer, store.address, MemoryUse::kWrite);
     for (const Expr& expr : nest.exprs) {
-      if (expr.kind == Kind::kLoad && expr.operands.empty()) fetch(expr.buffer, expr.index, MemoryUse::kRead);
+      if (expr.kind == Kind::kLoad && expr.operands.empty())
+        fetch(expr.buffer, expr.index, MemoryUse::kRead);
     }
   });
 }

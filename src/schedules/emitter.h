@@ -59,9 +59,14 @@ class Emitter {
     int64_t cycles;
   };
 
+  struct Settings {
+    const Target& target;
+    bool exact;
+    int64_t weight_bytes;
+  };
+
   /// The buffers that a schedule needs are added to `program`.
-  Emitter(const Nest& nest, Sequence& program, const Target& target, bool exact,
-          int64_t weight_bytes);
+  Emitter(const Nest& nest, Sequence& program, KernelBuilder& builder, const Settings& settings);
 
   /// Makes an item of each combination of blocks. `body` gets the spans of `tilings`, in order.
   void parallel(const std::vector<Tiling>& tilings,
@@ -71,7 +76,7 @@ class Emitter {
   /// so that each of a task's `rows` reads them as whole vectors.
   void stage_shared_operands(const IntExpr& axis, const IntExpr& rows);
 
-  /// The whole of `axis`, split at its cuts.
+  /// The whole of `axis`, split at its cuts; or what the tile has of it.
   std::vector<Span> spans(const Scope& scope, const IntExpr& axis) const;
 
   void serial(const Scope& scope, const Span& span, const Body& body);
@@ -135,11 +140,15 @@ class Emitter {
   const Nest& nest;
   Sequence& program;
   const Target& target;
-  const bool exact;  ///< No rewrite may change the rounding.
+  const bool exact;            ///< No rewrite may change the rounding.
   const int64_t weight_bytes;  ///< Of all the program's GEMMs.
   const std::vector<Shape> varying_axes;
-  KernelBuilder builder;
+  KernelBuilder& builder;
   std::vector<Finished> kernels;
+
+  /// In a group, the rows that the present tile needs. Only those are computed, by plain loops in
+  /// place of items, and the kernel goes on when the schedule finishes it.
+  std::optional<Span> tile_rows;
 
  private:
   Register compute(Scope& scope, const Expr& expr);
@@ -164,7 +173,9 @@ inline Layout panel_layout(const Packing& packing) {
   return Layout::row_major({sizes.begin(), sizes.end()});
 }
 
-// The schedules, a file each.
+/// Chooses one of the schedules below, which have a file each.
+void schedule_nest(Emitter& emitter);
+
 void schedule_elementwise(Emitter& emitter);
 void schedule_reduction(Emitter& emitter);
 void schedule_gemm(Emitter& emitter);

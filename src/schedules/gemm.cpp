@@ -49,11 +49,14 @@ class GemmSchedule {
     const bool packs = !nest_.gemm.value().weights;
     const int64_t row_elements =
         nest_.convolution ? estimate(nest_.convolution->channel.extent()) : k_;
-    GemmWork work{.rows = estimate(row_.extent()),
+    GemmWork work{.rows = emitter_.tile_rows ? emitter_.tile_rows->length.range().high
+                                             : estimate(row_.extent()),
                   .panels = estimate(count_points(batch_) * panels_),
                   .k = k_,
                   .max_rows = max_block_rows(target, tile_, row_elements, packs),
                   .packs = packs};
+    if (emitter_.tile_rows)
+      return emit_whole(block_size(work.rows, work.max_rows, tile_.rows), false);
     const RowBlocks whole = choose_row_blocks(target, tile_, work);
     const bool by_panel =
         row_.extent().is_constant() && prefers_own_panels(target, tile_, work, whole.size);

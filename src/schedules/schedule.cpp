@@ -7,8 +7,8 @@
 
 #include "fuseline/support/ranges.h"
 #include "loops/offsets.h"
-#include "passes/origin.h"
 #include "schedules/emitter.h"
+#include "schedules/group_kernel.h"
 #include "schedules/winograd_choice.h"
 #include "schedules/work.h"
 #include "support/interrupt.h"
@@ -21,35 +21,11 @@ namespace {
 /// come too late.
 constexpr double kLeastSharedWork = 128'000.0 * 64;
 
-void emit_nest(Emitter& emitter) {
-  const Nest& nest = emitter.nest;
-  if (nest.sorting) return schedule_sort(emitter);
-  if (nest.attention) return schedule_attention(emitter);
-  if (nest.convolution && nest.convolution->is_depthwise) return schedule_depthwise(emitter);
-  const int winograd =
-      nest.convolution && !emitter.exact ? choose_winograd(nest, emitter.target) : 0;
-  if (winograd > 0) return schedule_winograd(emitter, winograd);
-  if (nest.gemm) return schedule_gemm(emitter);
-  nest.row_axes ? schedule_reduction(emitter) : schedule_elementwise(emitter);
-}
-
 CheckMessage describe_check(const Node* origin) {
   const Primitive primitive = Primitive::of(*origin);
   return {primitive.kind == Primitive::Kind::kMap ? std::string(kZeroDivisionError)
                                                   : primitive.complaint,
           origin->source.scope, whereabouts(origin->source)};
-}
-
-std::vector<int> source_nodes(const Nest& nest) {
-  // Equal literals are merged, so one may come from an operator far away.
-  const std::string literal = Primitive{Primitive::Kind::kLiteral}.node_kind();
-  std::set<int> places;
-  for (const Node* primitive : nest.nodes) {
-    if (primitive->kind != literal || nest.nodes.size() == 1)
-      places.insert(Origin::parse(primitive->source.scope).place);
-  }
-  places.erase(-1);
-  return {places.begin(), places.end()};
 }
 
 /// Weights that several nests use, as the steps of a recurrence do, count once.
@@ -66,17 +42,26 @@ int64_t count_weight_bytes(const std::vector<Nest>& nests) {
 
 class Scheduler {
  public:
-  Scheduler(Sequence sequence, const Target& target, bool exact)
-      : program_{std::move(sequence)}, target_(target), exact_(exact) {}
+  Scheduler(Sequence sequence, const std::vector<Nest>& nests, const Target& target, bool exact)
+      : program_{std::move(sequence)},
+        nests_(nests),
+        settings_{target, exact, count_weight_bytes(nests)} {}
 
-  ScheduledProgram run(const std::vector<Nest>& nests) {
-    weight_bytes_ = count_weight_bytes(nests);
+  ScheduledProgram run(const std::vector<Group>& groups) {
+    for (const Action& action : program_.actions) {
+      if (action.kind == Action::Kind::kLabel) labels_ = std::max(labels_, action.number + 1);
+    }
+    auto group = groups.begin();
+    int next = 0;
     for (const Action& action : std::exchange(program_.actions, {})) {
-      if (action.kind == Action::Kind::kRun) {
-        add_steps(nests[action.number]);
-      } else {
+      if (action.kind != Action::Kind::kRun) {
         end_segment();
         program_.actions.push_back(action);
+      } else if (group != groups.end() && group->first_nest == action.number) {
+        next = action.number + static_cast<int>(group->members.size());
+        add_group(*group++);
+      } else if (action.number >= next) {
+        add_steps(nests_[action.number]);
       }
     }
     end_segment();
@@ -91,19 +76,13 @@ class Scheduler {
       program_.actions.push_back({.kind = Action::Kind::kAssign, .symbol = symbol, .value = value});
     }
 
-    Emitter emitter(nest, program_, target_, exact_, weight_bytes_);
-    emit_nest(emitter);
-    for (auto& [built, name, cycles] : emitter.kernels) {
-      Step step{.checks = mapped(built.checks, describe_check), .work = {name, source_nodes(nest)}};
-      const std::vector<int64_t> offsets = hoist_offsets(built.kernel);
-      for (size_t index = 0; index < offsets.size(); ++index) {
-        step.parameters.push_back({built.buffers[index], offsets[index]});
-        step.work.bytes.push_back(count_bytes(emitter, built.buffers[index]));
-      }
-      program_.actions.push_back({Action::Kind::kRun, static_cast<int>(program_.steps.size())});
-      program_.steps.push_back(std::move(step));
-      pending_.push_back(std::move(built.kernel));
-      pending_cycles_ += static_cast<double>(cycles);
+    KernelBuilder builder;
+    Emitter emitter(nest, program_, builder, settings_);
+    schedule_nest(emitter);
+    for (Emitter::Finished& kernel : emitter.kernels) {
+      const auto bytes_of = [&](int buffer) { return count_bytes(emitter, buffer); };
+      add_step(kernel, {kernel.name, source_nodes({&nest, 1}), 0,
+                        mapped(kernel.builder.buffers, bytes_of)});
     }
 
     // Of several kernels, the one that takes longest counts as doing the arithmetic.
@@ -112,9 +91,35 @@ class Scheduler {
         count_operations(emitter);
   }
 
+  void add_step(Emitter::Finished& finished, Work work) {
+    KernelBuilder& built = finished.builder;
+    Step step{.checks = mapped(built.checks, describe_check), .work = std::move(work)};
+    const std::vector<int64_t> offsets = hoist_offsets(built.kernel);
+    for (size_t index = 0; index < offsets.size(); ++index)
+      step.parameters.push_back({built.buffers[index], offsets[index]});
+    program_.actions.push_back({Action::Kind::kRun, static_cast<int>(program_.steps.size())});
+    program_.steps.push_back(std::move(step));
+    pending_.push_back(std::move(built.kernel));
+    pending_cycles_ += static_cast<double>(finished.cycles);
+  }
+
+  void add_group(const Group& group) {
+    using enum Action::Kind;
+    const auto members = std::span(nests_).subspan(group.first_nest, group.members.size());
+    auto [kernel, work] = schedule_group(group, members, program_, settings_);
+    if (group.tiles.is_constant()) return add_step(kernel, std::move(work));
+    const int tiled = labels_++;
+    const int done = labels_++;
+    program_.actions.push_back({kJumpIfAtLeast, tiled, group.tiles, group.least_tiles});
+    for (const Nest& nest : members) add_steps(nest);
+    append(program_.actions, std::vector<Action>{{kJump, done}, {kLabel, tiled}});
+    add_step(kernel, std::move(work));
+    program_.actions.push_back({kLabel, done});
+  }
+
   /// Decides whether the pending kernels are shared among threads, and merges those that are equal.
   void end_segment() {
-    const bool is_small = pending_cycles_ * target_.vector_bytes < kLeastSharedWork;
+    const bool is_small = pending_cycles_ * settings_.target.vector_bytes < kLeastSharedWork;
     auto step = program_.steps.end() - std::ssize(pending_);
     for (Kernel& kernel : pending_) {
       if (is_small && kernel.items.is_constant())
@@ -128,9 +133,9 @@ class Scheduler {
   }
 
   ScheduledProgram program_;
-  const Target& target_;
-  bool exact_;
-  int64_t weight_bytes_ = 0;
+  const std::vector<Nest>& nests_;
+  Emitter::Settings settings_;
+  int labels_ = 0;
 
   std::vector<Kernel> pending_;  ///< Those of the steps since the last control flow.
   double pending_cycles_ = 0;
@@ -138,6 +143,18 @@ class Scheduler {
 };
 
 }  // namespace
+
+void schedule_nest(Emitter& emitter) {
+  const Nest& nest = emitter.nest;
+  if (nest.sorting) return schedule_sort(emitter);
+  if (nest.attention) return schedule_attention(emitter);
+  if (nest.convolution && nest.convolution->is_depthwise) return schedule_depthwise(emitter);
+  const int winograd =
+      nest.convolution && !emitter.exact ? choose_winograd(nest, emitter.target) : 0;
+  if (winograd > 0) return schedule_winograd(emitter, winograd);
+  if (nest.gemm) return schedule_gemm(emitter);
+  nest.row_axes ? schedule_reduction(emitter) : schedule_elementwise(emitter);
+}
 
 IntExpr Work::total_bytes() const {
   IntExpr total;
@@ -165,9 +182,10 @@ std::string ScheduledProgram::str() const {
   return buffers_text() + "\nprogram:\n" + steps_text(buffer_name);
 }
 
-ScheduledProgram schedule(FusedProgram fused, const Target& target, bool exact) {
-  const std::vector<Nest> nests = std::move(fused.nests);
-  return Scheduler(std::move(fused), target, exact).run(nests);
+ScheduledProgram schedule(GroupedProgram grouped, const Target& target, bool exact) {
+  const std::vector<Nest> nests = std::move(grouped.nests);
+  const std::vector<Group> groups = std::move(grouped.groups);
+  return Scheduler(std::move(grouped), nests, target, exact).run(groups);
 }
 
 }  // namespace fuseline::backend

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "fusion/fusion.h"
 #include "loops/kernel.h"
+#include "schedules/groups.h"
 #include "target/target.h"
 
 namespace fuseline::backend {
@@ -52,6 +52,6 @@ struct ScheduledProgram : Sequence {
 
 /// Gives each nest its loops, vectors and work items. A schedule that wants weights packed only
 /// adds a buffer that says how. With `exact`, none may change the rounding.
-ScheduledProgram schedule(FusedProgram fused, const Target& target, bool exact);
+ScheduledProgram schedule(GroupedProgram grouped, const Target& target, bool exact);
 
 }  // namespace fuseline::backend

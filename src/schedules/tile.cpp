@@ -63,8 +63,11 @@ class TileEmitter {
   void stream(const IntExpr& k) {
     const int steps = tile_.steps_per_element();
     const int64_t ahead = kStreamedLinesAhead * line_elements();
-    for (int64_t offset = 0; offset < tile_.width() * tile_.k_step() / steps; offset += line_elements()) {
-      builder_.prefetch(block_.right.memory, block_.right.start + floor_div(k, steps) * tile_.width() + ahead + offset, MemoryUse::kReadOnce);
+    for (int64_t offset = 0; offset < tile_.width() * tile_.k_step() / steps;
+         offset += line_elements()) {
+      builder_.prefetch(block_.right.memory,
+                        block_.right.start + floor_div(k, steps) * tile_.width() + ahead + offset,
+                        MemoryUse::kReadOnce);
     }
   }
 
@@ -133,7 +136,7 @@ Tile Tile::choose(const Target& target, const DotProduct& dot, const IntExpr& co
 
 void multiply(Emitter& emitter, const Tile& tile, const BlockGemm& block) {
   KernelBuilder& builder = emitter.builder;
-  const IntExpr known = floor_mod(block.all_rows, tile.rows);
+  const IntExpr known = floor_mod(block.cut_rows.value_or(block.all_rows), tile.rows);
   builder.loop(ceil_div(block.rows, tile.rows), [&](const IntExpr& index) {
     const IntExpr first = index * tile.rows;
     const IntExpr count = known == 0 ? tile.rows : min(tile.rows, block.rows - first);

@@ -49,7 +49,11 @@ enum class PanelFetch : uint8_t {
 /// A block of rows, times a block of K, for the width of one tile.
 struct BlockGemm {
   IntExpr rows;
-  IntExpr all_rows;  ///< Of all blocks; only the last may end in a part of a tile.
+  IntExpr all_rows;  ///< Of the whole matrix.
+
+  /// Those that were cut into blocks, if not all. Only their last block may end in a part of a
+  /// tile.
+  std::optional<IntExpr> cut_rows;
 
   /// The extents of the loops over K, outermost first.
   Shape k;

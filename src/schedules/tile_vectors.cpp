@@ -2,6 +2,7 @@
 // not matter.
 
 #include "fuseline/support/ranges.h"
+#include "schedules/blocking.h"
 #include "schedules/tile_registers.h"
 #include "tensor/guards.h"
 
@@ -26,8 +27,10 @@ class VectorRegisters : public TileRegisters {
         block_(block),
         rows_(std::move(rows)),
         registers_(rows_.count * tile.vectors) {
-    // A small tile, as for one row, takes several steps along K side by side.
-    while (!block.scales && strands_ * registers_ < dot_.busy_accumulators() &&
+    // A small tile, as for one row, takes several steps along K side by side. That changes the
+    // order of its sums, so it is not done where a group may choose which rows make small tiles.
+    while (!block.scales && estimate(block.all_rows) < kLeastGroupedRows &&
+           strands_ * registers_ < dot_.busy_accumulators() &&
            product(block.k).range().high > kShortK &&
            floor_mod(block.k.back(), int64_t{2} * strands_ * tile.k_step()) == 0)
       strands_ *= 2;

@@ -178,7 +178,8 @@ class WinogradSchedule {
       for (const Register& result : transform(builder_, method_, values)) {
         builder_.store(to.memory, address, result, step.lanes);
         if (ahead > 0)
-          builder_.prefetch(to.memory, address.substitute(step.lanes.variable, 0) + ahead, MemoryUse::kWrite);
+          builder_.prefetch(to.memory, address.substitute(step.lanes.variable, 0) + ahead,
+                            MemoryUse::kWrite);
         address += to.stride;
       }
     });

@@ -1,6 +1,9 @@
 #include "schedules/work.h"
 
+#include <set>
+
 #include "fuseline/support/ranges.h"
+#include "passes/origin.h"
 #include "tensor/guards.h"
 
 namespace fuseline::backend {
@@ -46,6 +49,20 @@ IntExpr count_bytes(const Emitter& emitter, int buffer) {
   }
   const IntExpr& elements = emitter.program.buffers[buffer].elements;
   return (touched == 0 ? elements : min(elements, touched)) * size_of(emitter.dtype_of(buffer));
+}
+
+std::vector<int> source_nodes(std::span<const Nest> nests) {
+  // Equal literals are merged, so one may come from an operator far away.
+  const std::string literal = Primitive{Primitive::Kind::kLiteral}.node_kind();
+  std::set<int> places;
+  for (const Nest& nest : nests) {
+    for (const Node* primitive : nest.nodes) {
+      if (primitive->kind != literal || nest.nodes.size() == 1)
+        places.insert(Origin::parse(primitive->source.scope).place);
+    }
+  }
+  places.erase(-1);
+  return {places.begin(), places.end()};
 }
 
 }  // namespace fuseline::backend

@@ -109,3 +109,18 @@ def test_weights_that_would_be_denormal_are_dropped_unless_exact():
     torch.testing.assert_close(
         fuseline.compile(body, exact=True)(scores, v), want, atol=0, rtol=0.01
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "groups"), [(1, 2), (3, 3), (1, 1)])
+def test_grouped_heads_of_few_queries_read_their_keys_in_place(queries, groups, dtype, each_isa):
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 6 // groups, -1, -1).flatten(1, 2)
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask)
+
+    q, (k, v) = sample(2, 6, queries, 32, dtype=dtype), sample(2, 2, groups, 700, 32, dtype=dtype)
+    inputs = q, k.clone(), v.clone(), sample(2, 1, queries, 700, dtype=torch.bool)
+    assert check(attend, *inputs).stats.arena_bytes < k.nbytes // 4
+    assert kernels_of(attend, *inputs)[-2:] == ["attention", "attention output"]

@@ -165,7 +165,7 @@ def test_the_page_shows_groups_and_passes(tmp_path):
     assert any({"aten::conv2d", "aten::relu"} <= set(frame) for frame in frames(report))
     changed = re.findall(r"<summary><b>(\w+)</b>", report)
     assert {"bind_inputs", "fold_constants", "decompose", "fold_norms"} <= set(changed)
-    assert changed[-5:] == ["fuse", "schedule", "pack", "plan_memory", "generate"]
+    assert changed[-6:] == ["fuse", "group", "schedule", "pack", "plan_memory", "generate"]
     assert "<div><b>move_across_cat</b><span class=effect><i>no change" in report
 
     report.save(tmp_path / "report.html")

@@ -278,8 +278,8 @@ def compile(
     `dynamic_shapes`, in the form that `torch.export` takes, declares the sizes that one compilation
     should serve. Other sizes, and ints, become so once they have varied.
 
-    `precision` may be "bfloat16" or "int8". Matmuls and convolutions with weights then trade
-    accuracy for speed, but for those within the modules that `keep_float32` names.
+    `precision` may be "bfloat16", "int8" or "int4". Matmuls and convolutions with weights then
+    trade accuracy for speed, but for those within the modules that `keep_float32` names.
 
     `threads` is the most that a call uses. `strict` forbids running any operator in PyTorch.
     `exact` forbids rewrites that change rounding, such as folding a batch norm into weights.
