@@ -12,19 +12,8 @@ namespace {
 std::optional<Layout> relaid(const Layout& view, const Layout& before, const Layout& after) {
   if (before == after) return view;
   if (view.is_surely_empty()) return std::nullopt;
-  const Shape coordinates = mapped(view.sizes, [](const IntExpr& size) {
-    return size == 1 ? IntExpr(0) : IntExpr::variable("coordinate", size);
-  });
-  const IntExpr address = recombined(before.translate(view.address(coordinates), after));
-
-  Layout result{view.sizes, {}, address};
-  for (const IntExpr& coordinate : coordinates) {
-    const auto stride = coordinate == 0 ? IntExpr(0) : address.stride_along(coordinate);
-    if (!stride || !stride->variables().empty()) return std::nullopt;
-    result.strides.push_back(*stride);
-    result.offset += -coordinate * *stride;
-  }
-  return result;
+  const Shape variables = coordinate_variables(view.sizes);
+  return linear_layout(before.translate(view.address(variables), after), variables, view.sizes);
 }
 
 }  // namespace
@@ -139,6 +128,11 @@ void PrimitiveEditor::perform(const Primitive& primitive, const std::vector<Sym>
   result.value = insert(node);
 }
 
+void PrimitiveEditor::redirect(Value* view, const Sym& now) {
+  view->replace_all_uses_with(value_of(now));
+  view->node()->erase();
+}
+
 void PrimitiveEditor::replace(Value* value, const Sym& now) {
   const Layout layout = layout_of(*value);
   Value* replacement = value_of(now);
@@ -157,8 +151,7 @@ void PrimitiveEditor::replace(Value* value, const Sym& now) {
         copy = value_of((is_weight(placed) ? unfolded(placed) : placed).copy(now.dtype(), layout));
       user->set_input(use.index, copy);
     } else if (user->kind == kView) {
-      user->output()->replace_all_uses_with(value_of(placed.view(*window)));
-      user->erase();
+      redirect(user->output(), placed.view(*window));
     } else {
       user->set_input(use.index, replacement);
     }

@@ -43,6 +43,9 @@ class PrimitiveEditor : public Tracer {
   /// Those that depend on the old layout get a copy. Then erases `value`'s node.
   void replace(Value* value, const Sym& now);
 
+  /// Makes the users of `view` use `now`, which has its sizes, and erases it.
+  void redirect(Value* view, const Sym& now);
+
   Sym constant(const Tensor& tensor) override;
 
  protected:

@@ -10,6 +10,10 @@ namespace fuseline::passes {
 /// Computes what operators' bodies derive from weights alone, such as a batch norm's deviations.
 bool fold_weights(Graph& graph);
 
+/// Shrinks the maps, reductions and matmuls of which only a slice is read, as the first token or
+/// the last position is. A matmul of fewer rows may add up its sums in another order.
+bool skip_unused_rows(Graph& graph);
+
 /// Lets a matmul or a convolution read narrow weights as they are stored, where it was given an
 /// exact conversion of them.
 bool keep_weights_narrow(Graph& graph);
@@ -45,6 +49,7 @@ inline constexpr PrimitivePass kPrimitivePasses[] = {
     {"cse", cse},
     {"dce", dce},
     {"fold_weights", fold_weights},
+    {"skip_unused_rows", skip_unused_rows, false},
     {"keep_weights_narrow", keep_weights_narrow},
     {"move_weight_scales", move_weight_scales, false},
     {"fold_norms", fold_norms, false},

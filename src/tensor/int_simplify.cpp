@@ -76,6 +76,9 @@ Split divide(const IntExpr& a, const IntExpr& b) {
 
   const auto [whole, rest] = split_multiples(a, b);
   if (is_below(rest, b)) return {whole, rest};
+  // An index that counts from the end of a dynamic size leaves a negative rest.
+  if (!b.is_constant() && rest.constant_term() < 0 && is_below(rest + b, b))
+    return {whole - 1, rest + b};
   const IntExpr::Range range = rest.range();
   IntExpr::Range quotients{range.low < 0 ? INT64_MIN : 0, INT64_MAX};
 

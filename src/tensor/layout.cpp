@@ -151,6 +151,25 @@ std::optional<Layout> Layout::reshaped(const Shape& new_sizes) const {
   return result;
 }
 
+Shape coordinate_variables(const Shape& sizes) {
+  return mapped(sizes, [](const IntExpr& size) {
+    return size == 1 ? IntExpr(0) : IntExpr::variable("coordinate", size);
+  });
+}
+
+std::optional<Layout> linear_layout(const IntExpr& address, const Shape& variables,
+                                    const Shape& sizes) {
+  const IntExpr simple = recombined(address);
+  Layout result{sizes, {}, simple};
+  for (const IntExpr& variable : variables) {
+    const auto stride = variable == 0 ? IntExpr(0) : simple.stride_along(variable);
+    if (!stride || !stride->variables().empty()) return std::nullopt;
+    result.strides.push_back(*stride);
+    result.offset += -variable * *stride;
+  }
+  return result;
+}
+
 void check_sizes(const Shape& sizes) {
   count_elements(mapped(
       sizes, [](const IntExpr& size) { return size.is_constant() ? size.constant_term() : 1; }));

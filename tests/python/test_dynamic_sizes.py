@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import fuseline
-from support import ROOT, assert_same, cases, function_of, run_python, sample
+from support import assert_same, cases, function_of, sample
 
 
 def serve(program, reference, calls):

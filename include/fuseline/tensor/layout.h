@@ -50,6 +50,14 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
+/// A new loop variable for each of `sizes`, or 0 for a size of 1.
+Shape coordinate_variables(const Shape& sizes);
+
+/// The layout of `sizes` that has the element at `variables` at `address`, if strides can express
+/// that.
+std::optional<Layout> linear_layout(const IntExpr& address, const Shape& variables,
+                                    const Shape& sizes);
+
 /// Throws if a constant size is negative, or the sizes pass the limits of a tensor.
 void check_sizes(const Shape& sizes);
 

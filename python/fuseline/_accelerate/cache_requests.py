@@ -55,7 +55,7 @@ def _parts_of(cache: Any) -> list[Any]:
 
 
 def _has_all_crossing(cache: Any) -> bool:
-    """Whether the keys and values of cross-attention are complete, so that a step only reads them."""
+    """Whether the keys and values of cross-attention are complete, so that steps only read."""
     return type(cache) is not EncoderDecoderCache or all(
         type(layer) is DynamicLayer and layer.is_initialized and cache.is_updated.get(index)
         for index, layer in enumerate(cache.cross_attention_cache.layers)
@@ -135,7 +135,7 @@ class _Step(Request):
         if type(cache) is EncoderDecoderCache:
             crossing = [(layer.keys, layer.values) for layer in cache.cross_attention_cache.layers]
 
-        # A `ModelOutput` holds each tensor twice, and a plan with overlapping inputs has fixed sizes.
+        # A `ModelOutput` holds each tensor twice, and overlapping inputs fix the sizes of a plan.
         outputs = {key: (type(x), {**x}) for key, x in kwargs.items() if isinstance(x, ModelOutput)}
         for key in outputs:
             del kwargs[key]

@@ -1,5 +1,6 @@
 """Records a call of an accelerated module without making it, and leaves no trace of that."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -104,10 +105,8 @@ def _undo_what_repeats(first: RecordedCall, again: RecordedCall) -> None:
     """`first` has left changes alone because another thread may have made them. Those that happen
     again in a second trial are the code's own."""
     left, before = changes_in(first.state), again.state
-    try:
+    with contextlib.suppress(Refused, Exception):
         again.run({})
-    except (Refused, Exception):
-        pass
     repeated = {(id(change.fact.subject), id(change.key)) for change in changes_in(before)}
     has_drawn = before.has_drawn()
     again.undo()
