@@ -83,7 +83,10 @@ class BufferedSlidingWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
     cumulative_length = property(_OnBuffers.get_seq_length)
 
 
-_BUFFERED = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedSlidingWindowLayer}
+_BUFFERED: dict[type, type] = {
+    DynamicLayer: BufferedLayer,
+    DynamicSlidingWindowLayer: BufferedSlidingWindowLayer,
+}
 _ORDINARY = {buffered: ordinary for ordinary, buffered in _BUFFERED.items()}
 
 
@@ -107,9 +110,12 @@ class _RecordedLayer(_OnBuffers):
         self.buffers, self.index, self.is_initialized = copy.copy(buffers), index, True
         self.dtype, self.device = buffers.tensors[index].dtype, torch.device("cpu")
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        buffers, count, views = self.buffers, keys.shape[2], []
-        for buffer, new in zip(buffers.tensors[self.index :], (keys, values), strict=False):
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> Any:
+        buffers, count, views = self.buffers, key_states.shape[2], []
+        states = key_states, value_states
+        for buffer, new in zip(buffers.tensors[self.index :], states, strict=False):
             room = buffer.narrow(2, buffers.end, count)
             if room.shape != new.shape or room.dtype != new.dtype:
                 raise Refused("it adds tokens to its cache that are unlike those in it")

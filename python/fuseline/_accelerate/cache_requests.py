@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from fuseline._accelerate.cache_buffers import Placement, is_known, place
 from fuseline._accelerate.requests import Request
@@ -133,7 +133,8 @@ class _Step(Request):
 
         crossing = None
         if type(cache) is EncoderDecoderCache:
-            crossing = [(layer.keys, layer.values) for layer in cache.cross_attention_cache.layers]
+            layers: list[Any] = cache.cross_attention_cache.layers
+            crossing = [(layer.keys, layer.values) for layer in layers]
 
         # A `ModelOutput` holds each tensor twice, and overlapping inputs fix the sizes of a plan.
         outputs = {key: (type(x), {**x}) for key, x in kwargs.items() if isinstance(x, ModelOutput)}

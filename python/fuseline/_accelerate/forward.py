@@ -84,9 +84,7 @@ class Forward:
         if self.earlier is not None:
             return self.earlier
         kind = type(self._module)
-        for base in kind.__mro__:
-            if (method := base.__dict__.get("forward")) is not None:
-                break
+        method = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
         return method.__get__(self._module, kind) if hasattr(method, "__get__") else method
 
     def __getattr__(self, name: str) -> Any:
@@ -130,5 +128,6 @@ def _reduce_as_before(module: torch.nn.Module, protocol: int) -> Any:
             _remove_from(part := dict(part))
         return part
 
-    make, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, arguments, *rest = reduced
     return make, tuple(map(plain, arguments)), *map(plain, rest)

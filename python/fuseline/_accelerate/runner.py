@@ -46,7 +46,7 @@ class Miss(NamedTuple):
     refused: Hashable = None  # The kind of call that has been refused because of this one.
 
 
-def _kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def _kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, ...]:
     """Calls of one kind are refused together."""
     return *kwargs, *(x if type(x) is bool else type(x) for x in (*args, *kwargs.values()))
 

@@ -120,7 +120,7 @@ def _lazy_clone(tensor: torch.Tensor) -> torch.Tensor | None:
 def _weight_on(clone: torch.Tensor) -> Weight:
     """Exporting the clone itself would count as a write, and copy it."""
     size = clone.untyped_storage().nbytes() // clone.itemsize * clone.itemsize
-    start = Window(clone).address - clone.storage_offset() * clone.itemsize
+    start = Window(clone).address - int(clone.storage_offset()) * clone.itemsize
     memory = (ctypes.c_byte * size).from_address(start)
     elements = torch.frombuffer(memory, dtype=clone.dtype)
     window = clone.shape, clone.stride(), clone.storage_offset()
