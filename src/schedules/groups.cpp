@@ -84,7 +84,7 @@ class CostModel {
 
     // Cores differ in speed, so they end apart even where the tiles divide evenly.
     const double turns = std::ceil(count_tiles(group) / cores_) + (cores_ > 1 ? 0.125 : 0);
-    return turns * tile + kLeastTaskCycles - spared;
+    return turns * tile + kLeastTaskCycles - spared + uneven_reading(group);
   }
 
  private:
@@ -93,6 +93,20 @@ class CostModel {
   double bytes_per_cycle(double bytes) const {
     return bytes < number(target_.caches.l3_bytes) / 4 ? target_.l3_bytes_per_cycle
                                                        : target_.memory_bytes_per_cycle / 2.0;
+  }
+
+  /// With few tiles, the busiest core fetches more than its share of the group's inputs.
+  double uneven_reading(const Group& group) const {
+    double bytes = 0;
+    for (const Footprint& nest : nests_) {
+      for (const Reach& read : nest.reads) {
+        const auto holds_it = [&](const Group::Window& one) { return one.buffer == read.buffer; };
+        if (read.stride > 0 && !any_of(group.windows, holds_it))
+          bytes += count(buffers_[read.buffer].bytes());
+      }
+    }
+    const double tiles = count_tiles(group);
+    return (std::ceil(tiles / cores_) / tiles - 1 / cores_) * bytes / bytes_per_cycle(bytes);
   }
 
   /// Writing a buffer and reading it take this long, beyond what they would in L2. A core's

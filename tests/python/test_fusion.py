@@ -48,10 +48,12 @@ def test_kernels(kernels, line):
 
 
 def test_the_arena_is_reused_along_a_chain():
-    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(12))).requires_grad_(
-        False
-    )
-    assert check(layers, sample(32, 64)).stats.arena_bytes == 2 * 32 * 64 * 4
+    def chain(x, w):
+        for _ in range(12):
+            x = x.T @ w  # The transposition keeps the layers from forming a group.
+        return x
+
+    assert check(chain, sample(64, 64), sample(64, 64) / 8).stats.arena_bytes == 2 * 64 * 64 * 4
 
 
 def test_a_stencil_does_not_multiply_its_work():

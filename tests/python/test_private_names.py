@@ -94,12 +94,35 @@ def test_a_mode_gets_whole_operators():
     assert private.schema_of(aten.square.default).name == "aten::square"
 
 
-def test_a_write_ends_copy_on_write():
+def test_a_write_moves_a_tensor_away_from_its_lazy_clone():
     x = torch.ones(4)
-    private.lazy_clone(x)
-    assert (x * 2).sum() == 8 and private.is_copy_on_write(x)
+    address, clone = x.data_ptr(), private.lazy_clone(x)
     x.data.add_(1)
-    assert not private.is_copy_on_write(x)
+    assert x.data_ptr() != address == clone.data_ptr() and clone.sum() == 4
+
+
+def test_what_intercepts_operators():
+    seen = []
+
+    def note(x):
+        seen.append(private.is_intercepted())
+        return x + 1
+
+    note(torch.ones(1))
+    torch.vmap(note)(torch.ones(1))
+    fx.symbolic_trace(note)
+    for context in private.WithMode(Listing()), torch.device("cpu"), forward_ad.dual_level():
+        with context:
+            note(torch.ones(1))
+    assert seen == [False, *[True] * 5]
+
+
+def test_the_hooks_of_a_module():
+    layer = nn.Identity()
+    assert set(private.IDLE_IN_INFERENCE) <= set(vars(layer))
+    layer.register_forward_hook(print)
+    with nn.modules.module.register_module_forward_pre_hook(repr):
+        assert private.forward_hooks(layer) == [repr, print]
 
 
 def test_what_tensors_say_of_themselves():
