@@ -6,6 +6,7 @@ usage: families.py [NAME ...] [--threads 2]
 """
 
 import argparse
+import itertools
 import statistics
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,10 @@ import fuseline
 from race import burst, error, print_row, settle
 
 ROUNDS, BURST_SECONDS = 3, 0.03
+
+# Small inputs take turns, or the branch predictor would learn a sort or a search by heart.
+VARIANTS = 16
+
 Sizes = tuple[int, ...]
 Work = Callable[..., Any]
 
@@ -195,18 +200,19 @@ FAMILIES = {
 }
 
 
-def compare(family: Family, sizes: Sizes) -> tuple[float, float]:
+def compare(family: Family, sizes: Sizes, variants: int) -> tuple[float, float]:
     """Eager's seconds, and Fuseline's."""
     torch.manual_seed(0)
     work, inputs = family.make(torch.randn(sizes))
     program = fuseline.compile(work, inputs, threads=torch.get_num_threads(), strict=True)
     assert error(program(*inputs), work(*inputs)) < 1e-2
+    calls = itertools.cycle([family.make(torch.randn(sizes))[1] for _ in range(variants)])
     eager, ours = [], []
     for _ in range(ROUNDS):
         settle()
-        eager.append(burst(lambda: work(*inputs), BURST_SECONDS))
+        eager.append(burst(lambda: work(*next(calls)), BURST_SECONDS))
         settle()
-        ours.append(burst(lambda: program(*inputs), BURST_SECONDS))
+        ours.append(burst(lambda: program(*next(calls)), BURST_SECONDS))
     return statistics.median(eager), statistics.median(ours)
 
 
@@ -225,7 +231,7 @@ def main() -> None:
             continue
         cells = [name]
         for size, sizes in ("small", family.small), ("large", family.large):
-            eager, ours = compare(family, sizes)
+            eager, ours = compare(family, sizes, VARIANTS if size == "small" else 1)
             leads[f"{name}, {size}"] = eager / ours
             cells += [f"{eager * 1e6:.1f}", f"{ours * 1e6:.1f}", f"{eager / ours:.2f}x"]
         print_row(cells)

@@ -88,10 +88,19 @@ bool Fuser::would_read_too_late(const Node& node, const Primitive& primitive,
   });
 }
 
-/// A scan runs in the loop that stores, so its nest must meet it there alone, and in order.
-bool Fuser::can_scan(const Node& node, const Demand& demand) const {
+/// A scan runs in the loop that stores, so its nest must meet it there alone, and in order. An
+/// indexed write may walk that very axis in order already.
+bool Fuser::can_scan(const Node& node, int64_t dim, const Demand& demand) const {
   const Draft& draft = drafts_[demand.nest];
-  return !draft.nest.row_axes && !draft.nest.gemm && draft.layout == layout_of(*node.output()) &&
+  if (!is_met_in_order(node, demand)) return false;
+  Shape rows = draft.nest.axes;
+  std::erase(rows, draft.coordinates[dim]);
+  return !draft.nest.row_axes || (draft.nest.row_axes == rows && !draft.nest.has_passes());
+}
+
+bool Fuser::is_met_in_order(const Node& node, const Demand& demand) const {
+  const Draft& draft = drafts_[demand.nest];
+  return !draft.nest.gemm && draft.layout == layout_of(*node.output()) &&
          demand.address == draft.address();
 }
 

@@ -63,6 +63,8 @@ void Fuser::expand(const Node& node, const Primitive& primitive, Demand demand) 
     drafts_[demand.nest].operations += 1 + info(primitive.op).cost / 8;
   } else if (primitive.kind == Primitive::Kind::kScan) {
     expr = expand_scan(node, primitive, demand);
+  } else if (primitive.kind == Primitive::Kind::kSegmentSum) {
+    expr = expand_segment_sum(node, demand);
   } else if (primitive.kind == Primitive::Kind::kRotate) {
     expr = expand_rotation(node, demand);
   } else if (primitive.kind == Primitive::Kind::kGather) {

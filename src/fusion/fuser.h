@@ -71,6 +71,7 @@ class Fuser {
     int cost = 1;           ///< Of computing an element from the graph's inputs.
     bool follows_reduction = false;
     bool follows_gemm = false;
+    bool follows_row_gather = false;
     bool is_overwritten = false;
     bool is_output = false;  ///< Of the segment.
   };
@@ -82,6 +83,7 @@ class Fuser {
   std::optional<Demand> find_host(const Node& node, const Primitive& primitive);
   bool is_worth_inlining(const Node& node, const Primitive& primitive);
   bool strands_reductions(const Node& node, const Demand& demand);
+  bool crosses_gathered_rows(const Node& node, const Demand& demand);
   bool demands_agree(const Node& node, const Primitive& primitive);
   double count_runs(const Node& node, const Demand& demand);
   int buffer_of(const Value* value);
@@ -103,7 +105,8 @@ class Fuser {
   void place_write(const Node& node, const Primitive& primitive);
   void place_sort(const Node& node, const Primitive& primitive);
   bool would_read_too_late(const Node& node, const Primitive& primitive, const Demand& demand);
-  bool can_scan(const Node& node, const Demand& demand) const;
+  bool is_met_in_order(const Node& node, const Demand& demand) const;
+  bool can_scan(const Node& node, int64_t dim, const Demand& demand) const;
   Expr expand_scan(const Node& node, const Primitive& primitive, const Demand& demand);
 
   Expr expand_gather(const Node& node, const Primitive& primitive, const Demand& demand);
@@ -139,6 +142,7 @@ class Fuser {
   Shape bind_axes(const Demand& demand, const Shape& extents);
   Expr expand_reduction(const Reduction& reduction, Demand demand);
   Expr reduce_in_two_stages(const Reduction& reduction, const Demand& demand);
+  Expr expand_segment_sum(const Node& node, Demand demand);
 
   std::optional<IntExpr> rotated_axis(const Node& node, const Demand& demand) const;
   Expr expand_rotation(const Node& node, const Demand& demand);

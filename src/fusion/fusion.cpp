@@ -1,5 +1,7 @@
 // Which values are stored, and which are computed where they are needed. See `fuser.h`.
 
+#include <array>
+
 #include "fuseline/support/ranges.h"
 #include "fusion/fuser.h"
 #include "tensor/guards.h"
@@ -44,6 +46,15 @@ bool spells_out_mask(const Node& node, const Primitive& primitive) {
   };
   return primitive.kind == Primitive::Kind::kMap && primitive.op == ScalarOp::kWhere &&
          is_number(1) && is_number(2);
+}
+
+/// Whether `node` is a gather whose indices stay the same along its innermost dimension.
+bool gathers_rows(const Node& node, const Primitive& primitive) {
+  if (primitive.kind != Primitive::Kind::kGather) return false;
+  const Dims order = layout_of(*node.output()).dense_order().value();
+  return !order.empty() && all_of(std::span(node.inputs()).subspan(1), [&](const Value* index) {
+    return layout_of(*index).strides[order.back()] == 0;
+  });
 }
 
 const Value* first_version(const Value* value) {
@@ -106,8 +117,10 @@ void Fuser::survey(const Node& node) {
   own.follows_reduction = primitive.kind == Primitive::Kind::kReduce;
   own.follows_gemm = is_gemm(primitive);
   own.cost = is_leaf(primitive) ? 0 : info(primitive.op).cost;
-  if (own.follows_reduction || own.follows_gemm || primitive.kind == Primitive::Kind::kScan ||
-      primitive.kind == Primitive::Kind::kSort || primitive.kind == Primitive::Kind::kRotate)
+  own.follows_row_gather = gathers_rows(node, primitive);
+  using enum Primitive::Kind;
+  if (own.follows_gemm ||
+      contains(std::array{kReduce, kSegmentSum, kScan, kSort, kRotate}, primitive.kind))
     own.cost = kUnboundedCost;
   for (const Value* input : node.inputs()) {
     const Facts& operand = facts(input);
@@ -115,6 +128,7 @@ void Fuser::survey(const Node& node) {
     if (primitive.kind != Primitive::Kind::kMap) continue;
     own.follows_reduction |= operand.follows_reduction;
     own.follows_gemm |= operand.follows_gemm;
+    own.follows_row_gather |= operand.follows_row_gather;
   }
 }
 
@@ -185,6 +199,20 @@ bool Fuser::strands_reductions(const Node& node, const Demand& demand) {
   return dependent > 1 && is_stranded;
 }
 
+/// Whether a costly map of gathered rows is wanted across those rows. Inlined, it would gather each
+/// element by itself; stored, it is transposed as a whole.
+bool Fuser::crosses_gathered_rows(const Node& node, const Demand& demand) {
+  const Facts& own = facts(node.output());
+  const Nest& nest = drafts_[demand.nest].nest;
+  if (!own.follows_row_gather || own.cost <= kCheapCost || nest.axes.empty() || nest.gemm ||
+      nest.row_axes)
+    return false;
+  const Layout layout = layout_of(*node.output());
+  const Dims order = layout.dense_order().value();
+  const IntExpr stride = demand.address.stride_along(nest.axes.back()).value_or(1);
+  return order.size() > 1 && stride != 0 && floor_mod(stride, layout.sizes[order.back()]) == 0;
+}
+
 bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
   if (is_leaf(primitive)) return true;
   const Facts& own = facts(node.output());
@@ -194,6 +222,8 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
   bool is_covered = false;
   for (const Demand& demand : own.demands) {
     if (!can_expand(node, primitive, demand)) return false;
+    if (primitive.kind == Primitive::Kind::kMap && crosses_gathered_rows(node, demand))
+      return false;
     runs += count_runs(node, demand);
     is_covered |= estimated_points(demand.address.variables()) >= elements;
   }
@@ -265,7 +295,9 @@ bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Deman
   if (atoms > kMaxAddressAtoms + 2 * std::ssize(draft.nest.axes) ||
       would_read_too_late(node, primitive, demand))
     return false;
-  if (primitive.kind == Primitive::Kind::kScan) return can_scan(node, demand);
+  if (primitive.kind == Primitive::Kind::kScan) return can_scan(node, primitive.dims[0], demand);
+  if (primitive.kind == Primitive::Kind::kSegmentSum)
+    return !draft.nest.row_axes && is_met_in_order(node, demand);
   if (primitive.kind == Primitive::Kind::kRotate) return rotated_axis(node, demand).has_value();
   if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
     return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);

@@ -19,11 +19,15 @@ std::vector<Shape*> axis_lists(Nest& nest) {
   return lists;
 }
 
-/// An axis that the extent of another depends on must stay as it is.
-bool sets_an_extent(Nest& nest, const IntExpr& axis) {
-  return any_of(axis_lists(nest), [&](const Shape* list) {
-    return any_of(*list, [&](const IntExpr& other) { return other.extent().depends_on(axis); });
-  });
+/// An axis must stay as it is if the extent of another depends on it, or segments lie on it.
+bool must_stay(Nest& nest, const IntExpr& axis) {
+  const auto has_segments = [&](const Expr& expr) {
+    return expr.kind == Expr::Kind::kSegment && expr.axes[0] == axis;
+  };
+  return any_of(nest.exprs, has_segments) || any_of(axis_lists(nest), [&](const Shape* list) {
+           return any_of(*list,
+                         [&](const IntExpr& other) { return other.extent().depends_on(axis); });
+         });
 }
 
 void replace_axis(Nest& nest, const IntExpr& axis, const Shape& replacements,
@@ -53,7 +57,7 @@ bool split_an_axis(Nest& nest) {
       if (step == 0 || floor_mod(division->right, step) != 0) continue;
       const IntExpr factor = floor_div(division->right, step);
       if (factor == 1 || factor == axis.extent() || floor_mod(axis.extent(), factor) != 0) continue;
-      if (nest.has_cuts(axis) || sets_an_extent(nest, axis)) continue;
+      if (nest.has_cuts(axis) || must_stay(nest, axis)) continue;
 
       const IntExpr outer = IntExpr::variable("outer", floor_div(axis.extent(), factor));
       const IntExpr inner = IntExpr::variable("inner", factor);
@@ -74,7 +78,7 @@ bool can_merge(Nest& nest, const IntExpr& outer, const IntExpr& inner) {
     const std::optional<IntExpr> step = index->stride_along(inner);
     return step && index->stride_along(outer) == *step * inner.extent();
   };
-  return !nest.has_cuts(inner) && !sets_an_extent(nest, outer) && !sets_an_extent(nest, inner) &&
+  return !nest.has_cuts(inner) && !must_stay(nest, outer) && !must_stay(nest, inner) &&
          all_of(axis_lists(nest), keeps_together) && all_of(nest.indices(), walks_as_one);
 }
 
@@ -147,6 +151,10 @@ Shape Nest::boundaries(const IntExpr& axis) const {
 
 bool Nest::has_cuts(const IntExpr& axis) const {
   return any_of(exprs, [&](const Expr& expr) { return cuts_axis(expr, axis); });
+}
+
+bool Nest::has_passes() const {
+  return any_of(exprs, [](const Expr& expr) { return !expr.axes.empty(); });
 }
 
 std::vector<IntExpr*> Nest::indices() {

@@ -21,9 +21,10 @@ struct Expr {
     kLoad,     ///< `buffer[index]`, moved by the operand if there is one.
     kApply,    ///< `op` on the operands.
     kReduce,   ///< `op` on the operand over all values of `axes`.
-    kScan,     ///< Likewise, up to the present value of `axes`, which are those of no row.
-    kRotate,   ///< The operand's blocks of `index` along `axes`, those of no row, rotated.
-    kChoice,   ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
+    kSegment,  ///< A sum along one axis, from the second operand to the third. `index` counts them.
+    kScan,    ///< `op` on the operand up to the present value of `axes`, which are those of no row.
+    kRotate,  ///< The operand's blocks of `index` along `axes`, those of no row, rotated.
+    kChoice,  ///< The last operand whose cut is at most the axis `index`. Loops split at the cuts.
     kChecked,  ///< The operand as a position within the size `index`.
     kGemm,     ///< The element of the nest's GEMM.
     kScore,    ///< The element of the GEMM within its attention, of queries by keys.
@@ -152,6 +153,9 @@ struct Nest {
   /// Where the loops over `axis` must be split: from 0 to its extent, in order.
   Shape boundaries(const IntExpr& axis) const;
   bool has_cuts(const IntExpr& axis) const;
+
+  /// Whether it has a reduction, a scan or a rotation.
+  bool has_passes() const;
 
   /// Every address, and every index used as a value.
   std::vector<IntExpr*> indices();

@@ -82,6 +82,7 @@ class NestPrinter {
                operands;
       case kApply: return fmt::format("{} {}", op, operands);
       case kReduce: return fmt::format("reduce {} {} over {}", op, operands, ranges(expr.axes));
+      case kSegment: return fmt::format("sum segment {} of {}", operands, ranges(expr.axes));
       case kScan: return fmt::format("scan {} {} along {}", op, operands, ranges(expr.axes));
       case kRotate:
         return fmt::format("rotate {} by {} along {}", operands, text(expr.index),

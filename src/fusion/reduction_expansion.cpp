@@ -1,5 +1,5 @@
-// What gives a nest rows: a rotation, and a reduction that is neither unrolled nor made in two
-// stages. See `fuser.h`.
+// What gives a nest rows: a rotation, a sum of segments, and a reduction that is neither unrolled
+// nor made in two stages. See `fuser.h`.
 
 #include <numeric>
 
@@ -214,6 +214,28 @@ Expr Fuser::expand_reduction(const Reduction& reduction, Demand demand) {
           .op = reduction.op,
           .operands = {reduced_element(reduction, demand, axes)},
           .axes = axes};
+}
+
+Expr Fuser::expand_segment_sum(const Node& node, Demand demand) {
+  const Layout source = layout_of(*node.inputs()[0]);
+  if (source.sizes[0] == 0) return {.literal = Scalar(0).to(dtype_of(*node.output()))};
+  Draft& draft = drafts_[demand.nest];
+  draft.nest.row_axes = draft.nest.axes;
+
+  const Layout bounds = layout_of(*node.inputs()[1]);
+  const int begin =
+      require_element(demand, node.inputs()[1], bounds.address({draft.coordinates[0]}));
+  const int end =
+      require_element(demand, node.inputs()[1], bounds.address({draft.coordinates[0] + 1}));
+  Shape position = draft.coordinates;
+  position[0] = IntExpr::variable("reduced", source.sizes[0]);
+  demand.runs = static_cast<double>(estimate(source.numel()));
+  return {
+      .kind = Expr::Kind::kSegment,
+      .op = ScalarOp::kAdd,
+      .operands = {require_element(demand, node.inputs()[0], source.address(position)), begin, end},
+      .index = draft.layout.sizes[0],
+      .axes = {position[0]}};
 }
 
 /// A nest of its own reduces chunks of the outermost reduced dimension, and `demand` their results.

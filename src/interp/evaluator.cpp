@@ -159,6 +159,20 @@ void reduce(ScalarOp op, const Dims& dims, const Tensor& x, const Tensor& result
   }
 }
 
+void segment_sum(const Tensor& x, const Tensor& bounds, const Tensor& result) {
+  const std::vector<Scalar> places = bounds.values();
+  const auto rows = [](const Tensor& all, int64_t first, int64_t end) {
+    Dims sizes = all.sizes();
+    first = std::clamp<int64_t>(first, 0, sizes[0]);
+    sizes[0] = std::clamp(end, first, sizes[0]) - first;
+    return all.view(sizes, all.strides(), sizes[0] == 0 ? 0 : first * all.strides()[0]);
+  };
+  for (int64_t run = 0; run < result.sizes()[0]; ++run) {
+    reduce(ScalarOp::kAdd, {0}, rows(x, places[run].integer(), places[run + 1].integer()),
+           rows(result, run, run + 1));
+  }
+}
+
 /// `Number` is `double`, or `uint64_t`, which wraps around.
 template <class Number>
 std::vector<Number> numbers_of(const Tensor& tensor) {
@@ -320,6 +334,7 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
     case kCat: return cat(primitive.dims[0], inputs, output);
     case kGather: return gather(primitive, inputs[0], {inputs.begin() + 1, inputs.end()}, output);
     case kReduce: return reduce(primitive.op, primitive.dims, inputs[0], output);
+    case kSegmentSum: return segment_sum(inputs[0], inputs[1], output);
     case kMatmul:
       if (inputs.size() == 3)
         return matmul<uint64_t>(inputs[0], decode_nibbles(inputs[1], inputs[2]), output);

@@ -129,6 +129,10 @@ struct Primitive {
     /// Multiplies each block of `size` floats along the last dimension, which is the
     /// innermost, by Hadamard's matrix of ±1.
     kRotate,
+
+    /// The sums of runs of slices along the first dimension. The second operand has an int64 bound
+    /// before each run and one after the last. Bounds are clamped to the slices that there are.
+    kSegmentSum,
   };
 
   /// Along each spatial dimension, output `i` meets tap `k` at `i * stride + k * dilation -

@@ -192,6 +192,13 @@ Sym reduce(ScalarOp op, const Sym& x, const Dims& dims) {
   return x.tracer().emit(primitive, {x}, x.dtype(), Layout::row_major(sizes));
 }
 
+Sym segment_sums(const Sym& x, const Sym& bounds) {
+  Shape sizes = x.sizes();
+  sizes[0] = bounds.size(0) - 1;
+  return x.tracer().emit({Primitive::Kind::kSegmentSum}, {x, bounds}, x.dtype(),
+                         Layout::row_major(sizes));
+}
+
 Sym concatenate(const std::vector<Sym>& parts, int64_t dim) {
   const Sym& first = parts.front();
   Shape sizes = first.sizes();

@@ -157,6 +157,9 @@ Sym apply(ScalarOp op, const std::vector<Sym>& operands);
 /// `op` over `dims`, which stay with size 1.
 Sym reduce(ScalarOp op, const Sym& x, const Dims& dims);
 
+/// For each `i`, the sum of `x[bounds[i] : bounds[i + 1]]` along the first dimension.
+Sym segment_sums(const Sym& x, const Sym& bounds);
+
 /// `parts`, of one dtype, side by side along `dim`.
 Sym concatenate(const std::vector<Sym>& parts, int64_t dim);
 

@@ -86,6 +86,12 @@ bool is_valid_reduce(const Primitive& primitive, const Sym& x, DType dtype, cons
   return x.dtype() == dtype && is_defined(primitive.op, dtype) && reduced == sizes;
 }
 
+bool is_valid_segment_sum(const Sym& x, const Sym& bounds, DType dtype, const Shape& sizes) {
+  return !sizes.empty() && with_size(x.sizes(), 0, sizes[0]) == sizes && x.dtype() == dtype &&
+         is_defined(ScalarOp::kAdd, dtype) && bounds.dtype() == DType::kInt64 &&
+         decide_equal(bounds.sizes(), {sizes[0] + 1});
+}
+
 bool is_valid_matmul(const Sym& a, const Sym& b, DType dtype, const Shape& sizes) {
   const auto rank = std::ssize(sizes);
   return rank >= 2 && a.rank() == rank && b.rank() == rank && widens_to(a.dtype(), dtype) &&
@@ -162,6 +168,8 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
       return count == 1 && is_valid_sort(primitive.dims[0], operands[0], dtype, sizes);
     case Primitive::Kind::kRotate:
       return count == 1 && is_valid_rotation(primitive.size, operands[0], dtype, sizes);
+    case Primitive::Kind::kSegmentSum:
+      return count == 2 && is_valid_segment_sum(operands[0], operands[1], dtype, sizes);
     case Primitive::Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;

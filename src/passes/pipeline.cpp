@@ -74,6 +74,7 @@ constexpr Entry kPasses[] = {
     {{"cse", "Merges equal operators"}, cse},
     {{"dce", "Removes what nothing uses or reads"}, dce},
     {{"move_across_cat", "Moves element-wise operators onto a cat's inputs"}, move_across_cat},
+    {{"sort_before_unique", "Sorts once for both plans of a unique"}, sort_before_unique},
     {{"optimize", "All of the above, as the compiler runs them"}, optimize},
     {{"list_outputs_to_tuples", "Returns tuples in place of lists"}, list_outputs_to_tuples},
     {{"lower_tuples", "Replaces tuples by their items"}, lower_tuples},
@@ -85,6 +86,10 @@ bool optimize(Graph& graph) { return optimize_watched(graph, {}); }
 
 bool optimize_watched(Graph& graph, const Watcher& watcher, const std::vector<Arg>* patterns) {
   bool changed = reduce_control(graph, watcher, patterns);
+  // Few graphs have this operator, and the others pass without a trace.
+  const auto is_unique = [](const Node* node) { return node->kind == "aten::_unique2"; };
+  if (any_of(graph.body().all_nodes(), is_unique))
+    changed |= run_watched("sort_before_unique", sort_before_unique, graph, watcher);
   changed |= simplify(graph, watcher);
   if (!run_watched("move_across_cat", move_across_cat, graph, watcher)) return changed;
 

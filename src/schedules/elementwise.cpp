@@ -10,8 +10,10 @@ namespace {
 
 using Tilings = std::vector<Emitter::Tiling>;
 
-/// A long inner axis is shared among threads in blocks of this many elements.
+/// A long inner axis is shared among threads in blocks of this many elements, unless there are
+/// rows enough to share.
 constexpr int64_t kBlock = 1024;
+constexpr int64_t kPlentyOfRows = 512;
 
 /// An inner axis up to this long (coordinates, colours) is unrolled, and the next one vectorised.
 constexpr int64_t kShortAxis = 4;
@@ -114,12 +116,13 @@ void schedule_rows(Emitter& emitter, const IntExpr& columns, const Shape& unroll
   Shape inner = unrolled;
   inner.push_back(columns);
   Tilings tilings = all_but(emitter.nest.axes, inner);
-  const bool is_blocked = columns.extent().range().high > 2 * kBlock;
+  const IntExpr rows = floor_div(count_points(emitter.nest.axes), count_points(inner));
+  const bool is_blocked =
+      columns.extent().range().high > 2 * kBlock && rows.range().low < kPlentyOfRows;
   if (is_blocked) {
     tilings.push_back({columns, kBlock});
   } else {
-    emitter.stage_shared_operands(columns,
-                                  floor_div(count_points(emitter.nest.axes), count_points(inner)));
+    emitter.stage_shared_operands(columns, rows);
   }
 
   const auto step = [&](Scope& scope) {

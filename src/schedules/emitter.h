@@ -178,6 +178,8 @@ void schedule_nest(Emitter& emitter);
 
 void schedule_elementwise(Emitter& emitter);
 void schedule_reduction(Emitter& emitter);
+bool scatters_rows(const Emitter& emitter);
+void schedule_scatter(Emitter& emitter);
 void schedule_gemm(Emitter& emitter);
 void schedule_depthwise(Emitter& emitter);
 void schedule_attention(Emitter& emitter);

@@ -117,8 +117,11 @@ class ReductionSchedule {
                         [&](Scope& scope, const std::vector<Span>&) { emit_row(scope, true); });
     }
 
-    const int64_t steps = 1 + estimate(count_points(longest_pass().axes)) / emitter_.narrow_lanes();
-    emitter_.finish_kernel("reduction", estimate(count_points(rows_)) * steps * emitter_.cost());
+    const int64_t rows = estimate(count_points(rows_));
+    const int64_t segments = segment_ < 0 ? 1 : estimate(max(nest_.exprs[segment_].index, 1));
+    const int64_t steps =
+        1 + estimate(count_points(longest_pass().axes)) / segments / emitter_.narrow_lanes();
+    emitter_.finish_kernel("reduction", rows * steps * emitter_.cost());
   }
 
  private:
@@ -135,7 +138,8 @@ class ReductionSchedule {
     const Expr& expr = nest_.exprs[index];
     for (const int operand : expr.operands) find_reductions(operand, seen);
     if (expr.kind == Kind::kScan) scan_ = index;
-    if (expr.kind == Kind::kReduce || expr.kind == Kind::kRotate)
+    if (expr.kind == Kind::kSegment) segment_ = index;
+    if (expr.kind == Kind::kReduce || expr.kind == Kind::kRotate || expr.kind == Kind::kSegment)
       passes_.push_back({index, expr.axes, expr.operands});
   }
 
@@ -153,6 +157,11 @@ class ReductionSchedule {
   bool runs_across_rows() const {
     const auto rotates = [&](const Pass& pass) { return is_rotation(pass.reduction); };
     if (rows_.empty() || any_of(passes_, rotates)) return false;
+    // The lanes of a vector must lie in one segment.
+    if (segment_ >= 0) {
+      const auto moves = [&](int bound) { return emitter_.varies(bound, {rows_.back()}); };
+      return !any_of(std::span(nest_.exprs[segment_].operands).subspan(1), moves);
+    }
     if (passes_.size() == 1) return rows_.back() == nest_.axes.back();
     // The chunks of a first stage differ in length, so they cannot share a vector.
     if (count_points(passes_[0].axes).depends_on(rows_.back())) return false;
@@ -162,11 +171,17 @@ class ReductionSchedule {
 
     int balance = 0;
     for (const Expr& expr : nest_.exprs) {
-      if (expr.kind != Kind::kLoad || !expr.index.depends_on(along) ||
-          !expr.index.depends_on(rows_.back()))
-        continue;
-      balance += expr.index.stride_along(rows_.back()) == IntExpr(1);
-      balance -= expr.index.stride_along(along) == IntExpr(1);
+      const auto jumps = [&](const IntExpr& axis) {
+        return !expr.operands.empty() && emitter_.varies(expr.operands[0], {axis});
+      };
+      const auto moves = [&](const IntExpr& axis) {
+        return expr.index.depends_on(axis) || jumps(axis);
+      };
+      const auto is_contiguous = [&](const IntExpr& axis) {
+        return expr.index.stride_along(axis) == IntExpr(1) && !jumps(axis);
+      };
+      if (expr.kind == Kind::kLoad && moves(along) && moves(rows_.back()))
+        balance += int{is_contiguous(rows_.back())} - int{is_contiguous(along)};
     }
     return balance > 0 && estimate(rows_.back().extent()) > 1;
   }
@@ -231,10 +246,14 @@ class ReductionSchedule {
       std::map<int, Scope::Kept> kept;
       for (const int value : pass.kept) kept[value] = scratch_row(value, pass.axes);
       const auto for_each_element = [&](const std::function<void(Scope&, const Register&)>& take) {
-        emitter_.loops(row, pass.axes, narrow, wide, [&](Scope& step) {
+        const auto visit = [&](Scope& step) {
           take(step, emitter_.value(step, pass.roots[0]));
           for (const auto& [value, place] : kept) keep(step, place, emitter_.value(step, value));
-        });
+        };
+        if (pass.reduction != segment_) return emitter_.loops(row, pass.axes, narrow, wide, visit);
+        for (const Span& span : spans_of_segment(row))
+          along_row ? emitter_.vectorized(row, span, narrow, wide, visit)
+                    : emitter_.serial(row, span, visit);
       };
 
       if (is_rotation(pass.reduction)) {
@@ -255,7 +274,27 @@ class ReductionSchedule {
     }
   }
 
+  /// What the row's segment has of each span of its axis.
+  std::vector<Span> spans_of_segment(Scope& row) {
+    const Expr& segment = nest_.exprs[segment_];
+    const Register begin = emitter_.value(row, segment.operands[1]);
+    const Register end = emitter_.value(row, segment.operands[2]);
+    std::vector<Span> spans = emitter_.spans(row, segment.axes[0]);
+    for (Span& span : spans) {
+      const IntExpr limit = span.start + span.length;
+      const auto clamped = [&](const Register& bound, const Register& least) {
+        return builder().apply(kSmaller,
+                               {builder().apply(kLarger, {bound, least}), builder().index(limit)});
+      };
+      const Register first = clamped(begin, builder().index(span.start));
+      span.start = builder().let(first, limit + 1);
+      span.length = builder().let(builder().apply(kSub, {clamped(end, first), first}), limit + 1);
+    }
+    return spans;
+  }
+
   bool is_long(const Pass& pass, int wide) const {
+    if (pass.reduction == segment_) return false;
     const IntExpr steps = count_points({pass.axes.begin(), pass.axes.end() - 1}) *
                           ceil_div(pass.axes.back().extent(), wide);
     return nest_.exprs[pass.reduction].is_second_stage || steps.range().high > kMaxPlainSteps;
@@ -314,6 +353,7 @@ class ReductionSchedule {
   std::vector<Store> row_stores_;
   std::vector<Store> element_stores_;
   int scan_ = -1;
+  int segment_ = -1;
 };
 
 }  // namespace

@@ -21,6 +21,9 @@ namespace {
 /// come too late.
 constexpr double kLeastSharedWork = 128'000.0 * 64;
 
+/// In a loop, the workers are awake and each has its part of the weights from the last iteration.
+constexpr double kLeastSharedWorkInLoop = kLeastSharedWork / 8;
+
 CheckMessage describe_check(const Node* origin) {
   const Primitive primitive = Primitive::of(*origin);
   return {primitive.kind == Primitive::Kind::kMap ? std::string(kZeroDivisionError)
@@ -50,6 +53,7 @@ class Scheduler {
   ScheduledProgram run(const std::vector<Group>& groups) {
     for (const Action& action : program_.actions) {
       if (action.kind == Action::Kind::kLabel) labels_ = std::max(labels_, action.number + 1);
+      if (action.kind == Action::Kind::kRepeat) loop_heads_.insert(action.number);
     }
     auto group = groups.begin();
     int next = 0;
@@ -57,6 +61,8 @@ class Scheduler {
       if (action.kind != Action::Kind::kRun) {
         end_segment();
         program_.actions.push_back(action);
+        open_loops_ += action.kind == Action::Kind::kLabel && loop_heads_.contains(action.number);
+        open_loops_ -= action.kind == Action::Kind::kRepeat;
       } else if (group != groups.end() && group->first_nest == action.number) {
         next = action.number + static_cast<int>(group->members.size());
         add_group(*group++);
@@ -119,7 +125,8 @@ class Scheduler {
 
   /// Decides whether the pending kernels are shared among threads, and merges those that are equal.
   void end_segment() {
-    const bool is_small = pending_cycles_ * settings_.target.vector_bytes < kLeastSharedWork;
+    const bool is_small = pending_cycles_ * settings_.target.vector_bytes <
+                          (open_loops_ > 0 ? kLeastSharedWorkInLoop : kLeastSharedWork);
     auto step = program_.steps.end() - std::ssize(pending_);
     for (Kernel& kernel : pending_) {
       if (is_small && kernel.items.is_constant())
@@ -136,6 +143,8 @@ class Scheduler {
   const std::vector<Nest>& nests_;
   Emitter::Settings settings_;
   int labels_ = 0;
+  std::set<int> loop_heads_;  ///< The labels that loops go back to.
+  int open_loops_ = 0;
 
   std::vector<Kernel> pending_;  ///< Those of the steps since the last control flow.
   double pending_cycles_ = 0;
@@ -153,6 +162,7 @@ void schedule_nest(Emitter& emitter) {
       nest.convolution && !emitter.exact ? choose_winograd(nest, emitter.target) : 0;
   if (winograd > 0) return schedule_winograd(emitter, winograd);
   if (nest.gemm) return schedule_gemm(emitter);
+  if (scatters_rows(emitter)) return schedule_scatter(emitter);
   nest.row_axes ? schedule_reduction(emitter) : schedule_elementwise(emitter);
 }
 

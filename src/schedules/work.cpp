@@ -30,6 +30,8 @@ IntExpr count_operations(const Emitter& emitter) {
     if (expr.kind == Expr::Kind::kRotate)
       total += count * std::countr_zero<uint64_t>(expr.index.constant_term());
     if (expr.kind == Expr::Kind::kReduce) total += count * points(expr.axes);
+    if (expr.kind == Expr::Kind::kSegment)
+      total += floor_div(count, max(expr.index, 1)) * points(expr.axes);
     if (expr.kind == Expr::Kind::kGemm) total += 2 * count * nest.gemm.value().k.extent();
     if (expr.kind == Expr::Kind::kScore)
       total += 2 * count * nest.attention.value().gemm.value().k.extent();

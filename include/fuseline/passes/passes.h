@@ -44,6 +44,10 @@ bool dce(Graph& graph);
 /// if they are known to share one dtype and the result has no other use.
 bool move_across_cat(Graph& graph);
 
+/// Spells `unique` as a sort and a `unique_consecutive`. An operator whose size depends on the data
+/// runs twice, to count and to fill, and this keeps the sort out of that.
+bool sort_before_unique(Graph& graph);
+
 /// All of the above, in the order that the compiler runs them.
 bool optimize(Graph& graph);
 

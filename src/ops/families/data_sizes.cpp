@@ -153,7 +153,7 @@ Arg unique_consecutive(const Sym& x, bool with_inverse, bool with_counts,
 }
 
 Arg unique(const Sym& x, bool /*is_sorted*/, bool with_inverse, bool with_counts) {
-  const Arg sorted = call_aten(x.tracer(), "sort", {flat(x)});
+  const Arg sorted = call_aten(x.tracer(), "sort", {flat(x), true, int64_t{0}, false});
   const Sym& values = sorted.items()[0].tensor();
   const Runs runs(values);
   const Sym inverse = call("index_copy_", zero_vector(x, values.size(0)),

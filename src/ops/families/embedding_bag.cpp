@@ -18,54 +18,42 @@ constexpr int64_t kSum = 0;
 constexpr int64_t kMean = 1;
 constexpr int64_t kMax = 2;
 
+/// Where bags start among `count` entries.
+Sym checked_offsets(const Sym& given, const IntExpr& count) {
+  const Sym offsets = as_index(given);
+  const Sym earlier = padded(offsets, 0, 1, 0, offsets.like(0)).narrow(0, 0, offsets.size(0));
+  const Sym is_bad = (offsets < earlier) | (offsets > offsets.tracer().size(count)) |
+                     (equal(positions(offsets, 0), 0) & differ(offsets, 0));
+  return checked(offsets, is_bad, "the offsets must rise from 0 to at most the number of indices");
+}
+
 /// The bag of each of `count` entries, which is the number of later bags that start at or before
 /// it.
 Sym bags_of(const Sym& offsets, const IntExpr& count) {
   const Sym starts = offsets.like(0).copy(DType::kInt64, Layout::row_major({count + 1}));
-  const Sym earlier = padded(offsets, 0, 1, 0, offsets.like(0)).narrow(0, 0, offsets.size(0));
-  const Sym is_bad = (offsets < earlier) | (offsets > offsets.tracer().size(count)) |
-                     (equal(positions(offsets, 0), 0) & differ(offsets, 0));
-  slices(starts, 0,
-         checked(offsets, is_bad, "the offsets must rise from 0 to at most the number of indices"))
-      .write(starts.like(1), kAdd);
+  slices(starts, 0, offsets).write(starts.like(1), kAdd);
   return aten("cumsum", starts.narrow(0, 0, count), 0) - 1;
 }
 
-/// Reduces entries by bag. What belongs to no bag goes to one more, which is dropped.
-class Bags {
- public:
-  Bags(const Sym& bag, const Sym& is_padding, const IntExpr& count)
-      : count_(count), bag_(where(is_padding | (bag < 0), bag.tracer().size(count), bag)) {}
-
-  /// With that last bag.
-  Sym reduce_all(ScalarOp op, const Sym& values) const {
+/// For each of `count` bags and each column, the entry that first has the maximum. Eager keeps a
+/// NaN only if it starts the bag. What belongs to no bag goes to one more, which is dropped.
+Sym first_greatest(const Sym& rows, const Sym& bags, const Sym& is_padding, const IntExpr& count) {
+  const Sym bag = where(is_padding | (bags < 0), bags.tracer().size(count), bags);
+  const auto by_bag = [&](ScalarOp op, const Sym& values) {
     Shape sizes = values.sizes();
-    sizes[0] = count_ + 1;
+    sizes[0] = count + 1;
     const Sym results =
         values.like(identity_of(op, values.dtype())).copy(values.dtype(), Layout::row_major(sizes));
-    slices(results, 0, bag_).write(values, op);
+    slices(results, 0, bag).write(values, op);
     return results;
-  }
-
-  Sym reduce(ScalarOp op, const Sym& values) const {
-    return reduce_all(op, values).narrow(0, 0, count_);
-  }
-
-  Sym sizes() const { return reduce(kAdd, bag_.like(1).expand(bag_.sizes())); }
-
-  /// The entry that first has each column's maximum. Eager keeps a NaN only if it starts the bag.
-  Sym first_greatest(const Sym& rows) const {
-    const Sym entry = positions(bag_, 0);
-    const Sym is_first = equal(entry, pick(reduce_all(kMinimum, entry), 0, bag_)).unsqueeze(1);
-    const Sym keys = where(isnan(rows), where(is_first, rows.like(INFINITY), -INFINITY), rows);
-    const Sym is_greatest = equal(keys, pick(reduce_all(kMaximum, keys), 0, bag_));
-    return reduce(kMinimum, where(is_greatest, entry.unsqueeze(1), Scalar(INT64_MAX)));
-  }
-
- private:
-  IntExpr count_;
-  Sym bag_;
-};
+  };
+  const Sym entry = positions(bag, 0);
+  const Sym is_first = equal(entry, pick(by_bag(kMinimum, entry), 0, bag)).unsqueeze(1);
+  const Sym keys = where(isnan(rows), where(is_first, rows.like(INFINITY), -INFINITY), rows);
+  const Sym is_greatest = equal(keys, pick(by_bag(kMaximum, keys), 0, bag));
+  return by_bag(kMinimum, where(is_greatest, entry.unsqueeze(1), Scalar(INT64_MAX)))
+      .narrow(0, 0, count);
+}
 
 /// The result, and for the gradient the bag of each entry, the bags' sizes, and the maxima's rows.
 template <bool has_gradient>
@@ -78,8 +66,11 @@ Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets,
   require(!has_last_offset || !decide_equal(offsets.size(0), 0), "there is no last offset");
   const Sym indices = as_index(flattened(given));
   const IntExpr count = offsets.size(0) - int64_t{has_last_offset};
-  const Sym bag = bags_of(as_index(offsets), indices.size(0));
-  const Bags bags(bag, equal(indices, Scalar(padding)), count);
+  const Sym starts = checked_offsets(offsets, indices.size(0));
+  const Sym bounds =
+      has_last_offset ? starts : padded(starts, 0, 0, 1, starts.tracer().size(indices.size(0)));
+  const Sym bag = bags_of(starts, indices.size(0));
+  const Sym is_padding = equal(indices, Scalar(padding));
 
   Sym rows = widened_float(pick(weight, 0, indices));
   if (factors) {
@@ -90,16 +81,17 @@ Arg embedding_bag(const Sym& weight, const Sym& given, const Sym& offsets,
   }
 
   const Sym zero = bag.like(0);
-  const Sym sizes =
-      mode == kSum ? zero.expand({has_gradient ? count : offsets.size(0)}) : bags.sizes();
+  const Sym sizes = mode == kSum ? zero.expand({has_gradient ? count : offsets.size(0)})
+                                 : segment_sums((!is_padding).to(DType::kInt64), bounds);
   Sym result = zero.expand({count, weight.size(1)});
   Sym winners = mode == kMax ? result : sizes;
   if (mode != kMax) {
-    result = bags.reduce(kAdd, rows);
+    result = segment_sums(padding < 0 ? rows : where(is_padding.unsqueeze(1), 0, rows), bounds);
     if (mode == kMean) result = result / larger(sizes, 1).to(rows.dtype()).unsqueeze(1);
   } else if (!rows.layout().is_empty()) {
     const Sym is_filled = sizes.unsqueeze(1) > 0;
-    winners = where(is_filled, pick(indices, 0, where(is_filled, bags.first_greatest(rows), 0)), 0);
+    const Sym entries = first_greatest(rows, bag, is_padding, count);
+    winners = where(is_filled, pick(indices, 0, where(is_filled, entries, 0)), 0);
     result = where(is_filled, aten("gather", weight, 0, winners), 0);
   }
 
@@ -133,7 +125,7 @@ Arg with_padding(const Sym& weight, const Sym& indices, const Sym& offsets, cons
 Sym by_entry(const Sym& of_bags, const Sym& indices, const Sym& offsets, int64_t padding) {
   if (of_bags.layout().is_empty())
     return of_bags.like(0).expand({indices.size(0), of_bags.size(1)});
-  const Sym bag = bags_of(as_index(offsets), indices.size(0));
+  const Sym bag = bags_of(checked_offsets(offsets, indices.size(0)), indices.size(0));
   const Sym counts = differ(indices, Scalar(padding)) & (bag < bag.tracer().size(of_bags.size(0)));
   return where(counts.unsqueeze(1), pick(of_bags, 0, where(counts, bag, 0)), 0);
 }

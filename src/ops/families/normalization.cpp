@@ -71,15 +71,24 @@ Arg group_norm(const Sym& x, int64_t groups, const OptionalSym& weight, const Op
   Shape sizes = x.sizes();
   sizes[1] = floor_div(x.size(1), groups);
   sizes.insert(sizes.begin() + 1, groups);
-  const Dims dims = dims_between(2, x.rank() + 1);
+  sizes.resize(3);
 
-  const Standardized found = standardize(widened_float(x).reshape(sizes), dims, eps);
-  const Sym result =
-      affine(found.value.reshape(x.sizes()), per_channel(weight, x), per_channel(bias, x));
+  // The moments of each channel come first, since its elements are evenly spaced in any layout.
+  const Sym wide = widened_float(x);
+  const Dims places = dims_between(2, x.rank());
+  const Standardized own = standardize(wide, places, eps);
+  const Standardized across = standardize(own.mean.reshape(sizes), {2}, eps);
+  const Sym scale =
+      inverse_root(mean_over(own.variance.reshape(sizes), {2}) + across.variance, eps);
+
+  const auto for_channels = [&](const Sym& of_groups) {
+    return of_groups.expand(sizes).reshape(own.mean.sizes());
+  };
+  const Sym factor = affine(for_channels(scale), per_channel(weight, x), {});
+  const Sym result = affine(wide - for_channels(across.mean), factor, per_channel(bias, x));
   const DType statistics = weight.value_or(bias.value_or(x)).dtype();
   return Arg::tuple({result.copy(x.dtype(), suggested_layout({x}, x.sizes())),
-                     found.mean.drop(dims).to(statistics),
-                     found.inverse_deviation.drop(dims).to(statistics)});
+                     across.mean.drop({2}).to(statistics), scale.drop({2}).to(statistics)});
 }
 
 Arg native_group_norm(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,

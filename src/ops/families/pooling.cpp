@@ -214,11 +214,26 @@ template <int count>
 Sym adaptive_average_pool(const Sym& x, const Arg& sizes_given) {
   const Shape outputs = exactly(sizes_given, count, "output size");
   require(is_floating(x.dtype()), "it needs a floating-point tensor, not {}", name_of(x.dtype()));
-  const auto [windows, is_new, sizes] =
-      parts_of(x.widened(), spatial_dims(x, count, count == 3 && x.rank() == 5), outputs);
-  const Sym sum =
-      reduce_taps(kAdd, is_new.literal() ? windows : where(is_new, windows, 0), x.rank());
-  const Sym mean = laid_out_like(x, count, sum / sizes.to(sum.dtype()), x.dtype());
+  const Dims dims = spatial_dims(x, count, count == 3 && x.rank() == 5);
+  Sym sum = x.widened();
+  Sym divisor = x.tracer().literal(1);
+  const auto add_up = [&](const Dims& along, const Shape& parts) {
+    const auto [windows, is_new, sizes] = parts_of(sum, along, parts);
+    sum = reduce_taps(kAdd, is_new.literal() ? windows : where(is_new, windows, 0), x.rank());
+    divisor = divisor * sizes;
+  };
+
+  // Uneven windows are gathered. One dimension at a time, only the last gathers single elements.
+  const auto is_even = [&](int64_t dim) {
+    const IntExpr& parts = outputs[dim - dims[0]];
+    return !decide_less(0, parts) || floor_mod(x.size(dim), parts) == 0;
+  };
+  if (all_of(dims, is_even)) {
+    add_up(dims, outputs);
+  } else {
+    for (const int64_t dim : dims) add_up({dim}, {outputs[dim - dims[0]]});
+  }
+  const Sym mean = laid_out_like(x, count, sum / divisor.to(sum.dtype()), x.dtype());
   return count == 3 ? mean.contiguous() : mean;
 }
 

@@ -79,6 +79,22 @@ bool has_kernel(const Sym& x, Mode mode) {
   return is_floating(x.dtype()) && !(mode.antialiases && is_half(x.dtype()));
 }
 
+Sym blend(const Sym& x, int64_t dim, const Resize& resize, Mode mode) {
+  constexpr int64_t kManyChannels = 16;
+  const auto filter = mode.antialiases ? antialiased : filtered;
+  if (is_floating(x.dtype()) || x.rank() != 4 || dim != 3 || resize.size == x.size(dim) ||
+      estimate(x.layout().strides[dim]) >= kManyChannels)
+    return filter(x, dim, resize, mode.filter);
+
+  // No instruction gathers bytes. In the transposed image, the filter reads whole rows.
+  const Layout wanted = suggested_layout({x}, ending_in(x, 1, {resize.size}));
+  const bool is_planar = x.layout().strides[dim] == 1;
+  const Sym turned = x.permute(is_planar ? Dims{0, 1, 3, 2} : Dims{0, 3, 1, 2}).contiguous();
+  return filter(turned, is_planar ? 2 : 1, resize, mode.filter)
+      .permute(is_planar ? Dims{0, 1, 3, 2} : Dims{0, 2, 3, 1})
+      .copy(x.dtype(), wanted);
+}
+
 /// The forms that blend have `align_corners` as their third argument.
 Sym resample(const Invocation& call, const Sym& x, std::vector<Resize> resizes, Mode mode) {
   require(x.rank() == std::ssize(resizes) + 2, "the input needs {} dimensions", resizes.size() + 2);
@@ -98,10 +114,9 @@ Sym resample(const Invocation& call, const Sym& x, std::vector<Resize> resizes, 
         has_kernel(x, mode) || (mode.antialiases && decide_equal(resize.size, x.size(dim))),
         x.dtype());
     resize.aligns_corners = mode.blends() && call.arguments[2].integer() != 0;
-    result = mode.blends()
-                 ? (mode.antialiases ? antialiased : filtered)(result, dim, resize, mode.filter)
-                 : nearest(result, dim, resize, mode.filter == kNearestExact,
-                           copies_channels(x, resizes));
+    result = mode.blends() ? blend(result, dim, resize, mode)
+                           : nearest(result, dim, resize, mode.filter == kNearestExact,
+                                     copies_channels(x, resizes));
   }
   return result.copy(x.dtype(), suggested_layout({x}, result.sizes()));
 }
