@@ -125,6 +125,16 @@ Vec expm1(const Vec& x) {
   return select(abs(x) < 0x1p-60, x, fma(scale, expm1_near_zero(rest), scale - 0.5) * 2);
 }
 
+Vec decay(const Vec& x) {
+  const double least = least_decay(is_double(x) ? DType::kFloat64 : DType::kFloat32);
+  const Vec bounded = at_least(x, least);
+  const double shift = rounding_shift(x) + exponent_bias(x);
+  const Vec shifted = fma(bounded, log2e, shift);
+  const Vec rest = fma(bounded, log2e, shift - shifted);
+  const Vec mantissa = fma(rest, evaluate(polynomials::kExp2, rest), 1);
+  return select(x < least, 0, mantissa * power_of_two(shifted.bits()));
+}
+
 /// `E / (E + 2)` with `E = e^(2|x|) - 1`. Saturation hides the error of a one-part reduction.
 Vec tanh(const Vec& x) {
   const Vec size = at_most(abs(x), by_width(x, 10, 20));
@@ -293,6 +303,7 @@ Vec apply_math(ScalarOp op, const std::vector<Vec>& operands) {
   switch (op) {
     case kExp: return exp(x);
     case kExpm1: return expm1(x);
+    case kDecay: return decay(x);
     case kLog: return log(x);
     case kLog2: return log_to_base(x, kLog2E);
     case kLog10: return log_to_base(x, kLog10E);

@@ -54,6 +54,8 @@ double on_reals(ScalarOp op, double a, double b, double c) {
     case kSigmoid: return 1 / (1 + std::exp(-a));
     case kTanh: return std::tanh(a);
     case kErf: return std::erf(a);
+    case kDecay:
+      return a < least_decay(sizeof a == 8 ? DType::kFloat64 : DType::kFloat32) ? 0 : std::exp(a);
     case kErfc: return std::erfc(a);
     case kSin: return std::sin(a);
     case kCos: return std::cos(a);

@@ -15,10 +15,10 @@ constexpr ScalarOpInfo kScalarOps[] = {
     {"not_equal", 2, 1},  {"less", 2, 1},        {"less_equal", 2, 1}, {"neg", 1, 1},
     {"abs", 1, 1},        {"floor", 1, 1},       {"ceil", 1, 1},       {"trunc", 1, 1},
     {"round", 1, 1},      {"sqrt", 1, 8},        {"exp", 1, 14},       {"expm1", 1, 18},
-    {"log", 1, 20},       {"log2", 1, 70},       {"log10", 1, 70},     {"log1p", 1, 35},
-    {"sigmoid", 1, 22},   {"tanh", 1, 25},       {"erf", 1, 30},       {"erfc", 1, 200},
-    {"sin", 1, 25},       {"cos", 1, 25},        {"tan", 1, 35},       {"lgamma", 1, 400},
-    {"logaddexp", 2, 55}, {"atan2", 2, 35},      {"pow", 2, 120},
+    {"decay", 1, 11},     {"log", 1, 20},        {"log2", 1, 70},      {"log10", 1, 70},
+    {"log1p", 1, 35},     {"sigmoid", 1, 22},    {"tanh", 1, 25},      {"erf", 1, 30},
+    {"erfc", 1, 200},     {"sin", 1, 25},        {"cos", 1, 25},       {"tan", 1, 35},
+    {"lgamma", 1, 400},   {"logaddexp", 2, 55},  {"atan2", 2, 35},     {"pow", 2, 120},
 };
 static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 

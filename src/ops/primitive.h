@@ -45,6 +45,7 @@ enum class ScalarOp : uint8_t {
   kSqrt,
   kExp,
   kExpm1,
+  kDecay,  ///< `e^x` for `x <= 0`, but 0 below `least_decay`. Its error grows slowly with `-x`.
   kLog,
   kLog2,
   kLog10,
@@ -69,6 +70,9 @@ struct ScalarOpInfo {
 };
 
 const ScalarOpInfo& info(ScalarOp op);
+
+/// Well above the denormals, on which some processors multiply 50 times slower.
+constexpr double least_decay(DType dtype) { return dtype == DType::kFloat64 ? -700 : -80; }
 
 constexpr bool is_comparison(ScalarOp op) {
   return op >= ScalarOp::kEqual && op <= ScalarOp::kLessEqual;

@@ -14,8 +14,8 @@ bool sort_before_unique(Graph& graph) {
     const Type tensor = Type::tensor();
     Value* flat = add.tensor("aten::ravel", {given[0]});
     const Node* sort = add.node("aten::sort", {flat, true, int64_t{0}, false}, {tensor, tensor});
-    const Node* runs = add.node("aten::unique_consecutive", {sort->outputs()[0], given[2], given[3]},
-                                {tensor, tensor, tensor});
+    const Node* runs = add.node("aten::unique_consecutive",
+                                {sort->outputs()[0], given[2], given[3]}, {tensor, tensor, tensor});
 
     std::vector<Value*> results = runs->outputs();
     if (!is_constant(given[2], false)) {

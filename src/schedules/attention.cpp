@@ -4,8 +4,8 @@
 //     find the last key that a mask lets any of them see
 //     for each block of keys up to that:
 //       multiply the queries by the keys, in tiles
-//       for each query: compute the scores, and their exponentials below the greatest so far;
-//                       if that has grown, scale the earlier sums down
+//       for each query: compute the scores; if the greatest has grown, scale the earlier sums
+//       for each query: take the exponentials of the scores, below the greatest so far
 //       multiply the exponentials by the values, in tiles, and add that to the sums
 //     for each query: divide by the total, compute the epilogue, and store
 //
@@ -85,12 +85,12 @@ class AttentionSchedule {
     Tile both = values_.tile();
     if (keys_) both.rows = std::lcm(both.rows, keys_->tile().rows);
     const int64_t fitting = resident_bytes(emitter_.target) / (block_keys_ * size_of(dtype_));
-    const int64_t most = std::max<int64_t>(std::min(kMaxBlockQueries, fitting), both.rows);
+    const bool skips = key_.extent().range().high > kMaxUnskippedKeys && has_masks(emitter_);
+    const int64_t most =
+        std::max<int64_t>(skips ? std::min(kMaxBlockQueries, fitting) : fitting, both.rows);
     const GemmWork work{estimate(query_.extent()), estimate(count_points(heads_)), 1, most, true};
     block_queries_ = choose_row_blocks(emitter_.target, both, work).size;
-    if (query_.extent().range().high <= most || key_.extent().range().high <= kMaxUnskippedKeys ||
-        !has_masks(emitter_))
-      return;
+    if (!skips || query_.extent().range().high <= most) return;
 
     // Which keys are skipped must not depend on the cores. So it is decided for fixed groups of
     // queries, which the blocks divide.
@@ -202,8 +202,10 @@ class AttentionSchedule {
     emitter_.keep(scored, Expr::Kind::kScore, scores_, queries, keys);
     builder_.loop(queries.length, [&](const IntExpr& row) {
       Scope query = scored.at(queries, row);
-      const Register largest = score(query, row, keys);
-      softmax_.exponentiate(state, row, scores_, keys.length, largest, continues);
+      softmax_.raise_largest(state, row, score(query, row, keys), continues);
+    });
+    builder_.loop(queries.length, [&](const IntExpr& row) {
+      softmax_.exponentiate(state, row, scores_, keys.length, continues);
     });
 
     const auto left = [&](const IntExpr& row, const Shape&) {

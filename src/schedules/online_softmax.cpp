@@ -45,53 +45,55 @@ void OnlineSoftmax::clear(const State& state, const IntExpr& rows) {
 }
 
 Register OnlineSoftmax::exp_below(const Register& score, const Register& shift) {
-  const Register exponent = builder_.apply(kSub, {score, shift});
-  if (emitter_.exact) return builder_.apply(kExp, {exponent});
-
-  // A mask such as -100 gives denormal weights, on which some processors multiply 50 times slower.
-  const Register least = number(dtype_ == DType::kFloat64 ? -700 : -80);
-  const Register is_negligible = builder_.apply(kLess, {exponent, least});
-  return builder_.apply(kExp,
-                        {builder_.apply(kWhere, {is_negligible, number(-INFINITY), exponent})});
+  return builder_.apply(emitter_.exact ? kExp : kDecay, {builder_.apply(kSub, {score, shift})});
 }
 
-/// Takes note of a score, and returns what to subtract from the row's scores from now on.
-Register OnlineSoftmax::raise_largest(const State& state, const IntExpr& row, Register largest,
-                                      bool continues) {
-  const IntExpr place = row * state.largest.stride;
-  const Register before = continues ? builder_.load(state.largest, place) : largest;
-  if (continues) largest = builder_.apply(kLarger, {largest, before});
-  builder_.store(state.largest, place, largest);
+/// A row that has seen only -inf has exponentials of 0, and not NaN.
+Register OnlineSoftmax::shift_for(const Register& largest) {
+  return builder_.apply(kWhere,
+                        {builder_.apply(kEqual, {largest, number(-INFINITY)}), number(0), largest});
+}
 
-  // A row that has seen only -inf has exponentials of 0, and not NaN.
-  const Register shift = builder_.apply(
-      kWhere, {builder_.apply(kEqual, {largest, number(-INFINITY)}), number(0), largest});
-  if (continues) {
-    const Register factor = exp_below(before, shift);
-    scale(state.sums, row, columns_, sum_lanes_, factor);
-    scale(state.totals, row, lanes_, lanes_, factor);
-  }
-  return shift;
+void OnlineSoftmax::raise_largest(const State& state, const IntExpr& row, Register largest,
+                                  bool continues) {
+  const IntExpr place = row * state.largest.stride;
+  if (!continues) return builder_.store(state.largest, place, largest);
+  const Register before = builder_.load(state.largest, place);
+  largest = builder_.apply(kLarger, {largest, before});
+  builder_.store(state.largest, place, largest);
+  const Register factor = exp_below(before, shift_for(largest));
+  scale(state.sums, row, columns_, sum_lanes_, factor);
+  scale(state.totals, row, lanes_, lanes_, factor);
 }
 
 void OnlineSoftmax::exponentiate(const State& state, const IntExpr& row, const Strip& scores,
-                                 const IntExpr& count, const Register& largest, bool continues) {
-  const Register shift = raise_largest(state, row, largest, continues);
+                                 const IntExpr& count, bool continues) {
+  const Register shift = shift_for(builder_.load(state.largest, row * state.largest.stride));
   const Register total = builder_.variable(Scalar(0).to(dtype_), lanes_);
   const Lanes all = Lanes::of(lanes_, lanes_);
   const IntExpr place = row * state.totals.stride + all.variable;
   if (continues) builder_.set(total, builder_.load(state.totals, place, all));
-  update(scores, row, count, lanes_, [&](const Register& score, const IntExpr&, const Lanes&) {
+  const auto weigh = [&](const Register& score, const IntExpr&, const Lanes&) {
     const Register weight = exp_below(score, shift);
-    builder_.set(total, builder_.apply(kAdd, {weight, builder_.get(total)}));
+    builder_.set(total,
+                 builder_.apply(kAdd, {builder_.fold(kAdd, weight, lanes_), builder_.get(total)}));
     return weight;
-  });
+  };
+
+  // One exponential is a long chain, so several vectors go side by side.
+  const int wide = lanes_ * emitter_.target.vector_registers / 8;
+  const IntExpr padded = ceil_div(count, lanes_) * lanes_;
+  const IntExpr most = floor_div(padded, wide) * wide;
+  update(scores, row, most, wide, weigh);
+  update({scores.memory, scores.start + most, scores.stride}, row, padded - most, lanes_, weigh);
   builder_.store(state.totals, place, builder_.get(total), all);
 }
 
 void OnlineSoftmax::merge(const State& state, const State& other, const IntExpr& row) {
   const Register largest = builder_.load(other.largest, row * other.largest.stride);
-  const Register factor = exp_below(largest, raise_largest(state, row, largest, true));
+  raise_largest(state, row, largest, true);
+  const Register factor =
+      exp_below(largest, shift_for(builder_.load(state.largest, row * state.largest.stride)));
   const auto add = [&](const Strip& to, const Strip& from, const IntExpr& length, int count) {
     update(to, row, length, count,
            [&](const Register& sum, const IntExpr& column, const Lanes& lanes) {

@@ -21,10 +21,13 @@ class OnlineSoftmax {
   /// Sets the first `rows` rows to what they are before any key.
   void clear(const State& state, const IntExpr& rows);
 
-  /// Replaces the `count` scores of a row, of which `largest` is the greatest, by their
-  /// exponentials. Unless the state `continues` from earlier keys, it starts with these.
+  /// Takes note of the greatest of a row's new scores. Unless the state `continues` from earlier
+  /// keys, it starts with these.
+  void raise_largest(const State& state, const IntExpr& row, Register largest, bool continues);
+
+  /// After that, replaces the row's `count` scores by their exponentials.
   void exponentiate(const State& state, const IntExpr& row, const Strip& scores,
-                    const IntExpr& count, const Register& largest, bool continues);
+                    const IntExpr& count, bool continues);
 
   /// Takes in a row of the state of other keys.
   void merge(const State& state, const State& other, const IntExpr& row);
@@ -40,7 +43,7 @@ class OnlineSoftmax {
               const Change& change);
   void scale(const Strip& strip, const IntExpr& row, const IntExpr& length, int lanes,
              const Register& factor);
-  Register raise_largest(const State& state, const IntExpr& row, Register largest, bool continues);
+  Register shift_for(const Register& largest);
   Register exp_below(const Register& score, const Register& shift);
   Register number(double value) { return builder_.literal(Scalar(value).to(dtype_)); }
 
