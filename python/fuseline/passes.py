@@ -14,6 +14,7 @@ __all__ = [
     "optimize",
     "remove_output",
     "rewrite_idioms",
+    "sort_before_unique",
     "specialize",
     "stack_in_place",
 ]
@@ -62,6 +63,11 @@ def dce(graph: Graph) -> bool:
 def move_across_cat(graph: Graph) -> bool:
     """Moves element-wise operators of one tensor from the result of a cat onto its inputs."""
     return run_pass("move_across_cat", graph)
+
+
+def sort_before_unique(graph: Graph) -> bool:
+    """Spells `unique` as a sort and a `unique_consecutive`, so that the sort runs only once."""
+    return run_pass("sort_before_unique", graph)
 
 
 def optimize(graph: Graph) -> bool:

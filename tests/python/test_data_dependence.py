@@ -61,6 +61,7 @@ def loop(x):
 
 @pytest.mark.parametrize("function", [branch, loop])
 def test_cond_and_while_loop_are_one_plan(function):
+    function(X)  # The first use in a process makes PyTorch change its own classes.
     program = fuseline.compile(function, strict=True)
     for x in (X, -X, X / 100):
         torch.testing.assert_close(program(x), function(x))

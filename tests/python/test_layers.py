@@ -107,6 +107,41 @@ def test_embeddings(line):
     check(function_of(line, "wio"), weight, indices, offsets)
 
 
+@pytest.mark.parametrize("width", [1, 3, 16, 75])
+@cases("""
+    F.embedding_bag(i, w, o, padding_idx=2), F.embedding_bag(i, w, o, include_last_offset=True)
+    F.embedding_bag(torch.cat([i, i[:7]]), w, o).relu(), F.embedding_bag(i[:0], w, o * 0)
+    F.embedding_bag(i.view(20, 10).T.flatten(), w, o).softmax(1), F.embedding(i, w).mean(0)
+    F.embedding_bag(i, w.bfloat16(), o[:1]), F.embedding_bag(i, w.T.contiguous().T.double(), o)
+""")
+def test_bags_of_any_length(line, width):
+    offsets = torch.tensor([0, 0, 1, 18, 18, 150, 200])
+    check(function_of(line, "wio"), sample(9, width), torch.randint(9, (200,)), offsets)
+
+
+def test_one_plan_serves_any_number_of_bags_and_stores_no_rows():
+    weight = sample(50, 64)
+    program = fuseline.compile(lambda i, o: F.embedding_bag(i, weight, o))
+    for count, bags in (30, 4), (50, 7), (5000, 9), (7, 20), (900, 2):
+        indices, offsets = torch.randint(50, (count,)), torch.randint(count, (bags,)).sort().values
+        offsets[0] = 0
+        assert_same(program(indices, offsets), F.embedding_bag(indices, weight, offsets))
+    assert program.stats.compilations == 2 and program.stats.arena_bytes < 900 * 64
+
+
+@pytest.mark.parametrize("channels", [1, 3, 20])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_bytes_are_resized_in_any_layout(channels, memory_format):
+    line = """[
+        F.interpolate(x, size, mode=mode, antialias=antialias)
+        for size, mode, antialias in (
+            ((13, 17), "bicubic", True), ((37, 70), "bilinear", False), ((20, 45), "bilinear", True)
+        )
+    ]"""
+    image = torch.randint(256, (2, channels, 37, 45), dtype=torch.uint8)
+    check(function_of(line, "x"), image.contiguous(memory_format=memory_format))
+
+
 @pytest.mark.parametrize("offsets", [[1, 2], [0, 3, 2], [0, 5]])
 def test_bad_offsets_are_an_error(offsets):
     program = fuseline.compile(lambda i, w, o: F.embedding_bag(i, w, o))

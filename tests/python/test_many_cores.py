@@ -111,3 +111,18 @@ def test_a_dozen_long_rows_are_cut():
         return x.mean(1), x.amax(1)
 
     assert len(check_any_threads(body, sample(12, 70_001))) > 2
+
+
+@pytest.mark.parametrize("rows", [3, 500])
+def test_each_thread_scatters_into_its_own_rows(rows):
+    def body(target, index, values):
+        return target.index_add(0, index, values), target.clone().index_put_((index,), values)
+
+    index, values = torch.randint(rows, (9001,)), torch.randint(9, (9001, 75)).float()
+    values = values[index]  # Eager leaves it open which of several writes to one row lasts.
+    assert "scatter" in check_any_threads(body, sample(rows, 75).round(), index, values)
+
+
+def test_a_recurrent_layer_shares_each_step():
+    layer = nn.LSTM(8, 192).requires_grad_(False)
+    check_any_threads(lambda x: layer(x)[0], sample(20, 5, 8))

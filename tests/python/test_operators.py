@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed  # noqa: F401
 
 import fuseline
 from fuseline import _core

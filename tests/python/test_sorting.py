@@ -88,3 +88,10 @@ def test_a_histogram_of_16_bit_floats_has_eagers_edges(dtype):
 def test_bad_data_fails():
     check_failure("x.quantile(v * 0 + 2)", "q must be between 0 and 1")
     check_failure("n.histc()", "not finite")
+
+
+def test_unique_sorts_only_once():
+    program = fuseline.compile(lambda x: x.unique(return_inverse=True))
+    x = torch.randint(40, (6, 50))
+    assert_same(program(x), x.unique(return_inverse=True))
+    assert [kernel.schedule for kernel in program.profile(x).kernels].count("sort") == 1
