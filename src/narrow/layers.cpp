@@ -40,6 +40,13 @@ void mark_sensitive(std::vector<Layer>& layers) {
 
 }  // namespace
 
+bool Layer::is_stem() const {
+  constexpr int64_t kLeastTaps = 7 * 7;
+  constexpr int64_t kMostTaps = 11 * 11;
+  return weights.sizes().size() == 4 && channels() == 3 && taps() >= kLeastTaps &&
+         taps() <= kMostTaps;
+}
+
 Sym Layer::multiply(PrimitiveEditor& editor, const Sym& x, const std::vector<Tensor>& right,
                     DType sums) const {
   std::vector<Sym> operands{x};
@@ -100,7 +107,7 @@ std::vector<Layer> find_layers(Graph& graph, PrimitiveEditor& editor, const std:
   for (const Node* node : graph.nodes()) {
     const std::optional<Layer> layer = as_layer(*node, editor);
     if (layer && dtype_of(*node->inputs()[0]) == DType::kFloat32 &&
-        is_floating(layer->weights.dtype()) && layer->channels() >= kLeastChannels &&
+        is_floating(layer->weights.dtype()) && (layer->channels() >= kLeastChannels || layer->is_stem()) &&
         layer->outputs() >= kLeastOutputs)
       layers.push_back(*layer);
   }

@@ -26,6 +26,9 @@ struct Layer {
   int64_t channels() const { return weights.sizes().back(); }
   int64_t taps() const { return weights.numel() / outputs() / channels(); }
 
+  /// Whether it is a convolution of colour pixels whose wide window makes up for its few channels.
+  bool is_stem() const;
+
   /// A vector with an element for each output, so that it broadcasts against the result.
   Sym by_output(const Sym& vector) const {
     return extended(vector, std::ssize(weights.sizes()) - 1);

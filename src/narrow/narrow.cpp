@@ -65,7 +65,16 @@ class Narrower {
     });
   }
 
+  /// The row that takes a pixel in one step, once that has a fourth channel.
+  const DotProduct* row_for_pixels() const {
+    for (const DotProduct& dot : narrowing_.target.dot_products) {
+      if (dot.right == DType::kInt8 && dot.k_step == 4) return &dot;
+    }
+    return nullptr;
+  }
+
   bool gains(const Layer& layer) const {
+    if (layer.is_stem()) return narrowing_.precision != Precision::kBFloat16 && row_for_pixels();
     if (narrowing_.precision != Precision::kBFloat16)
       return layer.channels() * layer.taps() <= kLongestSum;
     if (has_bfloat16_row(layer)) return layer.weights.dtype() != DType::kFloat16;
@@ -100,7 +109,12 @@ class Narrower {
     return layer.by_output(layer.factors ? scale * *layer.factors : scale);
   }
 
-  Sym in_integers(const Layer& layer) {
+  Sym in_integers(Layer layer) {
+    if (layer.is_stem()) {
+      const Sym weights = editor_.constant(layer.weights);
+      layer.weights = PrimitiveEditor::elements_of(padded(weights, 3, 0, 1, weights.like(0)));
+      return by_row(layer, *row_for_pixels(), Precision::kInt8);
+    }
     if (const DotProduct* dot = row_for_4_bits(layer)) return by_row(layer, *dot, Precision::kInt4);
     if (const DotProduct* dot = row_for_8_bits(layer)) return by_row(layer, *dot, Precision::kInt8);
     const QuantizedWeights weights = quantize({layer.weights, Precision::kInt8});
@@ -114,9 +128,11 @@ class Narrower {
         quantize({layer.weights, precision, rotation, dot.needs_bounded_weights, rotation == 1});
     auto [x, zero, top, scale] = activations_of(layer, dot.left);
     layer.primitive.has_bounded_weights = dot.needs_bounded_weights;
-    if (layer.is_convolution())
+    if (layer.is_convolution()) {
       scale = scale_of_windows(scale, layer.primitive.window,
                                layout_of(*layer.node->inputs()[1]).sizes);
+      x = padded(x, 1, 0, layer.channels() - x.size(1), x.like(zero));
+    }
     const Sym sums = layer.multiply(editor_, x, zero, weights);
     return sums.to(DType::kFloat32) * scale * (weight_scale(layer, weights) / top);
   }

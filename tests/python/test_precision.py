@@ -319,3 +319,13 @@ def test_a_library_for_named_extensions_needs_them(tmp_path):
     with pytest.raises(Failed) as refusal:
         Library(tmp_path, target=ARM, under=as_arm("cortex-a53"))
     assert refusal.value.args[0] == CPU
+
+
+@pytest.mark.parametrize("isa", ["avx512+vnni", "neon+dotprod"])
+def test_a_wide_first_layer_takes_a_pixel_in_each_step(isa, monkeypatch):
+    monkeypatch.setenv("FUSELINE_ISA", isa)
+    model, x = frozen(nn.Conv2d(3, 24, 7, 2, 3), nn.BatchNorm2d(24)), sample(2, 3, 30, 37)
+    program = check_narrow(model, x)
+    assert any("int8" in kernel.schedule for kernel in program.profile(x).kernels)
+    x[1, 2, 4, 5] = math.nan
+    assert torch.equal(program(x).isnan(), model(x).isnan())
