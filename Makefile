@@ -41,7 +41,11 @@ test: build lint
 bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
+	$(PYTHON) bench/families.py
 	$(PYTHON) bench/start.py
+	$(PYTHON) bench/libraries.py
+	test -d build/llama/bin || tools/build_llama.sh build/llama
+	PATH="$(CURDIR)/build/llama/bin:$$PATH" $(PYTHON) bench/decode.py
 	$(PYTHON) bench/precision.py
 	$(PYTHON) bench/scaling.py models
 	$(BUILD)/bench/barrier

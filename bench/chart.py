@@ -16,12 +16,13 @@ def read_groups(text: str) -> list[list[tuple[str, float]]]:
     """The name and the lead in each row, for each table that has a column of leads."""
     groups = []
     for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
-        header, _, *rows = (
-            [cell.strip(" `") for cell in row.split("|")] for row in table.splitlines()
-        )
+        header, _, *rows = ([cell.strip() for cell in row.split("|")] for row in table.splitlines())
         titles = [title.lower() for title in header]
         if "lead" in titles:
-            groups.append([(row[1], float(row[titles.index("lead")].rstrip("x"))) for row in rows])
+            place = titles.index("lead")
+            groups.append(
+                [(row[1].replace("`", ""), float(row[place].rstrip("x"))) for row in rows]
+            )
     return groups
 
 
@@ -46,7 +47,7 @@ def draw(groups: list[list[tuple[str, float]]]) -> str:
             '<rect width="100%" height="100%" fill="white"/>',
             *shapes,
             f'<path d="M{par} {TOP - 8}V{y - 8}" stroke="#d69e2e" stroke-width="2"/>',
-            f'<text x="{par}" y="{TOP - 14}" text-anchor="middle">the fastest peer</text>',
+            f'<text x="{par}" y="{TOP - 14}" text-anchor="middle">the peer</text>',
             "</svg>\n",
         ]
     )

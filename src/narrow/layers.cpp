@@ -107,7 +107,8 @@ std::vector<Layer> find_layers(Graph& graph, PrimitiveEditor& editor, const std:
   for (const Node* node : graph.nodes()) {
     const std::optional<Layer> layer = as_layer(*node, editor);
     if (layer && dtype_of(*node->inputs()[0]) == DType::kFloat32 &&
-        is_floating(layer->weights.dtype()) && (layer->channels() >= kLeastChannels || layer->is_stem()) &&
+        is_floating(layer->weights.dtype()) &&
+        (layer->channels() >= kLeastChannels || layer->is_stem()) &&
         layer->outputs() >= kLeastOutputs)
       layers.push_back(*layer);
   }

@@ -246,3 +246,10 @@ def test_only_modules_and_known_options_are_taken():
         fuseline.accelerate(torch.relu)
     with pytest.raises(fuseline.InvalidProgram, match="precision"):
         fuseline.accelerate(network(), precision="int2")
+
+
+def test_the_status_counts_the_weights_that_cannot_be_packed():
+    model = network()
+    model[0].weight.detach().numpy()
+    fuseline.accelerate(model, precision="int8")(sample(3, 64))
+    assert "1 weights have shared memory" in str(fuseline.status(model))

@@ -28,6 +28,8 @@ class Status:
         self.eager_calls = sum(forward.eager_calls for _, forward in forwards)
         programs = {forward.shared.programs for _, forward in forwards}
         self.compilations = sum(Stats(*each.stats).compilations for each in programs)
+        weights = {forward.shared.weights for _, forward in forwards}
+        self._unwatched = sum(len(each.unwatched) for each in weights)
 
         # The layers of a stack share a line.
         self._places: dict[str, collections.Counter[str]] = {}
@@ -49,4 +51,6 @@ class Status:
         for path, places in self._places.items():
             lines.append(f"  {path}")
             lines += (f"{count:10} {' '.join(place.split())}" for place, count in places.items())
+        if self._unwatched:
+            lines.append(f"  {self._unwatched} weights have shared memory, so they are not packed")
         return "\n".join(lines)

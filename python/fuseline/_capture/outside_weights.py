@@ -47,6 +47,7 @@ class OutsideWeights:
         self._owned = owned
         self._watched: dict[int, _Watched] = {}  # By the tensor's id.
         self._inputs: dict[int, torch.Tensor] = {}  # Likewise, those that stay inputs.
+        self.unwatched: set[int] = set()  # The ids of those whose writes could not be noticed.
 
     def weight_of(self, tensor: torch.Tensor, state: State) -> Weight | None:
         """Has `state` check that the result still stands for `tensor`."""
@@ -97,6 +98,7 @@ class OutsideWeights:
             self.make_input(tensor)
             return None
         if (clone := _lazy_clone(tensor)) is None:
+            self.unwatched.add(id(tensor))
             return None
         weight = same.weight if same else _weight_on(clone)
         watched = self._watched[id(tensor)] = _Watched(
