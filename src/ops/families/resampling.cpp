@@ -79,7 +79,7 @@ bool has_kernel(const Sym& x, Mode mode) {
   return is_floating(x.dtype()) && !(mode.antialiases && is_half(x.dtype()));
 }
 
-Sym blend(const Sym& x, int64_t dim, const Resize& resize, Mode mode) {
+Sym resample_along(const Sym& x, int64_t dim, const Resize& resize, Mode mode) {
   constexpr int64_t kManyChannels = 16;
   const auto filter = mode.antialiases ? antialiased : filtered;
   if (is_floating(x.dtype()) || x.rank() != 4 || dim != 3 || resize.size == x.size(dim) ||
@@ -114,7 +114,7 @@ Sym resample(const Invocation& call, const Sym& x, std::vector<Resize> resizes, 
         has_kernel(x, mode) || (mode.antialiases && decide_equal(resize.size, x.size(dim))),
         x.dtype());
     resize.aligns_corners = mode.blends() && call.arguments[2].integer() != 0;
-    result = mode.blends() ? blend(result, dim, resize, mode)
+    result = mode.blends() ? resample_along(result, dim, resize, mode)
                            : nearest(result, dim, resize, mode.filter == kNearestExact,
                                      copies_channels(x, resizes));
   }
