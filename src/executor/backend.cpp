@@ -5,7 +5,6 @@
 #include "fuseline/support/error.h"
 #include "narrow/narrow.h"
 #include "passes/primitive_passes.h"
-#include "passes/slice_batches.h"
 #include "support/fork.h"
 
 namespace fuseline {
@@ -51,11 +50,6 @@ backend::Outline optimize_primitives(Graph& primitives, const Graph& source,
         passes::run_watched(pass.name, pass.run, *segment.graph, watcher);
     }
   }
-
-  // This pass brings loops of its own.
-  const auto slice = [&](Graph& graph) { return passes::slice_batches(graph, target.caches); };
-  if (passes::run_watched("slice_batches", slice, primitives, watcher))
-    return backend::outline_segments(primitives);
   return outline;
 }
 

@@ -30,7 +30,7 @@ struct Backend {
 };
 
 /// The names by which watchers know the stages after the passes on primitives, in order.
-inline constexpr std::string_view kBackendStages[] = {
-    "slice_batches", "fuse", "group", "schedule", "pack", "plan_memory", "generate"};
+inline constexpr std::string_view kBackendStages[] = {"fuse", "group",       "schedule",
+                                                      "pack", "plan_memory", "generate"};
 
 }  // namespace fuseline

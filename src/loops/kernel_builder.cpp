@@ -32,7 +32,8 @@ int KernelBuilder::scratch(DType dtype, int64_t elements) {
   if (stack_bytes_ + bytes <= kMaxStackBytes) {
     stack_bytes_ += bytes;
   } else {
-    memory.offset = std::exchange(kernel.scratch_bytes, kernel.scratch_bytes + bytes);
+    memory.offset = std::exchange(next_scratch_, next_scratch_ + bytes);
+    kernel.scratch_bytes = std::max(kernel.scratch_bytes, next_scratch_);
   }
   return static_cast<int>(kernel.memories.size()) - 1;
 }

@@ -17,6 +17,9 @@ class KernelBuilder {
   int parameter(int buffer, DType dtype);
   int scratch(DType dtype, int64_t elements);
 
+  /// The next scratch memory starts `bytes` into the thread's, over whatever was put there before.
+  void seek_scratch(int64_t bytes) { next_scratch_ = bytes; }
+
   /// Lets the scratch `memory` stand for `buffer`, which then is no parameter.
   void keep_in(int memory, int buffer) { parameters_[buffer] = memory; }
 
@@ -101,6 +104,7 @@ class KernelBuilder {
   std::map<int, int> parameters_;
   int loops_ = 0;
   int64_t stack_bytes_ = 0;
+  int64_t next_scratch_ = 0;
 };
 
 }  // namespace fuseline::backend

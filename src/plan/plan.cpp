@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "plan/arena.h"
+#include "loops/arena.h"
 
 namespace fuseline::backend {
 namespace {

@@ -79,6 +79,11 @@ class Emitter {
   /// The whole of `axis`, split at its cuts; or what the tile has of it.
   std::vector<Span> spans(const Scope& scope, const IntExpr& axis) const;
 
+  /// The length of what is cut into blocks along `axis`: all of it, or what the tile has.
+  const IntExpr& cut_length(const IntExpr& axis) const {
+    return tile_rows && tile_rows->axis == axis ? tile_rows->length : axis.extent();
+  }
+
   void serial(const Scope& scope, const Span& span, const Body& body);
 
   /// Steps through `span` in vectors of `wide` lanes, and through what is left in narrower or

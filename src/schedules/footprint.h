@@ -1,6 +1,7 @@
 #pragma once
 
-// Which elements of its buffers a nest touches, for a run of its outermost axis.
+// Which elements of its buffers a nest touches, for a run of its rows. Those are the values of
+// the axis that is outermost in what it stores.
 
 #include <optional>
 #include <vector>
@@ -32,7 +33,11 @@ struct Footprint {
   int64_t weight_bytes = 0;  ///< Each part reads all of them.
 };
 
-Footprint footprint_of(const Nest& nest, const std::vector<Buffer>& buffers, const Target& target,
-                       bool exact);
+/// Where the rows of a convolution may be cut. A run of lines needs some inputs that its neighbours
+/// need too, and a run of whole images does not.
+enum class Grain : uint8_t { kLines, kImages };
+
+Footprint footprint_of(const Nest& nest, Grain grain, const std::vector<Buffer>& buffers,
+                       const Target& target, bool exact);
 
 }  // namespace fuseline::backend

@@ -49,7 +49,7 @@ class GemmSchedule {
     const bool packs = !nest_.gemm.value().weights;
     const int64_t row_elements =
         nest_.convolution ? estimate(nest_.convolution->channel.extent()) : k_;
-    GemmWork work{.rows = emitter_.tile_rows ? emitter_.tile_rows->length.range().high
+    GemmWork work{.rows = emitter_.tile_rows ? emitter_.cut_length(row_).range().high
                                              : estimate(row_.extent()),
                   .panels = estimate(count_points(batch_) * panels_),
                   .k = k_,

@@ -4,8 +4,10 @@
 #include <numeric>
 
 #include "fuseline/support/ranges.h"
+#include "loops/arena.h"
 #include "loops/offsets.h"
 #include "schedules/work.h"
+#include "tensor/guards.h"
 
 namespace fuseline::backend {
 namespace {
@@ -25,6 +27,14 @@ Span rows_of_tile(KernelBuilder& builder, const Group::Member& member, const Int
   const IntExpr first = builder.let(within(rows.begin), all + 1);
   const IntExpr count = builder.let(within(rows.end) - first, rows.length() / unit + 1);
   return {axis, 0, first * unit, count * unit};
+}
+
+/// A window takes the place of those that have been read for the last time.
+ArenaLayout place_windows(const Group& group, const std::vector<Buffer>& buffers) {
+  return plan_arena(mapped(group.windows, [&](const Group::Window& window) {
+    const int64_t bytes = window.elements.length() * size_of(buffers[window.buffer].dtype);
+    return Lifetime{bytes, window.writer, window.last_reader};
+  }));
 }
 
 Work work_of(const std::deque<Emitter>& emitters, const std::vector<int>& parameters) {
@@ -54,13 +64,17 @@ std::pair<Emitter::Finished, Work> schedule_group(const Group& group, std::span<
   KernelBuilder& builder = whole.builder;
   std::deque<Emitter> emitters;
   builder.items(group.tiles, [&](const IntExpr& tile) {
+    const ArenaLayout places = place_windows(group, program.buffers);
     std::map<int, IntExpr> origins;
-    for (const auto& [buffer, elements] : group.windows) {
-      const int memory = builder.scratch(program.buffers[buffer].dtype, elements.length());
-      builder.keep_in(memory, buffer);
+    for (const Group::Window& window : group.windows) {
+      const Slide& elements = window.elements;
+      builder.seek_scratch(pin(places.offsets[origins.size()]));
+      const int memory = builder.scratch(program.buffers[window.buffer].dtype, elements.length());
+      builder.keep_in(memory, window.buffer);
       origins[memory] = tile * elements.step + elements.begin;
     }
     for (const Group::Member& member : group.members) {
+      builder.seek_scratch(pin(places.bytes));
       Emitter& emitter = emitters.emplace_back(members[emitters.size()], program, builder, alone);
       emitter.tile_rows = rows_of_tile(builder, member, tile);
       schedule_nest(emitter);

@@ -27,6 +27,9 @@ constexpr int64_t kPlentyOfTiles = 8;
 /// A line that leaves the cache is fetched to be written, written back, and fetched to be read.
 constexpr double kTripsOfALine = 3;
 
+/// The most cores that are taken to share one L3.
+constexpr double kCoresOfL3 = 16;
+
 /// Estimates the cycles until the last core has ended a run of nests.
 class CostModel {
  public:
@@ -57,16 +60,20 @@ class CostModel {
     return cycles;
   }
 
-  /// This counts the traffic that the windows spare as a gain. It is infinite if the windows do not
-  /// fit in the cache.
+  /// This counts the traffic that the windows spare as a gain. It is infinite if the windows fit in
+  /// no cache.
   double together(const Group& group) const {
-    double bytes = 0;
+    const double bytes = most_live_bytes(group);
+    const bool is_in_l2 = bytes <= number(target_.caches.l2_bytes) * 5 / 8;
+    if (!is_in_l2 && bytes * std::min(cores_, kCoresOfL3) > number(target_.caches.l3_bytes) / 2)
+      return INFINITY;
+
     double spared = 0;
-    for (const auto& [buffer, elements] : group.windows) {
-      bytes += number(elements.length() * size_of(buffers_[buffer].dtype));
-      spared += moving(buffer);
+    for (const Group::Window& window : group.windows) {
+      const double whole = count(buffers_[window.buffer].bytes());
+      const double in_window = is_in_l2 ? 0 : moving(whole, target_.l3_bytes_per_cycle);
+      spared += moving(whole, bytes_per_cycle(whole)) - in_window;
     }
-    if (bytes > number(target_.caches.l2_bytes) * 5 / 8) return INFINITY;
 
     double work = 0;
     double weights = 0;
@@ -95,6 +102,15 @@ class CostModel {
                                                        : target_.memory_bytes_per_cycle / 2.0;
   }
 
+  double most_live_bytes(const Group& group) const {
+    std::vector<int64_t> live(group.members.size());
+    for (const auto& [buffer, elements, writer, last_reader] : group.windows) {
+      for (int member = writer; member <= last_reader; ++member)
+        live[member] += elements.length() * size_of(buffers_[buffer].dtype);
+    }
+    return number(std::ranges::max(live));
+  }
+
   /// With few tiles, the busiest core fetches more than its share of the group's inputs.
   double uneven_reading(const Group& group) const {
     double bytes = 0;
@@ -109,12 +125,11 @@ class CostModel {
     return (std::ceil(tiles / cores_) / tiles - 1 / cores_) * bytes / bytes_per_cycle(bytes);
   }
 
-  /// Writing a buffer and reading it take this long, beyond what they would in L2. A core's
-  /// part of a small one is still there, unless the next nest is shared out in another way.
-  double moving(int buffer) const {
-    const double bytes = count(buffers_[buffer].bytes());
+  /// Writing a buffer of `bytes` and reading it take this long, beyond what they would in L2. A
+  /// core's part of a small one is still there, unless the next nest is shared out in another way.
+  double moving(double bytes, double rate) const {
     const double missing = bytes / cores_ < number(resident_bytes(target_)) ? 0.5 : 1;
-    return kTripsOfALine * missing * bytes / cores_ / bytes_per_cycle(bytes);
+    return kTripsOfALine * missing * bytes / cores_ / rate;
   }
 
   std::span<const Footprint> nests_;
@@ -127,29 +142,37 @@ class CostModel {
 class Grouper {
  public:
   Grouper(const FusedProgram& program, const Target& target, bool exact)
-      : program_(program),
-        target_(target),
-        footprints_(mapped(
-            program.nests,
-            [&](const Nest& nest) { return footprint_of(nest, program.buffers, target, exact); })),
-        last_readers_(last_readers(program, footprints_)) {}
+      : program_(program), target_(target) {
+    const auto has_images = [](const Nest& nest) {
+      return nest.convolution && nest.convolution->image.extent() != 1;
+    };
+    for (const Grain grain : {Grain::kLines, Grain::kImages}) {
+      if (grain == Grain::kImages && !any_of(program.nests, has_images)) break;
+      footprints_.push_back(mapped(program.nests, [&](const Nest& nest) {
+        return footprint_of(nest, grain, program.buffers, target, exact);
+      }));
+    }
+    last_readers_ = last_readers(program, footprints_.front());
+  }
 
   /// The groups that together save most, by dynamic programming over the ends of the nests.
   std::vector<Group> choose() const {
     const std::vector<int> starts = segment_starts();
-    std::vector<Choice> best(footprints_.size() + 1);
+    std::vector<Choice> best(program_.nests.size() + 1);
     for (int end = 1; end < std::ssize(best); ++end) {
       best[end].saving = best[end - 1].saving;
       const int earliest = std::max(starts[end - 1], end - kMostMembers);
-      for (int first = end - 1; first >= earliest && footprints_[first].axis; --first) {
-        Choice choice = first + 1 < end ? best_tiling(first, end) : Choice();
-        choice.saving += best[first].saving;
-        if (choice.group && choice.saving > best[end].saving) best[end] = std::move(choice);
+      for (const std::span<const Footprint> all : footprints_) {
+        for (int first = end - 1; first >= earliest && all[first].axis; --first) {
+          Choice choice = best_tiling(all.subspan(first, end - first), first);
+          choice.saving += best[first].saving;
+          if (choice.group && choice.saving > best[end].saving) best[end] = std::move(choice);
+        }
       }
     }
 
     std::vector<Group> groups;
-    for (size_t end = footprints_.size(); end > 0;) {
+    for (size_t end = program_.nests.size(); end > 0;) {
       const std::optional<Group>& group = best[end].group;
       if (group) groups.insert(groups.begin(), *group);
       end -= group ? group->members.size() : 1;
@@ -175,8 +198,8 @@ class Grouper {
     return starts;
   }
 
-  Choice best_tiling(int first, int end) const {
-    const auto nests = std::span(footprints_).subspan(first, end - first);
+  Choice best_tiling(std::span<const Footprint> nests, int first) const {
+    if (nests.size() < 2) return {};
     const CostModel model(nests, program_.buffers, target_);
     const double apart = model.apart();
     if (apart * target_.cores < kLeastGroupCycles) return {};
@@ -204,7 +227,7 @@ class Grouper {
 
   const FusedProgram& program_;
   const Target& target_;
-  std::vector<Footprint> footprints_;
+  std::vector<std::vector<Footprint>> footprints_;  ///< Those of all nests, for each grain.
   std::vector<int> last_readers_;
 };
 
@@ -220,8 +243,9 @@ std::string GroupedProgram::str() const {
     text += fmt::format("\ngroup of {} tiles:\n", group.tiles.str());
     for (int nest = group.first_nest; const Group::Member& member : group.members)
       text += fmt::format("  nest{} for the rows {}\n", nest++, slide_text(member.rows));
-    for (const auto& [buffer, elements] : group.windows)
-      text += fmt::format("  {} only at {}\n", buffer_name(buffer), slide_text(elements));
+    for (const Group::Window& window : group.windows)
+      text +=
+          fmt::format("  {} only at {}\n", buffer_name(window.buffer), slide_text(window.elements));
   }
   return text;
 }

@@ -37,11 +37,13 @@ struct Group {
   struct Window {
     int buffer;
     Slide elements;
+    int writer;  ///< This and `last_reader` count among the members.
+    int last_reader;
   };
 
   int first_nest = 0;
   std::vector<Member> members;
-  std::vector<Window> windows;
+  std::vector<Window> windows;  ///< In the order of their writers.
   IntExpr tiles;
 
   /// With dynamic sizes, a call that has fewer tiles than this runs the nests one by one.

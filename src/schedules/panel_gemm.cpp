@@ -201,7 +201,7 @@ void PanelGemm::run_tiles(const Scope& scope, const Span& rows, const Span& colu
 
   tiles.rows = rows.length;
   tiles.all_rows = row_.extent();
-  tiles.cut_rows = emitter_.tile_rows ? emitter_.tile_rows->length : row_.extent();
+  tiles.cut_rows = emitter_.cut_length(row_);
   tiles.left = [&](const IntExpr& row, const Shape& taps) {
     Shape position = start;
     std::copy_backward(taps.begin(), taps.end(), position.end() - 1);

@@ -95,9 +95,10 @@ class Tiler {
     group_.members[index] = {axis, *rows};
     for (const Reach& write : nest.writes) {
       const int64_t size = write.stride;
-      if (is_private(write.buffer))
-        group_.windows.push_back(
-            {write.buffer, {rows->step * size, rows->begin * size, rows->end * size}});
+      if (!is_private(write.buffer)) continue;
+      const Slide elements{rows->step * size, rows->begin * size, rows->end * size};
+      const int last_reader = std::max(index, last_readers_[write.buffer] - first_);
+      group_.windows.insert(group_.windows.begin(), {write.buffer, elements, index, last_reader});
     }
     return true;
   }

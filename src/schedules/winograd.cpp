@@ -14,6 +14,7 @@
 #include "fuseline/support/ranges.h"
 #include "schedules/blocking.h"
 #include "schedules/panel_gemm.h"
+#include "schedules/winograd_choice.h"
 #include "schedules/winograd_patches.h"
 #include "schedules/winograd_transforms.h"
 #include "tensor/guards.h"
@@ -52,8 +53,9 @@ class WinogradSchedule {
     // For each point, a block keeps its inputs and the products of one panel in L2.
     const int64_t patches = estimate(patch_.extent());
     const int64_t budget = target_.caches.l2_bytes / size_of(kFloat32) / method_.points();
-    const int64_t own = std::min(budget / (channels_ + tile_.width()),
-                                 patches / (kLeastBlocksPerCore * target_.cores)) /
+    const int64_t fitting = budget / (channels_ + tile_.width());
+    if (emitter_.tile_rows) return emit_in_group(fitting);
+    const int64_t own = std::min(fitting, patches / (kLeastBlocksPerCore * target_.cores)) /
                         tile_.rows * tile_.rows;
     if (own >= kLeastBlockPatches) return emit_in_one_kernel(own);
 
@@ -104,6 +106,20 @@ class WinogradSchedule {
       });
     });
     emitter_.finish_kernel("winograd", gemm_cycles_);
+  }
+
+  /// The tile has whole images, or else whole lines of patches.
+  void emit_in_group(int64_t fitting) {
+    Span& part = emitter_.tile_rows.value();
+    const IntExpr& height = convolution_.spatial[0].outputs;
+    const IntExpr& width = convolution_.spatial[1].outputs;
+    const bool by_line = has_whole_lines_of_patches(convolution_, method_.outputs());
+    const IntExpr rows = width * (by_line ? method_.outputs() : height);
+    const IntExpr patches = patches_.layout().strides[by_line ? 1 : 0];
+    part = {patch_, 0, floor_div(part.start, rows) * patches,
+            ceil_div(part.length, rows) * patches};
+    const int64_t most = std::max(fitting, kLeastBlockPatches);
+    emit_in_one_kernel(block_size(part.length.range().high, most, tile_.rows));
   }
 
   // What the input kernel has left for these patches.
@@ -237,6 +253,7 @@ class WinogradSchedule {
     multiply(emitter_, tile_,
              {.rows = patches.length,
               .all_rows = patch_.extent(),
+              .cut_rows = emitter_.cut_length(patch_),
               .k = {channels_},
               .left = left,
               .right = {emitter_.memory_of(weights_), right, width},

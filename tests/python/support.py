@@ -134,10 +134,11 @@ def plan_of(graph, *flags):
 
 
 def kernels_of(function, *inputs, exact=False, threads=2, precision=None):
-    """The schedule of each kernel that a call launches."""
+    """The schedule of each kernel that a call launches, or of each part of a group's kernel."""
     flags = ["--exact"] * exact + [f"--precision={precision}"] * bool(precision)
     plan = plan_of(fuseline.capture(function, inputs), f"--threads={threads}", *flags)
-    return re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)
+    kernels = re.findall(r"^  kernel\d+\(.*# (.*)$", plan, re.MULTILINE)
+    return [part for kernel in kernels for part in kernel.split(" + ")]
 
 
 def once_compiled(model, work):

@@ -187,19 +187,19 @@ class Bottleneck(nn.Module):
 
 
 @pytest.mark.parametrize("batch", ["14", "batch"])
-def test_a_large_batch_runs_in_slices(batch, monkeypatch):
-    monkeypatch.setenv("FUSELINE_ISA", "avx2")  # Its typical caches give slices of 2 MB.
+def test_a_large_batch_runs_in_tiles(batch, monkeypatch):
+    monkeypatch.setenv("FUSELINE_ISA", "avx2")  # This fixes the sizes of the caches.
     side = 56 if batch == "14" else 96
     model, inputs = Bottleneck(), (sample(14, 3, side, side), sample(14, 16, 1, 1))
     sizes = [{0: torch.export.Dim("batch")}] * 2 if batch == "batch" else None
-    program = fuseline.compile(model, inputs, dynamic_shapes=sizes)
+    program = fuseline.compile(model, inputs, dynamic_shapes=sizes, threads=2)
     for count in [14, 5, 2] if sizes else [14]:
         x, shift = (each[:count] for each in inputs)
         assert_same(program(x, shift), model(x, shift))
     assert program.stats.compilations == 1
 
     graph = fuseline.capture(frozen(model.stem, model.wide, nn.AvgPool2d(8)), inputs[:1])
-    program = fuseline.compile(graph, inputs[:1])
+    program = fuseline.compile(graph, inputs[:1], threads=2)
     assert program.stats.arena_bytes < 14 * 48 * side * side * 4
     operations = sum(kernel.operations for kernel in program.profile(inputs[0]).kernels)
     assert operations > 2 * 14 * side * side * (27 * 16 + 16 * 48 + 9 * 48)

@@ -42,7 +42,7 @@ def check_tiled(model, x, **options):
     two, *others = (fuseline.compile(model, threads=count, **options) for count in (2, 1, 64))
     got = two(fenced(x, at_end=True))
     for other in others:
-        assert torch.equal(other(x), got)
+        torch.testing.assert_close(other(x), got, rtol=0, atol=0, equal_nan=True)
     if "precision" not in options:
         assert_same_values(got, model(x))
     return two
@@ -81,6 +81,51 @@ def test_a_pool_takes_its_rows_from_the_convolution():
     assert check_tiled(model, x).stats.kernels == 1
 
 
+def has_group_with(name, program, x):
+    return any(name in each and " + " in each for each in schedules(program, x))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1203, 50), (2, 600, 50), (60, 33, 30)])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_winograd_takes_lines_of_patches_or_whole_images(sizes, padding):
+    layers = nn.Conv2d(8, 40, 1), nn.ReLU(), nn.Conv2d(40, 40, 3, 1, padding), nn.Conv2d(40, 8, 1)
+    model = frozen(*layers).to(memory_format=torch.channels_last)
+    x = sample(*sizes, 8).movedim(-1, 1)
+    x[0, :, 7, 8] = x[-1, :, -1, -1] = torch.nan  # These patches are computed directly.
+    assert has_group_with("winograd", check_tiled(model, x), x)
+
+
+def test_a_convolution_in_groups_of_channels_is_cut_along_its_rows():
+    model = frozen(nn.Conv2d(8, 64, 1), nn.Conv2d(64, 64, 2, groups=2), nn.Conv2d(64, 8, 1))
+    x = sample(1, 800, 60, 8).movedim(-1, 1)
+    assert check_tiled(model, x).stats.kernels == 1
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_shares_the_tiles_of_its_projections(is_causal):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.spread, self.gather = nn.Linear(16, 3 * 64), nn.Linear(64, 16)
+
+        def forward(self, x):
+            heads = self.spread(x).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=is_causal)
+            return self.gather(mixed.transpose(1, 2).flatten(2))
+
+    x = sample(96, 141, 16)
+    assert has_group_with("attention", check_tiled(frozen(Attention()), x), x)
+
+
+def test_a_product_of_batches_is_cut_between_its_matrices():
+    class Gram(nn.Linear):
+        def forward(self, x):
+            features = super().forward(x)
+            return features.mT @ features
+
+    assert check_tiled(frozen(Gram(8, 24)), sample(900, 130, 8) / 8).stats.kernels == 1
+
+
 def test_one_plan_has_tiles_for_many_rows_and_none_for_few():
     model = feed_forward()
     program = fuseline.compile(model, dynamic_shapes=({0: Dim.AUTO},), threads=2)
@@ -112,6 +157,7 @@ def random_layer(choices, channels, dims):
     return choices.choice(
         [
             (convolution(channels, wider, 1), wider),
+            (convolution(channels, wider, 3, 1, choices.randint(0, 2)), wider),
             (convolution(channels, wider, *window), wider),
             (convolution(channels, channels, *window, groups=channels), channels),
             (Residual(convolution(channels, channels, 3, 1, 1, groups=channels)), channels),
@@ -129,4 +175,4 @@ def test_random_chains_of_windows(seed):
         layer, channels = random_layer(choices, channels, dims)
         layers += layer, nn.Tanh()
     sizes = {1: [12001], 2: [choices.choice([160, 161]), 96], 3: [64, 40, 40]}[dims]
-    check_tiled(frozen(*layers), sample(choices.choice([1, 1, 2]), 16, *sizes), exact=True)
+    check_tiled(frozen(*layers), sample(choices.choice([1, 1, 2, 4]), 16, *sizes))

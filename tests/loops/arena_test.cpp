@@ -1,4 +1,4 @@
-#include "plan/arena.h"
+#include "loops/arena.h"
 
 #include <gtest/gtest.h>
 
