@@ -35,6 +35,7 @@ add_library(fuseline_cold OBJECT ${cold_sources})
 speed_up_build(fuseline_cold <filesystem> <fuseline/executor/program.h> <ops/compose.h>)
 target_compile_options(fuseline_cold PRIVATE $<$<CONFIG:Release>:-Os>)
 target_include_directories(fuseline_cold PRIVATE include src)
+target_include_directories(fuseline_cold SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 target_link_libraries(fuseline_cold PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 
 add_library(fuseline STATIC ${core_sources} $<TARGET_OBJECTS:fuseline_cold>)

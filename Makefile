@@ -13,8 +13,8 @@ CROSS_TESTS := attention convolution elementwise fusion kernels operators poolin
 	special_functions
 FORMATS := pt2 safetensors npy
 
-BUILD_PACKAGES := ccache clang-22 cmake g++ libcli11-dev libdlpack-dev libfmt-dev libzip-dev \
-	libzstd-dev llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
+BUILD_PACKAGES := ccache clang-22 cmake g++ libcli11-dev libdlpack-dev libfmt-dev \
+	libprotozero-dev libzip-dev libzstd-dev llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
 # Built models are tested for AArch64 too, and on processors that lack their instructions.
 CROSS_PACKAGES := qemu-user \
 	$(if $(filter x86_64,$(shell uname -m)),gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
@@ -24,7 +24,7 @@ SANITIZER_PACKAGES := libclang-rt-22-dev libgtest-dev llvm-19-tools
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench architectures operators opinfo nn-tables cross torch-versions \
+.PHONY: demo test bench architectures operators onnx-nodes opinfo nn-tables cross torch-versions \
 	fuzz fuzz-python fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
@@ -75,6 +75,9 @@ architectures: build
 
 operators: build
 	$(PYTHON) tools/list_operators.py
+
+onnx-nodes: build
+	$(PYTHON) tools/onnx_nodes.py
 
 opinfo: build
 	$(PYTHON) tools/opinfo.py --dtypes float32,float64,int64,bool,bfloat16

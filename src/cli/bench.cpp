@@ -12,7 +12,7 @@ std::string compilation_text(const Stats& stats) {
 }
 
 int bench(const BenchRequest& request) {
-  const Graph graph = load_mapped(request);
+  const Graph graph = load_mapped(request).graph;
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
   // First, since calls may write to their arguments.

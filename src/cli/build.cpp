@@ -37,7 +37,7 @@ int build(const BuildRequest& request) {
     throw UsageError(error.what());
   }
 
-  const Graph graph = load_mapped(request);
+  const Graph graph = load_mapped(request).graph;
   for (const auto& [input, value] : given_arguments(graph, request))
     options.examples[input->name] = value;
   const BuildReport report = fuseline::build(graph, request.output, options);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "fuseline/executor/program.h"
+#include "fuseline/formats/graph_file.h"
 #include "fuseline/inspect/hooks.h"
 #include "fuseline/support/error.h"
 #include "support/units.h"
@@ -42,7 +43,7 @@ std::map<const Value*, Datum> given_arguments(const Graph& graph, const Request&
 std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
 
 /// The request's graph, with its weights mapped. If their file fails later, so does the command.
-Graph load_mapped(const Request& request);
+Model load_mapped(const Request& request);
 
 /// Throws `UsageError` if writing `output` would replace one of the files that `request` reads.
 void require_no_input_at(const std::string& output, const Request& request);

@@ -8,7 +8,7 @@ namespace fuseline::cli {
 
 int explain(const ExplainRequest& request) {
   require_no_input_at(request.output, request);
-  const Graph graph = load_mapped(request);
+  const Graph graph = load_mapped(request).graph;
   const Program program(graph, request.options);
   const std::string page =
       fuseline::explain(program, gather_arguments(graph, request),

@@ -4,18 +4,17 @@
 #include <filesystem>
 
 #include "cli/commands.h"
-#include "fuseline/formats/graph_file.h"
 
 namespace fuseline::cli {
 
-Graph load_mapped(const Request& request) {
+Model load_mapped(const Request& request) {
   std::signal(SIGBUS, [](int) {
     constexpr std::string_view kMessage =
         "fuseline: error: the file of weights was cut short, or failed, while it was in use\n";
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
     _exit(1);
   });
-  return load(request.file, Loading::kMap);
+  return load_model(request.file, Loading::kMap);
 }
 
 void require_no_input_at(const std::string& output, const Request& request) {

@@ -43,7 +43,8 @@ void write_outputs(const std::string& path, const Leaves& leaves) {
 
 int run(const RunRequest& request) {
   require_no_input_at(request.output, request);
-  const Graph graph = load_mapped(request);
+  const Model model = load_mapped(request);
+  const Graph& graph = model.graph;
   const Program program(graph, request.options);
   const std::vector<Datum> arguments = gather_arguments(graph, request);
   // First, since the program may write to its arguments.
@@ -57,9 +58,13 @@ int run(const RunRequest& request) {
   fmt::print("{}\n", compilation_text(program.stats()));
 
   Leaves leaves;
-  for_each_leaf(Tuple{outputs}, [&](const Datum& leaf, const std::string& path) {
-    leaves.emplace_back("output" + path.substr(1), leaf);
-  });
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    const bool is_named = index < model.output_names.size();
+    for_each_leaf(
+        outputs[index],
+        [&](const Datum& leaf, const std::string& path) { leaves.emplace_back(path, leaf); },
+        is_named ? model.output_names[index] : fmt::format("output{}", index));
+  }
   for (const auto& [name, value] : leaves) fmt::print("{}: {}\n", name, summary(value));
   if (!request.output.empty()) write_outputs(request.output, leaves);
   fmt::print("{}", errors);

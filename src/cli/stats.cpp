@@ -27,7 +27,7 @@ Graph optimized(const Graph& graph, const Request& request) {
 }  // namespace
 
 int stats(const StatsRequest& request) {
-  const Graph graph = load_mapped(request);
+  const Graph graph = load_mapped(request).graph;
   const Complexity before = complexity(graph);
   const Complexity after = complexity(optimized(graph, request));
   if (request.json) {

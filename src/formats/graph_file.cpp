@@ -2,9 +2,10 @@
 
 #include <charconv>
 #include <filesystem>
-
 #include <set>
+
 #include "formats/input_file.h"
+#include "formats/onnx.h"
 #include "formats/other_files.h"
 #include "formats/pt2.h"
 #include "formats/safetensors.h"
@@ -136,6 +137,7 @@ Graph read_ir(const InputFile& file, Loading loading) {
   file.naming_errors([&] {
     refuse_other_file(file.bytes());
     require(!path.ends_with(".pt2"), "it is damaged, or not an archive from torch.export.save");
+    require(!path.ends_with(".onnx"), "it is damaged, or not an ONNX model");
   });
   check_version(file.bytes(), path);
   Graph graph = parse(file.bytes(), path);
@@ -152,6 +154,7 @@ Graph read_ir(const InputFile& file, Loading loading) {
 
 Model load_model(const std::string& path, Loading loading) {
   const InputFile file(path, loading);
+  if (is_onnx(file.bytes())) return read_onnx(file);
   return ZipArchive::is_one(file.bytes()) ? read_pt2(file) : Model{read_ir(file, loading)};
 }
 
@@ -160,7 +163,12 @@ Graph load(const std::string& path, Loading loading) { return load_model(path, l
 std::vector<std::string> files_of_model(const std::string& path) {
   std::error_code absent;
   if (!fs::is_regular_file(path, absent)) return {};
-  const InputFile file(path);
+  const InputFile file(path, Loading::kMap);
+  if (is_onnx(file.bytes())) {
+    std::vector<std::string> files = onnx_data_files(file);
+    files.insert(files.begin(), path);
+    return files;
+  }
   const bool has_weights =
       !ZipArchive::is_one(file.bytes()) && file.bytes().find("weight") != std::string_view::npos;
   if (!has_weights) return {path};
@@ -168,7 +176,7 @@ std::vector<std::string> files_of_model(const std::string& path) {
 }
 
 void save(const Graph& graph, const std::string& path) {
-  require(!path.ends_with(".safetensors") && !path.ends_with(".pt2"),
+  require(!path.ends_with(".safetensors") && !path.ends_with(".pt2") && !path.ends_with(".onnx"),
           "a graph is saved as NAME.ir, not as {}", path);
   graph.lint();
   const Graph copy = graph.clone();

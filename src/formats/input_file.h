@@ -24,6 +24,7 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
 
   const std::string& path() const { return path_; }
+  Loading loading() const { return loading_; }
   std::string_view bytes() const { return bytes_; }
 
   /// The row-major tensor that starts at `start` and lies among `bytes()`: a copy, or if the

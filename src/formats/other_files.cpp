@@ -23,12 +23,6 @@ constexpr std::string_view kExport =
       "--input NAME=FILE.npy");
 }
 
-/// A protocol buffer whose first field is the version of ONNX's IR, a number below 128.
-bool is_onnx(std::string_view bytes) {
-  return bytes.size() > 2 && bytes[0] == '\x08' && (bytes[1] & 0x80) == 0 &&
-         contains("\x12\x1a\x22\x28\x32\x3a\x42"sv, bytes[2]);
-}
-
 bool is_safetensors(std::string_view bytes) {
   return bytes.size() > 8 && bytes.substr(4).starts_with("\0\0\0\0{"sv);
 }
@@ -36,10 +30,6 @@ bool is_safetensors(std::string_view bytes) {
 }  // namespace
 
 void refuse_other_file(std::string_view bytes) {
-  require<Unsupported>(!is_onnx(bytes),
-                       "this is an ONNX model, which Fuseline does not read. Export the PyTorch "
-                       "model that it came from:\n{}",
-                       kExport);
   if (is_safetensors(bytes)) refuse_weights("a safetensors checkpoint");
   if (bytes.size() > 1 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5)
     refuse_weights("a pickled checkpoint");

@@ -13,6 +13,9 @@
 
 namespace fuseline::ops {
 
+/// `name` with ATen's namespace in front, unless it has one of its own.
+std::string qualified(std::string_view name);
+
 /// Runs the overload of `aten::NAME` that `arguments` select. Several results come as a tuple.
 Arg call_aten(Tracer& tracer, std::string_view name, const std::vector<Arg>& arguments);
 

@@ -222,9 +222,13 @@ const Operator* find_operator(const Node& node) {
   return op && op->with_effects && !turns_effects_off(node, *op) ? op->with_effects.get() : op;
 }
 
+std::string ops::qualified(std::string_view name) {
+  return contains(name, ':') ? std::string(name) : fmt::format("aten::{}", name);
+}
+
 Arg ops::call_aten(Tracer& tracer, std::string_view name, const std::vector<Arg>& arguments) {
   Node node;
-  node.kind = fmt::format("aten::{}", name);
+  node.kind = qualified(name);
   return run_body(tracer, select_or_fail(node, arguments), node, arguments);
 }
 

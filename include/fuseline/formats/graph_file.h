@@ -23,10 +23,13 @@ struct Model {
   /// those is null for an input or output of the graph, a constant such as `{"as_int": 3}`, or a
   /// container with a `kind`, its `items`, and perhaps their `keys`.
   std::string calling;
+
+  /// The names of the graph's outputs, if the file gives them.
+  std::vector<std::string> output_names;
 };
 
-/// Reads a `.pt2` archive, or `NAME.ir` and, if that names weights, `NAME.safetensors` beside it.
-/// The contents say which it is.
+/// Reads a `.pt2` archive, an ONNX model, or `NAME.ir` and, if that names weights,
+/// `NAME.safetensors` beside it. The contents say which it is.
 Model load_model(const std::string& path, Loading loading = Loading::kCopy);
 Graph load(const std::string& path, Loading loading = Loading::kCopy);
 

@@ -1,4 +1,4 @@
-"""Calls the flat graph of a `.pt2` archive as the code that was exported, without PyTorch."""
+"""Calls the flat graph of a model's file as the code that was exported, without PyTorch."""
 
 import collections
 import functools
@@ -25,6 +25,22 @@ class Record(dict[Any, Any]):
         if not isinstance(key, int):
             raise KeyError(key)
         return list(self.values())[key]
+
+
+class Outputs(tuple[Any, ...]):
+    """The outputs of an ONNX model, in order. Each is also an item and an attribute of its name."""
+
+    names: tuple[str, ...] = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        return dict(zip(self.names, self, strict=True))[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.names:
+            raise AttributeError(name)
+        return self[name]
 
 
 @functools.cache
@@ -74,6 +90,10 @@ def _rebuild(tree: _Tree, outputs: Iterator[Any]) -> Any:
     kind, items = tree["kind"], [_rebuild(item, outputs) for item in tree["items"]]
     if kind == "namedtuple":
         return _named_tuple(tuple(tree["keys"]))(*items)
+    if kind == "outputs":
+        named = Outputs(items)
+        named.names = tuple(tree["keys"])
+        return named
     if tree["keys"] is None:
         return items if kind == "list" else tuple(items)
     return (dict if kind == "dict" else Record)(zip(tree["keys"], items, strict=True))
