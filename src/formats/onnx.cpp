@@ -11,12 +11,13 @@
 namespace fuseline {
 namespace {
 
-/// All inputs are parameters by themselves. One output is the result, and several are a tuple.
+/// All inputs are parameters by themselves. One output is the result, and several are a named
+/// tuple.
 std::string describe_calling(const Model& model) {
   const auto names = mapped(model.graph.inputs(), [](const Value* input) { return input->name; });
   const size_t count = model.output_names.size();
   const Json outputs{
-      {"kind", "outputs"}, {"keys", model.output_names}, {"items", Json::array_t(count)}};
+      {"kind", "namedtuple"}, {"keys", model.output_names}, {"items", Json::array_t(count)}};
   const Json calling{{"names", names},
                      {"arguments", Json::array_t(names.size())},
                      {"result", count == 1 ? Json() : outputs}};

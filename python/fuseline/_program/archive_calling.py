@@ -27,25 +27,23 @@ class Record(dict[Any, Any]):
         return list(self.values())[key]
 
 
-class Outputs(tuple[Any, ...]):
-    """The outputs of an ONNX model, in order. Each is also an item and an attribute of its name."""
-
-    names: tuple[str, ...] = ()
-
-    def __getitem__(self, key: Any) -> Any:
-        if not isinstance(key, str):
-            return super().__getitem__(key)
-        return dict(zip(self.names, self, strict=True))[key]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.names:
-            raise AttributeError(name)
-        return self[name]
-
-
 @functools.cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Result", fields, rename=True)
+    """A field that is no identifier, as ONNX's names may be, is still found by `result[name]`."""
+    places = {name: place for place, name in enumerate(fields)}
+
+    def item(self: Any, key: Any) -> Any:
+        return tuple.__getitem__(self, places[key] if isinstance(key, str) else key)
+
+    def reduce(self: Any) -> Any:
+        return _of_fields, (fields, tuple(self))
+
+    base = collections.namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+    return type("Result", (base,), {"__slots__": (), "__getitem__": item, "__reduce__": reduce})
+
+
+def _of_fields(fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return _named_tuple(fields)(*items)
 
 
 def _constant(tree: dict[str, Any]) -> Any:
@@ -89,11 +87,7 @@ def _rebuild(tree: _Tree, outputs: Iterator[Any]) -> Any:
         return _constant(tree)
     kind, items = tree["kind"], [_rebuild(item, outputs) for item in tree["items"]]
     if kind == "namedtuple":
-        return _named_tuple(tuple(tree["keys"]))(*items)
-    if kind == "outputs":
-        named = Outputs(items)
-        named.names = tuple(tree["keys"])
-        return named
+        return _of_fields(tuple(tree["keys"]), tuple(items))
     if tree["keys"] is None:
         return items if kind == "list" else tuple(items)
     return (dict if kind == "dict" else Record)(zip(tree["keys"], items, strict=True))

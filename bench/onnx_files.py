@@ -1,0 +1,131 @@
+"""Times ONNX files: PyTorch's exports beside their modules, and published ones beside ONNX Runtime.
+
+usage: onnx_files.py published | GROUP|NAME ... [--threads 2]
+"""
+
+import argparse
+import functools
+import logging
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from huggingface_hub import hf_hub_download
+
+import fuseline
+import workloads
+from engines import Call
+from race import BURST_SECONDS, ROUNDS, burst, error, print_row, settle
+
+Feeds = dict[str, np.ndarray]
+
+
+def in_turns(calls: list[Call]) -> list[float]:
+    bursts: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, own in zip(calls, bursts, strict=True):
+            settle()
+            own.append(burst(call, BURST_SECONDS))
+    return [statistics.median(own) for own in bursts]
+
+
+def exported(
+    module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], path: Path, is_new: bool
+) -> bool:
+    torch.backends.mha.set_fastpath_enabled(False)  # Neither exporter has that operator.
+    try:
+        if not path.exists():
+            torch.onnx.export(module, inputs, path, dynamo=is_new, verbose=False)
+    except torch.onnx.OnnxExporterError:
+        return False
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    return True
+
+
+def race_exports(names: list[str], threads: int, folder: Path) -> None:
+    print_row(["Of the module's time", "Legacy exporter", "Error", "New exporter", "Error"])
+    print_row(["---", *["--:"] * 4])
+    for name in names:
+        module, inputs = workloads.build(name)
+        own, cells = fuseline.compile(module, inputs, threads=threads), [f"`{name}`"]
+        for is_new in (False, True):
+            path = folder / f"{name}_{is_new}.onnx"
+            if not exported(module, inputs, path, is_new):
+                cells += ["not exported", ""]
+                continue
+            program = fuseline.compile(path, threads=threads)
+            difference = error(program(*inputs), module(*inputs))
+            times = in_turns([functools.partial(each, *inputs) for each in (own, program)])
+            cells += [f"{times[1] / times[0]:.2f}", f"{difference:.0e}"]
+        print_row(cells)
+
+
+def published() -> Iterator[tuple[str, str, dict[str, Feeds]]]:
+    random = np.random.default_rng(0)
+
+    def sentences(batch: int, length: int) -> Feeds:
+        ids = random.integers(1000, 20000, (batch, length))
+        return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+
+    def phonemes(count: int) -> Feeds:
+        scales = np.array([0, 1, 0], np.float32)  # Without noise, both give the same speech.
+        ids = random.integers(14, 60, (1, count))
+        return {"input": ids, "input_lengths": np.array([count]), "scales": scales}
+
+    texts = {f"{n}×{length}": sentences(n, length) for n, length in [(1, 13), (1, 120), (16, 50)]}
+    for label, file in [("MiniLM", "model"), ("MiniLM, quantised", "model_quantized")]:
+        yield label, hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), texts
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    speech = {f"{count} phonemes": phonemes(count) for count in (23, 170)}
+    yield "Piper", hf_hub_download("rhasspy/piper-voices", voice), speech
+
+
+def race_published(threads: int) -> None:
+    print_row(["ms a call", "ONNX Runtime", "Fuseline", "Lead", "Difference", "First call"])
+    print_row(["---", *["--:"] * 5])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    for label, path, calls in published():
+        session = onnxruntime.InferenceSession(path, options)
+        start = time.perf_counter()
+        program = fuseline.compile(path, threads=threads)
+        for size, feeds in calls.items():
+            got = program(**feeds)
+            first = time.perf_counter() - start
+            difference = error(got, torch.from_numpy(session.run(None, feeds)[0]))
+            theirs, ours = in_turns(
+                [functools.partial(session.run, None, feeds), functools.partial(program, **feeds)]
+            )
+            times = [f"{theirs * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{theirs / ours:.2f}x"]
+            print_row([f"{label}, {size}", *times, f"{difference:.0e}", f"{first:.2f} s"])
+            start = time.perf_counter()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choices = ["published", *workloads.GROUPS, *workloads.WORKLOADS]
+    parser.add_argument("which", nargs="+", choices=choices)
+    parser.add_argument("--threads", default=2, type=int)
+    parser.add_argument("--folder", type=Path, help="keeps the exported files for the next run")
+    args = parser.parse_args()
+    if "published" in args.which:
+        race_published(args.threads)
+    names = [
+        name for name, (group, _) in workloads.WORKLOADS.items() if {name, group} & {*args.which}
+    ]
+    if names:
+        with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+            race_exports(names, args.threads, args.folder or Path(scratch))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    main()
