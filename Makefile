@@ -11,7 +11,7 @@ SEED := 0
 TORCH_VERSIONS := 2.11 2.13 newest
 CROSS_TESTS := attention convolution elementwise fusion kernels operators pooling scatters sorting \
 	special_functions
-FORMATS := pt2 safetensors npy
+FORMATS := archive onnx safetensors npy
 
 BUILD_PACKAGES := ccache clang-22 cmake g++ libcli11-dev libdlpack-dev libfmt-dev \
 	libprotozero-dev libzip-dev libzstd-dev llvm-19-dev ninja-build nlohmann-json3-dev zlib1g-dev
@@ -84,6 +84,7 @@ opinfo: build
 
 nn-tables: build
 	$(PYTHON) tools/nn_tables.py
+	$(PYTHON) tools/nn_tables.py --saved
 
 fuzz: build
 	PYTHONPATH=tools $(PYTHON) -m fuzz --seconds $(SECONDS) --seed $(SEED)
@@ -113,7 +114,7 @@ fuzz-parser: sanitizer-packages
 
 fuzz-formats: build sanitizer-packages
 	cmake --build $(BUILD) --target $(FORMATS:=_fuzzer) --parallel $(shell nproc)
-	PYTHONPATH=tests/python $(PYTHON) tests/formats/make_seeds.py build/corpus
+	PYTHONPATH=tests/python:tools $(PYTHON) tests/formats/make_seeds.py build/corpus
 	printf '%s\n' $(FORMATS) | xargs -P 0 -I @ env $(BUILD)/tests/@_fuzzer build/corpus/@ \
 		-seed=$(SEED) -max_total_time=$(SECONDS) -timeout=30 -verbosity=0 -print_final_stats=1 -print_funcs=0 \
 		-artifact_prefix=build/@-

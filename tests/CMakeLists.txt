@@ -39,7 +39,7 @@ set(fuzzing -fsanitize=address,undefined,fuzzer -fno-sanitize=vptr -fno-sanitize
 target_compile_options(fuzzed_readers PUBLIC ${fuzzing} -O1 -gline-tables-only)
 target_link_options(fuzzed_readers PUBLIC ${fuzzing})
 target_link_libraries(fuzzed_readers PUBLIC fuseline_internals)
-foreach(format IN ITEMS pt2 safetensors npy)
+foreach(format IN ITEMS archive onnx safetensors npy)
   add_executable(${format}_fuzzer EXCLUDE_FROM_ALL formats/${format}_fuzzer.cpp)
   target_link_libraries(${format}_fuzzer PRIVATE fuzzed_readers)
 endforeach()

@@ -10,8 +10,10 @@ import collections
 import copy
 import functools
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +39,17 @@ def rows() -> list[tuple[str, Callable[[], Any]]]:
     ]
 
 
-def judge(name: str, script: Any, inputs: Any) -> dict[str, int]:
+def saved(script: Any, folder: str) -> Path | None:
+    try:
+        script.save(str(path := Path(folder, "script.pt")))
+    except RuntimeError:  # It calls Python.
+        return None
+    return path
+
+
+def judge(name: str, script: Any, inputs: Any, folder: str | None) -> dict[str, int]:
+    if (source := saved(script, folder) if folder else script) is None:
+        return {}
     untouched = torch.get_rng_state()
     try:
         want = script(*copy.deepcopy(inputs))
@@ -45,7 +57,7 @@ def judge(name: str, script: Any, inputs: Any) -> dict[str, int]:
         return {}
     draws = not torch.equal(untouched, torch.get_rng_state())
     try:
-        program = fuseline.compile(script)
+        program = fuseline.compile(source)
         results = [program(*copy.deepcopy(inputs)) for _ in range(6)]
         if not draws:
             torch.testing.assert_close(results, [want] * 6, equal_nan=True)
@@ -62,15 +74,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of rows; by default all")
     parser.add_argument("--every", type=int, default=1, help="takes one row in this many")
+    parser.add_argument("--saved", action="store_true", help="reads each from its .pt file")
     options = parser.parse_args()
 
     warnings.simplefilter("ignore")
     torch.set_default_dtype(torch.float64)
     totals: collections.Counter[str] = collections.Counter()
-    with torch.no_grad():
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         for name, make in rows()[:: options.every]:
             if (name in options.names or not options.names) and (case := make()):
-                totals.update(judge(name, *case))
+                totals.update(judge(name, *case, folder if options.saved else None))
     print(*(f"{key}={int(totals[key])}" for key in COUNTS))
     return 1 if totals["failed"] else 0
 

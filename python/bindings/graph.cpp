@@ -56,6 +56,22 @@ void set_default_dtype(const GraphHandle& self, int64_t code) {
   }
 }
 
+/// A copy that has constants in place of the inputs that `values` names.
+GraphHandle with_constant_inputs(const GraphHandle& self, const nb::dict& values) {
+  Graph result;
+  Graph::Copies copies;
+  for (const Value* input : self.graph->inputs()) {
+    const char* name = input->name.c_str();
+    copies[input] =
+        values.contains(name)
+            ? result.body().append(result.create_constant(owned(values[name])))->output()
+            : result.add_input(input->type, input->name);
+  }
+  for (const Node* node : self.graph->nodes()) result.append_copy(*node, result.body(), copies, {});
+  for (const Value* output : self.graph->outputs()) result.add_output(copies.at(output));
+  return GraphHandle::of(std::move(result));
+}
+
 void bind_parts(nb::module_& module) {
   nb::class_<Type>(module, "Type", "The type of a value.")
       .def_prop_ro("holds_tensor", &Type::holds_tensor)
@@ -163,6 +179,7 @@ void bind_graph(nb::module_& module) {
            })
       .def("__repr__", [](nb::handle self) { return nb::str(self); })
       .def("_set_default_dtype", set_default_dtype)
+      .def("_with_constant_inputs", with_constant_inputs)
       .def(
           "lint", [](const GraphHandle& self) { self.graph->lint(); },
           "Raises InvalidProgram unless the graph is well formed.")

@@ -1,4 +1,5 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -10,6 +11,7 @@
 #include "gil.h"
 #include "ops/operator.h"
 #include "ops/state.h"
+#include "passes/lower_script.h"
 #include "tensor/buffer_pool.h"
 
 namespace fuseline::python {
@@ -112,11 +114,24 @@ NB_MODULE(_core, module) {
       "Reads a graph from TorchScript's IR text.");
   module.def(
       "load", [](const std::filesystem::path& path) { return GraphHandle::of(load(path)); },
-      nb::arg("path"), "Reads a .pt2 archive, or NAME.ir with its weights from NAME.safetensors.");
-  module.def("load_model", [](const std::filesystem::path& path) {
-    Model model = load_model(path);
-    return nb::make_tuple(GraphHandle::of(std::move(model.graph)), model.calling);
+      nb::arg("path"),
+      "Reads a .pt2, .onnx or .pt file, or NAME.ir with its weights from NAME.safetensors.");
+  module.def("load_model", [](const std::filesystem::path& path, nb::handle foreign_schemas) {
+    const auto ask = [&](const std::string& name) {
+      const WithGil gil;
+      return nb::cast<std::vector<std::pair<std::string, bool>>>(foreign_schemas(name));
+    };
+    Model model = [&] {
+      const WithoutGil released;
+      return load_model(path, Loading::kCopy, ask);
+    }();
+    nb::dict defaults;
+    for (const auto& [name, value] : model.defaults)
+      defaults[name.c_str()] = Exchange().export_all({value})[0];
+    return nb::make_tuple(GraphHandle::of(std::move(model.graph)), model.calling, defaults);
   });
+  module.def("lower_script",
+             [](const GraphHandle& handle) { passes::lower_script(*handle.graph); });
   module.def("interpret", interpret_graph, "Runs a graph in the reference interpreter.");
   module.def("count_complexity", [](const GraphHandle& handle) {
     const Complexity counts = complexity(*handle.graph);

@@ -22,7 +22,6 @@ PATHS = {
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "SchemaInfo": "torch._C:_SchemaInfo",
-    "parse_schema": "torch._C:parse_schema",
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "decomposition_table": "torch._decomp:decomposition_table",
@@ -68,15 +67,9 @@ PATHS = {
 
 # These are missing from a PyTorch without TorchScript.
 SCRIPT_PATHS = {
-    "ScriptList": "torch._C:ScriptList",
-    "ScriptDict": "torch._C:ScriptDict",
     "CompiledModule": "torch._C:ScriptModule",
-    "AnyType": "torch._C:AnyType",
-    "ListType": "torch._C:ListType",
-    "StringType": "torch._C:StringType",
     "inline": "torch._C:_jit_pass_inline",
     "inline_forks": "torch._C:_jit_pass_inline_fork_wait",
-    "schemas_of_operator": "torch._C:_jit_get_schemas_for_operator",
 }
 
 # The files within PyTorch whose code only carries calls on, or logs them.

@@ -135,7 +135,8 @@ std::pair<std::string, std::string> split_assignment(std::string_view text) {
   return {std::string(text.substr(0, equals)), std::string(text.substr(equals + 1))};
 }
 
-std::map<const Value*, Datum> given_arguments(const Graph& graph, const Request& request) {
+std::map<const Value*, Datum> given_arguments(const Model& model, const Request& request) {
+  const Graph& graph = model.graph;
   std::map<const Value*, Datum> given;
   if (!request.inputs_file.empty()) {
     StoredArguments stored = read_arguments(request.inputs_file, graph);
@@ -149,11 +150,14 @@ std::map<const Value*, Datum> given_arguments(const Graph& graph, const Request&
     const Value& input = find_input(graph, name);
     given[&input] = parse_value(name, text, input.type);
   }
+  for (const auto& [name, value] : model.defaults)
+    given.try_emplace(&find_input(graph, name), value);
   return given;
 }
 
-std::vector<Datum> gather_arguments(const Graph& graph, const Request& request) {
-  std::map<const Value*, Datum> given = given_arguments(graph, request);
+std::vector<Datum> gather_arguments(const Model& model, const Request& request) {
+  const Graph& graph = model.graph;
+  std::map<const Value*, Datum> given = given_arguments(model, request);
   Generator generator(graph, request);
   generator.learn_sizes(graph, mapped(graph.inputs(), [&](const Value* input) {
                           return given.contains(input) ? given[input] : Datum();

@@ -12,9 +12,10 @@ std::string compilation_text(const Stats& stats) {
 }
 
 int bench(const BenchRequest& request) {
-  const Graph graph = load_mapped(request).graph;
+  const Model model = load_mapped(request);
+  const Graph& graph = model.graph;
   const Program program(graph, request.options);
-  const std::vector<Datum> arguments = gather_arguments(graph, request);
+  const std::vector<Datum> arguments = gather_arguments(model, request);
   // First, since calls may write to their arguments.
   const Profile profile = request.profile ? program.profile(arguments, request.seconds) : Profile();
   program(arguments);

@@ -37,8 +37,9 @@ int build(const BuildRequest& request) {
     throw UsageError(error.what());
   }
 
-  const Graph graph = load_mapped(request).graph;
-  for (const auto& [input, value] : given_arguments(graph, request))
+  const Model model = load_mapped(request);
+  const Graph& graph = model.graph;
+  for (const auto& [input, value] : given_arguments(model, request))
     options.examples[input->name] = value;
   const BuildReport report = fuseline::build(graph, request.output, options);
   for (const std::string& file : report.files) fmt::print("wrote {}\n", file);

@@ -36,11 +36,11 @@ struct Request {
 /// Splits `NAME=VALUE`; without an equals sign, the name is empty.
 std::pair<std::string, std::string> split_assignment(std::string_view text);
 
-/// The arguments that `request` gives, by their inputs.
-std::map<const Value*, Datum> given_arguments(const Graph& graph, const Request& request);
+/// The arguments that `request` gives, and the defaults of the others, by their inputs.
+std::map<const Value*, Datum> given_arguments(const Model& model, const Request& request);
 
-/// The arguments that `request` gives, and seeded random ones for the rest.
-std::vector<Datum> gather_arguments(const Graph& graph, const Request& request);
+/// Those arguments, and seeded random ones for the rest.
+std::vector<Datum> gather_arguments(const Model& model, const Request& request);
 
 /// The request's graph, with its weights mapped. If their file fails later, so does the command.
 Model load_mapped(const Request& request);

@@ -121,8 +121,9 @@ int minify(const MinifyRequest& request) {
   require<UsageError>(request.options.precision == Precision::kFull,
                       "minify takes no --precision, since it compares with the exact results");
   const Check check = check_for(request);
-  Case original{load(request.file)};
-  original.inputs = conform_arguments(original.graph, gather_arguments(original.graph, request));
+  Model model = load_model(request.file);
+  std::vector<Datum> inputs = conform_arguments(model.graph, gather_arguments(model, request));
+  Case original{std::move(model.graph), std::move(inputs)};
   if (request.is_worker) {
     const Verdict verdict = check(original);
     fmt::print("{}", verdict.value_or(""));

@@ -67,10 +67,11 @@ int opt(const OptRequest& request) {
   if (!is_in_place) require_no_input_at(request.output, request);
   require_no_input_at(request.hooks.reproducer, request);
   passes::PassManager<Graph> manager = manager_for(request);
-  Graph graph = load(request.file);
+  Model model = load_model(request.file);
+  Graph& graph = model.graph;
 
   passes::Hooks hooks = request.hooks;
-  if (request.compare) hooks.compare = gather_arguments(graph, request);
+  if (request.compare) hooks.compare = gather_arguments(model, request);
   manager.hooks = passes::make_hooks(hooks);
   manager.run(graph);
   if (request.stage == "graph") {
@@ -79,7 +80,7 @@ int opt(const OptRequest& request) {
   }
 
   require_known_operators(graph);
-  Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)));
+  Lowering lowering(graph, conform_arguments(graph, gather_arguments(model, request)));
   const Backend backend(request.options);
   if (request.stage == "llvm" || request.stage == "assembly") {
     const auto format =

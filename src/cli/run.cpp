@@ -46,7 +46,7 @@ int run(const RunRequest& request) {
   const Model model = load_mapped(request);
   const Graph& graph = model.graph;
   const Program program(graph, request.options);
-  const std::vector<Datum> arguments = gather_arguments(graph, request);
+  const std::vector<Datum> arguments = gather_arguments(model, request);
   // First, since the program may write to its arguments.
   const bool is_narrow = request.options.precision != Precision::kFull;
   const std::string errors =

@@ -12,13 +12,14 @@ namespace fuseline::cli {
 namespace {
 
 /// For the given arguments, as the compiler would; without any, for what the inputs' types say.
-Graph optimized(const Graph& graph, const Request& request) {
+Graph optimized(const Model& model, const Request& request) {
+  const Graph& graph = model.graph;
   if (request.inputs.empty() && request.inputs_file.empty() && request.sizes.empty()) {
     Graph result = graph.clone();
     passes::optimize(result);
     return result;
   }
-  Lowering lowering(graph, conform_arguments(graph, gather_arguments(graph, request)),
+  Lowering lowering(graph, conform_arguments(graph, gather_arguments(model, request)),
                     Variation::fixed());
   lowering.optimize();
   return std::move(lowering.optimized);
@@ -27,9 +28,10 @@ Graph optimized(const Graph& graph, const Request& request) {
 }  // namespace
 
 int stats(const StatsRequest& request) {
-  const Graph graph = load_mapped(request).graph;
+  const Model model = load_mapped(request);
+  const Graph& graph = model.graph;
   const Complexity before = complexity(graph);
-  const Complexity after = complexity(optimized(graph, request));
+  const Complexity after = complexity(optimized(model, request));
   if (request.json) {
     const auto fields = [](const Complexity& counts) {
       return nlohmann::ordered_json{{"ifs_loops", counts.ifs_loops},

@@ -9,9 +9,11 @@
 #include "formats/other_files.h"
 #include "formats/pt2.h"
 #include "formats/safetensors.h"
+#include "formats/script.h"
 #include "formats/zip_archive.h"
 #include "fuseline/ir/parser.h"
 #include "fuseline/support/error.h"
+#include "support/stack.h"
 #include "tensor/mapped_file.h"
 
 namespace fuseline {
@@ -132,11 +134,12 @@ NamedTensors name_weights(const Graph& graph) {
   return weights;
 }
 
-Graph read_ir(const InputFile& file, Loading loading) {
+Graph read_ir(const InputFile& file) {
   const std::string& path = file.path();
   file.naming_errors([&] {
     refuse_other_file(file.bytes());
     require(!path.ends_with(".pt2"), "it is damaged, or not an archive from torch.export.save");
+    require(!path.ends_with(".pt"), "it is damaged, or not an archive from torch.jit.save");
     require(!path.ends_with(".onnx"), "it is damaged, or not an ONNX model");
   });
   check_version(file.bytes(), path);
@@ -145,17 +148,32 @@ Graph read_ir(const InputFile& file, Loading loading) {
   const std::vector<Node*> nodes = named_weights(graph);
   if (nodes.empty()) return graph;
   const std::string beside = weights_path(path, file.bytes());
-  const NamedTensors weights = read_safetensors(InputFile(beside, loading));
+  const NamedTensors weights = read_safetensors(InputFile(beside, file.loading()));
   for (Node* node : nodes) bind_weight(*node, weights, beside);
   return graph;
 }
 
 }  // namespace
 
-Model load_model(const std::string& path, Loading loading) {
-  const InputFile file(path, loading);
-  if (is_onnx(file.bytes())) return read_onnx(file);
-  return ZipArchive::is_one(file.bytes()) ? read_pt2(file) : Model{read_ir(file, loading)};
+Model read_model(const InputFile& file, const ForeignSchemas& foreign) {
+  const auto read_archive = [&] {
+    ZipArchive zip(file);
+    const std::optional<std::string> root = find_script_root(zip);
+    return root ? read_script(zip, *root, foreign) : read_pt2(zip);
+  };
+  Model model;
+  with_large_stack([&] {
+    if (ZipArchive::is_one(file.bytes())) {
+      model = file.naming_errors(read_archive);
+    } else {
+      model = is_onnx(file.bytes()) ? read_onnx(file) : Model{read_ir(file)};
+    }
+  });
+  return model;
+}
+
+Model load_model(const std::string& path, Loading loading, const ForeignSchemas& foreign) {
+  return read_model(InputFile(path, loading), foreign);
 }
 
 Graph load(const std::string& path, Loading loading) { return load_model(path, loading).graph; }

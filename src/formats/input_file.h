@@ -54,4 +54,7 @@ class InputFile {
   std::string_view bytes_;
 };
 
+/// As `load_model`.
+Model read_model(const InputFile& file, const ForeignSchemas& foreign = {});
+
 }  // namespace fuseline

@@ -41,6 +41,7 @@ Model import_onnx(const onnx::Message& model, onnx::TensorReader& tensors) {
     emitter.builder.graph.add_output(value);
   }
   result.graph = std::move(emitter.builder.graph);
+  result.graph.lint();
   passes::dce(result.graph);
   result.calling = describe_calling(result);
   return result;

@@ -42,13 +42,6 @@ void refuse_other_archive(const std::vector<std::string>& names) {
   const auto has = [&](std::string_view ending) {
     return any_of(names, [&](const std::string& name) { return name.ends_with(ending); });
   };
-  require<Unsupported>(
-      !has("/constants.pkl"),
-      "this is a TorchScript archive, which only a PyTorch before 2.16 can load. With one, convert "
-      "it in Python:\n"
-      "  fuseline.capture(path, example_inputs).save(\"model.ir\")\n"
-      "or export the model that it came from:\n{}",
-      kExport);
   if (has("/data.pkl")) refuse_weights("a checkpoint from torch.save");
   if (has("serialized_exported_program.json")) refuse_pickled_export();
   if (has(".npy")) refuse_arrays();

@@ -8,7 +8,6 @@
 #include "formats/other_files.h"
 #include "formats/pt2/program.h"
 #include "formats/pt2/weights.h"
-#include "formats/zip_archive.h"
 #include "fuseline/support/ranges.h"
 
 namespace fuseline {
@@ -32,7 +31,7 @@ std::string find_root(const ZipArchive& archive) {
   }
   if (root) return *root;
   refuse_other_archive(archive.names());
-  fail("this zip archive is not from torch.export.save: it lacks {}", kMark);
+  fail("this zip archive is not from torch.export.save or torch.jit.save: it lacks {}", kMark);
 }
 
 void check_marks(ZipArchive& archive, const std::string& root) {
@@ -66,8 +65,7 @@ std::string find_model(const ZipArchive& archive, const std::string& root) {
   return models[0];
 }
 
-Model read_archive(const InputFile& file) {
-  ZipArchive archive(file);
+Model read_program(ZipArchive& archive) {
   const std::string root = find_root(archive);
   check_marks(archive, root);
   const std::string model = find_model(archive, root);
@@ -100,14 +98,12 @@ Model read_archive(const InputFile& file) {
 
 }  // namespace
 
-Model read_pt2(const InputFile& file) {
-  return file.naming_errors([&] {
-    try {
-      return read_archive(file);
-    } catch (const Json::exception& error) {
-      fail("its JSON is damaged: {}", cause_of(error));
-    }
-  });
+Model read_pt2(ZipArchive& archive) {
+  try {
+    return read_program(archive);
+  } catch (const Json::exception& error) {
+    fail("its JSON is damaged: {}", cause_of(error));
+  }
 }
 
 }  // namespace fuseline

@@ -228,7 +228,7 @@ Expr Fuser::expand_gemm(const Node& node, const Demand& demand) {
     Demand each = demand;
     each.runs = static_cast<double>(estimate(draft.scores.numel()));
     draft.nest.attention = {require_element(each, softmax->scores, draft.scores.offset),
-                            softmax->is_safe};
+                            softmax->zero_rows};
     append(draft.nest.nodes, softmax->nodes);
   } else {
     gemm.left = matrix_of(demand.nest, left, position, true);

@@ -104,10 +104,13 @@ struct Convolution {
   Layout rows() const;
 };
 
+/// The rows for which a softmax gives zeros in place of NaN.
+enum class ZeroRows : uint8_t { kNone, kOnlyNegativeInfinity, kAllUndefined };
+
 /// Makes the left matrix of a GEMM the softmax, along K, of an expression.
 struct Attention {
   int scores;
-  bool is_safe;              ///< A row of only -inf gives zeros.
+  ZeroRows zero_rows;
   std::optional<Gemm> gemm;  ///< It lies within the scores, and its column is the outer GEMM's K.
 };
 

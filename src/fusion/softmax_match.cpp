@@ -17,6 +17,8 @@ class Matcher {
 
   std::optional<Softmax> match(const Value* value) {
     const Value* result = through_copies(value);
+    const bool replaces_nan = is_map(result, kWhere);
+    if (replaces_nan) result = through_copies(without_nan(result));
     const bool divides = is_map(result, kDiv);
     const Value* weights = operand(result, divides ? kDiv : kMul, 0);
     const Value* factor = by_row(operand(result, divides ? kDiv : kMul, 1));
@@ -40,7 +42,9 @@ class Matcher {
                       reduces(total, kAdd, weights) &&
                       (reduces(largest, kLarger, scores) || reduces(largest, kMaximum, scores));
     if (!fits || !is_closed(value)) return std::nullopt;
-    return Softmax{scores, is_safe, nodes_};
+    using enum ZeroRows;
+    return Softmax{scores, replaces_nan ? kAllUndefined : (is_safe ? kOnlyNegativeInfinity : kNone),
+                   nodes_};
   }
 
  private:
@@ -66,7 +70,7 @@ class Matcher {
   }
 
   const Value* through_copies(const Value* value) {
-    while (covers(value) && dtype_of(*value) == computation_dtype(dtype_of(*value))) {
+    while (value && covers(value) && dtype_of(*value) == computation_dtype(dtype_of(*value))) {
       if (value->node()->kind != kView && !is_map(value, kCast)) return value;
       note(value);
       const Value* source = value->node()->inputs()[0];
@@ -97,6 +101,16 @@ class Matcher {
     }
     note(value);
     return root_of(value);
+  }
+
+  /// What `value` is, but for a 0 in place of each NaN.
+  const Value* without_nan(const Value* value) {
+    const Value* source = operand(value, kWhere, 2);
+    const Value* condition = operand(value, kWhere, 0);
+    const bool fits = operand(condition, kNotEqual, 0) == source &&
+                      operand(condition, kNotEqual, 1) == source &&
+                      is_literal(operand(value, kWhere, 1), 0);
+    return fits ? source : nullptr;
   }
 
   /// Whether `value` is 0 where `tested` is `number`.

@@ -4,12 +4,13 @@
 #include <vector>
 
 #include "fuseline/ir/graph.h"
+#include "fusion/nest.h"
 
 namespace fuseline::backend {
 
 struct Softmax {
   const Value* scores;
-  bool is_safe;  ///< A row of only -inf gives zeros.
+  ZeroRows zero_rows;
   std::vector<const Node*> nodes;
 };
 

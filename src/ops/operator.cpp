@@ -58,18 +58,6 @@ bool accepts(const Operator& op, const std::vector<Given>& given, Leniency lenie
   return true;
 }
 
-/// Passes ask this for every node, so it is hashed.
-const std::vector<const Operator*>& overloads_of(std::string_view name) {
-  static const auto by_name = [] {
-    std::unordered_map<std::string_view, std::vector<const Operator*>> result;
-    for (const Operator* op : table().all()) result[op->schema.name].push_back(op);
-    return result;
-  }();
-  static const std::vector<const Operator*> none;
-  const auto found = by_name.find(name);
-  return found == by_name.end() ? none : found->second;
-}
-
 /// The text names no overload, unless the importer met one that the table lacks.
 bool is_candidate(const Node& node, const Operator& op) {
   if (node.attributes.empty()) return true;
@@ -211,6 +199,18 @@ std::vector<Arg> run_with_answers(Tracer& tracer, const Node& node, std::vector<
 }
 
 }  // namespace
+
+// Passes ask this for every node, so it is hashed.
+const std::vector<const Operator*>& overloads_of(std::string_view name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, std::vector<const Operator*>> result;
+    for (const Operator* op : table().all()) result[op->schema.name].push_back(op);
+    return result;
+  }();
+  static const std::vector<const Operator*> none;
+  const auto found = by_name.find(name);
+  return found == by_name.end() ? none : found->second;
+}
 
 std::vector<const Operator*> all_operators() { return table().all(); }
 

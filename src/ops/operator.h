@@ -61,6 +61,9 @@ struct Operator {
 /// Every operator, sorted by name.
 std::vector<const Operator*> all_operators();
 
+/// The operators of this name.
+const std::vector<const Operator*>& overloads_of(std::string_view name);
+
 /// The overload that the types of `node`'s inputs select, or null if the table has none.
 /// Its schema and traits show all the effects that the node may have.
 const Operator* find_operator(const Node& node);

@@ -13,6 +13,7 @@ OnlineSoftmax::OnlineSoftmax(Emitter& emitter, int lanes, int sum_lanes)
     : emitter_(emitter),
       builder_(emitter.builder),
       dtype_(emitter.nest.exprs[emitter.nest.attention.value().scores].dtype),
+      zero_rows_(emitter.nest.attention.value().zero_rows),
       columns_(emitter.nest.axes.back().extent()),
       lanes_(lanes),
       sum_lanes_(sum_lanes) {}
@@ -48,6 +49,14 @@ Register OnlineSoftmax::exp_below(const Register& score, const Register& shift) 
   return builder_.apply(emitter_.exact ? kExp : kDecay, {builder_.apply(kSub, {score, shift})});
 }
 
+/// Where an undefined row is to give zeros, only its total keeps the NaN. Its sums then stay finite
+/// unless a value is not, just as the products of those zeros and the values would.
+Register OnlineSoftmax::for_sums(const Register& weight) {
+  if (zero_rows_ != ZeroRows::kAllUndefined) return weight;
+  return builder_.apply(kWhere,
+                        {builder_.apply(kLessEqual, {weight, number(2)}), weight, number(0)});
+}
+
 /// A row that has seen only -inf has exponentials of 0, and not NaN.
 Register OnlineSoftmax::shift_for(const Register& largest) {
   return builder_.apply(kWhere,
@@ -62,7 +71,7 @@ void OnlineSoftmax::raise_largest(const State& state, const IntExpr& row, Regist
   largest = builder_.apply(kLarger, {largest, before});
   builder_.store(state.largest, place, largest);
   const Register factor = exp_below(before, shift_for(largest));
-  scale(state.sums, row, columns_, sum_lanes_, factor);
+  scale(state.sums, row, columns_, sum_lanes_, for_sums(factor));
   scale(state.totals, row, lanes_, lanes_, factor);
 }
 
@@ -77,7 +86,7 @@ void OnlineSoftmax::exponentiate(const State& state, const IntExpr& row, const S
     const Register weight = exp_below(score, shift);
     builder_.set(total,
                  builder_.apply(kAdd, {builder_.fold(kAdd, weight, lanes_), builder_.get(total)}));
-    return weight;
+    return for_sums(weight);
   };
 
   // One exponential is a long chain, so several vectors go side by side.
@@ -94,15 +103,16 @@ void OnlineSoftmax::merge(const State& state, const State& other, const IntExpr&
   raise_largest(state, row, largest, true);
   const Register factor =
       exp_below(largest, shift_for(builder_.load(state.largest, row * state.largest.stride)));
-  const auto add = [&](const Strip& to, const Strip& from, const IntExpr& length, int count) {
+  const auto add = [&](const Strip& to, const Strip& from, const IntExpr& length, int count,
+                       const Register& weight) {
     update(to, row, length, count,
            [&](const Register& sum, const IntExpr& column, const Lanes& lanes) {
              const Register term = builder_.load(from, row * from.stride + column, lanes);
-             return builder_.apply(kFma, {term, factor, sum});
+             return builder_.apply(kFma, {term, weight, sum});
            });
   };
-  add(state.totals, other.totals, lanes_, lanes_);
-  add(state.sums, other.sums, columns_, sum_lanes_);
+  add(state.totals, other.totals, lanes_, lanes_, factor);
+  add(state.sums, other.sums, columns_, sum_lanes_, for_sums(factor));
 }
 
 void OnlineSoftmax::normalize(const State& state, const IntExpr& row) {
@@ -111,9 +121,11 @@ void OnlineSoftmax::normalize(const State& state, const IntExpr& row) {
       builder_.load(state.totals, row * state.totals.stride + all.variable, all);
   const Register total = builder_.fold(kAdd, totals, 1);
   Register factor = builder_.apply(kDiv, {number(1), total});
-  if (emitter_.nest.attention.value().is_safe)
+  if (zero_rows_ == ZeroRows::kOnlyNegativeInfinity)
     factor =
         builder_.apply(kWhere, {builder_.apply(kEqual, {total, number(0)}), number(0), factor});
+  if (zero_rows_ == ZeroRows::kAllUndefined)
+    factor = builder_.apply(kWhere, {builder_.apply(kLess, {number(0), total}), factor, number(0)});
   scale(state.sums, row, columns_, sum_lanes_, factor);
 }
 

@@ -43,6 +43,7 @@ class OnlineSoftmax {
               const Change& change);
   void scale(const Strip& strip, const IntExpr& row, const IntExpr& length, int lanes,
              const Register& factor);
+  Register for_sums(const Register& weight);
   Register shift_for(const Register& largest);
   Register exp_below(const Register& score, const Register& shift);
   Register number(double value) { return builder_.literal(Scalar(value).to(dtype_)); }
@@ -50,6 +51,7 @@ class OnlineSoftmax {
   const Emitter& emitter_;
   KernelBuilder& builder_;
   DType dtype_;
+  ZeroRows zero_rows_;
   IntExpr columns_;
   int lanes_;
   int sum_lanes_;

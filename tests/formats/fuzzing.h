@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "formats/input_file.h"
+#include "fuseline/ir/parser.h"
 #include "fuseline/support/error.h"
 
 namespace fuseline {
@@ -26,6 +27,18 @@ inline void touch(const Tensor& tensor) {
   if (tensor.numel() == 0) return;
   const auto* start = static_cast<const volatile char*>(tensor.data());
   static_cast<void>(start[0] + start[tensor.span() * size_of(tensor.dtype()) - 1]);
+}
+
+/// A graph that is read must be well formed, and print as text that parses.
+inline void check_model(std::string_view bytes) {
+  const std::optional<Model> model =
+      read_or_refuse<Model>([](const InputFile& file) { return read_model(file); }, bytes);
+  if (!model) return;
+  parse(model->graph.str());
+  for (const Node* node : model->graph.nodes()) {
+    const Datum* value = node->kind == kConstant ? node->output()->constant() : nullptr;
+    if (value && value->is<Tensor>()) touch(value->as<Tensor>());
+  }
 }
 
 }  // namespace fuseline

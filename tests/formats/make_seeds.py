@@ -10,7 +10,9 @@ import safetensors.torch
 import torch
 from torch.export import Dim
 
+import onnx_nodes
 from exporting import Function, entries_of, pack, save
+from scripted_module import Everything
 
 
 def state(self, x):
@@ -44,13 +46,32 @@ def write_archives(folder):
     }
     for name, (module, inputs, options) in programs.items():
         path = save(folder / f"{name}.pt2", module, *inputs, **options)
-        entries = {key: data for key, data in entries_of(path).items() if "sample" not in key}
-        pack(path, entries, zipfile.ZIP_DEFLATED)
-        tree = {
-            key: json.loads(data) if key.endswith(".json") else data.decode()
-            for key, data in entries.items()
-        }
-        (folder / f"{name}.json").write_text(json.dumps(tree, separators=(",", ":")))
+        write_forms(path, folder / name)
+
+    scripted = torch.jit.script(Everything().eval())
+    scripted.save(folder / "script.pt")
+    write_forms(folder / "script.pt", folder / "script")
+    for path in Path(__file__).parents[1].glob("python/old_archives/*.pt"):
+        write_forms(path, folder / path.stem)
+
+
+def write_forms(archive, stem):
+    """The archive, compressed, and as the tree of its entries."""
+    entries = {key: data for key, data in entries_of(archive).items() if "sample" not in key}
+    pack(stem.with_suffix(".zip"), entries, zipfile.ZIP_DEFLATED)
+    tree = {
+        key: json.loads(data) if key.endswith(".json") else data.decode("latin-1")
+        for key, data in entries.items()
+    }
+    stem.with_suffix(".json").write_text(json.dumps(tree, separators=(",", ":")))
+
+
+def write_models(folder):
+    for case in onnx_nodes.cases():
+        for form in onnx_nodes.FORMS:
+            data = onnx_nodes.in_form(case, form)[0].SerializeToString()
+            if len(data) < 2000:
+                (folder / f"{case.name}_{form}").write_bytes(data)
 
 
 def write_arrays(folder):
@@ -66,7 +87,14 @@ def write_tensors(folder):
     safetensors.torch.save_file(tensors, folder / "tensors", metadata={"format": "pt"})
 
 
-for name, write in ("pt2", write_archives), ("npy", write_arrays), ("safetensors", write_tensors):
+WRITERS = {
+    "archive": write_archives,
+    "onnx": write_models,
+    "npy": write_arrays,
+    "safetensors": write_tensors,
+}
+
+for name, write in WRITERS.items():
     folder = Path(sys.argv[1], name)
     folder.mkdir(parents=True, exist_ok=True)
     write(folder)

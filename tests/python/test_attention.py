@@ -124,3 +124,20 @@ def test_grouped_heads_of_few_queries_read_their_keys_in_place(queries, groups, 
     inputs = q, k.clone(), v.clone(), sample(2, 1, queries, 700, dtype=torch.bool)
     assert check(attend, *inputs).stats.arena_bytes < k.nbytes // 4
     assert kernels_of(attend, *inputs)[-2:] == ["attention", "attention output"]
+
+
+@pytest.mark.parametrize("queries, keys", [(9, 7), (40, 700), (1, 2000)])
+@pytest.mark.parametrize("has_bad_value", [False, True])
+def test_zeros_in_place_of_an_undefined_softmax(queries, keys, has_bad_value):
+    def attend(q, k, v, mask):
+        weights = (q @ k.mT + mask).softmax(-1)
+        return torch.where(weights.isnan(), 0, weights) @ v
+
+    mask, v = sample(5, queries, keys), sample(5, keys, 16)
+    mask[1, 0], mask[2, 0, 3], mask[3, 0, -1], mask[4, 0, :-1] = -INF, NAN, INF, -INF
+    v[:, 2, 5] = INF if has_bad_value else 0
+    inputs = sample(5, queries, 8), sample(5, keys, 8), v, mask
+    assert "attention" in kernels_of(attend, *inputs)
+    assert_same(fuseline.compile(attend, exact=True)(*inputs), attend(*inputs))
+    if not has_bad_value:
+        check(attend, *inputs)

@@ -122,9 +122,7 @@ def test_other_files_are_named_with_the_way_to_convert_them(archive, tmp_path):
         "checkpoint from torch.save": lambda: torch.save(module.state_dict(), file),
         "pickled checkpoint": lambda: file.write_bytes(pickle.dumps({"epoch": 1}, 2)),
         "safetensors checkpoint": lambda: safetensors.torch.save_file(module.state_dict(), file),
-        "ONNX model": lambda: file.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x042.13"),
         "older PyTorch": lambda: pack(file, old),
-        "TorchScript archive": lambda: torch.jit.save(torch.jit.trace(module, sample(2)), file),
     }
     for kind, write in writers.items():
         write()

@@ -1,15 +1,23 @@
-"""A `.pt` file is loaded only if all that it can do is compute."""
+"""TorchScript's archives are read without PyTorch, and can only compute."""
 
+import pickle
 import zipfile
+from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import fuseline
 from exporting import entries_of, pack
-from support import assert_same, cases, needs_torchscript, sample
+from scripted_module import Colour, Everything
+from support import assert_same, cases, command, run_python, sample
 
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+OLD = Path(__file__).parent / "old_archives"
 CODE = "code/__torch__.py"
 
 MODULE = """class Model(Module):
@@ -17,13 +25,12 @@ MODULE = """class Model(Module):
   __buffers__ = []
   training : bool
   def forward(self: __torch__.Model, x: Tensor) -> Tensor:
+    {forward}
     return torch.neg(x)
-  def __getstate__(self: __torch__.Model) -> bool:
-    return self.training
   def __setstate__(self: __torch__.Model, state: bool) -> NoneType:
     self.training = state
     x = torch.zeros([1])
-    {}
+    {restore}
     return None
 """
 
@@ -31,63 +38,21 @@ MODULE = """class Model(Module):
 PICKLE = b"\x80\x02c__torch__\nModel\n)\x81\x88b."
 
 
-def archive_with(path, statement="pass", pickle=PICKLE, compression=zipfile.ZIP_STORED):
-    code = MODULE.format(statement.replace("; ", "\n    "))
-    entries = {"data.pkl": pickle, CODE: code, "constants.pkl": b"\x80\x02).", "version": "3"}
-    return pack(path, entries, compression)
+def archive_with(path, forward="pass", restore="pass", data=PICKLE, more="", version="3"):
+    lines = {"forward": forward, "restore": restore}
+    code = MODULE.format(**{key: text.replace("; ", "\n    ") for key, text in lines.items()})
+    entries = {
+        "data.pkl": data,
+        CODE: code + more,
+        "constants.pkl": b"\x80\x02).",
+        "version": version,
+    }
+    return pack(path, entries, zipfile.ZIP_DEFLATED)
 
 
-@needs_torchscript
-def test_a_state_that_only_computes_is_restored(tmp_path):
-    x = sample(3)
-    path = archive_with(tmp_path / "model.pt", "y = (x).add(1); z = torch.linalg_qr(torch.eye(2))")
-    assert_same(fuseline.compile(path)(x), -x)
-
-
-@needs_torchscript
-@cases("""
-    torch.save(x, PATH)
-    ops.aten.save(x, PATH)
-    space = ops.aten; space.save(x, PATH)
-    f = torch.save; f(x, PATH)
-""")
-def test_a_file_is_refused_before_it_can_write(line, tmp_path):
-    written = tmp_path / "written"
-    path = archive_with(tmp_path / "model.pt", line.replace("PATH", f'"{written}"'))
-    with pytest.raises(fuseline.Unsupported, match=f"model.pt: {CODE} .* may only compute"):
-        fuseline.compile(path)
-    assert not written.exists()
-
-    # The same archive does write when PyTorch loads it.
-    torch.jit.load(path)
-    assert written.exists()
-
-
-@needs_torchscript
-@pytest.mark.parametrize(
-    "changes, reason",
-    [
-        ({"statement": "torch.manual_seed(1)"}, "calls aten::manual_seed"),
-        ({"statement": 'y = torch.from_file("a", True, 4)'}, "calls aten::from_file"),
-        ({"statement": '(x).save("a")'}, "calls aten::save"),
-        ({"statement": 'f = x.save; f("a")'}, "calls the variable f"),
-        ({"statement": 'getattr(x, "save")("a")'}, "calls the result of an expression"),
-        ({"statement": "ops.mine.op(x)"}, "calls mine::op"),
-        ({"statement": 'fork(x.save, "a")'}, "calls aten::save"),
-        ({"statement": "y = __torch__.torch.classes.a.B"}, "names __torch__.torch.classes.a.B"),
-        ({"statement": "y = 1 # a"}, "text that PyTorch does not write"),
-        ({"statement": "y = ("}, "cannot read"),
-        ({"statement": " " * (33 << 20), "compression": zipfile.ZIP_DEFLATED}, "bytes of code"),
-        ({"pickle": b"\x80\x02cos\ngetcwd\n)R."}, "data.pkl names os.getcwd"),
-        ({"pickle": b"\x80\x02c__torch__.torch.classes.a\nB\n."}, "names __torch__.torch.classes"),
-        ({"pickle": b"\x80\x04\x8c\x01a\x8c\x01b\x93."}, "the instruction SHORT_BINUNICODE"),
-        ({"pickle": PICKLE[:-1]}, "cannot read"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_what_is_not_listed_is_refused(changes, reason, tmp_path):
-    with pytest.raises(fuseline.Error, match=reason):
-        fuseline.compile(archive_with(tmp_path / "model.pt", **changes))
+def saved(script, folder):
+    script.save(str(path := folder / "model.pt"))
+    return path
 
 
 class Ordinary(nn.Module):
@@ -101,7 +66,6 @@ class Ordinary(nn.Module):
 
 
 @torch.no_grad()
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", ["scripted", "traced", "frozen"])
 def test_ordinary_archives_load(form, tmp_path):
     module, x = Ordinary().eval(), sample(3, 2, 5)
@@ -109,13 +73,131 @@ def test_ordinary_archives_load(form, tmp_path):
     script = torch.jit.freeze(script) if form == "frozen" else script
     script.save(tmp_path / "model.pt", _extra_files={"notes.py": "import os"})
     packed = pack(tmp_path / "packed.pt", entries_of(tmp_path / "model.pt"), zipfile.ZIP_DEFLATED)
-    torch.testing.assert_close(fuseline.compile(packed)(x), module(x))
+    program = fuseline.compile(packed, strict=True)
+    torch.testing.assert_close(program(x), module(x))
+    assert fuseline.complexity(program.graph) == (0, 0)
 
 
-def test_a_pytorch_without_torchscript(tmp_path, monkeypatch):
-    x = sample(3)
-    for name in "load", "script", "trace", "ScriptFunction":
-        monkeypatch.delattr(torch.jit, name, raising=False)
-    with pytest.raises(fuseline.Unsupported, match="has no torch.jit.load"):
-        fuseline.compile(archive_with(tmp_path / "model.pt"))
-    assert_same(fuseline.compile(torch.neg)(x), -x)
+@torch.no_grad()
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_every_construct(is_saved, tmp_path):
+    module, twin, x = Everything().eval(), Everything().eval(), sample(4, 2)
+    twin.load_state_dict(module.state_dict())
+    script = torch.jit.script(twin)
+    program = fuseline.compile(saved(script, tmp_path) if is_saved else script, strict=True)
+    for options in {}, {"shift": x, "times": "a"}, {"colour": Colour.GREEN, "limits": (9, 40.0)}:
+        (pair, found, colour), wanted = program(x, **options), module(x, **options)
+        torch.testing.assert_close([pair.first, pair.count, found], [*wanted[0], wanted[1]])
+        assert colour is wanted[2]
+        program = pickle.loads(pickle.dumps(program))
+    with pytest.raises(fuseline.ExecutionError, match=r"(?s)3 dimensions.*scripted_module.py:\d"):
+        program(sample(2, 4, 2))
+
+
+@pytest.mark.parametrize("path", sorted(OLD.glob("*.pt")), ids=lambda path: path.stem)
+def test_archives_of_old_releases(path):
+    release, _, name = path.stem.rpartition("_")
+    results = np.load(OLD / f"{release}.npz")
+    got = fuseline.compile(path, strict=True)(results["x"])
+    torch.testing.assert_close(got, (results[f"{name}0"], results[f"{name}1"]))
+
+
+@pytest.mark.parametrize(
+    "statement, before, after",
+    [
+        ("x = torch.div(torch.to(x, 4), -2)", [0, -1], [-0.5, -1.5]),
+        ("x = torch.div(x, torch.item(torch.tensor(2)))", [0.5, 1.5], [0.5, 1.5]),
+        ("x = torch.full([2], 7)", [7.0, 7.0], [7, 7]),
+    ],
+)
+def test_an_operator_has_the_meaning_of_its_archives_version(statement, before, after, tmp_path):
+    for version, wanted in ("3", before), ("5", after):
+        path = archive_with(tmp_path / "model.pt", statement, version=version)
+        assert_same(fuseline.compile(path)(torch.tensor([1.0, 3.0])), -torch.tensor(wanted))
+
+
+def test_it_needs_no_pytorch(tmp_path):
+    path = saved(torch.jit.script(Everything().eval()), tmp_path)
+    code = f"""
+import sys
+sys.modules["torch"] = None
+import fuseline, numpy
+x = numpy.ones((4, 2), numpy.float32)
+assert fuseline.compile({str(path)!r})(x, times=2)[0].first.shape == (2, 2)
+assert len(fuseline.capture({str(path)!r}, (x,)).inputs) == 1
+"""
+    run_python(code)
+
+
+def test_the_command_takes_defaults_and_builds(tmp_path):
+    results = np.load(OLD / "1_0.npz")
+    np.save(tmp_path / "x.npy", results["x"])
+    given = "--input", f"x_1={tmp_path / 'x.npy'}"
+    command(
+        "run", OLD / "1_0_scripted.pt", *given, "--check", "--output", tmp_path / "y.safetensors"
+    )
+    got = safetensors.torch.load_file(tmp_path / "y.safetensors")["output0.0"]
+    torch.testing.assert_close(got.numpy(), results["scripted0"])
+    assert "wrote" in command("build", OLD / "1_0_scripted.pt", *given, "-o", tmp_path / "built")
+
+
+def test_pytorch_runs_the_operators_that_are_lacking(tmp_path):
+    path, x = archive_with(tmp_path / "model.pt", 'q, x = torch.linalg_qr(x, "r")'), sample(3, 3)
+    program = fuseline.compile(path)
+    torch.testing.assert_close(program(x), -torch.linalg.qr(x)[1])
+    assert program.fallbacks == ["aten::linalg_qr"]
+    with pytest.raises(fuseline.Unsupported, match="aten::linalg_qr"):
+        fuseline.compile(path, strict=True)(x)
+
+
+@cases("""
+    torch.save(x, PATH)
+    ops.aten.save(x, PATH)
+    space = ops.aten; space.save(x, PATH)
+    f = torch.save; f(x, PATH)
+    (x).save(PATH)
+    fork(torch.save, x, PATH)
+    x = torch.from_file(PATH, True, 4)
+    torch.manual_seed(1)
+    ops.mine.op(x, PATH)
+""")
+@pytest.mark.parametrize("place", ["forward", "restore"])
+def test_a_file_can_only_compute(line, place, tmp_path):
+    written = tmp_path / "written"
+    line = line.replace("PATH", f'"{written}"')
+    with pytest.raises(fuseline.Unsupported, match="save|from_file|manual_seed|mine::op"):
+        fuseline.compile(archive_with(tmp_path / "model.pt", **{place: line}))(sample(2))
+    assert not written.exists()
+
+
+def doubling(levels):
+    text = "def f0(x: Tensor) -> Tensor:\n  return x\n"
+    for level in range(1, levels + 1):
+        inner = f"__torch__.f{level - 1}"
+        text += f"def f{level}(x: Tensor) -> Tensor:\n  return {inner}({inner}(x))\n"
+    return text
+
+
+@pytest.mark.parametrize(
+    "changes, reason",
+    [
+        ({"forward": "y = ("}, "__torch__.py, line 7"),
+        ({"forward": "y = " + "(" * 999}, "nest"),
+        ({"forward": "x = (self).forward(x)"}, "nest too deeply"),
+        ({"forward": "x = __torch__.f60(x)", "more": doubling(60)}, "expand to more than"),
+        ({"forward": "x = self.absent"}, "lacks the attribute 'absent'"),
+        ({"forward": "x = CONSTANTS.c0"}, "lacks the constant c0"),
+        ({"more": " " * (33 << 20)}, "bytes"),
+        ({"restore": "t = True; while t:;   self.training = t"}, "loading a file runs no code"),
+        ({"restore": "self.w = torch.zeros([100000, 100000])"}, "loading a file runs no code"),
+        ({"data": b"\x80\x02cos\ngetcwd\n)R."}, "data.pkl: it names os.getcwd"),
+        ({"data": b"\x80\x04\x8c\x01a\x8c\x01b\x93."}, "the instruction 0x8c"),
+        ({"data": PICKLE[:-1]}, "cut short"),
+        ({"data": PICKLE[:-3] + b"]q\x00(h\x00eb."}, "holds itself"),
+        ({"version": "11"}, "its version is 11"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_or_endless_archive_is_refused(changes, reason, tmp_path):
+    with pytest.raises(fuseline.Error, match=f"model.pt: .*{reason}"):
+        fuseline.load(archive_with(tmp_path / "model.pt", **changes))

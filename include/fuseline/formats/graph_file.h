@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,15 +24,26 @@ struct Model {
   /// Empty, or JSON: the `names` of the parameters, their `arguments`, and the `result`. Each of
   /// those is null for an input or output of the graph, a constant such as `{"as_int": 3}`, or a
   /// container with a `kind`, its `items`, and perhaps their `keys`.
+  ///
+  /// A script has an input for each of its `parameters`, and one output. Its `recipe` says where
+  /// that holds named tuples, objects or enums, and `converts` whether a parameter does.
   std::string calling;
 
   /// The names of the graph's outputs, if the file gives them.
   std::vector<std::string> output_names;
+
+  /// The values of those inputs that a call may leave out, by their names.
+  std::map<std::string, Datum> defaults;
 };
 
-/// Reads a `.pt2` archive, an ONNX model, or `NAME.ir` and, if that names weights,
-/// `NAME.safetensors` beside it. The contents say which it is.
-Model load_model(const std::string& path, Loading loading = Loading::kCopy);
+/// For the name of an operator, the schemas of the overloads that a program's fallback could run,
+/// each with whether it draws random numbers.
+using ForeignSchemas = std::function<std::vector<std::pair<std::string, bool>>(const std::string&)>;
+
+/// Reads a `.pt2` archive, an ONNX model, a TorchScript archive, or `NAME.ir` and, if that names
+/// weights, `NAME.safetensors` beside it. The contents say which it is.
+Model load_model(const std::string& path, Loading loading = Loading::kCopy,
+                 const ForeignSchemas& foreign = {});
 Graph load(const std::string& path, Loading loading = Loading::kCopy);
 
 /// The files that loading `path` may read.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -25,11 +26,12 @@ from fuseline._program.build import Bounds, Built, build_library
 from fuseline._program.graph_runner import GraphRunner
 from fuseline._program.options import Options, module_names, require_modules
 from fuseline._program.report import Report
+from fuseline._torchscript.calling import ScriptCalling, follow_default_dtype
+from fuseline._torchscript.foreign import foreign_schemas
 
 if TYPE_CHECKING:
     from fuseline._capture.runner import CodeRunner
     from fuseline._capture.source import Source
-    from fuseline._torchscript.calling import ScriptCalling
 
 released.register_moved_modules()
 
@@ -58,21 +60,27 @@ def complexity(graph: Graph) -> Complexity:
     return Complexity(*count_complexity(graph))
 
 
-def _as_script(source: object) -> Any:
-    """The function or method of TorchScript that `source` is or holds; else None."""
+def _as_graph(
+    source: object, threads: int | None
+) -> tuple[Graph, Calling | ScriptCalling | None] | None:
+    """The graph of a file or of a script, and how that is called; else None."""
     if isinstance(source, str | os.PathLike):
-        from fuseline._torchscript.file import is_script_file, load_script
+        graph, text, defaults = load_model(source, foreign_schemas)
+        described = json.loads(text) if text else None
+        if not described or "parameters" not in described:
+            return graph, Calling(described) if described else None
+        names = described["parameters"]
+        return graph, ScriptCalling(
+            names, len(names), defaults, described["converts"], described["recipe"]
+        )
 
-        if not is_script_file(source):
-            return None
-        source = load_script(source)
     # A PyTorch without TorchScript may lack its classes, so they are known by their names.
     kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.startswith("torch")}
     if not kinds & {"ScriptModule", "ScriptFunction", "ScriptMethod"}:
         return None
-    from fuseline._torchscript.importer import function_of
+    from fuseline._torchscript.importer import function_of, import_script
 
-    return function_of(source)
+    return import_script(function_of(source), threads)
 
 
 def _as_source(
@@ -116,14 +124,8 @@ class Program(Dispatcher):
         self._options = Options(threads, strict, bool(exact), precision, keep_float32)
         self._options.check()
         require_modules(source, keep_float32)
-        if script := _as_script(source):
-            from fuseline._torchscript.calling import ScriptCalling
-            from fuseline._torchscript.importer import import_script
-
-            source, calling = import_script(script, threads), ScriptCalling(script)
-        elif isinstance(source, str | os.PathLike):
-            source, description = load_model(source)
-            calling = Calling(description) if description else None
+        source, calling = _as_graph(source, threads) or (source, calling)
+        is_script = isinstance(calling, ScriptCalling)
 
         self._runner: GraphRunner | CodeRunner
         if not isinstance(source, Graph):
@@ -135,11 +137,10 @@ class Program(Dispatcher):
         elif dynamic_shapes is not None:
             raise InvalidProgram(
                 "a graph takes no dynamic_shapes; its inputs' types name its sizes"
-                if not script
+                if not is_script
                 else "a script takes no dynamic_shapes; its sizes open up as they vary"
             )
         else:
-            is_script = calling is not None and not isinstance(calling, Calling)
             super().__init__(takes_foreign=is_script and not strict, shares_threads=False)
             self._runner = GraphRunner(self, source, calling, self._options)
         if example_inputs is not None:
@@ -302,18 +303,13 @@ def capture(
     A script keeps its own form: its inputs are the arguments that are given, or without
     `example_inputs`, all its parameters.
     """
-    if script := _as_script(source):
-        from fuseline._torchscript.calling import ScriptCalling, follow_default_dtype
-        from fuseline._torchscript.importer import import_script
-
+    graph, calling = _as_graph(source, 1) or (None, None)
+    if graph and isinstance(calling, ScriptCalling):
         if dynamic_shapes is not None:
             raise InvalidProgram("a script takes no dynamic_shapes; without examples all are open")
-        given = (
-            None
-            if example_inputs is None
-            else ScriptCalling(script).given(*_as_call(example_inputs))
-        )
-        follow_default_dtype(graph := import_script(script, 1, given))
+        if example_inputs is not None:
+            graph = calling.narrowed(graph, *_as_call(example_inputs))
+        follow_default_dtype(graph)
         return graph
     if example_inputs is None:
         raise InvalidProgram(

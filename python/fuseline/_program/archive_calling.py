@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import json
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -96,8 +95,7 @@ def _rebuild(tree: _Tree, outputs: Iterator[Any]) -> Any:
 class Calling:
     """The parameters and the result of `forward`, from the core's description of them."""
 
-    def __init__(self, description: str) -> None:
-        fields = json.loads(description)
+    def __init__(self, fields: dict[str, Any]) -> None:
         self._names: list[str] = fields["names"]
         self._arguments: list[_Tree] = fields["arguments"]
         self._result: _Tree = fields["result"]

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from fuseline._core import Compiled, Graph, InvalidProgram, Unsupported, source_of
 from fuseline._program.archive_calling import Calling
 from fuseline._program.build import filled, outline
+from fuseline._torchscript.calling import ScriptCalling, follow_default_dtype
 
 if TYPE_CHECKING:
     from fuseline._program import Program
     from fuseline._program.fallback import Fallback
     from fuseline._program.options import Options
-    from fuseline._torchscript.calling import ScriptCalling
 
 # No call has this many arguments, so all calls come here.
 _NEVER = 2**62
@@ -30,33 +30,35 @@ class GraphRunner:
         """`calling` says how a script or an archive takes its arguments."""
         self.calling, self._options = calling, options
         self._names = [value.name for value in graph.inputs]
-        self._is_script = calling is not None and not isinstance(calling, Calling)
+        self._is_script = isinstance(calling, ScriptCalling)
         self._is_plain = calling is None or calling.is_plain(self._names)
         self._example: tuple[Any, ...] = ()  # For `build`.
         self.fallback: Fallback | None = None
         self._compile(program, graph)
 
     def _compile(self, program: Program, graph: Graph) -> None:
-        if self._is_script:
+        # The graph is the program's own, and gets PyTorch's present default dtype.
+        self._default_dtype = follow_default_dtype(graph) if self._is_script else None
+        if self._default_dtype and not self._options.strict:
             from fuseline._program.fallback import Fallback
-            from fuseline._torchscript.calling import follow_default_dtype
 
-            # The graph is the program's own, and gets PyTorch's present default dtype.
-            self._default_dtype = follow_default_dtype(graph)
-            self.fallback = None if self._options.strict else self.fallback or Fallback()
+            self.fallback = self.fallback or Fallback()
         self.compiled = Compiled(graph, self._options, self._is_script, self.fallback)
         self._serve(program)
 
     def _serve(self, program: Program) -> None:
         arity = len(self._names) if self._is_plain else _NEVER
-        follows_modes = self._is_script
-        if follows_modes and sys.modules["torch"].is_autocast_enabled("cpu"):
+
+        # Without PyTorch, each call of a script looks whether that has been imported since.
+        follows_modes = self._default_dtype is not None
+        if self._is_script and (
+            not follows_modes or sys.modules["torch"].is_autocast_enabled("cpu")
+        ):
             arity = _NEVER
         program._serve_graph(self.compiled, arity, follows_modes)
 
     def _inputs(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_script:
-            torch = sys.modules["torch"]
+        if self._is_script and (torch := sys.modules.get("torch")):
             if torch.is_autocast_enabled("cpu"):
                 raise Unsupported("a script cannot autocast; convert the module and its inputs")
             if self._default_dtype != torch.get_default_dtype():

@@ -1,28 +1,26 @@
 """Calls the graph of a script as the script is called."""
 
+import sys
 from typing import Any
 
-import torch
-
-from fuseline._aten import ATEN_CODES
-from fuseline._core import Graph, InvalidProgram
-from fuseline._torchscript.values import from_plain, is_converted, recipe_for, to_plain
+from fuseline._core import DTYPES, Graph, InvalidProgram
+from fuseline._torchscript.plain import Recipe, from_plain, to_plain
 
 
 class ScriptCalling:
-    """The parameters and the result of a script."""
+    """The parameters and the result of a script. Pickles hold its attributes."""
 
-    def __init__(self, function: Any) -> None:
-        parameters = function.schema.arguments[isinstance(function, torch.ScriptMethod) :]
-        self._names = [parameter.name for parameter in parameters]
-        self._positional = sum(not parameter.kwarg_only for parameter in parameters)
-        self._defaults = {
-            parameter.name: to_plain(parameter.default_value)
-            for parameter in parameters
-            if parameter.has_default_value()
-        }
-        self._converts = any(is_converted(parameter.type) for parameter in parameters)
-        self._result = recipe_for(function.schema.returns[0].type)
+    def __init__(
+        self,
+        names: list[str],
+        positional: int,
+        defaults: dict[str, Any],
+        converts: bool,
+        result: Recipe | None,
+    ) -> None:
+        """`converts` says whether Python has an argument in another form than a graph."""
+        self._names, self._positional, self._defaults = names, positional, defaults
+        self._converts, self._result = converts, result
 
     def is_plain(self, inputs: list[str]) -> bool:
         """Whether a call that gives each argument by position needs none of this."""
@@ -54,8 +52,36 @@ class ScriptCalling:
     def __call__(self, outputs: tuple[Any, ...]) -> Any:
         return from_plain(outputs[0], self._result)
 
+    def narrowed(self, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+        """`graph` with only the inputs that are given, of their types, and defaults for the rest."""
+        given = self.given(args, kwargs)
+        graph = graph._with_constant_inputs(
+            {name: value for name, value in self._defaults.items() if name not in given}
+        )
+        for value in graph.inputs:
+            if hasattr(given[value.name], "__dlpack__"):
+                value.type = tensor_type(given[value.name])
+        return graph
 
-def follow_default_dtype(graph: Graph) -> torch.dtype:
-    """A script reads the default dtype when it runs, and a graph has it in its nodes."""
+
+def follow_default_dtype(graph: Graph) -> Any:
+    """A script reads PyTorch's default dtype when it runs, and a graph has it in its nodes.
+
+    Returns that dtype, or None without PyTorch.
+    """
+    if (torch := sys.modules.get("torch")) is None:
+        return None
+    from fuseline._aten import ATEN_CODES
+
     graph._set_default_dtype(ATEN_CODES[torch.get_default_dtype()])
     return torch.get_default_dtype()
+
+
+def tensor_type(example: Any) -> str:
+    if not hasattr(example.dtype, "kind"):
+        from fuseline._aten import type_text
+
+        return type_text(example)
+    names = {name: text for name, text, _ in DTYPES}  # It is one of NumPy's arrays.
+    sizes = ", ".join(map(str, example.shape))
+    return f"{names[example.dtype.name]}({sizes})" if example.dtype.name in names else "Tensor"

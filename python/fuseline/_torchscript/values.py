@@ -1,20 +1,12 @@
-"""TorchScript's types and values as a graph has them.
+"""The types and the constants of a live script, as a graph has them."""
 
-An object of a scripted class is a dict of its fields, and a member of an enum is a tuple of its
-name and its value.
-"""
-
-import collections
-import enum
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fuseline import _torch_private as private
-from fuseline._aten import ATEN_CODES, is_plain, window_of
+from fuseline._aten import is_plain, window_of
 from fuseline._core import GraphBuilder, Value, Weight
+from fuseline._torchscript.plain import Recipe, to_plain
 
 _SIMPLE = {
     "TensorType": "Tensor",
@@ -45,30 +37,12 @@ def script_type(kind: Any) -> str:
     return _SIMPLE.get(kind.kind(), "Any")
 
 
-def to_plain(value: Any) -> Any:
-    """`value`, in the kinds that a graph takes."""
-    if isinstance(value, enum.Enum):
-        return value.name, value.value
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-        return ATEN_CODES.get(value, value)
-    if isinstance(value, list | tuple | private.ScriptList):
-        return (tuple if isinstance(value, tuple) else list)(map(to_plain, value))
-    if isinstance(value, dict | private.ScriptDict):
-        return {key: to_plain(item) for key, item in value.items()}
-    is_object = private.is_scripted_class(type(value))
-    return to_plain(vars(value)) if is_object else value
-
-
 def is_converted(kind: Any) -> bool:
     """Whether Python has values of this type in another form than a graph."""
     is_named = kind.kind() == "TupleType" and kind.annotation_str[:6] != "Tuple["
     return (
         is_named or kind.kind() in ("ClassType", "EnumType") or any(map(is_converted, _parts(kind)))
     )
-
-
-# What makes a result of each part of a type: its kind, its name, its fields and its parts.
-Recipe = tuple[str, str, tuple[str, ...], list[Any]]
 
 
 def recipe_for(kind: Any) -> Recipe | None:
@@ -87,34 +61,6 @@ def _field_names(text: str) -> tuple[str, ...]:
             names.append(word)
         word = piece
     return tuple(names)
-
-
-@functools.cache
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Callable[..., Any]:
-    return collections.namedtuple(name.rpartition(".")[2], fields)
-
-
-def from_plain(value: Any, recipe: Recipe | None) -> Any:
-    if recipe is None or value is None:
-        return value
-    kind, name, fields, parts = recipe
-    if kind == "OptionalType":
-        return from_plain(value, parts[0])
-    if kind == "ListType":
-        return [from_plain(item, parts[0]) for item in value]
-    if kind == "DictType":
-        return {key: from_plain(item, parts[1]) for key, item in value.items()}
-    if kind == "TupleType":
-        items = tuple(map(from_plain, value, parts))
-        return _named_tuple(name, fields)(*items) if fields else items
-    known = private.scripted_class_named(name.removeprefix("Enum<").removesuffix(">"))
-    if known is None:
-        return value
-    if kind == "EnumType":
-        return known[value[0]]
-    made = known.__new__(known)
-    vars(made).update(value)
-    return made
 
 
 class Constants:

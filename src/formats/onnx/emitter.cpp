@@ -3,6 +3,7 @@
 #include "formats/onnx/size_tensors.h"
 #include "interp/evaluator.h"
 #include "ops/compose.h"
+#include "passes/quantized_matrix.h"
 #include "passes/type_tracer.h"
 #include "support/interrupt.h"
 
@@ -42,7 +43,9 @@ bool is_exact(const Term& term) {
 
 bool is_small_constant(const Term& term) {
   if (term.kind == Term::Kind::kList) return all_of(term.items, is_small_constant);
-  return term.constant && (!term.tensor() || term.tensor()->numel() <= kMostFoldedElements);
+  const Tensor* tensor = term.tensor();
+  if (!tensor) return term.constant.has_value();
+  return tensor->numel() <= kMostFoldedElements && !passes::is_quantized_matrix(*tensor);
 }
 
 Datum datum_of(const Term& term) {

@@ -3,10 +3,9 @@
 #include <map>
 #include <set>
 #include <string>
-#include <tuple>
 
 #include "formats/json.h"
-#include "formats/zip_archive.h"
+#include "formats/storages.h"
 
 namespace fuseline::pt2 {
 
@@ -14,7 +13,7 @@ namespace fuseline::pt2 {
 /// which is an entry of the archive, and is read when it is first asked for.
 class ArchiveWeights {
  public:
-  explicit ArchiveWeights(ZipArchive& archive) : archive_(archive) {}
+  explicit ArchiveWeights(ZipArchive& archive) : storages_(archive) {}
 
   /// `config` lists the weights whose storages are in `folder`.
   void add(const std::string& folder, Json config);
@@ -23,13 +22,9 @@ class ArchiveWeights {
   Tensor find(const std::string& name);
 
   /// Where those tensors start, of the ones found so far, that may share elements with another.
-  std::set<const void*> overlapping() const;
+  std::set<const void*> overlapping() const { return storages_.overlapping(); }
 
  private:
-  struct Storage {
-    Tensor bytes;
-    std::map<std::tuple<int64_t, DType, Dims, Dims>, Tensor> windows;  ///< By first byte.
-  };
   struct Entry {
     std::string path;
     Json payload;
@@ -37,9 +32,8 @@ class ArchiveWeights {
 
   Tensor read(const Entry& entry);
 
-  ZipArchive& archive_;
   std::map<std::string, Entry> entries_;
-  std::map<std::string, Storage> storages_;
+  Storages storages_;
 };
 
 }  // namespace fuseline::pt2

@@ -52,6 +52,17 @@ Term power(Operation& op) {
   return cast(aten("pow", cast(base, wide), cast(exponent, wide)), base.dtype());
 }
 
+/// The exporters of PyTorch put a 0 in place of a softmax's NaN, which attention knows as a number.
+Term where(Operation& op) {
+  const Term otherwise = op.input(2);
+  const Term chosen = op.input(1);
+  const bool is_single = chosen.tensor() && chosen.tensor()->numel() == 1 &&
+                         is_floating(chosen.dtype()) && otherwise.facts.sizes &&
+                         chosen.rank() <= otherwise.rank();
+  return aten("where", op.input(0), is_single ? as_literal(reshape(chosen, {})) : chosen,
+              otherwise);
+}
+
 Term clip(Operation& op) {
   const auto bound = [&](std::string_view name, size_t index) {
     return op.has(name) ? Term(op.real(name, 0)) : as_literal(op.optional_input(index));
@@ -111,8 +122,7 @@ void add_arithmetic(Translations& table) {
 
   table.add("Clip", clip);
   table.add("IsInf", is_infinite);
-  table.add("Where",
-            [](Operation& op) { return aten("where", op.input(0), op.input(1), op.input(2)); });
+  table.add("Where", where);
   table.add("Cast", [](Operation& op) { return convert(op, dtype_of_code(op.integer("to"))); });
   table.add("CastLike", [](Operation& op) { return convert(op, op.input(1).dtype()); });
 }

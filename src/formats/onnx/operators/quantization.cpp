@@ -103,13 +103,21 @@ Term integer_matmul(const Grid& x, const Grid& weights) {
                  joined(sizes_of(x.values, 0, x.values.rank() - 1), {size(weights.values, 1)}));
 }
 
+Term pad_with_zero_point(const Grid& x, const Window& window) {
+  if (x.zero.tensor()) return pad(x.values, window.before, window.after, integer_in(x.zero));
+  const Term is_inside =
+      pad(full(sizes_of(x.values, 2), 1, DType::kBool), window.before, window.after, 0);
+  return aten("where", is_inside, pad(x.values, window.before, window.after, 0),
+              reshape(x.zero, {}));
+}
+
 Term integer_convolution(Operation& op, const Grid& x, const Grid& weights) {
   Window window = Window::of_weights(op, x.values, weights.values);
   const int64_t groups = op.integer("group", 1);
   if (!is_layer_of_bytes(x, weights) || groups != 1)
     return window.convolve(centred(x, 1), centred(weights, 0), Term(), groups);
 
-  const Term padded = pad(x.values, window.before, window.after, integer_in(x.zero));
+  const Term padded = pad_with_zero_point(x, window);
   window.before = window.after = Terms(window.taps.size(), 0);
   Term sums = window.convolve(cast(padded, kInt32), cast(weights.values, kInt32), Term(), 1);
   if (!is_zero(x.zero))

@@ -1,6 +1,6 @@
 // Checksums stop nearly every change to an archive's bytes. So an input may also be a JSON object
-// of entries, which is changed as a tree and packed here. A graph that is read must print as text
-// that parses.
+// of entries, which is changed as a tree and packed here. A string has a character for each byte
+// of its entry. This serves the archives of both `torch.export` and TorchScript.
 
 #include <zip.h>
 
@@ -8,8 +8,6 @@
 #include <random>
 
 #include "formats/json.h"
-#include "formats/pt2.h"
-#include "fuseline/ir/parser.h"
 #include "fuzzing.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer chose the name.
@@ -27,13 +25,34 @@ Json entries_of(std::string_view bytes) {
   return bytes.starts_with('{') ? Json::parse(bytes, nullptr, false) : Json();
 }
 
+/// JSON holds UTF-8, in which a byte from 128 on takes two.
+std::string bytes_of(std::string_view text) {
+  std::string bytes;
+  for (size_t index = 0; index < text.size(); ++index) {
+    const bool is_pair = (text[index] & 0x80) != 0 && index + 1 < text.size();
+    bytes += is_pair ? static_cast<char>(text[index] << 6 | (text[index + 1] & 0x3f)) : text[index];
+    index += is_pair;
+  }
+  return bytes;
+}
+
+std::string characters_for(std::string_view bytes) {
+  std::string text;
+  for (const unsigned char byte : bytes) {
+    if (byte >= 0x80) text += static_cast<char>(0xc0 | byte >> 6);
+    text += static_cast<char>(byte >= 0x80 ? byte & 0xbf : byte);
+  }
+  return text;
+}
+
 std::string pack(const Json& entries) {
   zip_source_t* memory = zip_source_buffer_create(nullptr, 0, 0, nullptr);
   zip_source_keep(memory);
   zip_t* archive = zip_open_from_source(memory, ZIP_TRUNCATE, nullptr);
   std::deque<std::string> texts;
   for (const auto& [name, value] : entries.items()) {
-    const std::string& text = texts.emplace_back(value.is_string() ? text_of(value) : value.dump());
+    const std::string& text =
+        texts.emplace_back(value.is_string() ? bytes_of(text_of(value)) : value.dump());
     zip_source_t* source = zip_source_buffer(archive, text.data(), text.size(), 0);
     const zip_int64_t index = zip_file_add(archive, name.c_str(), source, 0);
     if (index < 0) zip_source_free(source);
@@ -74,9 +93,11 @@ void mutate(Json& entries, std::mt19937 random) {
   if (is_local && value.is_number()) {
     value = kNumbers[random() % std::size(kNumbers)];
   } else if (is_local && value.is_string()) {
-    std::string text = text_of(value) + std::string(32, ' ');
-    text.resize(LLVMFuzzerMutate(text.data(), text_of(value).size(), text.size()));
-    value = text;
+    std::string bytes = bytes_of(text_of(value));
+    const size_t count = bytes.size();
+    bytes.resize(count + 32);
+    bytes.resize(LLVMFuzzerMutate(bytes.data(), count, bytes.size()));
+    value = characters_for(bytes);
   } else if (is_local && value.is_array() && !value.empty()) {
     const size_t index = random() % value.size();
     random() % 2 ? value.erase(index) : value.push_back(Json(value[index]));
@@ -84,16 +105,6 @@ void mutate(Json& entries, std::mt19937 random) {
     // What stood under the same key elsewhere is the likeliest to get far.
     if (random() % 8) std::erase_if(places, [&](const Place& x) { return x.key != place.key; });
     value = Json(*places[random() % places.size()].value);
-  }
-}
-
-void check_archive(std::string_view bytes) {
-  const std::optional<Model> model = read_or_refuse(read_pt2, bytes);
-  if (!model) return;
-  parse(model->graph.str());
-  for (const Node* node : model->graph.nodes()) {
-    const Datum* value = node->kind == kConstant ? node->output()->constant() : nullptr;
-    if (value && value->is<Tensor>()) touch(value->as<Tensor>());
   }
 }
 
@@ -113,6 +124,6 @@ extern "C" size_t LLVMFuzzerCustomMutator(char* bytes, size_t count, size_t most
 extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t count) {
   const fuseline::Json entries = fuseline::entries_of({bytes, count});
   const bool is_tree = entries.is_object() && !entries.empty();
-  fuseline::check_archive(is_tree ? fuseline::pack(entries) : std::string(bytes, count));
+  fuseline::check_model(is_tree ? fuseline::pack(entries) : std::string(bytes, count));
   return 0;
 }
