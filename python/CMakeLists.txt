@@ -23,7 +23,7 @@ if(SKBUILD)
     install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/launcher/fuseline DESTINATION "${SKBUILD_SCRIPTS_DIR}")
     # The notices of what is linked in or bundled, as Debian has them.
     foreach(package IN ITEMS llvm-19-dev libfmt-dev libcli11-dev nlohmann-json3-dev libdlpack-dev
-        libzip-dev libzstd-dev libbz2-1.0 libssl3)
+        libprotozero-dev libzip-dev libzstd-dev libbz2-1.0 libssl3)
       install(FILES /usr/share/doc/${package}/copyright OPTIONAL
         DESTINATION "${SKBUILD_METADATA_DIR}/licenses/${package}")
     endforeach()

@@ -37,7 +37,8 @@ add_library(fuzzed_readers OBJECT EXCLUDE_FROM_ALL ${reader_sources}
 set_target_properties(fuzzed_readers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 set(fuzzing -fsanitize=address,undefined,fuzzer -fno-sanitize=vptr -fno-sanitize-recover=all)
 target_compile_options(fuzzed_readers PUBLIC ${fuzzing} -O1 -gline-tables-only)
-target_link_options(fuzzed_readers PUBLIC ${fuzzing})
+# The library has these files too, in batches with others. The first definition is the one used.
+target_link_options(fuzzed_readers PUBLIC ${fuzzing} LINKER:--allow-multiple-definition)
 target_link_libraries(fuzzed_readers PUBLIC fuseline_internals)
 foreach(format IN ITEMS archive onnx safetensors npy)
   add_executable(${format}_fuzzer EXCLUDE_FROM_ALL formats/${format}_fuzzer.cpp)

@@ -1,5 +1,7 @@
 #include "formats/storages.h"
 
+#include <algorithm>
+
 namespace fuseline {
 namespace {
 

@@ -17,6 +17,25 @@ bool simplify(Graph& graph, const Watcher& watcher) {
   return changed;
 }
 
+/// A size that is computed by way of a tensor is known only once that has been folded, and it may
+/// decide the next such size. So this goes on for as long as it gets rid of some.
+bool simplify_fully(Graph& graph, const Watcher& watcher) {
+  constexpr int kMostRounds = 200;
+  const auto count_reads = [&] {
+    return std::ranges::count_if(graph.nodes(), [](const Node* node) {
+      return node->kind == "aten::Int" &&
+             any_of(node->inputs(), [](const Value* x) { return x->type.holds_tensor(); });
+    });
+  };
+  bool changed = false;
+  for (int round = 0; round < kMostRounds; ++round) {
+    const int64_t before = count_reads();
+    changed |= simplify(graph, watcher);
+    if (before == 0 || count_reads() == before) break;
+  }
+  return changed;
+}
+
 bool has_blocks(const Graph& graph) {
   return any_of(graph.nodes(), [](const Node* node) { return !node->blocks().empty(); });
 }
@@ -90,7 +109,7 @@ bool optimize_watched(Graph& graph, const Watcher& watcher, const std::vector<Ar
   const auto is_unique = [](const Node* node) { return node->kind == "aten::_unique2"; };
   if (any_of(graph.body().all_nodes(), is_unique))
     changed |= run_watched("sort_before_unique", sort_before_unique, graph, watcher);
-  changed |= simplify(graph, watcher);
+  changed |= simplify_fully(graph, watcher);
   if (!run_watched("move_across_cat", move_across_cat, graph, watcher)) return changed;
 
   // The moved operators need types, and may now meet constants and each other.

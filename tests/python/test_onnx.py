@@ -120,6 +120,18 @@ def test_attention_is_found_behind_the_arithmetic_on_sizes(tmp_path):
     assert "wrote" in command("build", path, "--max", "64", "-o", tmp_path / "built")
 
 
+def test_sizes_that_are_computed_in_floats_keep_a_plan_whole(tmp_path):
+    halve = """
+        s{0} = Shape<start = 1>(x{0})  f{0} = Cast<to = 1>(s{0})  d{0} = Div(f{0}, two)
+        c{0} = Ceil(d{0})  n{0} = Cast<to = 7>(c{0})  t{0} = Tanh(x{0})
+        x{1} = Slice(t{0}, zero, n{0}, one)
+    """
+    body = "".join(halve.format(index, index + 1) for index in range(4))
+    constants = {"two": np.float32(2), "zero": np.array([0]), "one": np.array([1])}
+    path = written(tmp_path, f"g (float[n, 50] x0) => (x4) {{ {body} }}", **constants)
+    assert agree(path, floats(3, 50)).stats.compilations == 1
+
+
 NAMED = """
     g (float["batch size", 3] "in:0", int64["batch size"] ids) => ("out/a", b) {
         "out/a" = Neg("in:0")
@@ -156,7 +168,8 @@ assert program(numpy.ones((1, 3), numpy.float32), numpy.array([-4])).b[0] == 4
 def test_a_loop_with_a_branch_and_growing_values(tmp_path):
     text = """
         g (int64 most, bool go, float[n] x) => (all, sums) {
-            all, sums = Loop(most, go, x) <body = b (int64 i, bool c, float[m] y) => (more, z, sum) {
+            all, sums = Loop(most, go, x) <
+              body = b (int64 i, bool c, float[m] y) => (more, z, sum) {
                 sum = ReduceSum<keepdims = 0>(y)
                 more = Less(sum, limit)
                 is_small = Less(sum, one)

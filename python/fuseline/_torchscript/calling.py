@@ -53,7 +53,7 @@ class ScriptCalling:
         return from_plain(outputs[0], self._result)
 
     def narrowed(self, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-        """`graph` with only the inputs that are given, of their types, and defaults for the rest."""
+        """`graph` with only the given inputs, of their types, and defaults for the rest."""
         given = self.given(args, kwargs)
         graph = graph._with_constant_inputs(
             {name: value for name, value in self._defaults.items() if name not in given}

@@ -1,4 +1,4 @@
-"""Which of PyTorch's operators the code of a TorchScript archive may call, where Fuseline lacks them.
+"""Which of the operators that Fuseline lacks a TorchScript archive may have PyTorch run.
 
 PyTorch has operators that reach files, so whatever is not listed here is refused.
 """

@@ -4,6 +4,7 @@
 
 #include "formats/script/source_marks.h"
 
+#include <algorithm>
 #include <climits>
 
 namespace fuseline::script {
