@@ -47,6 +47,7 @@ bench: build
 	test -d build/llama/bin || tools/build_llama.sh build/llama
 	PATH="$(CURDIR)/build/llama/bin:$$PATH" $(PYTHON) bench/decode.py
 	$(PYTHON) bench/precision.py
+	$(PYTHON) bench/onnx_files.py published
 	$(PYTHON) bench/scaling.py models
 	$(BUILD)/bench/barrier
 	$(PYTHON) bench/graph_passes.py

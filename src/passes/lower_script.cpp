@@ -3,6 +3,7 @@
 
 #include "passes/lower_script.h"
 
+#include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
 #include "ops/operator.h"
 #include "passes/node_builder.h"

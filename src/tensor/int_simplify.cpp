@@ -153,6 +153,29 @@ int count_divisions(const IntExpr& expr) {
   return static_cast<int>(seen.size());
 }
 
+/// A lower bound of `expr` in which no size is divided, where the quotients are subtracted: it
+/// counts `c * div(x, c)` as `x`, which is at least as much.
+IntExpr without_subtracted_quotients(const IntExpr& expr) {
+  IntExpr total = expr.constant_term();
+  for (const Term& term : expr.terms()) {
+    IntExpr::Term rest = term;
+    IntExpr dividends = 1;
+    std::erase_if(rest.factors, [&](const AtomPtr& factor) {
+      const bool is_whole = factor->kind == Atom::Kind::kQuotient && factor->right.is_constant() &&
+                            rest.coefficient % factor->right.constant_term() == 0;
+      if (!is_whole) return false;
+      rest.coefficient /= factor->right.constant_term();
+      dividends *= factor->left;
+      return true;
+    });
+    const bool is_subtracted =
+        term.coefficient < 0 &&
+        all_of(term.factors, [](const AtomPtr& a) { return a->range.low >= 0; });
+    total += is_subtracted ? IntExpr::sum(0, {rest}) * dividends : IntExpr::sum(0, {term});
+  }
+  return total;
+}
+
 }  // namespace
 
 IntExpr recombined(const IntExpr& expr) {
@@ -196,7 +219,7 @@ bool provably_at_most(const IntExpr& a, const IntExpr& b) {
         least = slack.substitute(*variable, 0);
       }
     }
-    if (!least) return false;
+    if (!least) return left.empty() && without_subtracted_quotients(slack).range().low >= 0;
     slack = *least;
   }
   return true;

@@ -110,6 +110,17 @@ TEST(IntExpr, SimplifyingKeepsTheValue) {
   }
 }
 
+TEST(IntExpr, WindowsOfAPoolStayInsideAnImageOfDynamicSize) {
+  const IntExpr height = IntExpr::symbol("height");
+  const IntExpr width = IntExpr::symbol("width");
+  const IntExpr row = IntExpr::variable("row", floor_div(height, 2));
+  const IntExpr column = IntExpr::variable("column", floor_div(width, 2));
+  const IntExpr last = (2 * row + 1) * width + 2 * column + 1;
+  EXPECT_TRUE(provably_at_most(last + 1, height * width));
+  EXPECT_FALSE(provably_at_most(last + 2, height * width));
+  EXPECT_FALSE(provably_at_most(height, 2 * floor_div(height, 2)));
+}
+
 TEST(Guards, OnlyWhatDependsOnTheCallIsRecorded) {
   const auto guards = std::make_shared<std::vector<Guard>>();
   const IntExpr n = IntExpr::symbol("n", 5, guards);

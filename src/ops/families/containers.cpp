@@ -75,10 +75,10 @@ Arg within_nesting(Arg container) {
   return container;
 }
 
-bool holds(const Arg& value, const Arg& container) {
+bool leads_to(const Arg& value, const Arg& container) {
   return value.is_sequence() &&
          (&value.items() == &container.items() ||
-          any_of(value.items(), [&](const Arg& item) { return holds(item, container); }));
+          any_of(value.items(), [&](const Arg& item) { return leads_to(item, container); }));
 }
 
 Arg extend(const Arg& list, const Arg& more) {
@@ -237,7 +237,7 @@ void add_list_reads(Table& table) {
 }  // namespace
 
 const Arg& admitted(const Arg& container, const Arg& item) {
-  require(!holds(item, container), "a container cannot hold itself");
+  require(!leads_to(item, container), "a container cannot hold itself");
   require(depth_of(item) < kMaxNesting, "containers are nested more than {} deep", kMaxNesting);
   return item;
 }

@@ -101,7 +101,7 @@ Sym summed_keeping_dims(const Sym& x, const Dims& dims) {
   return dims.empty() ? x : aten("sum", x, dims, true);
 }
 
-Dims joined(Dims dims, const Dims& second, const Dims& third) {
+Dims chained(Dims dims, const Dims& second, const Dims& third) {
   append(dims, second);
   append(dims, third);
   return dims;
@@ -128,12 +128,12 @@ Sym contract(Sym a, Sym b, const Dims& depth) {
   const auto matrices = [&](const Sym& x, const Dims& outer, const Dims& inner) {
     Shape sizes = sizes_of(x, batch);
     append(sizes, Shape{product(sizes_of(x, outer)), product(sizes_of(x, inner))});
-    return x.permute(joined(batch, outer, inner)).reshape(sizes);
+    return x.permute(chained(batch, outer, inner)).reshape(sizes);
   };
   const Sym result = matmul(matrices(a, rows, depth), matrices(b, depth, columns)).to(a.dtype());
   Shape sizes = broadcast_sizes(a.sizes(), b.sizes());
   for (const int64_t dim : depth) sizes[dim] = 1;
-  return result.view(Layout::dense(sizes, joined(batch, rows, joined(depth, columns, {}))));
+  return result.view(Layout::dense(sizes, chained(batch, rows, chained(depth, columns, {}))));
 }
 
 /// Sums each label from `kept` on that no tensor among `others` still needs.

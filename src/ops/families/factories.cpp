@@ -15,7 +15,7 @@ Sym filled(Tracer& tracer, const Layout& layout, const Arg& value, DType dtype) 
   return cast_for_filling(tracer, value, dtype, layout).copy(dtype, layout);
 }
 
-Sym full(Tracer& tracer, const Shape& sizes, const Arg& value, Options options) {
+Sym filled_with(Tracer& tracer, const Shape& sizes, const Arg& value, Options options) {
   return filled(tracer, Layout::row_major(sizes), value,
                 options.dtype.value_or(result_type({value}, tracer.default_float)));
 }
@@ -26,14 +26,14 @@ Sym full_like(const Sym& x, const Arg& value, Options options, MemoryFormat form
 }
 
 Sym new_full(const Sym& x, const Shape& sizes, const Arg& value, Options options) {
-  return full(x.tracer(), sizes, value, {options.dtype.value_or(x.dtype())});
+  return filled_with(x.tracer(), sizes, value, {options.dtype.value_or(x.dtype())});
 }
 
 /// `zeros`, `zeros_like` and `new_zeros`, and their kin.
 template <int value>
 void add_filled_with(Table& table, const std::string& name, const std::string& plain) {
   table.add(plain, [](Tracer& tracer, const Shape& sizes, Options options) {
-    return full(tracer, sizes, double{value}, options);
+    return filled_with(tracer, sizes, double{value}, options);
   });
   table.add(factory(name + "_like", "Tensor self", true),
             [](const Sym& x, Options options, MemoryFormat format) {
@@ -139,7 +139,7 @@ std::string between_ends(std::string_view name, std::string_view more) {
 }
 
 void add_factories(Table& table) {
-  table.add(factory("full", "SymInt[] size, Scalar fill_value"), full);
+  table.add(factory("full", "SymInt[] size, Scalar fill_value"), filled_with);
   table.add(factory("full_like", "Tensor self, Scalar fill_value", true), full_like);
   table.add(factory("new_full", "Tensor self, SymInt[] size, Scalar fill_value"), new_full);
   add_filled_with<0>(table, "zeros", factory("zeros", "SymInt[] size"));
@@ -148,7 +148,7 @@ void add_factories(Table& table) {
   table.add(factory("empty.memory_format", "SymInt[] size", true),
             [](Tracer& tracer, const Shape& sizes, Options options, MemoryFormat format) {
               require(format != kPreserveFormat, "there is no memory format to preserve");
-              return full_like(full(tracer, sizes, 0.0, options), 0.0, options, format);
+              return full_like(filled_with(tracer, sizes, 0.0, options), 0.0, options, format);
             });
   table.add(factory("scalar_tensor", "Scalar s"),
             [](Tracer& tracer, const Arg& value, Options options) {
