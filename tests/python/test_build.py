@@ -255,8 +255,8 @@ class Assigning(nn.Module):
         self.last, self.other = torch.zeros(2), torch.zeros(2)
 
     def forward(self, x):
-        self.last = x
-        return self.other + 1
+        y, self.last = self.last + 1, x
+        return y
 
 
 class Counting(Assigning):
