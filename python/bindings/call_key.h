@@ -155,7 +155,7 @@ class Flattener {
       return;
     }
     const auto& tensor = datum.as<Tensor>();
-    key.add(static_cast<int64_t>(tensor.dtype()));
+    key.add(2 * static_cast<int64_t>(tensor.dtype()) + tensor.provenance.is_conjugate);
     key.add(std::ssize(tensor.sizes()));
     for (size_t dim = 0; dim < tensor.sizes().size(); ++dim) {
       key.add(tensor.sizes()[dim], Key::Role::kLayout);

@@ -8,6 +8,8 @@
 #include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
 #include "gil.h"
+#include "ops/sym.h"
+#include "tensor/guards.h"
 
 namespace fuseline::python {
 namespace {
@@ -56,8 +58,8 @@ const dlpack::ExchangeApi* torch_api() {
 
 DLDataType to_dlpack(DType dtype) {
   uint8_t code = is_floating(dtype) ? kDLFloat : kDLInt;
-  if (dtype == DType::kBool) code = dlpack::kBoolCode;
-  if (dtype == DType::kUInt8) code = kDLUInt;
+  if (is_unsigned(dtype)) code = dtype == DType::kBool ? dlpack::kBoolCode : uint8_t{kDLUInt};
+  if (is_complex(dtype)) code = kDLComplex;
   if (dtype == DType::kBFloat16) code = kDLBfloat;
   return {code, static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
@@ -118,6 +120,40 @@ PyObject* tensor_attribute(const char* name) {
 bool is_true(PyObject* result) {
   if (!result) throw nb::python_error();
   return nb::steal(result).is(Py_True);
+}
+
+/// A view of a PyTorch tensor's memory as it is.
+nb::object unconjugated(nb::handle object) {
+  return object.attr("is_conj")().is(Py_True) ? object.attr("conj")() : nb::borrow(object);
+}
+
+Tensor borrow_torch(nb::handle object) {
+  if (!torch_api()) return borrow_slowly(object, unconjugated(object).attr("detach")());
+
+  DLTensor view{};
+  if (torch_api()->view_object(object.ptr(), &view) != 0) {
+    const nb::python_error cause;
+    const std::string text = nb::str(cause.value()).c_str();
+    fail<Unsupported>("a tensor is not a plain, strided one on the CPU: {}",
+                      text.substr(0, text.find('\n')));
+  }
+  Tensor tensor = borrow(object, view);
+  require<Unsupported>(tensor.data() || tensor.numel() == 0, "a tensor has no memory of its own");
+  return tensor;
+}
+
+/// `as_strided`, where the dtypes of the two may be a complex one and that of its parts.
+nb::object strided_view(nb::object base, const Tensor& whole, const Tensor& tensor) {
+  const nb::handle torch = imported_module("torch");
+  if (is_complex(whole.dtype())) base = torch.attr("view_as_real")(unconjugated(base));
+  const Layout layout = stored_layout(tensor.dtype(), Layout::of(tensor));
+  const int64_t offset = (static_cast<char*>(tensor.data()) - static_cast<char*>(whole.data())) /
+                         size_of(real_dtype(tensor.dtype()));
+  const nb::object view = base.attr("as_strided")(pin(layout.sizes), pin(layout.strides),
+                                 nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
+  if (!is_complex(tensor.dtype())) return view;
+  const nb::object numbers = torch.attr("view_as_complex")(view);
+  return tensor.provenance.is_conjugate ? numbers.attr("conj")() : numbers;
 }
 
 bool is_borrowed(const Tensor& tensor) { return tensor.owner().use_count() == 0; }
@@ -199,17 +235,9 @@ Tensor Exchange::import_torch(nb::handle object) {
     object = copies_.emplace_back(object.attr("resolve_neg")());
     unwritable_.push_back(object.ptr());
   }
-  if (!torch_api()) return borrow_slowly(object, object.attr("detach")());
-
-  DLTensor view{};
-  if (torch_api()->view_object(object.ptr(), &view) != 0) {
-    const nb::python_error cause;
-    const std::string text = nb::str(cause.value()).c_str();
-    fail<Unsupported>("a tensor is not a plain, strided one on the CPU: {}",
-                      text.substr(0, text.find('\n')));
-  }
-  Tensor tensor = borrow(object, view);
-  require<Unsupported>(tensor.data() || tensor.numel() == 0, "a tensor has no memory of its own");
+  Tensor tensor = borrow_torch(object);
+  if (is_complex(tensor.dtype()))
+    tensor.provenance.is_conjugate = object.attr("is_conj")().is(Py_True);
   return tensor;
 }
 
@@ -237,9 +265,8 @@ Tensor Exchange::import_tensor(nb::handle object) {
   if (reads_storage && is_torch) {
     // It may have been copied.
     const nb::handle source = static_cast<PyObject*>(tensor.owner().get());
-    tensor.provenance = {nb::cast<int64_t>(source.attr("storage_offset")()),
-                         nb::cast<int64_t>(source.attr("untyped_storage")().attr("nbytes")()) /
-                             size_of(tensor.dtype())};
+    tensor.provenance.storage_offset = nb::cast<int64_t>(source.attr("storage_offset")());
+    tensor.provenance.storage_size = nb::cast<int64_t>(source.attr("untyped_storage")().attr("nbytes")()) / size_of(tensor.dtype());
   }
   return tensor;
 }
@@ -258,6 +285,8 @@ Datum Exchange::import(nb::handle object, int depth) {
   if (object.is_none()) return {};
   if (PyBool_Check(object.ptr())) return object.is(Py_True);
   if (PyFloat_Check(object.ptr())) return PyFloat_AsDouble(object.ptr());
+  if (PyComplex_Check(object.ptr()))
+    return Complex(PyComplex_RealAsDouble(object.ptr()), PyComplex_ImagAsDouble(object.ptr()));
   if (PyUnicode_Check(object.ptr())) return nb::cast<std::string>(object);
   if (PyLong_Check(object.ptr())) {
     int overflow = 0;
@@ -296,20 +325,22 @@ std::vector<Datum> Exchange::import_all(const nb::tuple& objects) {
 
 nb::object Exchange::export_new(const Tensor& tensor) const {
   if (library_ == Library::kTorch || (library_ == Library::kUnknown && torch_tensor.get()))
-    return to_torch(tensor);
+    return tensor.provenance.is_conjugate ? to_torch(tensor).attr("conj")() : to_torch(tensor);
   require<Unsupported>(tensor.dtype() != DType::kBFloat16,
                        "NumPy has no bfloat16; pass PyTorch tensors");
-  return to_ndarray<nb::numpy>(tensor);
+  return to_ndarray<nb::numpy>(tensor.provenance.is_conjugate ? tensor.contiguous() : tensor);
 }
 
 nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
   const Tensor whole = import_tensor(base);
   if (whole.data() == tensor.data() && whole.sizes() == tensor.sizes() &&
-      whole.strides() == tensor.strides() &&
+      whole.strides() == tensor.strides() && whole.dtype() == tensor.dtype() &&
+      whole.provenance.is_conjugate == tensor.provenance.is_conjugate &&
       !(is_borrowed(tensor) && tensor.provenance.object != 0)) {
     return nb::borrow(base);
   }
   if (!torch_tensor.has_instance(base)) {
+    if (tensor.provenance.is_conjugate) return export_new(tensor);
     const auto release = [held = base.inc_ref()](void*) {
       const WithGil gil;
       held.dec_ref();
@@ -320,10 +351,7 @@ nb::object Exchange::view_of(nb::handle base, const Tensor& tensor) {
     if (!nb::cast<bool>(base.attr("flags").attr("writeable"))) view.attr("setflags")(false);
     return view;
   }
-  const int64_t offset = (static_cast<char*>(tensor.data()) - static_cast<char*>(whole.data())) /
-                         size_of(tensor.dtype());
-  return base.attr("as_strided")(tensor.sizes(), tensor.strides(),
-                                 nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
+  return strided_view(nb::borrow(base), whole, tensor);
 }
 
 std::vector<Datum> Exchange::import_held(nb::handle objects) {
@@ -377,9 +405,7 @@ void Exchange::count_views(const Datum& output) {
   const char* block = static_cast<char*>(tensor.owner().get());
   Shared& shared = shared_[block];
   ++shared.views;
-  shared.elements = std::max(
-      shared.elements,
-      (static_cast<char*>(tensor.data()) - block) / size_of(tensor.dtype()) + tensor.span());
+  shared.bytes = std::max(shared.bytes, static_cast<char*>(tensor.data()) - block + tensor.span() * size_of(tensor.dtype()));
 }
 
 nb::object Exchange::export_tensor(const Tensor& tensor) {
@@ -390,9 +416,10 @@ nb::object Exchange::export_tensor(const Tensor& tensor) {
     return export_new(tensor);
   if (is_alone) return view_of(export_new(tensor.storage()), tensor);
   Shared& shared = found->second;
-  if (!shared.base)
-    shared.base =
-        export_new({tensor.dtype(), {shared.elements}, {1}, tensor.owner().get(), tensor.owner()});
+  if (!shared.base) {
+    const DType dtype = real_dtype(tensor.dtype());
+    shared.base = export_new({dtype, {shared.bytes / size_of(dtype)}, {1}, tensor.owner().get(), tensor.owner()});
+  }
   return view_of(shared.base, tensor);
 }
 
@@ -401,6 +428,8 @@ nb::object Exchange::export_value(const Datum& output) {
   if (output.is<bool>()) return nb::bool_(output.as<bool>());
   if (output.is<int64_t>()) return nb::int_(output.as<int64_t>());
   if (output.is<double>()) return nb::float_(output.as<double>());
+  if (output.is<Complex>())
+    return nb::steal(PyComplex_FromDoubles(output.as<Complex>().real(), output.as<Complex>().imag()));
   if (output.is<std::string>()) return nb::cast(output.as<std::string>());
   if (output.is<Device>()) return nb::cast(output.as<Device>().name);
   if (output.is<Opaque>())

@@ -70,7 +70,7 @@ class Exchange {
 
   /// A block of memory that several outputs view.
   struct Shared {
-    int64_t elements = 0;
+    int64_t bytes = 0;
     int views = 0;
     nb::object base;
   };

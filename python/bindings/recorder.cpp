@@ -140,6 +140,7 @@ void bind_questions(nb::class_<Recorder>& recorder) {
              return Exchange().export_outputs({self.example(number.value)});
            })
       .def("rank", [](Recorder& self, const Recorded& tensor) { return self.rank(tensor.value); })
+      .def("offset", [](Recorder& self, const Recorded& x) { return self.offset(x.value); })
       .def("sizes",
            [](Recorder& self, const Recorded& tensor, bool prefers_values) {
              nb::list sizes;

@@ -13,12 +13,13 @@
 namespace fuseline::python {
 namespace {
 
-/// Whose code a frame runs. `fuseline._capture.watching.Owner` has the same numbers.
+/// Whose code a frame runs. `fuseline._capture.frames.Owner` has the same numbers.
 enum class Owner : uint8_t {
   kUser,       ///< Its calls of C functions are reported.
   kLibrary,    ///< They are if its caller's are.
   kMachinery,  ///< They are not.
   kUnrelated,  ///< Nothing is reported until it returns, as for an import.
+  kReplaced,   ///< As the user's, and each of its calls and returns is reported too.
 };
 
 bool is_named(PyObject* function, std::string_view name) {
@@ -54,10 +55,12 @@ class Watch {
  public:
   /// `on_code` takes a frame, once for each code object, and returns its owner. `on_builtin` takes
   /// a function of C, and returns whether it wants to hear of later calls of it too. Calls of the
-  /// keys of `replacements` go to their values.
-  Watch(nb::object on_code, nb::object on_builtin, nb::dict replacements)
+  /// keys of `replacements` go to their values. `on_replaced` takes a frame that starts, and may
+  /// change its variables. It returns None, or a function that is then given the frame's result.
+  Watch(nb::object on_code, nb::object on_builtin, nb::object on_replaced, nb::dict replacements)
       : on_code_(std::move(on_code)),
         on_builtin_(std::move(on_builtin)),
+        on_replaced_(std::move(on_replaced)),
         replacements_(std::move(replacements)),
         outer_(std::exchange(present, this)),
         outer_function_(PyThreadState_Get()->c_profilefunc),
@@ -86,9 +89,11 @@ class Watch {
     const Owner caller = owners_.empty() ? Owner::kUser : owners_.back();
     if (event == PyTrace_CALL) {
       const Owner owner = caller == Owner::kUnrelated ? caller : owner_of(frame);
-      owners_.push_back(owner == Owner::kLibrary ? caller : owner);
+      owners_.push_back(owner == Owner::kLibrary ? caller : owner == Owner::kReplaced ? Owner::kUser : owner);
+      if (owner == Owner::kReplaced) start_replaced(frame);
     } else if (event == PyTrace_RETURN && !owners_.empty()) {
       owners_.pop_back();
+      if (frame == replaced_frame_) end_replaced(argument);
     } else if (event == PyTrace_C_RETURN && is_named(argument, "set_eval_frame")) {
       // `torch.compile` has just turned Dynamo on, as `torch.cond` does, and that is undone.
       const nb::handle set_eval_frame = argument;
@@ -104,6 +109,22 @@ class Watch {
     }
   }
 
+  void start_replaced(PyFrameObject* frame) {
+    on_return_ = on_replaced_(nb::handle(reinterpret_cast<PyObject*>(frame)));
+    if (on_return_.is_none()) return;
+    replaced_frame_ = frame;
+#if PY_VERSION_HEX < 0x030D0000
+    PyFrame_LocalsToFast(frame, 0);
+#endif
+  }
+
+  /// There is no `result` if the frame raises.
+  void end_replaced(PyObject* result) {
+    replaced_frame_ = nullptr;
+    const nb::object on_return = std::move(on_return_);
+    if (result) on_return(nb::handle(result));
+  }
+
   Owner owner_of(PyFrameObject* frame) {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     if (const auto found = seen_.find(code.ptr()); found != seen_.end())
@@ -116,7 +137,10 @@ class Watch {
 
   nb::object on_code_;
   nb::object on_builtin_;
+  nb::object on_replaced_;
   nb::dict replacements_;
+  PyFrameObject* replaced_frame_ = nullptr;
+  nb::object on_return_;
   Profiling profiling_{true};
   Watch* outer_;
   Py_tracefunc outer_function_;
@@ -137,9 +161,9 @@ void bind_watch(nb::module_& module) {
     return function(*args);
   });
   module.def(
-      "call_watched", [](nb::object on_code, nb::object on_builtin, nb::dict replacements,
+      "call_watched", [](nb::object on_code, nb::object on_builtin, nb::object on_replaced, nb::dict replacements,
                          nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
-        const Watch watch(std::move(on_code), std::move(on_builtin), std::move(replacements));
+        const Watch watch(std::move(on_code), std::move(on_builtin), std::move(on_replaced), std::move(replacements));
         return function(*args, **kwargs);
       });
 }

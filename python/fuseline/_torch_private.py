@@ -28,6 +28,8 @@ PATHS = {
     "torch_functions": "torch._C:_VariableFunctions",
     "nn_functions": "torch._C:_nn",
     "assert_metadata": "torch:ops.aten._assert_tensor_metadata.default",
+    "has_same_storage_size": "torch:ops.aten._has_same_storage_numel.default",
+    "zero_tensor": "torch:ops.aten._efficientzerotensor.default",
     "may_assign_data": "torch:ops.aten._has_compatible_shallow_copy_type.default",
     "nested_from_mask": "torch:ops.aten._nested_tensor_from_mask.default",
     "is_mask_left_aligned": "torch:ops.aten._nested_tensor_from_mask_left_aligned.default",
@@ -86,8 +88,8 @@ SETTINGS = (
     "_get_default_device",
 )
 
-# The functions of Python that each way of taking a derivative passes through.
-DIFFERENTIATING = "_engine_run_backward", "grad_increment_nesting", "jvp_increment_nesting"
+# The functions of Python that `torch.func` and forward mode pass through for a derivative.
+DIFFERENTIATING = "grad_increment_nesting", "jvp_increment_nesting", "enter_dual_level"
 
 # What Dynamo calls in its graph to read `x.data`, and to assign it, which differs between releases.
 READS_DATA = "_get_data_attr"

@@ -17,9 +17,9 @@ constexpr int64_t kFieldBytes = 1024;
 /// each.
 constexpr int64_t kSpareStackBytes = 24 << 10;
 
-/// The 16-bit floats are their bits.
+/// The 16-bit floats are their bits, and a complex number is two floats.
 constexpr std::string_view kCTypes[] = {"uint8_t", "uint8_t",  "int8_t",   "int16_t", "int32_t",
-                                        "int64_t", "uint16_t", "uint16_t", "float",   "double"};
+                                        "int64_t", "uint16_t", "uint16_t", "float",   "double", "uint16_t", "uint32_t", "float", "double"};
 static_assert(std::size(kCTypes) == std::size(kDTypes));
 
 std::string_view c_type(const Port& port) { return kCTypes[static_cast<int>(port.dtype)]; }
@@ -96,7 +96,7 @@ class Writer {
     if (port.is_float_input) return add_parameter("double", identifier, "a number", "0.5");
 
     const std::string elements = fmt::format("{}_{}_ELEMENTS", prefix_, upper_case(identifier));
-    add(values["limits"], "#define {} {}\n", elements, port.most_elements);
+    add(values["limits"], "#define {} {}\n", elements, port.most_elements * (is_complex(port.dtype) ? 2 : 1));
     add_parameter(fmt::format("{}{}*", is_written ? "" : "const ", c_type(port)), identifier,
                   fmt::format("{} {}{}", name_of(port.dtype), to_string(port.sizes),
                               is_input && is_written ? ", which the model writes" : ""),

@@ -26,6 +26,7 @@ void Fingerprint::add(const Arg& value) {
     add_size(static_cast<int64_t>(place->second));
     const Layout& layout = value.tensor().layout();
     add_size(layout.offset);
+    if (value.tensor().is_conjugate()) add_text("conjugate");
     for (int64_t dim = 0; dim < layout.rank(); ++dim) {
       add_size(layout.sizes[dim]);
       if (hinted_value(layout.sizes[dim]) > 1) add_size(layout.strides[dim]);
@@ -34,6 +35,8 @@ void Fingerprint::add(const Arg& value) {
     add_size(value.integer());
   } else if (value.is<Real>()) {
     add_size(std::bit_cast<int64_t>(value.real().value));
+  } else if (value.is<Complex>()) {
+    add_text(value.str());
   } else if (value.is<std::string>()) {
     add_text(value.text());
   }

@@ -34,7 +34,9 @@ Datum without_memory(const Datum& datum) {
     if (leaf.is<Opaque>()) return Opaque();
     if (!leaf.is<Tensor>()) return leaf;
     const auto& tensor = leaf.as<Tensor>();
-    return Tensor(tensor.dtype(), tensor.sizes(), tensor.strides(), nullptr);
+    Tensor outline(tensor.dtype(), tensor.sizes(), tensor.strides(), nullptr);
+    outline.provenance.is_conjugate = tensor.provenance.is_conjugate;
+    return outline;
   });
 }
 
@@ -115,7 +117,8 @@ Value* Recorder::add_input(const std::string& name, const Datum& example, const 
   } else if (doubts != 0 && order && order->size() == sizes.size()) {
     layout = Layout::dense(layout.sizes, *order);
   }
-  define(input, tracer_.input(tensor.dtype(), layout), doubts);
+  const Sym memory = tracer_.input(tensor.dtype(), layout);
+  define(input, tensor.provenance.is_conjugate ? memory.conjugate() : memory, doubts);
   fingerprint_.add(arg(input));
   hold(input);
 

@@ -114,6 +114,9 @@ class Recorder {
   int64_t rank(Value* tensor);
   std::vector<std::variant<int64_t, Value*>> sizes(Value* tensor, bool prefers_values);
 
+  /// Where a view starts within the input or the result that it views, if that is a constant.
+  std::optional<int64_t> offset(const Value* tensor);
+
   /// A function of numbers, by its name in Python. Null if it is not known.
   Value* number(std::string_view function, const Values& operands);
 

@@ -101,6 +101,11 @@ int64_t Recorder::rank(Value* tensor) {
   return arg(tensor).tensor().rank();
 }
 
+std::optional<int64_t> Recorder::offset(const Value* tensor) {
+  const IntExpr& offset = arg(tensor).tensor().layout().offset;
+  return offset.is_constant() ? std::optional(offset.constant_term()) : std::nullopt;
+}
+
 std::vector<std::variant<int64_t, Value*>> Recorder::sizes(Value* tensor, bool prefers_values) {
   std::vector<std::variant<int64_t, Value*>> result;
   const uint8_t doubts = known(tensor).doubts;

@@ -7,29 +7,49 @@
 #include "support/hash.h"
 #include "support/interrupt.h"
 #include "support/log.h"
+#include "tensor/bounded_sizes.h"
 
 namespace fuseline {
 
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
-                       ProgramContext& program, const Variation& variation, Splitting splitting)
+                       ProgramContext& program, const Variation& variation, Splitting splitting, bool bounds_sizes)
     : program_(program), lowering_(source, arguments, variation) {
+  // Memory that is set aside and never touched costs nothing, but the system limits it.
+  constexpr int64_t kMostBoundedElements = int64_t{1} << 26;
+  Decomposer& decomposer = lowering_.decomposer;
+  decomposer.bounds_sizes = bounds_sizes;
+  if (bounds_sizes) decomposer.most_bounded_elements = kMostBoundedElements;
+  try {
+    compile(arguments, splitting);
+  } catch (const InternalError&) {
+    throw;
+  } catch (const Error& error) {
+    if (!bounds_sizes || !decomposer.has_data_sizes()) throw;
+    log_line(fmt::format("a size that depends on the data cannot stay in the plan: {}", error.what()));
+    throw NeedsSplit();
+  }
+}
+
+void Executable::compile(const std::vector<Datum>& arguments, Splitting splitting) {
   const Node* obstacle = lower(splitting);
   lowering_.signature.pin_floats(lowering_.decomposer.pinned_floats());
   if (obstacle) {
-    regions_ = std::make_unique<Regions>(graph(), obstacle, program, splitting);
+    regions_ = std::make_unique<Regions>(graph(), obstacle, program_, splitting);
     return;
   }
 
   Compiled compiled =
-      program.backend.compile(lowering_.decomposer.primitives, graph(),
+      program_.backend.compile(lowering_.decomposer.primitives, graph(),
                               {codegen::Format::kObjectPerKernel, signature().symbols()});
   plan_ = std::move(compiled.plan);
   code_ = std::make_unique<codegen::LoadedCode>(compiled.code);
   constants_ = mapped(plan_.constants, [](const Tensor& tensor) { return tensor.data(); });
 
   const Graph& primitives = lowering_.decomposer.primitives;
-  for (const Value* output : primitives.outputs())
-    outputs_.push_back({dtype_of(*output), layout_of(*output).numel()});
+  for (const Value* output : primitives.outputs()) {
+    const IntExpr elements = layout_of(*output).numel();
+    outputs_.push_back({dtype_of(*output), elements, greatest_size(elements)});
+  }
   int place = 0;
   for (size_t index = 0; index < arguments.size(); ++index)
     find_changes(signature().patterns()[index], lowering_.inputs[index], place);
@@ -46,6 +66,8 @@ const Node* Executable::lower(Splitting splitting) {
     return nullptr;
   } catch (Unsupported& error) {
     const bool is_undecided = dynamic_cast<const Undecided*>(&error) != nullptr;
+    const Decomposer& decomposer = lowering_.decomposer;
+    if (decomposer.bounds_sizes && decomposer.has_data_sizes()) throw;
     if (!(is_undecided ? may_split : may_fall_back)) throw;
     log_line(fmt::format("the program is split into regions: {}", error.what()));
     return lowering_.decomposer.obstacle();
@@ -74,20 +96,35 @@ void Executable::find_changes(const Arg& before, const Arg& after, int& place) {
   place += before.is<Sym>() || before.is<Real>();
 }
 
+int64_t Executable::evaluate(const IntExpr& size, const Binding& binding) const {
+  for (const auto& [measured, place] : lowering_.decomposer.measured_outputs) {
+    if (measured == size) return *static_cast<const int64_t*>(binding.arguments[place]);
+  }
+  return signature().evaluate(size, binding);
+}
+
 Provenance Executable::provenance_of(const Sym& result, const void* data, int place,
                                      const Binding& binding, uint64_t& call) const {
   const auto distance_from = [&](const void* start) {
     return (static_cast<const char*>(data) - static_cast<const char*>(start)) /
            size_of(result.dtype());
   };
+  const auto in_elements = [&](int64_t count, DType dtype) {
+    return count * size_of(dtype) / size_of(result.dtype());
+  };
   if (place >= std::ssize(binding.tensors)) {
-    const IntExpr& elements = outputs_[place - binding.tensors.size()].elements;
-    return {distance_from(binding.arguments[place]), signature().evaluate(elements, binding), false,
-            result.object};
+    const auto& [dtype, elements, room] = outputs_[place - binding.tensors.size()];
+    return {.storage_offset = distance_from(binding.arguments[place]),
+            .storage_size = in_elements(evaluate(elements, binding), dtype),
+            .is_conjugate = result.is_conjugate(),
+            .object = result.object};
   }
   const Tensor& input = *binding.tensors[place];
   Provenance provenance = input.provenance;
-  provenance.storage_offset += distance_from(input.address());
+  provenance.storage_offset =
+      in_elements(provenance.storage_offset, input.dtype()) + distance_from(input.address());
+  provenance.storage_size = in_elements(provenance.storage_size, input.dtype());
+  provenance.is_conjugate = result.is_conjugate();
 
   // A view of an argument is another object in each call.
   static std::atomic<uint64_t> calls = 0;
@@ -120,9 +157,9 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
     binding.tensors.push_back(nullptr);
   }
 
-  const auto evaluate = [&](const IntExpr& size) { return signature().evaluate(size, binding); };
+  const auto evaluate = [&](const IntExpr& size) { return this->evaluate(size, binding); };
   auto blocks = mapped(outputs_, [&](const Output& output) {
-    std::shared_ptr<void> block = allocate_elements(output.dtype, evaluate(output.elements));
+    std::shared_ptr<void> block = allocate_elements(output.dtype, evaluate(output.room));
     binding.arguments.push_back(block.get());
     return block;
   });
@@ -174,6 +211,16 @@ std::vector<Datum> Executable::run(Binding& binding, const std::vector<Datum>& a
   if (status != 0) report_failure(status, context);
   if (lowering_.decomposer.needs_seed())
     call.seed = static_cast<int64_t>(seed + kSeedStep * lowering_.decomposer.draws);
+
+  // A result must not keep all the room that its bound has taken.
+  for (size_t index = 0; index < outputs_.size(); ++index) {
+    const auto& [dtype, elements, room] = outputs_[index];
+    if (elements == room) continue;
+    std::shared_ptr<void> exact = allocate_elements(dtype, evaluate(elements));
+    std::memcpy(exact.get(), blocks[index].get(), evaluate(elements) * size_of(dtype));
+    binding.arguments[binding.tensors.size() + index] = exact.get();
+    blocks[index] = std::move(exact);
+  }
 
   // An output that is only a copy of an input gives way to that.
   for (const auto [place, tag_place] : lowering_.decomposer.tagged_outputs) {

@@ -17,7 +17,11 @@ namespace fuseline {
 class Executable {
  public:
   Executable(const Graph& source, const std::vector<Datum>& arguments, ProgramContext& program,
-             const Variation& variation, Splitting splitting);
+             const Variation& variation, Splitting splitting, bool bounds_sizes);
+
+  /// Thrown if `bounds_sizes` has kept the graph from compiling. Without it, the graph is split at
+  /// each size that depends on the data.
+  struct NeedsSplit {};
 
   const Signature& signature() const { return lowering_.signature; }
   const Graph& graph() const { return lowering_.optimized; }
@@ -41,12 +45,18 @@ class Executable {
   struct Output {
     DType dtype;
     IntExpr elements;
+    IntExpr room;  ///< It is more if the elements depend on the data.
   };
+
+  void compile(const std::vector<Datum>& arguments, Splitting splitting);
 
   /// Lowers the graph, and returns the node that keeps it from being one plan, if there is one.
   const Node* lower(Splitting splitting);
 
   void find_changes(const Arg& before, const Arg& after, int& place);
+
+  /// The value of a size in a call. For one that depends on the data, the call must have ended.
+  int64_t evaluate(const IntExpr& size, const Binding& binding) const;
 
   /// What a result that lies at `data` in the memory number `place` is, beyond its elements.
   Provenance provenance_of(const Sym& result, const void* data, int place, const Binding& binding,

@@ -61,11 +61,19 @@ void Function::log_miss(const std::vector<Datum>& arguments) {
   log_line("compiling a plan" + reasons);
 }
 
+std::unique_ptr<Executable> Function::make_plan(const std::vector<Datum>& arguments, const Variation& variation) {
+  try {
+    return std::make_unique<Executable>(source_, arguments, program_, variation, splitting_, true);
+  } catch (const Executable::NeedsSplit&) {
+    return std::make_unique<Executable>(source_, arguments, program_, variation, splitting_, false);
+  }
+}
+
 std::unique_ptr<Executable> Function::try_to_compile(const std::vector<Datum>& arguments,
                                                      const Variation& variation,
                                                      std::string& obstacle) {
   try {
-    auto made = std::make_unique<Executable>(source_, arguments, program_, variation, splitting_);
+    auto made = make_plan(arguments, variation);
     // Arithmetic on the dynamic sizes may overflow, where that on their values wraps around.
     if (Binding binding; made->signature().match(arguments, binding)) return made;
     obstacle = made->signature().mismatch(arguments);
@@ -91,7 +99,7 @@ std::unique_ptr<Executable> Function::compile(const std::vector<Datum>& argument
   if (!executable) {
     // If the call is wrong, the error now has its numbers in place of symbols.
     executable =
-        std::make_unique<Executable>(source_, arguments, program_, Variation::fixed(), splitting_);
+        make_plan(arguments, Variation::fixed());
     log_line("the plan has fixed sizes, because of " + obstacle);
   }
   const ForkGuard guard;

@@ -28,7 +28,9 @@ void bind_inputs(Graph& graph, const std::vector<Arg>& patterns) {
 
 Lowering::Lowering(const Graph& source, const std::vector<Datum>& arguments,
                    const Variation& variation)
-    : signature(source, arguments, variation, decomposer), optimized(source.clone()) {}
+    : signature(source, arguments, variation, decomposer), optimized(source.clone()) {
+  decomposer.bounds_sizes = true;
+}
 
 void Lowering::optimize(const passes::Watcher& watcher) {
   const ForkGuard guard;

@@ -83,12 +83,13 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
   const codegen::Machine& machine = program_.backend.machine;
   const backend::Plan& plan = plan_;
   const Graph& primitives = lowering_.decomposer.primitives;
-  const auto evaluate = [&](const IntExpr& size) { return signature().evaluate(size, binding); };
+  // The work of a kernel whose sizes depend on the data is not known here.
+  const auto evaluate = [&](const IntExpr& size) { return depends_on_run(size) ? 0 : signature().evaluate(size, binding); };
 
   int64_t seed = 0;
   if (lowering_.decomposer.needs_seed()) binding.arguments.push_back(&seed);
   const auto outputs = mapped(outputs_, [&](const Output& output) {
-    std::shared_ptr<void> block = allocate_elements(output.dtype, evaluate(output.elements));
+    std::shared_ptr<void> block = allocate_elements(output.dtype, evaluate(output.room));
     binding.arguments.push_back(block.get());
     return block;
   });

@@ -180,9 +180,10 @@ class Signature::Builder {
       const auto& tensor = leaf.as<Tensor>();
       const int64_t length = run_lengths_[first_of_run(inputs_.size())];
       const Type& declared = type.is(Type::Kind::kOptional) ? type.element() : type;
-      const Sym input = decomposer_.tensor_input(
+      Sym input = decomposer_.tensor_input(
           tensor.dtype(),
           length > 0 ? Layout::row_major({length}) : layout_of(tensor, declared.details()));
+      if (tensor.provenance.is_conjugate) input = input.conjugate();
       const size_t twin =
           signature_.twins_.empty() ? inputs_.size() : signature_.twins_[inputs_.size()];
       return inputs_.emplace_back(twin < inputs_.size() ? Arg(inputs_[twin]) : Arg(input));
@@ -277,7 +278,9 @@ class Signature::Builder {
       if (!signature_.overlaps_.empty())
         layout.offset = signature_.overlaps_[leaf].byte / size_of(leaves_[leaf]->dtype());
       if (!signature_.margins_.empty()) layout.offset += signature_.margins_[leaf].before;
-      inputs_[leaf].reshape_in_place(inputs_[first_of_run(leaf)].tensor().view(layout));
+      const Sym view = inputs_[first_of_run(leaf)].tensor().view(layout);
+      const bool differs = view.is_conjugate() != leaves_[leaf]->provenance.is_conjugate;
+      inputs_[leaf].reshape_in_place(differs ? view.conjugate() : view);
     }
   }
 

@@ -11,8 +11,10 @@ namespace {
 
 double tolerance(DType dtype) {
   if (is_half(dtype)) return dtype == DType::kFloat16 ? 4e-3 : 3e-2;
-  return dtype == DType::kFloat32 ? 1e-4 : 1e-10;
+  return real_dtype(dtype) == DType::kFloat32 ? 1e-4 : 1e-10;
 }
+
+bool is_nan(const Scalar& value) { return std::isnan(value.real()) || std::isnan(value.imag()); }
 
 Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
   if (actual.dtype() != expected.dtype() || actual.sizes() != expected.sizes()) {
@@ -22,16 +24,17 @@ Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
   const std::vector<Scalar> wanted = expected.values();
   double scale = std::numeric_limits<double>::min();
   for (const Scalar& value : wanted) {
-    if (std::isfinite(value.real())) scale = std::max(scale, std::abs(value.real()));
+    const double size = std::hypot(value.real(), value.imag());
+    if (std::isfinite(size)) scale = std::max(scale, size);
   }
 
   Comparison result;
   for (size_t index = 0; index < got.size(); ++index) {
-    const double a = got[index].real();
-    const double b = wanted[index].real();
-    if (got[index].bits() == wanted[index].bits() || (std::isnan(a) && std::isnan(b))) continue;
-    const double difference = std::abs(a - b) / scale;
-    if (!is_floating(actual.dtype()) || !(difference <= tolerance(actual.dtype()))) {
+    const Scalar& a = got[index];
+    const Scalar& b = wanted[index];
+    if (a.has_same_bits(b) || (is_nan(a) && is_nan(b))) continue;
+    const double difference = std::hypot(a.real() - b.real(), a.imag() - b.imag()) / scale;
+    if (!is_inexact(actual.dtype()) || !(difference <= tolerance(actual.dtype()))) {
       return {difference, fmt::format("element {} of {} is {} but should be {}", index,
                                       actual.str(), got[index].str(), wanted[index].str())};
     }

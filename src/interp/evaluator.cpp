@@ -307,8 +307,16 @@ Scalar Evaluator::read(const Sym& tensor) { return tensor_of(tensor).at(0); }
 
 Tensor Evaluator::tensor_of(const Sym& tensor) {
   const Layout& layout = tensor.layout();
-  Tensor result =
-      tensor.storage().tensor.view(pin(layout.sizes), pin(layout.strides), pin(layout.offset));
+  Tensor memory = tensor.storage().tensor;
+  if (memory.dtype() != tensor.dtype()) {
+    Provenance provenance = memory.provenance;
+    for (int64_t* count : {&provenance.storage_offset, &provenance.storage_size})
+      *count = *count * size_of(memory.dtype()) / size_of(tensor.dtype());
+    memory = memory.reinterpreted(tensor.dtype(), {}, {}, 0, memory.owner());
+    memory.provenance = provenance;
+  }
+  Tensor result = memory.view(pin(layout.sizes), pin(layout.strides), pin(layout.offset));
+  result.provenance.is_conjugate = tensor.is_conjugate();
   result.provenance.object = tensor.object;
   return result;
 }

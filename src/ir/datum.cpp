@@ -10,22 +10,16 @@
 namespace fuseline {
 namespace {
 
-Dims element_bits(const Tensor& tensor) {
-  Dims bits = tensor.offsets();
-  for (int64_t& item : bits) item = static_cast<int64_t>(tensor.at(item).bits());
-  return bits;
-}
-
 bool identical_tensors(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.sizes() != b.sizes() || a.strides() != b.strides()) return false;
+  if (a.dtype() != b.dtype() || a.sizes() != b.sizes() || a.strides() != b.strides() || a.provenance.is_conjugate != b.provenance.is_conjugate) return false;
   return a.address() == b.address() ||
-         (a.numel() <= kSmallTensor && element_bits(a) == element_bits(b));
+         (a.numel() <= kSmallTensor && std::ranges::equal(a.values(), b.values(), &Scalar::has_same_bits));
 }
 
 size_t hash_tensor(const Tensor& tensor) {
   if (tensor.numel() > kSmallTensor) return std::hash<void*>()(tensor.address());
   size_t seed = 0;
-  for (const int64_t bits : element_bits(tensor)) seed = hash_combine(seed, bits);
+  for (const Scalar& value : tensor.values()) seed = hash_combine(seed, value.bits());
   return seed;
 }
 
@@ -47,6 +41,7 @@ bool Datum::identical(const Datum& other) const {
   if (is<bool>()) return as<bool>() == other.as<bool>();
   if (is<int64_t>()) return as<int64_t>() == other.as<int64_t>();
   if (is<double>()) return Scalar(as<double>()).bits() == Scalar(other.as<double>()).bits();
+  if (is<Complex>()) return Scalar(as<Complex>()).has_same_bits(other.as<Complex>());
   if (is<std::string>()) return as<std::string>() == other.as<std::string>();
   if (is<Device>()) return as<Device>().name == other.as<Device>().name;
   if (is<Tensor>()) return identical_tensors(as<Tensor>(), other.as<Tensor>());

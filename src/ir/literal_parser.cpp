@@ -12,7 +12,8 @@ using Kind = Type::Kind;
 std::optional<Scalar> parse_element(Scanner& scanner) {
   const bool negative = scanner.peek() == '-';
   const std::optional<Scalar> value = scanner.number();
-  return value && negative && value->real() == 0 ? Scalar(-0.0) : value;
+  const bool is_zero = value && is_integer(value->dtype()) && value->integer() == 0;
+  return negative && is_zero ? Scalar(-0.0) : value;
 }
 
 /// Declared strides are not binding, so those that would lose elements, or take much memory for a
@@ -25,8 +26,8 @@ Tensor laid_out(const Tensor& tensor, const TensorType& type) {
   };
   if (!type.strides || !all_of(*type.strides, is_modest)) return tensor;
   Tensor result = with_declared_strides(tensor, type);
-  const auto bits = [](const Scalar& value) { return value.bits(); };
-  return std::ranges::equal(result.values(), tensor.values(), {}, bits, bits) ? result : tensor;
+  const bool is_whole = std::ranges::equal(result.values(), tensor.values(), &Scalar::has_same_bits);
+  return is_whole ? result : tensor;
 }
 
 /// PyTorch lists the elements, in slices headed `(1,.,.) =`, each perhaps after a factor, as in
@@ -35,7 +36,8 @@ std::optional<Datum> parse_tensor_literal(Scanner& scanner, const TensorType& ty
   if (scanner.accept("{")) {
     const std::optional<Scalar> value = parse_element(scanner);
     if (!value || !scanner.accept("}")) return std::nullopt;
-    const DType natural = is_floating(value->dtype()) ? DType::kFloat32 : DType::kInt64;
+    DType natural = is_floating(value->dtype()) ? DType::kFloat32 : DType::kInt64;
+    if (is_complex(value->dtype())) natural = DType::kComplex64;
     return Tensor::from(type.dtype().value_or(natural), {}, {*value});
   }
 
@@ -129,6 +131,7 @@ std::optional<Datum> parse_literal(Scanner& scanner, const Type& type) {
   const std::optional<Scalar> number =
       type.is(Kind::kFloat) ? parse_element(scanner) : scanner.number();
   if (!number) return std::nullopt;
+  if (is_complex(number->dtype())) return Complex(number->real(), number->imag());
   if (type.is(Kind::kFloat) || is_floating(number->dtype())) return number->real();
   return type.is(Kind::kBool) ? Datum(number->integer() != 0) : Datum(number->integer());
 }

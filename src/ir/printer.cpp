@@ -131,6 +131,7 @@ std::string literal_text(const Datum& datum) {
   if (datum.is<bool>()) return datum.as<bool>() ? "True" : "False";
   if (datum.is<int64_t>()) return std::to_string(datum.as<int64_t>());
   if (datum.is<double>()) return Scalar(datum.as<double>()).str();
+  if (datum.is<Complex>()) return Scalar(datum.as<Complex>()).str();
   if (datum.is<std::string>()) return quote(datum.as<std::string>());
   if (datum.is<Device>()) return quote(datum.as<Device>().name);
   if (datum.is<Tensor>()) return tensor_text(datum.as<Tensor>());

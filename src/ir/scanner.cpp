@@ -136,6 +136,15 @@ std::optional<Scalar> Scanner::number() {
   const size_t after = as_real.ptr - text_.data();
   if (as_real.ptr == start || name_end(after) != after) return std::nullopt;
 
+  if (as_real.ptr != end && (*as_real.ptr == '+' || *as_real.ptr == '-')) {
+    double imag = 0;
+    const auto [last, error] = std::from_chars(as_real.ptr + (*as_real.ptr == '+'), end, imag);
+    if (as_real.ec == std::errc() && error == std::errc() && last != end && *last == 'j') {
+      position_ = last + 1 - text_.data();
+      return Complex(real, imag);
+    }
+  }
+
   int64_t integer = 0;
   const auto as_integer = std::from_chars(start, end, integer);
   const bool whole = as_integer.ptr == as_real.ptr;

@@ -90,6 +90,7 @@ Type Type::of(const Datum& datum) {
   if (datum.is<bool>()) return Kind::kBool;
   if (datum.is<int64_t>()) return Kind::kInt;
   if (datum.is<double>()) return Kind::kFloat;
+  if (datum.is<Complex>()) return Kind::kComplex;
   if (datum.is<std::string>()) return Kind::kString;
   if (datum.is<Device>()) return Kind::kDevice;
   if (datum.is<Tensor>()) return tensor(datum.as<Tensor>().dtype(), Layout::of(datum.as<Tensor>()));

@@ -27,6 +27,7 @@ Arg::Arg(const std::vector<Sym>& tensors) : Arg(list({tensors.begin(), tensors.e
 Arg::Arg(const Scalar& number) : Arg(number.integer()) {
   if (number.dtype() == DType::kBool) value_ = number.integer() != 0;
   if (is_floating(number.dtype())) value_ = Real{number.real()};
+  if (is_complex(number.dtype())) value_ = Complex(number.real(), number.imag());
 }
 
 Arg Arg::container(Type::Kind kind, std::vector<Arg> items) {
@@ -50,6 +51,7 @@ Type::Kind Arg::kind() const {
   if (is_sequence()) return std::get<Sequence>(value_).kind;
   if (is<Unknown>()) return unknown()->type.kind();
   if (is<Opaque>()) return Type::Kind::kTensor;
+  if (is<Complex>()) return Type::Kind::kComplex;
   return is<Element>() ? Arg(Scalar().to(element().dtype())).kind() : kKinds[value_.index()];
 }
 
@@ -57,6 +59,7 @@ Arg Arg::from(const Datum& datum, const std::function<Arg(const Datum&)>& leaf) 
   if (datum.is<Tensor>() || datum.is<double>()) return leaf(datum);
   if (datum.is<bool>()) return datum.as<bool>();
   if (datum.is<int64_t>()) return datum.as<int64_t>();
+  if (datum.is<Complex>()) return datum.as<Complex>();
   if (datum.is<std::string>()) return datum.as<std::string>();
   if (datum.is<Device>()) return datum.as<Device>();
   if (datum.is<Opaque>()) return datum.as<Opaque>();
@@ -85,6 +88,7 @@ Datum Arg::to_datum(const std::function<Tensor(const Sym&)>& to_tensor,
   if (is<bool>()) return std::get<bool>(value_);
   if (is<IntExpr>()) return size(integer());
   if (is<Real>()) return number().real();
+  if (is<Complex>()) return std::get<Complex>(value_);
   if (is<std::string>()) return text();
   if (is<Device>()) return Device{text()};
   if (is<None>()) return {};
@@ -157,6 +161,7 @@ IntExpr Arg::integer() const {
 Scalar Arg::number() const {
   if (is<bool>()) return std::get<bool>(value_);
   if (is<IntExpr>()) return pin(integer());
+  if (is<Complex>()) return std::get<Complex>(value_);
   const Real& number = real();
   require<Undecided>(!number.from_data, "it needs a number that depends on the data");
   if (number.traced && number.inputs != 0) number.traced->tracer().pin_floats(number.inputs);

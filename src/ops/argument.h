@@ -54,6 +54,7 @@ class Arg {
   Arg(IntExpr value) : value_(std::move(value)) {}
   Arg(double value) : value_(Real{value}) {}
   Arg(Real value) : value_(std::move(value)) {}
+  Arg(Complex value) : value_(value) {}
   Arg(std::string value) : value_(std::move(value)) {}
   Arg(Device value) : value_(std::move(value)) {}
   Arg(Sym value);
@@ -113,10 +114,10 @@ class Arg {
   /// reshaping it leaves the original alone.
   Arg map_tensors(const std::function<Sym(const Sym&)>& replacement) const;
 
-  /// The value of a bool, an int or a float, to which the plan is then tied.
+  /// The value of a number, to which the plan is then tied.
   Scalar number() const;
 
-  /// A tensor as it is, and a number as a bool, int64 or float64 tensor without dimensions.
+  /// A tensor as it is, and a number as a tensor of its widest dtype without dimensions.
   Sym as_tensor(Tracer& tracer) const;
 
   /// The full type, and the kinds alone.
@@ -136,7 +137,7 @@ class Arg {
   const T& get(std::string_view wanted) const;
 
   std::variant<None, bool, IntExpr, Real, std::string, Device, std::shared_ptr<Sym>, Sequence,
-               Element, Unknown, Opaque>
+               Element, Unknown, Opaque, Complex>
       value_;
 };
 

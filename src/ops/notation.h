@@ -84,7 +84,7 @@ inline Sym clamp(const Sym& x, const Operand& low, const Operand& high) {
 
 /// Whether `x` is known to be `value` everywhere.
 inline bool is_literal(const Sym& x, double value) {
-  return x.literal() && x.literal()->real() == value;
+  return x.literal() && x.literal()->real() == value && x.literal()->imag() == 0;
 }
 
 inline Sym scaled(const Sym& x, const Sym& factor) {

@@ -122,13 +122,28 @@ const Operator& select_or_fail(const Node& node, const std::vector<Arg>& inputs)
   return *op;
 }
 
+/// Most bodies are written for real numbers, and would give wrong results for complex ones.
+void require_dtypes(const Operator& op, const Arg& value) {
+  value.any_leaf([&](const Arg& leaf) {
+    if (!leaf.is<Sym>() && !leaf.is<Complex>()) return false;
+    const DType dtype = leaf.is<Sym>() ? leaf.tensor().dtype() : DType::kComplex128;
+    const bool is_taken = stored_dtype(dtype) == dtype || (is_wide_unsigned(dtype) && op.has(kElementwise));
+    require<Unsupported>(is_taken, "Fuseline lacks this operator for {}", name_of(dtype));
+    return false;
+  });
+}
+
 Arg run_body(Tracer& tracer, const Operator& op, const Node& node, const std::vector<Arg>& inputs) {
   Invocation invocation{tracer, node, inputs};
   for (size_t index = inputs.size(); index < op.schema.arguments.size(); ++index) {
     invocation.arguments.push_back(
         Arg::from(op.schema.arguments[index].default_value.value(), tracer));
   }
-  return op.body(invocation);
+  if (op.has(kTakesAllDTypes | kMovesItems)) return op.body(invocation);
+  for (const Arg& input : inputs) require_dtypes(op, input);
+  Arg result = op.body(invocation);
+  require_dtypes(op, result);
+  return result;
 }
 
 /// Ties a plan to positive values of the sizes from `first_dim` on that may be zero.

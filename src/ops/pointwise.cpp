@@ -16,17 +16,17 @@ DType common_dtype(const std::vector<Arg>& operands, Promotion promotion, DType 
   require(!(promotion & kNoBoolOperand && any_of(operands, is_bool)), "it is not defined for bool");
 
   const auto holds_floats = [](const Arg& operand) {
-    return operand.is<Sym>() ? is_floating(operand.tensor().dtype()) : operand.is<Real>();
+    return operand.is<Sym>() ? is_inexact(operand.tensor().dtype()) : operand.is<Real>();
   };
   require(!(promotion & kFloatQuotient) ||
               std::any_of(operands.end() - 2, operands.end(), holds_floats),
           "it does not divide integers");
 
-  const bool refused = (promotion & kOnlyFloat && !is_floating(dtype)) ||
+  const bool refused = (promotion & kOnlyFloat && !is_inexact(dtype)) ||
                        (promotion & kOnlyIntegral && is_floating(dtype)) ||
                        (promotion & kNotBool && dtype == DType::kBool);
   require(!refused, "it is not defined for {}", name_of(dtype));
-  return promotion & kFloat && !is_floating(dtype) ? default_float : dtype;
+  return promotion & kFloat && !is_inexact(dtype) ? default_float : dtype;
 }
 
 /// Eager first copies each operand of another dtype than `dtype`, and goes by the copy's strides.
@@ -49,11 +49,13 @@ Layout result_layout(const std::vector<Arg>& arguments, const std::vector<Role>&
 
 void check_argument(const Arg& argument, Role role, DType dtype, Promotion promotion) {
   if (promotion & kAlpha && role == Role::kCoefficient) {
-    require(!argument.is<Real>() || is_floating(dtype), "alpha cannot be a float for {}",
+    require(!argument.is<Real>() || is_inexact(dtype), "alpha cannot be a float for {}",
             name_of(dtype));
     require(!argument.is<bool>() || dtype == DType::kBool, "alpha cannot be a bool for {}",
             name_of(dtype));
   }
+  require(role != Role::kCoefficient || !argument.is<Complex>() || is_complex(dtype),
+          "a coefficient cannot be complex for {}", name_of(dtype));
   if (promotion & kLimits && role == Role::kCoefficient && is_unsigned(dtype)) {
     require(argument.number().integer() >= 0, "a limit cannot be negative for {}", name_of(dtype));
   }
@@ -78,7 +80,7 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
     if (roles[index] == Role::kOperand && !argument.is<None>()) operands.push_back(argument);
   }
   const DType dtype = common_dtype(operands, promotion, tracer.default_float);
-  if (promotion & kExponent && !is_floating(dtype)) {
+  if (promotion & kExponent && !is_inexact(dtype)) {
     require(!decide_less(operands[1].integer(), 0),
             "integers cannot be raised to negative integer powers");
   }
@@ -94,7 +96,7 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
     check_argument(argument, roles[index], dtype, promotion);
     if (roles[index] == Role::kCondition) {
       const Sym condition = argument.as_tensor(tracer);
-      require(is_unsigned(condition.dtype()), "the condition must be a bool tensor");
+      require(condition.dtype() <= DType::kUInt8, "the condition must be a bool tensor");
       argument = condition.to(DType::kBool);
     } else if (roles[index] == Role::kCoefficient) {
       const Sym number = checked_cast(tracer, argument, wide);
@@ -112,11 +114,11 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
   Sym result = body(invocation).tensor();
   const DType result_dtype = result.dtype() == wide ? dtype : result.dtype();
   // The body has made floats of integers, as a division without a rounding mode does.
-  if (is_floating(result_dtype) && !is_floating(dtype))
+  if (is_floating(result_dtype) && !is_inexact(dtype))
     layout = result_layout(given, roles, result_dtype, promotion);
   const bool is_new =
       !any_of(tensors, [&](const Sym& input) { return input.shares_storage(result); });
-  if (is_new && !result.literal() && result.dtype() == result_dtype && result.layout() == layout) {
+  if (is_new && !result.literal() && !result.is_conjugate() && result.dtype() == result_dtype && result.layout() == layout) {
     return result;
   }
   return result.copy(result_dtype, layout);

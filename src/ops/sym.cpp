@@ -62,7 +62,68 @@ Layout suggested_layout(const std::vector<Sym>& sources, const Shape& sizes) {
 }
 
 Sym::Sym(Storage storage)
-    : storage_(std::make_shared<Storage>(std::move(storage))), layout_(storage_->layout) {}
+    : storage_(std::make_shared<Storage>(std::move(storage))), layout_(storage_->layout), dtype_(storage_->dtype), is_conjugate_(storage_->tensor.provenance.is_conjugate) {}
+
+Sym Sym::base() const {
+  Sym result = view(storage_->layout);
+  result.dtype_ = storage_->dtype;
+  result.is_conjugate_ = storage_->tensor.provenance.is_conjugate;
+  return result;
+}
+
+Sym Sym::memory() const {
+  const Layout& whole = storage_->layout;
+  IntExpr span = 1;
+  for (int64_t dim = 0; dim < whole.rank(); ++dim) span += (whole.sizes[dim] - 1) * whole.strides[dim];
+  const IntExpr bytes = whole.is_empty() ? 0 : span * size_of(storage_->dtype);
+  return view(Layout::row_major({floor_div(bytes, size_of(dtype_))}));
+}
+
+const std::optional<Scalar>& Sym::literal() const {
+  static const std::optional<Scalar> none;
+  const std::optional<Scalar>& known = storage_->literal;
+  return known && known->dtype() == dtype_ && !is_conjugate_ ? known : none;
+}
+
+Sym Sym::conjugate() const {
+  Sym result = *this;
+  result.is_conjugate_ = is_complex(dtype_) && !is_conjugate_;
+  return result;
+}
+
+Layout stored_layout(DType dtype, Layout layout) {
+  if (!is_complex(dtype)) return layout;
+  for (IntExpr& stride : layout.strides) stride *= 2;
+  layout.offset *= 2;
+  layout.sizes.emplace_back(2);
+  layout.strides.emplace_back(1);
+  return layout;
+}
+
+Sym Sym::stored() const {
+  Sym result = view(stored_layout(dtype_, layout_));
+  result.dtype_ = stored_dtype(dtype_);
+  result.is_conjugate_ = false;
+  return result;
+}
+
+Sym Sym::seen_as(DType dtype) const {
+  require<InternalError>(stored_dtype(dtype) == dtype_, "{} is not stored so", name_of(dtype));
+  Sym result = *this;
+  result.dtype_ = dtype;
+  if (!is_complex(dtype)) return result;
+  require(rank() > 0 && decide_equal(size(-1), 2) && decide_equal(layout_.strides.back(), 1),
+          "the last dimension must have the size 2 and the stride 1");
+  Layout layout = drop({rank() - 1}).layout();
+  for (int64_t dim = 0; dim < layout.rank(); ++dim) {
+    require(layout.sizes[dim] == 1 || decide_equal(floor_mod(layout.strides[dim], 2), 0),
+            "the other strides must be even");
+    layout.strides[dim] = floor_div(layout.strides[dim], 2);
+  }
+  require<Unsupported>(decide_equal(floor_mod(layout.offset, 2), 0), "its offset is odd");
+  layout.offset = floor_div(layout.offset, 2);
+  return result.view(std::move(layout));
+}
 
 int64_t Sym::wrap(int64_t dim) const { return wrap_dim(dim, rank()); }
 
@@ -174,8 +235,9 @@ Sym apply(ScalarOp op, const std::vector<Sym>& operands) {
   const DType dtype = operands.back().dtype();
   if (dtype == DType::kBool && op == ScalarOp::kAdd) op = ScalarOp::kOr;
   if (dtype == DType::kBool && op == ScalarOp::kMul) op = ScalarOp::kAnd;
+  const DType result = op == ScalarOp::kAbs ? real_dtype(dtype) : dtype;
   return operands[0].tracer().emit({Primitive::Kind::kMap, op}, expanded,
-                                   is_comparison(op) ? DType::kBool : dtype,
+                                   is_comparison(op) ? DType::kBool : result,
                                    layouts.empty() ? Layout() : elementwise_layout(layouts));
 }
 
@@ -245,10 +307,7 @@ Sym padded(const Sym& x, int64_t dim, const IntExpr& before, const IntExpr& afte
   layout.sizes[dim] += before + after;
   Dims order(x.rank());
   std::iota(order.begin(), order.end(), 0);
-  const Layout dense = preserved_layout(x.layout());
-  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-    return std::pair(-estimate(dense.strides[a]), a) < std::pair(-estimate(dense.strides[b]), b);
-  });
+  order = outermost_first(x.view(preserved_layout(x.layout())), order);
   return x.tracer().emit({.kind = Primitive::Kind::kCat, .dims = {dim}}, parts, x.dtype(),
                          Layout::dense(layout.sizes, order));
 }
@@ -265,6 +324,14 @@ Sym checked(const Sym& x, const Sym& is_bad, std::string complaint) {
       {.kind = Primitive::Kind::kGather, .complaint = std::move(complaint)},
       {yes, is_bad.to(DType::kInt64)}, DType::kBool, preserved_layout(is_bad.layout()));
   return apply(ScalarOp::kWhere, {passed, x, x.like(0)});
+}
+
+Dims outermost_first(const Sym& x, Dims dims) {
+  const Dims given = dims;
+  std::ranges::sort(dims, {}, [&](int64_t dim) {
+    return std::pair(-estimate(x.layout().strides[dim]), std::ranges::find(given, dim));
+  });
+  return dims;
 }
 
 Sym positions(const Sym& x, int64_t dim) {

@@ -13,7 +13,8 @@ namespace fuseline {
 
 class Tracer;
 
-/// The memory behind a `Sym`: an input, a constant or a primitive's result.
+/// The memory behind a `Sym`: an input, a constant or a primitive's result. A `Sym` may see it as
+/// another dtype, if both have the same `stored_dtype`.
 struct Storage {
   Tracer* tracer;
   DType dtype;
@@ -36,13 +37,19 @@ class Sym {
   bool shares_storage(const Sym& other) const { return storage_ == other.storage_; }
 
   /// The whole of the storage.
-  Sym base() const { return view(storage_->layout); }
+  Sym base() const;
 
-  DType dtype() const { return storage_->dtype; }
+  /// The same as a vector of this tensor's dtype, with any gaps.
+  Sym memory() const;
+
+  DType dtype() const { return dtype_; }
   const Layout& layout() const { return layout_; }
   const Shape& sizes() const { return layout_.sizes; }
   int64_t rank() const { return layout_.rank(); }
-  const std::optional<Scalar>& literal() const { return storage_->literal; }
+  const std::optional<Scalar>& literal() const;
+
+  /// Whether its elements are the conjugates of the complex numbers in its memory.
+  bool is_conjugate() const { return is_conjugate_; }
 
   /// `dim` counted from the front; a tensor without dimensions accepts 0 and -1.
   int64_t wrap(int64_t dim) const;
@@ -58,6 +65,14 @@ class Sym {
   Sym transpose(int64_t a, int64_t b) const;
   Sym unsqueeze(int64_t dim) const;
   Sym narrow(int64_t dim, const IntExpr& start, const IntExpr& length) const;
+
+  Sym conjugate() const;
+
+  /// Its memory as the `stored_dtype`. The parts of a complex number make a further dimension.
+  Sym stored() const;
+
+  /// The reverse.
+  Sym seen_as(DType dtype) const;
 
   /// Without `dims`, of each of which the first element is kept.
   Sym drop(const Dims& dims) const;
@@ -80,7 +95,12 @@ class Sym {
  private:
   std::shared_ptr<const Storage> storage_;
   Layout layout_;
+  DType dtype_;
+  bool is_conjugate_;
 };
+
+/// The layout that `Sym::stored` gives a tensor.
+Layout stored_layout(DType dtype, Layout layout);
 
 /// Gives primitives their meaning: computes them, records them, or only keeps their types.
 class Tracer {
@@ -100,6 +120,9 @@ class Tracer {
 
   virtual Sym constant(const Tensor& tensor) = 0;
 
+  /// A row-major constant. A tracer that keeps only types does not call `fill`.
+  virtual Sym table(DType dtype, const Dims& sizes, const std::function<void(const Tensor&)>& fill);
+
   /// The one element of `tensor`. Only a tracer that `has_data` has it.
   virtual Scalar read(const Sym& tensor);
   virtual bool has_data() const { return false; }
@@ -110,9 +133,14 @@ class Tracer {
   /// The one element of an int64 `tensor`, for arithmetic. In a plan it is a runtime symbol.
   virtual IntExpr read_integer(const Sym& tensor);
 
-  /// Likewise, for a size or a decision. The operator needs the trait `kReadsData`, must write
-  /// nothing before, and runs in a plan for each call of this: see `kAnswers`.
-  IntExpr read_size(const Sym& tensor);
+  /// Likewise, for a size that the body knows to lie from 0 to `most`: see `data_size`.
+  virtual IntExpr read_bounded(const Sym& tensor, const IntExpr& most);
+
+  /// Likewise, for the size of a result. The operator needs the trait `kReadsData`, and must write
+  /// nothing before. Unless the size has a bound and the tracer `bounds_sizes`, the operator runs in
+  /// a plan for each call of this: see `kAnswers`.
+  IntExpr read_size(const Sym& tensor, const std::optional<IntExpr>& most = std::nullopt);
+  bool bounds_sizes = false;
   struct Question {
     Sym tensor;
   };
@@ -121,10 +149,14 @@ class Tracer {
   /// Makes the run fail with `message` unless the bool `condition`, of no dimensions, holds.
   virtual void check(const Sym& condition, const std::string& message);
 
-  /// Runs `trip` for each number below `count`, which is positive. It may be traced only once, so
-  /// trips pass values on by writing them, to tensors whose `literal` is not set.
+  /// Fails with `message` unless `a < b`: now, or if one is a size from the data, when the plan runs.
+  void require_less(const IntExpr& a, const IntExpr& b, const std::string& message);
+
+  /// Runs `trip` for each number below `count`. It may be traced only once, so
+  /// trips pass values on by writing them, to tensors whose `literal` is not set. If there is such a
+  /// bool `goes_on`, a trip runs only while that holds.
   using Trip = std::function<void(const IntExpr&)>;
-  virtual void loop(const IntExpr& count, const Trip& trip);
+  virtual void loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on = {});
 
   /// An int64 that is new in each call, and the number of random draws so far.
   virtual Sym seed();
@@ -178,6 +210,9 @@ Sym bit_cast(const Sym& x, DType dtype);
 /// `x` in the sizes of both, unless the bool `is_bad` holds anywhere: then the call fails with
 /// `complaint`.
 Sym checked(const Sym& x, const Sym& is_bad, std::string complaint);
+
+/// `dims` of `x` from the largest stride to the smallest. Those of equal strides keep their order.
+Dims outermost_first(const Sym& x, Dims dims);
 
 /// The position of each element along `dim`, as a tensor of `x`'s sizes.
 Sym positions(const Sym& x, int64_t dim);

@@ -2,6 +2,9 @@
 
 #include <array>
 #include <map>
+#include <ranges>
+
+#include "ops/compose.h"
 
 namespace fuseline::ops {
 
@@ -13,6 +16,7 @@ void add_attention(Table& table);
 void add_batch_norm(Table& table);
 void add_class_losses(Table& table);
 void add_comparisons(Table& table);
+void add_complex(Table& table);
 void add_containers(Table& table);
 void add_data_sizes(Table& table);
 void add_dicts(Table& table);
@@ -22,17 +26,20 @@ void add_tensor_queries(Table& table);
 void add_convolution(Table& table);
 void add_copies(Table& table);
 void add_ctc_loss(Table& table);
+void add_detection(Table& table);
 void add_diagonals(Table& table);
 void add_distances(Table& table);
 void add_dropout(Table& table);
 void add_einsum(Table& table);
 void add_embedding_bag(Table& table);
 void add_factories(Table& table);
+void add_fft(Table& table);
 void add_floats(Table& table);
 void add_gamma(Table& table);
 void add_grid_sampling(Table& table);
 void add_indexing(Table& table);
 void add_joining(Table& table);
+void add_linalg(Table& table);
 void add_losses(Table& table);
 void add_math(Table& table);
 void add_matmuls(Table& table);
@@ -85,17 +92,20 @@ constexpr std::array kFamilies = {
     add_convolution,
     add_copies,
     add_ctc_loss,
+    add_detection,
     add_diagonals,
     add_distances,
     add_dropout,
     add_einsum,
     add_embedding_bag,
     add_factories,
+    add_fft,
     add_floats,
     add_gamma,
     add_grid_sampling,
     add_indexing,
     add_joining,
+    add_linalg,
     add_losses,
     add_math,
     add_matmuls,
@@ -138,6 +148,7 @@ constexpr std::array kFamilies = {
     add_dicts,
     add_strings,
     add_data_sizes,
+    add_complex,  // It marks operators of the others.
 };
 // clang-format on
 
@@ -162,7 +173,17 @@ std::string with_self(const Schema& schema, std::string_view name, std::string_v
                      schema.text.substr(rest, schema.text.rfind("->") - rest), type);
 }
 
-int category(DType dtype) { return is_floating(dtype) ? 2 : (is_integer(dtype) ? 1 : 0); }
+int category(DType dtype) {
+  if (is_inexact(dtype)) return is_complex(dtype) ? 3 : 2;
+  return is_integer(dtype) ? 1 : 0;
+}
+
+void require_promotion(DType a, DType b) {
+  if (a > b) std::swap(a, b);
+  const bool is_lacking = is_complex(b) ? a == DType::kFloat16 || is_wide_unsigned(a)
+                                        : is_wide_unsigned(b) && a != b && !is_floating(a);
+  require<Unsupported>(!is_lacking, "{} and {} have no common dtype here", name_of(a), name_of(b));
+}
 
 }  // namespace
 
@@ -183,8 +204,10 @@ void Table::insert(std::string_view schemas, const Body& body, Traits traits) {
       body(invocation);
       return self;
     };
+    const bool is_view = !schema.results.empty() && schema.results[0].aliased &&
+                         (!schema.writes() || traits & kResizes);
     std::vector<Operator>& overloads = operators_[schema.name];
-    overloads.push_back({std::move(schema), traits, returns_self ? returning_self : body});
+    overloads.push_back({std::move(schema), is_view ? traits | kTakesAllDTypes : traits, returns_self ? returning_self : body});
   }
 }
 
@@ -228,6 +251,18 @@ void Table::add_on_a_copy(std::string_view name, bool row_major) {
       return write(invocation);
     };
     insert(with_self(in_place.schema, name.substr(0, name.size() - 1), "Tensor"), body, kNoTraits);
+  }
+}
+
+void Table::give_traits(std::string_view names, Traits traits) {
+  for (const auto word : std::views::split(names, ' ')) {
+    const std::string name = qualified({word.begin(), word.end()});
+    require<InternalError>(operators_.contains(name), "the table has no {}", name);
+    for (const std::string& form : {name, in_place_name(name)}) {
+      const auto found = operators_.find(form);
+      if (found == operators_.end()) continue;
+      for (Operator& op : found->second) op.traits = op.traits | traits;
+    }
   }
 }
 
@@ -300,13 +335,17 @@ DType result_type(const std::vector<Arg>& operands, DType default_float) {
   for (const Arg& operand : operands) {
     DType dtype = operand.is<Real>() ? default_float : DType::kInt64;
     if (operand.is<bool>()) dtype = DType::kBool;
+    if (operand.is<Complex>()) dtype = complex_dtype(default_float);
     if (operand.is<Sym>()) dtype = operand.tensor().dtype();
     std::optional<DType>& group = groups[operand.is<Sym>() ? operand.tensor().rank() == 0 : 2];
+    require_promotion(group.value_or(dtype), dtype);
     group = promote_types(group.value_or(dtype), dtype);
   }
   std::optional<DType> result;
   for (const std::optional<DType>& group : groups) {
-    if (group && (!result || category(*group) > category(*result))) result = group;
+    if (!group || (result && category(*group) <= category(*result))) continue;
+    if (result) require_promotion(*result, *group);
+    result = result && is_floating(*result) ? complex_dtype(*result) : *group;
   }
   return result.value();
 }
@@ -314,7 +353,12 @@ DType result_type(const std::vector<Arg>& operands, DType default_float) {
 Sym Reader::read(As<Sym>) { return read(As<Arg>()).as_tensor(invocation_.tracer); }
 bool Reader::read(As<bool>) { return read(As<int64_t>()) != 0; }
 int64_t Reader::read(As<int64_t>) { return pin(read(As<IntExpr>())); }
-double Reader::read(As<double>) { return read(As<Arg>()).number().real(); }
+double Reader::read(As<double>) {
+  const Scalar number = read(As<Arg>()).number();
+  require<Unsupported>(!is_complex(number.dtype()), "it takes no complex number here");
+  return number.real();
+}
+
 IntExpr Reader::read(As<IntExpr>) { return read(As<Arg>()).integer(); }
 std::string Reader::read(As<std::string>) { return read(As<Arg>()).text(); }
 DType Reader::read(As<DType>) { return dtype_from_code(read(As<int64_t>())); }

@@ -11,8 +11,10 @@
 
 #include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
+#include "ops/complex_math.h"
 #include "ops/notation.h"
 #include "ops/operator.h"
+#include "tensor/bounded_sizes.h"
 #include "tensor/guards.h"
 
 namespace fuseline::ops {
@@ -125,6 +127,9 @@ class Table {
 
   /// Says that `name` draws random numbers, unless its parameter `condition` is false or 0.
   void mark_draws(std::string_view name, std::string_view condition);
+
+  /// Gives `traits` to the operators with the space-separated `names`, and to their in-place forms.
+  void give_traits(std::string_view names, Traits traits);
 
   const std::vector<Operator>& overloads(std::string_view name) const;
   std::vector<const Operator*> all() const;

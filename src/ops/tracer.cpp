@@ -5,7 +5,8 @@
 
 #include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
-#include "ops/sym.h"
+#include "ops/stored_forms.h"
+#include "tensor/bounded_sizes.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
@@ -71,7 +72,7 @@ bool is_valid_write(ScalarOp op, Operands operands) {
 bool is_valid_sort(int64_t dim, const Sym& keys, DType dtype, const Shape& sizes) {
   if (dim < 0 || dim >= std::ssize(sizes) || with_size(keys.sizes(), dim, sizes[dim]) != sizes)
     return false;
-  return dtype == DType::kInt64 && !decide_less(keys.sizes()[dim], sizes[dim]) &&
+  return dtype == DType::kInt64 && (is_data_size(keys.sizes()[dim] - sizes[dim]) || !decide_less(keys.sizes()[dim], sizes[dim])) &&
          (keys.dtype() == DType::kInt64 || keys.dtype() == DType::kInt32);
 }
 
@@ -181,6 +182,9 @@ Sym Tracer::emit(const Primitive& primitive, const std::vector<Sym>& operands, D
                  const Layout& wanted) {
   const Layout layout{settled(wanted.sizes), wanted.strides, wanted.offset};
   check_sizes(layout.sizes);
+  const auto is_primitive = [](const Sym& x) { return stored_dtype(x.dtype()) == x.dtype(); };
+  if (stored_dtype(dtype) != dtype || !all_of(operands, is_primitive))
+    return ops::emit_on_stored_forms(*this, primitive, operands, dtype, layout);
   if (!is_valid(primitive, operands, dtype, layout.sizes) || !layout.dense_order()) {
     fail("{} cannot make {} from ({})", primitive.node_kind(), Type::tensor(dtype, layout).str(),
          join(operands, [](const Sym& operand) { return operand.str(); }));
@@ -194,6 +198,12 @@ Sym Tracer::emit(const Primitive& primitive, const std::vector<Sym>& operands, D
 
 Sym Tracer::literal(const Scalar& value) {
   return emit({.kind = Primitive::Kind::kLiteral, .literal = value}, {}, value.dtype(), {});
+}
+
+Sym Tracer::table(DType dtype, const Dims& sizes, const std::function<void(const Tensor&)>& fill) {
+  const Tensor tensor = Tensor::empty(dtype, sizes);
+  fill(tensor);
+  return constant(tensor);
 }
 
 Sym Tracer::size(const IntExpr& value) {
@@ -211,7 +221,15 @@ Scalar Tracer::read(const Sym& /*tensor*/) {
 
 IntExpr Tracer::read_integer(const Sym& tensor) { return read(tensor).integer(); }
 
-IntExpr Tracer::read_size(const Sym& tensor) {
+IntExpr Tracer::read_bounded(const Sym& tensor, const IntExpr& /*most*/) { return read(tensor).integer(); }
+
+void Tracer::require_less(const IntExpr& a, const IntExpr& b, const std::string& message) {
+  if (!is_data_size(b - a)) return require(decide_less(a, b), "{}", message);
+  if (!provably_at_most(a + 1, b)) check(apply(ScalarOp::kLess, {size(a), size(b)}), message);
+}
+
+IntExpr Tracer::read_size(const Sym& tensor, const std::optional<IntExpr>& most) {
+  if (most && bounds_sizes && !answers) return read_bounded(tensor.reshape({}), *most);
   if (!answers) return read(tensor).integer();
   if (answers->empty()) throw Question{tensor.reshape({}).copy(DType::kInt64, {})};
   IntExpr answer = answers->back();
@@ -223,8 +241,12 @@ void Tracer::check(const Sym& condition, const std::string& message) {
   require<ExecutionError>(read(condition).integer() != 0, "{}", message);
 }
 
-void Tracer::loop(const IntExpr& count, const Trip& trip) {
-  for (int64_t number = 0; number < (has_data() ? pin(count) : 1); ++number) trip(number);
+void Tracer::loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on) {
+  if (!has_data()) return trip(0);
+  for (int64_t number = 0; number < pin(count); ++number) {
+    if (goes_on && read(*goes_on).integer() == 0) return;
+    trip(number);
+  }
 }
 
 Sym Tracer::seed() { return literal(0); }

@@ -13,14 +13,6 @@ bool depends_on_type(const Node& node) {
   return node.kind == kConstant || effects_of(node).has(kReadsType);
 }
 
-bool same_attribute(const Attribute& a, const Attribute& b) {
-  if (a.name != b.name || a.value.index() != b.value.index()) return false;
-  if (const auto* size = std::get_if<IntExpr>(&a.value)) return *size == std::get<IntExpr>(b.value);
-  // Two texts such as `<Tensor>` may stand for different values.
-  const auto* datum = std::get_if<Datum>(&a.value);
-  return datum && datum->identical(std::get<Datum>(b.value));
-}
-
 uint32_t hash_of(const Node& node) {
   size_t seed = std::hash<std::string>()(node.kind);
   for (const Value* input : node.inputs()) seed = hash_combine(seed, input->id());
@@ -39,7 +31,7 @@ uint32_t hash_of(const Node& node) {
 bool same_computation(const Node& a, const Node& b) {
   const auto same_type = [](const Value* x, const Value* y) { return x->type == y->type; };
   return a.kind == b.kind && a.inputs() == b.inputs() && a.outputs().size() == b.outputs().size() &&
-         std::ranges::equal(a.attributes, b.attributes, same_attribute) &&
+         std::ranges::equal(a.attributes, b.attributes, &Attribute::identical) &&
          (std::ranges::equal(a.outputs(), b.outputs(), same_type) || !depends_on_type(a));
 }
 

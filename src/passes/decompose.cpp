@@ -9,6 +9,7 @@
 #include "passes/identity.h"
 #include "passes/origin.h"
 #include "support/interrupt.h"
+#include "tensor/bounded_sizes.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
@@ -21,8 +22,12 @@ bool covers(const Layout& layout, const Layout& whole) {
 
 }  // namespace
 
+Type Decomposer::stored_type(DType dtype, const Layout& layout) {
+  return Type::tensor(stored_dtype(dtype), stored_layout(dtype, layout));
+}
+
 Sym Decomposer::tensor_input(DType dtype, const Layout& layout) {
-  Value* input = primitives.add_input(Type::tensor(dtype, layout));
+  Value* input = primitives.add_input(stored_type(dtype, layout));
   places_.emplace(input, places_.size());
   return Sym({.tracer = this, .dtype = dtype, .layout = layout, .value = input});
 }
@@ -37,6 +42,11 @@ Sym Decomposer::seed() {
 }
 
 Sym Decomposer::constant(const Tensor& tensor) {
+  if (const DType dtype = tensor.dtype(); stored_dtype(dtype) != dtype) {
+    const Layout stored = stored_layout(dtype, Layout::of(tensor));
+    const Sym result = constant(tensor.reinterpreted(stored_dtype(dtype), pin(stored.sizes), pin(stored.strides), 0, tensor.owner())).seen_as(dtype);
+    return tensor.provenance.is_conjugate ? result.conjugate() : result;
+  }
   // Tied weights are one memory, which matters if it is written.
   const Layout layout = Layout::of(tensor);
   for (auto [known, end] = constants_.equal_range(tensor.address()); known != end; ++known) {
@@ -81,7 +91,8 @@ Value* Decomposer::value_of(const Sym& tensor) {
   const Storage& storage = tensor.storage();
   const auto found = written_.find(storage.value);
   if (found == written_.end()) {
-    return tensor.layout() == storage.layout ? storage.value : view(storage.value, tensor.layout());
+    const bool is_whole = tensor.dtype() == storage.dtype && tensor.layout() == storage.layout;
+    return is_whole ? storage.value : view(storage.value, tensor.layout());
   }
   Written& memory = *found->second;
   if (memory.held && memory.holds_all) return view(memory.held, tensor.layout());
@@ -120,7 +131,7 @@ void Decomposer::write(const Primitive& primitive, const std::vector<Sym>& opera
   if (!place) place = &in_order_.emplace_back(Written{storage.value, storage.value});
   Written& memory = *place;
   const bool is_plain = operands.size() == 2;
-  const bool is_whole = is_plain && covers(target.layout(), storage.layout) &&
+  const bool is_whole = is_plain && covers(target.layout(), layout_of(*storage.value)) &&
                         operands[1].layout() == target.layout();
   if (!is_whole && !(is_plain && memory.held_at == target.layout())) flush(memory);
 
@@ -134,14 +145,14 @@ void Decomposer::write(const Primitive& primitive, const std::vector<Sym>& opera
 
 void Decomposer::perform(const Primitive& primitive, const std::vector<Sym>& operands,
                          Storage& result) {
-  const auto changes = [](const Layout& layout) {
-    return depends_on_run(layout.sizes) || depends_on_run(layout.strides);
-  };
-  require<Undecided>(
-      symbols_ == 0 ||
-          (!changes(result.layout) &&
-           !any_of(operands, [&](const Sym& operand) { return changes(operand.layout()); })),
-      "a size depends on the data, or on the trip");
+  if (symbols_ > 0) {
+    require_bounded(result.layout);
+    for (const Sym& operand : operands) require_bounded(operand.layout());
+    if (primitive.kind == Primitive::Kind::kCat && is_data_size(result.layout.sizes[primitive.dims[0]])) {
+      result.value = join_by_writes(primitive.dims[0], operands, result);
+      return;
+    }
+  }
   if (primitive.kind == Primitive::Kind::kWrite) {
     last_writes_[operands[0].storage().value] = clock_++;
     return write(primitive, operands);
@@ -170,16 +181,15 @@ Arg Decomposer::publish(const Arg& result) {
   }
   if (!result.is<Sym>()) return result;
   const Layout& layout = result.tensor().layout();
-  require<Undecided>(!depends_on_run(layout.offset) && !depends_on_run(layout.sizes) &&
-                         !depends_on_run(layout.strides),
-                     "which elements a result views depends on the data");
+  require_bounded(layout);
+  require<Undecided>(!depends_on_run(layout.offset) || is_data_size(layout.offset), "which elements a result views depends on the data");
   if (places_.contains(result.tensor().storage().value)) return result;
 
   Sym tensor = result.tensor();
   if (tensor.storage().value->node()->kind == kConstant) {
     // The caller gets a copy, and so cannot change the program.
-    const Layout whole = Layout::row_major({tensor.storage().tensor.span()});
-    tensor = tensor.view(whole).copy(tensor.dtype(), whole).view(tensor.layout());
+    const Sym whole = tensor.memory();
+    tensor = whole.copy(whole.dtype(), whole.layout()).view(tensor.layout());
   }
   const int place = add_output(tensor);
   if (const auto found = stands_.find(tensor.storage().value); found != stands_.end()) {
@@ -228,6 +238,7 @@ void Decomposer::run_operator(const Node& node) {
                      "which tensor it is depends on the path taken");
   try {
     define(node.outputs(), invoke(*this, node, current_inputs_));
+    if (has_data_sizes_) note_possible_view(node);
   } catch (const ExecutionError& error) {
     if (node.kind == kRaise) return raise(error.what());
     if (is_conditional) throw Undecided(error.what());
@@ -282,6 +293,7 @@ std::vector<Arg> Decomposer::run(const Graph& graph, const std::vector<Arg>& arg
   require_unseen_copies(outputs);
   outermost_ = last_reader_;
   Args results = mapped(outputs, [&](const Arg& output) { return publish(output); });
+  if (has_data_sizes_) measure(results);
   for (Written& memory : in_order_) {
     if (is_outside(memory)) flush(memory);
   }

@@ -48,8 +48,9 @@ class Decomposer : public Tracer {
   void pin_floats(uint64_t inputs) override { pinned_ |= inputs; }
 
   IntExpr read_integer(const Sym& tensor) override;
+  IntExpr read_bounded(const Sym& tensor, const IntExpr& most) override;
   void check(const Sym& condition, const std::string& message) override;
-  void loop(const IntExpr& count, const Trip& trip) override;
+  void loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on) override;
 
   Graph primitives;
   bool has_control = false;  ///< Of the kinds in `ops/control.h`.
@@ -58,6 +59,15 @@ class Decomposer : public Tracer {
   /// negative, or the input's place plus `kTagBase` times the offset within it.
   std::vector<std::pair<int, int>> tagged_outputs;
   static constexpr int64_t kTagBase = 1 << 14;
+
+  /// For each size, stride and offset of a result that depends on the data, and for the elements of
+  /// such an output, the place of an int64 output that has its value.
+  std::vector<std::pair<IntExpr, int>> measured_outputs;
+
+  /// Whether there are sizes from the data, and the most elements that a tensor of such sizes may
+  /// come to by their bounds.
+  bool has_data_sizes() const { return has_data_sizes_; }
+  int64_t most_bounded_elements = kMaxElements;
 
   /// Makes each tensor and number among the results a row-major output of its own.
   bool copies_results = false;
@@ -101,6 +111,7 @@ class Decomposer : public Tracer {
     const Node* node;
   };
 
+  static Type stored_type(DType dtype, const Layout& layout);
   Args read(const std::vector<Value*>& values) const;
   using Tracer::read;
   void define(const std::vector<Value*>& values, const Args& results);
@@ -108,6 +119,12 @@ class Decomposer : public Tracer {
   void run_operator(const Node& node);
   bool is_outside(const Written& memory) const;
   int add_output(const Sym& tensor);
+
+  // These are in `decompose_sizes.cpp`.
+  void require_bounded(const Layout& layout) const;
+  Value* join_by_writes(int64_t dim, const std::vector<Sym>& parts, const Storage& result);
+  void note_possible_view(const Node& node);
+  void measure(const Args& results);
 
   // These are in `decompose_blocks.cpp`.
   void run_if(const Node& node);
@@ -153,6 +170,10 @@ class Decomposer : public Tracer {
   const Node* outermost_ = nullptr;
   const Node* last_reader_ = nullptr;  ///< The last outermost node with a runtime symbol.
   size_t symbols_ = 0;
+  bool has_data_sizes_ = false;
+
+  /// The sizes that have been read since memory last changed within a block, with their tensors.
+  std::vector<std::pair<const Value*, IntExpr>> sizes_read_;
 
   std::map<const Value*, Stand> stands_;
   std::vector<Twins> twins_;

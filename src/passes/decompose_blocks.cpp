@@ -58,10 +58,10 @@ void Decomposer::check(const Sym& condition, const std::string& message) {
   within(*primitives.add_block(branch), [&] { raise(message + whereabouts(current_->source)); });
 }
 
-void Decomposer::loop(const IntExpr& count, const Trip& trip) {
+void Decomposer::loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on) {
   settle();
   const IntExpr counter = runtime_symbol(symbols_++, count);
-  Node* node = append_control(control::kLoop, {});
+  Node* node = append_control(control::kLoop, goes_on ? std::vector{*goes_on} : std::vector<Sym>());
   node->attributes = {{"counter", counter}, {"trips", count}};
   within(*primitives.add_block(node), [&] { trip(counter); });
 }
@@ -76,7 +76,12 @@ void Decomposer::settle() {
 
 void Decomposer::within(Block& block, const std::function<void()>& fill) {
   Block* outer = std::exchange(block_, &block);
+  auto known_sizes = std::exchange(sizes_read_, {});
+  const int64_t start = clock_;
   fill();
+  // A block's writes make no new version of the memory for the nodes after it.
+  if (clock_ != start) known_sizes.clear();
+  sizes_read_ = std::move(known_sizes);
   for (Written& memory : in_order_) {
     if (!is_outside(memory)) memory.held = nullptr;
   }
@@ -95,12 +100,12 @@ void Decomposer::within(Block& block, const std::function<void()>& fill) {
 
 /// A write that is the plan's own doing. `value` must not be the memory of another.
 void Decomposer::store(const Sym& target, const Sym& value) {
-  write({Primitive::Kind::kWrite}, {target, value});
+  write({Primitive::Kind::kWrite}, {target.stored(), value.stored()});
 }
 
 Sym Decomposer::empty(DType dtype, const Layout& layout) {
   Value* value =
-      primitives.add_result(append_control(control::kEmpty, {}), Type::tensor(dtype, layout));
+      primitives.add_result(append_control(control::kEmpty, {}), stored_type(dtype, layout));
   return Sym({.tracer = this, .dtype = dtype, .layout = layout, .value = value});
 }
 
@@ -114,6 +119,8 @@ Decomposer::Slot Decomposer::slot_for(const Value& value, const Value& result) {
   require<Undecided>(layout && type.details().dtype(),
                      "%{} has no type that is the same on all paths", value.name);
   require<Undecided>(layout->dense_order().has_value(), "%{} has gaps or repeats", value.name);
+  // A copy would hide whether a complex tensor is a conjugate, or an input's parts.
+  require<Undecided>(!is_complex(dtype_of(value)) || copies_results || !(aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)), "%{} is complex, and may be returned", value.name);
   Slot slot{Type::Kind::kTensor, empty(dtype_of(value), *layout)};
   Stand& stand = stands_[slot.memory.storage().value];
   stand.node = outermost_;
@@ -245,6 +252,7 @@ void Decomposer::run_loop(const Node& node) {
                               is_counted ? std::vector<Sym>() : std::vector{slots[0].memory});
   loop->attributes = {{"counter", counter}, {"trips", trips}};
   std::vector<Memories> at_last(slots.size());
+  sizes_read_.clear();
   within(*primitives.add_block(loop), [&] {
     Args inputs{counter};
     fuseline::append(inputs, carried());

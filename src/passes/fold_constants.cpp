@@ -42,6 +42,8 @@ std::optional<std::vector<Datum>> evaluate_node(const Node& node,
     TypeTracer types;
     try {
       for (const Arg& result : invoke_on(types, node, inputs)) {
+        // A file cannot say that a weight is the conjugate of its memory.
+        if (result.is<Sym>() && result.tensor().is_conjugate()) return std::nullopt;
         // A mere view has taken no primitive, so it counts as nothing.
         if (result.is<Sym>() &&
             std::min(estimate(result.tensor().layout().numel()), types.largest) *

@@ -81,8 +81,9 @@ bool Specializer::is_exhausted() const {
 Specializer::Args Specializer::inputs_like(const Args& patterns) {
   const Arg tensors = Arg::tuple(patterns).map_tensors([&](const Sym& tensor) {
     const Sym memory = tracer_.input(tensor.dtype(), tensor.storage().layout);
-    return input_memories_.try_emplace(&tensor.storage(), memory)
-        .first->second.view(tensor.layout());
+    const Sym own =
+        input_memories_.try_emplace(&tensor.storage(), memory).first->second.view(tensor.layout());
+    return tensor.is_conjugate() ? own.conjugate() : own;
   });
   return with_own_floats(tensors).items();
 }

@@ -24,7 +24,15 @@ class TypeTracer : public Tracer {
     return input(*dtype, *layout);
   }
 
-  Sym constant(const Tensor& tensor) override { return input(tensor.dtype(), Layout::of(tensor)); }
+  Sym constant(const Tensor& tensor) override {
+    const Sym memory = input(tensor.dtype(), Layout::of(tensor));
+    return tensor.provenance.is_conjugate ? memory.conjugate() : memory;
+  }
+
+  Sym table(DType dtype, const Dims& sizes,
+            const std::function<void(const Tensor&)>& /*fill*/) override {
+    return input(dtype, Layout::row_major({sizes.begin(), sizes.end()}));
+  }
 
   bool knows_offsets() const override { return false; }
 

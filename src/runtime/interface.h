@@ -68,7 +68,7 @@ typedef enum FuselineSortMethod {
 enum { kFuselineHeapRatio = 64 };
 
 /// Writes the positions of the `count` least of `length` integers of 4 or 8 `key_bytes` each, where
-/// `0 < count <= length`. Strides count elements. `scratch` has room for `4 * length` numbers, or
+/// `count <= length`. Strides count elements. `scratch` has room for `4 * length` numbers, or
 /// for `2 * count` if a top is found with a heap.
 typedef void FuselineSort(const void* keys, int64_t key_bytes, int64_t key_stride, int64_t length,
                           int64_t* positions, int64_t position_stride, int64_t count,

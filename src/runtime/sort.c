@@ -260,6 +260,7 @@ static const Ranked* sort_row(KeyRow row, Ranked* entries, bool is_stable) {
 void fuseline_sort(const void* keys, int64_t key_bytes, int64_t key_stride, int64_t length,
                    int64_t* positions, int64_t position_stride, int64_t count, int64_t* scratch,
                    int64_t method) {
+  if (count == 0) return;
   const KeyRow row = {keys, key_bytes == sizeof(int64_t), key_stride, length};
   const bool is_top = method == kFuselineTop || method == kFuselineUnorderedTop;
   const bool uses_heap = is_top && count * kFuselineHeapRatio <= length;

@@ -1,6 +1,7 @@
 #include "tensor/guards.h"
 
 #include "fuseline/support/ranges.h"
+#include "tensor/bounded_sizes.h"
 
 namespace fuseline {
 namespace {
@@ -131,7 +132,12 @@ bool may_be_zero(const IntExpr& size) {
 
 Shape settled(Shape sizes) {
   for (IntExpr& size : sizes) {
-    if (!size.is_constant() && !may_be_zero(size) && decide_less(size, 1)) size = pin(size);
+    if (size.is_constant() || may_be_zero(size)) continue;
+    if (is_data_size(size)) {
+      require<Undecided>(provably_at_most(0, size), "the size {} may be negative", size.str());
+    } else if (decide_less(size, 1)) {
+      size = pin(size);
+    }
   }
   return sizes;
 }
@@ -142,6 +148,8 @@ int64_t estimate(const IntExpr& expr) {
   static constexpr int64_t kLeastTypicalSize = 64;
   const IntExpr value = expr.substitute([](const Atom& atom) -> std::optional<IntExpr> {
     if (atom.kind == Atom::Kind::kVariable) return 0;
+    if (is_data_size(IntExpr(std::make_shared<Atom>(atom))))
+      return std::clamp<int64_t>(atom.range.high, 2, 4 * kLeastTypicalSize);
     return std::max(atom.hint.value_or(0), kLeastTypicalSize);
   });
   return value.constant_term();

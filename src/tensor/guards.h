@@ -44,7 +44,7 @@ Dims pin(const Shape& shape);
 bool may_be_zero(const IntExpr& size);
 
 /// `sizes`, with each that is below 1 in this call pinned. So a symbolic size is positive, unless
-/// it `may_be_zero`.
+/// it `may_be_zero` or `is_data_size`.
 Shape settled(Shape sizes);
 
 /// The value of `expr` in this call. It records nothing.

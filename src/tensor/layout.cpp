@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "fuseline/support/ranges.h"
+#include "tensor/bounded_sizes.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
@@ -62,7 +63,7 @@ bool Layout::is_empty() const {
 
 bool Layout::is_surely_empty() const {
   return any_of(sizes,
-                [](const IntExpr& size) { return !may_be_zero(size) && decide_equal(size, 0); });
+                [](const IntExpr& size) { return !may_be_zero(size) && !is_data_size(size) && decide_equal(size, 0); });
 }
 
 bool Layout::is_constant() const {
@@ -131,22 +132,31 @@ std::optional<Layout> Layout::reshaped(const Shape& new_sizes) const {
   result.offset = offset;
   if (is_surely_empty()) return new_sizes == sizes ? *this : result;
 
+  // Strides that suit large sizes suit 0 and 1 too, so a size from the data is taken to be large.
+  const bool is_general = has_data_size(sizes);
+  const auto is_equal = [&](const IntExpr& a, const IntExpr& b) {
+    return is_general ? a == b : decide_equal(a, b);
+  };
+  const auto is_less = [&](const IntExpr& a, const IntExpr& b) {
+    return is_general ? estimate(a) < estimate(b) : decide_less(a, b);
+  };
+
   // From the inside out, each run of evenly spaced elements must be used up by whole dimensions.
   int64_t next = std::ssize(new_sizes) - 1;
   for (int64_t dim = rank() - 1; dim >= 0;) {
     const IntExpr& step = strides[dim];
     IntExpr run = sizes[dim];
-    for (--dim; dim >= 0 && (sizes[dim] == 1 || decide_equal(strides[dim], run * step)); --dim) {
+    for (--dim; dim >= 0 && (sizes[dim] == 1 || is_equal(strides[dim], run * step)); --dim) {
       run *= sizes[dim];
     }
     IntExpr used = 1;
     for (;
-         next >= 0 && (new_sizes[next] == 1 || (used != run && dim < 0) || decide_less(used, run));
+         next >= 0 && (new_sizes[next] == 1 || (used != run && dim < 0) || is_less(used, run));
          --next) {
       result.strides[next] = used * step;
       used *= new_sizes[next];
     }
-    if (!decide_equal(used, run)) return std::nullopt;
+    if (!is_equal(used, run)) return std::nullopt;
   }
   return result;
 }

@@ -159,11 +159,12 @@ Tensor Tensor::clone() const {
   Tensor copy = empty(dtype_, sizes_, strides_);
   if (numel() > 0) std::memcpy(copy.data_, TensorLease(*this).data(), span() * size_of(dtype_));
   copy.provenance.is_excerpt = provenance.is_excerpt || provenance.storage_offset != 0;
+  copy.provenance.is_conjugate = provenance.is_conjugate;
   return copy;
 }
 
 Tensor Tensor::contiguous() const {
-  if (strides_ == row_major_strides(sizes_)) return *this;
+  if (strides_ == row_major_strides(sizes_) && !provenance.is_conjugate) return *this;
   Tensor copy = empty(dtype_, sizes_);
   copy.assign(*this);
   return copy;
@@ -173,7 +174,11 @@ void Tensor::assign(const Tensor& source) const {
   const Dims to = offsets();
   const Dims from = source.offsets();
   for (size_t index = 0; index < to.size(); ++index) {
-    std::memmove(element(to[index]), source.element(from[index]), size_of(dtype_));
+    if (provenance.is_conjugate == source.provenance.is_conjugate) {
+      std::memmove(element(to[index]), source.element(from[index]), size_of(dtype_));
+    } else {
+      set(to[index], source.at(from[index]));
+    }
   }
 }
 

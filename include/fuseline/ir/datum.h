@@ -32,7 +32,7 @@ struct Dict {
   std::vector<Datum> items;
 };
 
-/// An object that only the fallback can use, such as a complex tensor. It counts as a tensor.
+/// An object that only the fallback can use, such as a sparse tensor. It counts as a tensor.
 struct Opaque {
   std::shared_ptr<void> object;
 };
@@ -45,6 +45,7 @@ class Datum {
   Datum(int value) : value_(int64_t{value}) {}
   Datum(int64_t value) : value_(value) {}
   Datum(double value) : value_(value) {}
+  Datum(Complex value) : value_(value) {}
   Datum(std::string value) : value_(std::move(value)) {}
   Datum(const char* value) : value_(std::string(value)) {}
   Datum(Device value) : value_(std::move(value)) {}
@@ -80,7 +81,7 @@ class Datum {
  private:
   [[noreturn]] void wrong_kind(const Datum& wanted) const;
 
-  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict, Opaque>
+  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict, Opaque, Complex>
       value_;
 };
 

@@ -73,6 +73,8 @@ struct Verbatim {
 struct Attribute {
   std::string name;
   std::variant<Datum, IntExpr, Verbatim> value;
+
+  bool identical(const Attribute& other) const;
 };
 
 /// Where a node came from.

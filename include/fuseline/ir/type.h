@@ -41,6 +41,7 @@ class Type {
     kInt,
     kFloat,
     kBool,
+    kComplex,
     kScalar,
     kString,
     kDevice,
@@ -102,7 +103,7 @@ inline constexpr std::pair<Type::Kind, std::string_view> kSimpleTypes[] = {
     {Type::Kind::kInt, "int"},       {Type::Kind::kFloat, "float"}, {Type::Kind::kBool, "bool"},
     {Type::Kind::kScalar, "Scalar"}, {Type::Kind::kString, "str"},  {Type::Kind::kDevice, "Device"},
     {Type::Kind::kNone, "NoneType"}, {Type::Kind::kNone, "None"},   {Type::Kind::kInt, "SymInt"},
-    {Type::Kind::kUntyped, "Any"},
+    {Type::Kind::kUntyped, "Any"}, {Type::Kind::kComplex, "complex"},
 };
 
 }  // namespace fuseline

@@ -26,13 +26,16 @@ std::shared_ptr<void> allocate_elements(DType dtype, int64_t count);
 
 class EvictableMemory;
 
-/// What PyTorch knows of a tensor besides its elements. Only `as_strided`, `is` and their kin ask.
+/// What PyTorch knows of a tensor besides its memory and its layout.
 struct Provenance {
   int64_t storage_offset = 0;
   int64_t storage_size = 0;  ///< In elements. The storage reaches at least to the tensor's end.
 
   /// It was copied out of a storage in which it did not come first, and the rest is lost.
   bool is_excerpt = false;
+
+  /// Its elements are the complex conjugates of those in its memory, as after `conj`.
+  bool is_conjugate = false;
 
   /// Tells apart the objects that have one owner, as a view of all elements is from its base.
   uint64_t object = 0;
@@ -93,8 +96,10 @@ class Tensor {
   bool is_same_object(const Tensor& other) const;
 
   /// The element `offset` elements after the first.
-  Scalar at(int64_t offset) const { return Scalar::load(dtype_, element(offset)); }
-  void set(int64_t offset, const Scalar& value) const { value.to(dtype_).store(element(offset)); }
+  Scalar at(int64_t offset) const { return seen(Scalar::load(dtype_, element(offset))); }
+  void set(int64_t offset, const Scalar& value) const {
+    seen(value.to(dtype_)).store(element(offset));
+  }
 
   /// The offset of every element, in row-major order.
   Dims offsets() const;
@@ -103,7 +108,7 @@ class Tensor {
   /// A copy with the same strides, in memory of its own.
   Tensor clone() const;
 
-  /// This tensor if it is row-major, else a row-major copy.
+  /// This tensor if it is row-major and no conjugate, else a row-major copy.
   Tensor contiguous() const;
 
   /// Copies the elements of a tensor of the same dtype and sizes into this one.
@@ -116,6 +121,9 @@ class Tensor {
 
  private:
   void pin() const;
+  Scalar seen(const Scalar& value) const {
+    return provenance.is_conjugate ? value.conjugate() : value;
+  }
   char* element(int64_t offset) const {
     return static_cast<char*>(data()) + offset * size_of(dtype_);
   }

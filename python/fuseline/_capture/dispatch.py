@@ -140,7 +140,8 @@ class Dispatch(private.DispatchMode):
             self._require_whole_storage(operands.values[0])
 
         obstacle = Obstacle.LACKING
-        if operator.is_known and not operands.is_opaque:
+        is_left = recording.has_fallback and operator.prefers_lapack(given)
+        if operator.is_known and not (operands.is_opaque or is_left):
             outcome = recording.recorder.infer(
                 operator.kind, operands.values, operator.results, node_settings()
             )

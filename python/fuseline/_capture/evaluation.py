@@ -105,7 +105,7 @@ def _run(
 
     layouts = [_layout(tensors.real(traced)) for traced in targets]
     try:
-        result = operator.op(*real_args, **real_kwargs)
+        result = operator.run(*real_args, **real_kwargs)
     except Error:
         raise
     except Exception as failure:
@@ -127,7 +127,8 @@ def _for_recorder(real: Any) -> Any:
     if isinstance(real, list | tuple):
         return [_for_recorder(item) for item in real]
     is_plain_tensor = torch.is_tensor(real) and is_plain(real) and not real.is_neg()
-    return real if is_plain_tensor or type(real) in (*CONSTANTS, int) else Boxed(real)
+    is_constant = type(real) in (*CONSTANTS, int) and type(real) is not complex
+    return real if is_plain_tensor or is_constant else Boxed(real)
 
 
 def _wrapped(

@@ -24,6 +24,7 @@ class Owner(enum.IntEnum):
     LIBRARY = 1
     MACHINERY = 2
     UNRELATED = 3
+    REPLACED = 4
 
 
 _FUSELINE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -71,7 +72,7 @@ class CallSite(NamedTuple):
 
 def call_recorded(watcher: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `function`, and tells `watcher` what runs. Its frame is where the call begins."""
-    hooks = watcher.on_code, watcher.on_builtin, watcher.replacements
+    hooks = watcher.on_code, watcher.on_builtin, watcher.on_replaced, watcher.replacements
     return call_watched(*hooks, function, args, kwargs)
 
 

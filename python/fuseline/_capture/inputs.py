@@ -39,6 +39,8 @@ class Inputs:
                     made[key] = real
                 else:
                     made[key] = recording.tensors.stand_in(traced)
+                    if recording.has_autograd and real.requires_grad:
+                        made[key].requires_grad_()
             leaves[place] = made[key]
         _relate_integers(call, sizes, leaves)
         self._arguments = call.with_leaves(leaves, copies=recording.is_trial)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fuseline._aten import ATEN_CODES
+from fuseline._capture.stand_ins import StandIn
 from fuseline._core import Boxed
 
 if TYPE_CHECKING:
     from fuseline._capture.recording import Recording
 
-CONSTANTS = frozenset({type(None), bool, float, str, torch.device})
+CONSTANTS = frozenset({type(None), bool, float, complex, str, torch.device})
 _ENUMS = torch.dtype, torch.layout, torch.memory_format
 
 
@@ -44,6 +45,8 @@ class Operands:
     def _convert_tensor(self, tensor: torch.Tensor) -> Any:
         tensors = self._recording.tensors
         traced = tensors.traced(tensor)
+        if type(tensor) is StandIn and tensor.requires_grad and torch.is_grad_enabled():
+            self._recording.require_autograd()
         if traced.padding is not None:
             return self._convert_tensor(self._recording.dispatch.nested_tensor(tensor))
         tensors.follow_arrays(traced)

@@ -1,6 +1,7 @@
 """What a recording needs to know of one of PyTorch's operators."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,13 @@ import torch
 from fuseline import _torch_private as private
 from fuseline._aten import ATEN_CODES, is_known
 from fuseline._operator_effects import attributes_of, written_parameters
+
+
+# The signs of eigenvectors and singular vectors are arbitrary, and Fuseline's are not LAPACK's. For
+# fewer matrices than this, there is too little to gain by differing from eager.
+_LEAST_BATCH_WITH_OWN_SIGNS = 16
+_WITH_VECTORS = "aten::linalg_eigh", "aten::linalg_svd"
+_PERHAPS_WITH_VECTORS = "aten::_linalg_eigh", "aten::_linalg_svd"
 
 
 def tensors_in(argument: Any) -> list[torch.Tensor]:
@@ -22,6 +30,7 @@ class Operator:
     def __init__(self, op: Any) -> None:
         schema, name = private.schema_of(op), op.name()
         self.op, self.kind, self.results = op, schema.name, len(schema.returns)
+        self.run: Callable[..., Any] = op
         self._parameters = [(each.name, each.default_value) for each in schema.arguments]
         self.is_known = is_known(name)
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -71,6 +80,12 @@ class Operator:
         switches = "train", "training", "p", "dropout", "dropout_p"
         is_off = any(isinstance(named.get(x), int | float) and not named[x] for x in switches)
         return self.is_random and not is_off
+
+    def prefers_lapack(self, values: list[Any]) -> bool:
+        """Whether a call with these values, which are in order, should keep eager's signs."""
+        if self.kind in _WITH_VECTORS or (self.kind in _PERHAPS_WITH_VECTORS and values[2]):
+            return bool(math.prod(values[0].shape[:-2]) < _LEAST_BATCH_WITH_OWN_SIGNS)
+        return False
 
     def foreign_attributes(self, values: list[Any]) -> dict[str, Any]:
         """Those of a node that is to run in PyTorch."""

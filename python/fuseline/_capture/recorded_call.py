@@ -1,6 +1,7 @@
 """One recording of a call, from its arguments to its graph or its result."""
 
 import contextlib
+import functools
 import gc
 import pickle
 import weakref
@@ -16,7 +17,7 @@ from fuseline._capture.changes import Change, changes_in, time_of_other_threads
 from fuseline._capture.declarations import Sizes
 from fuseline._capture.inputs import Inputs
 from fuseline._capture.outside_state import OutsideState
-from fuseline._capture.recording import Recording
+from fuseline._capture.recording import NeedsAutograd, Recording
 from fuseline._capture.results import Template, computed_in, form_of, map_containers
 from fuseline._capture.source import Source
 from fuseline._capture.stand_ins import StandIn, Traced
@@ -58,14 +59,16 @@ class RecordedCall:
             earlier.state if earlier else OutsideState(set(self._own_state.seen))
         )
         self._arguments_state = State()
-        self.recording: Recording = Recording(
+        self._new_recording = functools.partial(
+            Recording,
             resources,
             self.state if self._follows_state else None,
             is_trial=is_trial,
             is_strict=is_strict,
-            packs_outside=not is_standalone,
+            is_standalone=is_standalone,
             earlier=earlier.recording if earlier else None,
         )
+        self.recording: Recording = self._new_recording()
         self.assignments = Assignments(self.recording, self._own_state, is_standalone)
         self.result: Any = None
         self.template: Template | None = None  # Once it is set, it stands for the result.
@@ -90,7 +93,31 @@ class RecordedCall:
                         change.undo()
 
     def run(self, sizes: Sizes) -> None:
+        try:
+            self._run(sizes)
+        except NeedsAutograd:
+            self.source.takes_derivatives = True
+        else:
+            return
+        self._start_again()
+        self._run(sizes)
+
+    def _start_again(self) -> None:
+        self.undo()
+        ended = self.recording
+        if not ended.is_trial and (ended.effects.have_happened or self.changes()):
+            raise Unsupported(
+                "the code takes a derivative after it has had effects, which a first call cannot "
+                "take back; give fuseline.compile example inputs"
+            )
+        ended.close()
+        self.recording, self._arguments_state = self._new_recording(), State()
+        self.recording.is_eager = ended.is_eager
+        self.assignments = Assignments(self.recording, self._own_state, self._is_standalone)
+
+    def _run(self, sizes: Sizes) -> None:
         recording, function = self.recording, self.source.function
+        recording.has_autograd = self.source.takes_derivatives
         tells_twins = not (self._is_standalone or self.source.is_trusted)
         self.inputs = Inputs(recording, self.call, sizes, tells_twins)
         args, kwargs = self.inputs.take_arguments()
@@ -102,7 +129,7 @@ class RecordedCall:
         except BaseException as failure:
             if recording.is_trial:
                 self.undo()
-            elif not isinstance(failure, Error):
+            elif not isinstance(failure, Error | NeedsAutograd):
                 recording.make_all_real()  # What the code has done so far stays done.
             if not isinstance(failure, Exception):
                 raise

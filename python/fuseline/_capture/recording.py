@@ -38,6 +38,10 @@ class Refused(BaseException):
     """Ends a cautious recording, and says why. No `except` of the recorded code should stop it."""
 
 
+class NeedsAutograd(BaseException):
+    """Ends a recording of code that turns out to take a derivative, so that it can start again."""
+
+
 def present_recording() -> "Recording | None":
     recording: Recording | None = getattr(_thread, "recording", None)
     return None if recording is None or recording.is_closed else recording
@@ -61,7 +65,7 @@ class Recording:
         *,
         is_trial: bool,
         is_strict: bool = False,
-        packs_outside: bool = True,
+        is_standalone: bool = False,
         earlier: "Recording | None" = None,
     ) -> None:
         """A recording that `is_trial` is no call of the user's, and writes only to copies.
@@ -69,14 +73,16 @@ class Recording:
         With an `earlier` one of the same call it is symbolic, and runs no operator at all.
         """
         self.is_trial, self.is_symbolic, self.is_strict = is_trial, earlier is not None, is_strict
+        self.has_fallback = not (is_strict or is_standalone)
         self.own = resources.own
         self.recorder: NumberRecorder = NumberRecorder(earlier.recorder if earlier else None)
-        self.tensors = Tensors(self, self.recorder, resources, state if packs_outside else None)
+        self.tensors = Tensors(self, self.recorder, resources, None if is_standalone else state)
         self.effects = Effects(self.recorder)
         self.dispatch = Dispatch(self)
         self.watcher = Watcher(self, state)
 
         self.is_closed = False
+        self.has_autograd = False  # If so, the operators of its gradients are recorded too.
         self.is_eager = False  # If so, PyTorch runs each operator at once, on leased weights.
         self.is_cautious = False  # If so, it ends before the code does what only PyTorch should.
 
@@ -109,12 +115,16 @@ class Recording:
         _thread.recording = self
         torch.set_autocast_cache_enabled(False)  # It would keep stand-ins.
         try:
-            with private.without_autograd(), self.listening():
+            with self.autograd_mode(), self.listening():
                 yield
         finally:
             _thread.recording, self.dispatch.direct_call = outer, None
             self.recorder.take_literal_parts()
             torch.set_autocast_cache_enabled(caches_casts)
+
+    def autograd_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """Autograd is off if it can be, since it splits operators such as `linear` into parts."""
+        return contextlib.nullcontext() if self.has_autograd else private.without_autograd()
 
     @property
     def is_active(self) -> bool:
@@ -157,6 +167,11 @@ class Recording:
     def refuse_if_cautious(self, reason: str) -> None:
         if self.is_cautious:
             raise Refused(f"it {reason}\n  at {present_line()}")
+
+    def require_autograd(self) -> None:
+        self.refuse_if_cautious("takes a derivative")
+        if not self.has_autograd:
+            raise NeedsAutograd
 
     def needs_python(self, reason: str) -> None:
         self.refuse_if_cautious(reason)

@@ -36,6 +36,7 @@ class Source:
 
         # Whether it is known to read and change nothing but tensors, as a graph from Dynamo is.
         self.is_trusted = False
+        self.takes_derivatives = False  # Whether any call of it so far has.
 
     def copy(self) -> "Source":
         """It has its own copy of the module, as that is now."""

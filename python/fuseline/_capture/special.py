@@ -64,9 +64,18 @@ _question(_aten.numel.default)(lambda _, x: int(x.numel()))
 _question(_aten.sym_stride.default)(lambda _, x: x.stride())
 _question(_aten.stride.default)(lambda _, x: _plain(x.stride()))
 _question(_aten.sym_stride.int, _aten.stride.int)(lambda _, x, dim: x.stride(dim))
-_question(_aten.sym_storage_offset.default, _aten.storage_offset.default)(
-    lambda recording, x: recording.dispatch.ask(_aten.storage_offset.default, x)
-)
+
+
+@_question(_aten.sym_storage_offset.default, _aten.storage_offset.default)
+def _storage_offset(recording: "Recording", x: Any) -> Any:
+    """Autograd asks this of many tensors, but only relates a view to its base. That needs no data."""
+    offset = recording.recorder.offset(x.traced.value) if recording.has_autograd else None
+    return x.storage_offset() if offset is None else offset
+
+
+@_handles(private.has_same_storage_size)
+def _has_same_storage_size(*_: Any) -> bool:
+    return True  # Forward mode asks so that `as_strided` finds as much in a tangent as in its primal.
 
 
 @_question(
@@ -87,7 +96,13 @@ for _op in _aten.is_strides_like_format.default, _aten.is_non_overlapping_and_de
 
 @_handles(_aten.detach_.default)
 def _detach_in_place(_: "Recording", x: Any) -> Any:
-    return x  # There is no autograd.
+    return x  # Only autograd has anything to do.
+
+
+@_handles(private.zero_tensor)
+def _zero_tensor(recording: "Recording", *args: Any, **kwargs: Any) -> Any:
+    """Autograd's zeros, which have no memory, are ordinary ones in a graph."""
+    return recording.dispatch.record(operator_for(_aten.zeros.default), args, kwargs)
 
 
 @_handles(private.assert_metadata)

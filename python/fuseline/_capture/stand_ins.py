@@ -146,6 +146,12 @@ class StandIn(private.FakeTensor):  # type: ignore[misc]
         strides = tuple(self.traced.recording.dispatch.ask(_aten.stride.default, self))
         return strides if dim is None else strides[dim]
 
+    def storage_offset(self) -> Any:
+        return self.traced.recording.dispatch.ask(_aten.storage_offset.default, self)
+
+    def is_conj(self) -> bool:
+        return self.is_complex() and bool(self.traced.recording.dispatch.directly(_aten.is_conj.default, (self,), {}))
+
     def item(self) -> Any:
         return self.traced.recording.dispatch.directly(_aten.item.default, (self,), {})
 
@@ -186,7 +192,8 @@ class StandIn(private.FakeTensor):  # type: ignore[misc]
 
     @property
     def has_attributes(self) -> bool:
-        return self.requires_grad or any(map(_is_users, vars(self)))
+        is_marked = self.requires_grad and not self.traced.recording.has_autograd
+        return is_marked or any(map(_is_users, vars(self)))
 
     def _argument(self) -> torch.Tensor | None:
         traced = vars(self).get("traced")
@@ -258,7 +265,7 @@ def make_real(stand_in: Any, real: torch.Tensor) -> None:
     """`stand_in` becomes an ordinary tensor on the memory of `real`."""
     kind = torch.nn.Parameter if isinstance(stand_in, torch.nn.Parameter) else torch.Tensor
     husk: Any = real.detach()
-    husk.requires_grad = stand_in.requires_grad
+    husk.requires_grad = stand_in.requires_grad and not stand_in.traced.recording.has_autograd
     husk.__class__ = torch.Tensor
     ours = [name for name in vars(stand_in) if not _is_users(name)]
     moved = {name: vars(stand_in).pop(name) for name in ours}

@@ -18,6 +18,7 @@ import torch
 
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER
+from fuseline._capture import batched_nms
 from fuseline._capture.frames import LOGGING_FOLDER, Owner, owner_of, present_line
 from fuseline._capture.names import Names, names_in
 from fuseline._capture.open_builtins import REPLACEMENTS
@@ -103,17 +104,24 @@ class Watcher:
             return Owner.UNRELATED.value  # The garbage collector runs it, at any time.
         if code.co_name == "emit" and code.co_filename.startswith(LOGGING_FOLDER):
             self._recording.note_output("writes to a log")
-        if code.co_name in private.DIFFERENTIATING and owner == Owner.LIBRARY:
+        is_differentiating = code.co_name in private.DIFFERENTIATING and owner == Owner.LIBRARY
+        if is_differentiating or code is torch.autograd.grad.__code__:
+            self._recording.require_autograd()
+        if code is torch.autograd.backward.__code__:
             raise Unsupported(
-                "a program of fuseline.compile takes no derivatives within its code; use "
-                f'torch.compile(model, backend="fuseline")\n  at {present_line()}'
+                "a program of fuseline.compile accumulates no gradients in `.grad`; use "
+                f'torch.autograd.grad, or torch.compile(model, backend="fuseline")\n  at {present_line()}'
             )
         # The other globals of libraries are taken to be constants, or caches.
         is_read = owner == Owner.USER or code.co_filename.startswith(_READ_LIBRARY)
         is_read = is_read or frame.f_globals is vars(os)
         if self._state is not None and owner <= Owner.LIBRARY:
             self._state.add_code(code, frame.f_globals, names_in(code) if is_read else Names())
-        return owner.value
+        return (Owner.REPLACED if batched_nms.is_running_in(frame) else owner).value
+
+    @private.hidden_from_dynamo
+    def on_replaced(self, frame: types.FrameType) -> Callable[[Any], None] | None:
+        return batched_nms.replace(self._recording, frame)
 
     @private.hidden_from_dynamo
     def on_builtin(self, function: Any) -> bool:
@@ -134,6 +142,8 @@ class Watcher:
                 return False
             recording.needs_python(f"calls {module.lstrip('_')}.{name}")
         elif module in _PLAIN_MODULES or (module == "_thread" and name in _PLAIN_NAMES):
+            return False
+        elif function is contextvars.copy_context:  # Autograd hands it to its engine.
             return False
         else:
             recording.hand_over(f"calls {module}.{name}", sys._getframe(1))

@@ -43,7 +43,7 @@ Sym floor_divide(const Sym& a, const Sym& b) {
 Sym divide(const Sym& a, const Sym& b, const std::optional<std::string>& mode,
            const Invocation& call) {
   if (!mode) {
-    const DType dtype = is_floating(a.dtype()) ? a.dtype() : a.tracer().default_float;
+    const DType dtype = is_inexact(a.dtype()) ? a.dtype() : a.tracer().default_float;
     return (a.to(dtype).widened() / b.to(dtype).widened()).to(dtype);
   }
   require(a.dtype() != DType::kBool, "it is not defined for bool");
@@ -62,7 +62,7 @@ Sym multiply_out(const Sym& x, int64_t exponent) {
 }
 
 Sym power_of_number(const Sym& x, const Sym& exponent) {
-  if (!exponent.literal()) return pow(x, exponent);
+  if (!exponent.literal() || exponent.literal()->imag() != 0) return pow(x, exponent);
   const double n = exponent.literal()->real();
   if (n == 0) return x.like(1);
   if (n == 0.5) return sqrt(x);
@@ -72,7 +72,7 @@ Sym power_of_number(const Sym& x, const Sym& exponent) {
   // Products stay within 4 ULP up to this power. For more, float32 borrows float64's precision.
   constexpr int kMostExact = 6;
   const bool is_short = n <= kMostExact && n >= -2;
-  if (!is_short && x.dtype() == DType::kFloat64) return pow(x, exponent);
+  if (!is_short && (x.dtype() == DType::kFloat64 || is_complex(x.dtype()))) return pow(x, exponent);
   const Sym base = is_short || !is_floating(x.dtype()) ? x : x.to(DType::kFloat64);
   const Sym power = multiply_out(base, static_cast<int64_t>(std::abs(n)));
   return (n < 0 ? 1 / power : power).to(x.dtype());
@@ -165,6 +165,7 @@ void add_arithmetic(Table& table) {
   table.pointwise(unary("neg negative"), kNotBool, unary_body<kNeg>);
   table.pointwise(unary("abs absolute"), kNotBool, unary_body<kAbs>);
   table.pointwise(unary("sign sgn"), kAnyType, [](const Sym& x) {
+    if (is_complex(x.dtype())) return where(equal(x, 0), 0, make_complex(real_part(x) / abs(x), imag_part(x) / abs(x)));
     return x.dtype() == DType::kBool ? x : (x > 0).to(x.dtype()) - (x < 0).to(x.dtype());
   });
   table.pointwise(with_tensor_or_scalar("copysign"), kFloat, binary_body<kCopySign>);

@@ -43,6 +43,8 @@ enum class Overlap : uint8_t { kUnseen, kPartial, kFull };
 
 /// Like eager, this looks only at tensors without gaps.
 Overlap overlap_of(const Sym& first, const Sym& second) {
+  if (is_complex(first.dtype()) || is_complex(second.dtype()))
+    return overlap_of(first.stored(), second.stored());
   const std::optional<int64_t> distance = distance_between(first, second);
   const Layout& a = first.layout();
   const Layout& b = second.layout();
@@ -78,6 +80,11 @@ Sym within(const Sym& x, double low, double high, const std::string& complaint) 
 }
 
 Sym fitting(const Sym& number, DType dtype) {
+  if (is_complex(number.dtype()) && dtype != DType::kBool) {
+    require<Unsupported>(is_complex(dtype), "a complex number would become {}", name_of(dtype));
+    return number;
+  }
+  dtype = real_dtype(dtype);
   if (dtype == DType::kBool || holds_all(number.dtype(), dtype)) return number;
   const auto complaint = [&](std::string_view what) {
     return fmt::format("{} cannot be converted to {} without overflow", what, name_of(dtype));

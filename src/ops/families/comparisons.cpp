@@ -20,6 +20,7 @@ Sym logical(const Sym& a, const Sym& b) {
 }
 
 Sym is_infinite(const Sym& x) {
+  if (is_complex(x.dtype())) return is_infinite(real_part(x)) | is_infinite(imag_part(x));
   return is_floating(x.dtype()) ? equal(abs(x), INFINITY) : x.tracer().literal(false);
 }
 

@@ -32,7 +32,7 @@ Sym true_positions(const Sym& mask, const IntExpr& count, int64_t fill = 0) {
 }
 
 Sym true_positions(const Sym& mask) {
-  return true_positions(mask, settled({mask.tracer().read_size(total(mask))})[0]);
+  return true_positions(mask, settled({mask.tracer().read_size(total(mask), mask.size(0))})[0]);
 }
 
 /// The coordinates of the elements of `x` at the row-major `places`.

@@ -98,9 +98,10 @@ void add_floats(Table& table) {
                     return where(equal(x, 0), at_zero, (x > 0).to(x.dtype()));
                   });
   table.pointwise(unary("angle"), kFloat, [](const Sym& x) {
+    if (is_complex(x.dtype())) return atan2(imag_part(x), real_part(x));
     return where(isnan(x), x, where(x < 0, x.like(std::numbers::pi), 0));
   });
-  table.pointwise(unary("isreal"), kAnyType, [](const Sym& x) { return x.tracer().literal(true); });
+  table.pointwise(unary("isreal"), kAnyType, [](const Sym& x) { return equal(imag_part(x), 0); });
 }
 
 }  // namespace fuseline::ops

@@ -13,7 +13,7 @@ Selection by_list(const Sym& x, const Arg& list) {
   std::vector<Sym> indices;
   int64_t next = 0;
   for (const Arg& index : list.items()) {
-    const bool is_mask = index.is<Sym>() && is_unsigned(index.tensor().dtype());
+    const bool is_mask = index.is<Sym>() && index.tensor().dtype() <= DType::kUInt8;
     const int64_t first = std::exchange(next, next + (is_mask ? index.tensor().rank() : 1));
     require(next <= x.rank(), "there are too many indices");
     if (index.is<None>()) continue;
@@ -29,7 +29,7 @@ Selection by_list(const Sym& x, const Arg& list) {
   // No index is read if the selection is empty along another dimension.
   const auto is_empty = [](const Sym& index) { return index.layout().is_empty(); };
   require<ExecutionError>(
-      !any_of(dims, [&](int64_t dim) { return decide_equal(x.size(dim), 0); }) ||
+      !any_of(dims, [&](int64_t dim) { return Layout{{x.size(dim)}}.is_surely_empty(); }) ||
           any_of(indices, is_empty),
       "every index is out of range for a dimension of size 0");
   return advanced(x, dims, indices, true);
@@ -37,7 +37,7 @@ Selection by_list(const Sym& x, const Arg& list) {
 
 Sym index_select(const Sym& x, int64_t dim, const Sym& index) {
   require(x.rank() > 0 || index.layout().numel() == 1, "a scalar takes exactly one index");
-  require(!decide_equal(x.size(dim), 0) || index.layout().is_empty(),
+  require(!Layout{{x.size(dim)}}.is_surely_empty() || index.layout().is_empty(),
           "every index is out of range for a dimension of size 0");
   const Sym result = slices(x, dim, index).read();
   return x.rank() == 0 ? result.drop({0}) : result;
@@ -46,7 +46,7 @@ Sym index_select(const Sym& x, int64_t dim, const Sym& index) {
 Sym gather(const Sym& x, int64_t dim, const Sym& index) {
   dim = x.wrap(dim);
   const Layout result = Layout::row_major(index.sizes());
-  return result.is_empty() ? x.like(0).copy(x.dtype(), result)
+  return result.is_surely_empty() ? x.like(0).copy(x.dtype(), result)
                            : elements(x, dim, index).read().view(result);
 }
 
@@ -76,7 +76,7 @@ Sym index_put(Invocation& call, const Sym& x, const Arg& list, const Sym& values
   const bool is_masked_fill = values.layout().numel() == 1 && !accumulate &&
                               std::ranges::count_if(indices, &Arg::is<Sym>) == 1 &&
                               any_of(indices, [](const Arg& index) {
-                                return index.is<Sym>() && is_unsigned(index.tensor().dtype());
+                                return index.is<Sym>() && index.tensor().dtype() <= DType::kUInt8;
                               });
   if (!is_masked_fill) require_no_overlap(call.arguments[0], Arg::list({list, call.arguments[2]}));
   by_list(x, list).write(values, accumulate ? ScalarOp::kAdd : ScalarOp::kCast);

@@ -19,6 +19,7 @@ constexpr double kLargeNumber = 0x1p28;
 Sym half_exp(const Sym& x) { return exp(x - 16) * (std::exp(16.0) / 2); }
 
 Sym sinh(const Sym& x) {
+  if (is_complex(x.dtype())) return times_i(apply(kSin, {times_i(-x)}));
   const Sym size = abs(x);
   const Sym grown = expm1(size);
   return copysign(where(size > kLargeExponent, half_exp(size), (grown + grown / (grown + 1)) * 0.5),
@@ -26,6 +27,7 @@ Sym sinh(const Sym& x) {
 }
 
 Sym cosh(const Sym& x) {
+  if (is_complex(x.dtype())) return apply(kCos, {times_i(x)});
   const Sym size = abs(x);
   const Sym grown = exp(size);
   return where(size > kLargeExponent, half_exp(size), (grown + 1 / grown) * 0.5);
@@ -50,13 +52,6 @@ Sym atanh(const Sym& x) { return copysign(log1p(2 * abs(x) / (1 - abs(x))) * 0.5
 
 /// The other leg of a right triangle whose hypotenuse is 1.
 Sym other_leg(const Sym& x) { return sqrt((1 - x) * (1 + x)); }
-
-Sym hypot(const Sym& a, const Sym& b) {
-  const Sym longer = maximum(abs(a), abs(b));
-  const Sym ratio = minimum(abs(a), abs(b)) / longer;
-  const Sym length = where(equal(longer, 0), 0, longer * sqrt(fma(ratio, ratio, a.like(1))));
-  return where(equal(abs(a), INFINITY) | equal(abs(b), INFINITY), INFINITY, length);
-}
 
 Sym logit(const Sym& x, std::optional<double> eps, const Invocation& call) {
   if (eps) fitting(x.tracer().literal(*eps), call.promoted);
@@ -105,7 +100,8 @@ void add_math(Table& table) {
   table.pointwise(unary("acosh arccosh"), kFloat, acosh);
   table.pointwise(unary("atanh arctanh"), kFloat, atanh);
 
-  table.pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", kOnlyFloat, hypot);
+  table.pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", kOnlyFloat,
+ [](const Sym& a, const Sym& b) { return hypot(a, b); });
   table.pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", kOnlyFloat,
                   binary_body<kLogAddExp>);
   table.pointwise(

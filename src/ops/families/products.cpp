@@ -171,13 +171,15 @@ Sym matrix_power(const Sym& x, int64_t exponent) {
 }
 
 void add_vector_products(Table& table) {
+  table.add("aten::vdot(Tensor self, Tensor other) -> Tensor",
+            [](const Sym& a, const Sym& b) { return aten("dot", a.conjugate(), b); });
   table.add("aten::inner(Tensor self, Tensor other) -> Tensor", inner);
   table.add("aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor",
             [](const Sym& a, const Sym& b, int64_t dim) {
               require_one_dtype(a, b);
-              require(is_floating(a.dtype()), "it needs a floating-point dtype");
-              if (a.rank() == 1 && b.rank() == 1) return aten("dot", a, b);
-              return aten("sum", aten("mul", a, b), Dims{dim});
+              require(is_inexact(a.dtype()), "it needs a floating-point dtype");
+              if (a.rank() == 1 && b.rank() == 1) return aten("dot", a.conjugate(), b);
+              return aten("sum", aten("mul", a.conjugate(), b), Dims{dim});
             });
   table.add("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", cross);
   table.add("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor",

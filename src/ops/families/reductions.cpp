@@ -66,12 +66,12 @@ OptionalDims one_dim(std::optional<int64_t> dim) {
 }
 
 void require_floating(DType dtype) {
-  require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
+  require(is_inexact(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
 }
 
 template <ScalarOp op>
 Sym accumulate(const Sym& x, const OptionalDims& dims, bool keep, OptionalDType requested) {
-  const DType dtype = requested.value_or(is_floating(x.dtype()) ? x.dtype() : DType::kInt64);
+  const DType dtype = requested.value_or(is_inexact(x.dtype()) ? x.dtype() : DType::kInt64);
   const Reduction over(x, dims, keep);
   return over.finish(over(op, x.to(dtype).widened()), dtype);
 }
@@ -184,7 +184,7 @@ Sym norm_of_order(const Sym& x, double order, const OptionalDims& dims, bool kee
     const Sym base = std::abs(order) < 1 ? size.to(DType::kFloat64) : size;
     return pow(over(kAdd, pow(base, order)), 1 / order);
   };
-  return over.finish(norm(), dtype);
+  return over.finish(norm(), real_dtype(dtype));
 }
 
 template <ScalarOp op>

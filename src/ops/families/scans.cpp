@@ -15,9 +15,9 @@ Sym scan(ScalarOp op, const Sym& x, int64_t dim) {
 /// Like eager, it accumulates floats in float64.
 template <ScalarOp op>
 Sym running(const Sym& x, int64_t dim, std::optional<DType> requested) {
-  const DType dtype = requested.value_or(is_floating(x.dtype()) ? x.dtype() : DType::kInt64);
+  const DType dtype = requested.value_or(is_inexact(x.dtype()) ? x.dtype() : DType::kInt64);
   require(dtype != DType::kBool, "it is not defined for bool");
-  return scan(op, x.to(dtype).to(is_floating(dtype) ? DType::kFloat64 : dtype), dim).to(dtype);
+  return scan(op, x.to(dtype).to(is_inexact(dtype) ? promote_types(dtype, DType::kFloat64) : dtype), dim).to(dtype);
 }
 
 /// The extreme so far, and its last position. A NaN stays.

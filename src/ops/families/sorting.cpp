@@ -91,8 +91,9 @@ Arg sort(const Sym& x, std::optional<bool> is_stable, int64_t dim, bool descendi
 
 Arg topk(const Sym& x, const IntExpr& count, int64_t dim, bool largest, bool sorted) {
   const Rows rows(x, dim);
-  require(!decide_less(count, 0) && !decide_less(rows.length, count),
-          "k must be between 0 and the size {}", rows.length.str());
+  const std::string complaint = "k must be between 0 and the size " + rows.length.str();
+  x.tracer().require_less(-1, count, complaint);
+  x.tracer().require_less(count, rows.length + 1, complaint);
   require_not_bool(x);
   return rows.results(ranking(rows.values, rows.dim, x.rank() > 0 ? count : 1, largest,
                               sorted ? SortMethod::kTop : SortMethod::kUnorderedTop),

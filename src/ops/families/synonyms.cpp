@@ -52,27 +52,11 @@ void add_unsafe_names(Table& table) {
       });
 }
 
-/// Real tensors are their own conjugates.
-void add_conjugates(Table& table) {
-  table.add(
-      for_each_name("real conj", "aten::{0}(Tensor(a) self) -> Tensor(a)") + unary("conj_physical"),
-      same_as<"resolve_conj">, kMayAlias);
-  table.add(
-      for_each_name("mH adjoint", "aten::{0}(Tensor(a) self) -> Tensor(a)"),
-      [](const Arg& x) { return x.tensor().rank() == 0 ? x : Arg(x.tensor().transpose(-2, -1)); });
-  table.add("aten::matrix_H(Tensor(a) self) -> Tensor(a)", [](const Sym& x) {
-    require(x.rank() == 0 || x.rank() == 2, "it needs a matrix");
-    return x.transpose(0, -1);
-  });
-  table.add("aten::vdot(Tensor self, Tensor other) -> Tensor", same_as<"dot">);
-}
-
 }  // namespace
 
 void add_synonyms(Table& table) {
   add_special_names(table);
   add_unsafe_names(table);
-  add_conjugates(table);
   table.add("aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
             [](const Sym& y, const Sym& x, const Sym& out) {
               const Sym angle = aten("atan2", y, x);

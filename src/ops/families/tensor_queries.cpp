@@ -130,7 +130,7 @@ void add_kinds(Table& table) {
   table.add(for_each_name("is_cuda is_meta is_mkldnn is_mps is_nested is_quantized is_sparse "
                           "is_sparse_csr is_xpu requires_grad",
                           "prim::{0}(Tensor a) -> bool") +
-                for_each_name("is_complex is_conj is_neg", "aten::{0}(Tensor self) -> bool") +
+                "aten::is_neg(Tensor self) -> bool " +
                 for_each_name("is_grad_enabled is_autocast_enabled is_autocast_cpu_enabled",
                               "aten::{0}() -> bool") +
                 "aten::has_torch_function(...) -> bool",

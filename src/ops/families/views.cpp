@@ -7,14 +7,14 @@ namespace fuseline::ops {
 namespace {
 
 /// `sizes`, with a -1 replaced by what gives them `count` elements.
-Shape complete_sizes(Shape sizes, const IntExpr& count) {
+Shape complete_sizes(Tracer& tracer, Shape sizes, const IntExpr& count) {
   sizes = settled(std::move(sizes));
   const Shape given = sizes;
   const auto open = std::find(sizes.begin(), sizes.end(), IntExpr(-1));
   if (open != sizes.end()) *open = 1;
   check_sizes(sizes);
   if (open != sizes.end()) {
-    require(!decide_equal(product(sizes), 0), "the -1 in {} could be any size", to_string(given));
+    tracer.require_less(0, product(sizes), fmt::format("the -1 in {} could be any size", to_string(given)));
     *open = floor_div(count, product(sizes));
   }
   require(decide_equal(product(sizes), count), "the sizes {} do not suit {} elements",
@@ -24,7 +24,7 @@ Shape complete_sizes(Shape sizes, const IntExpr& count) {
 
 Sym view(const Sym& x, const Shape& sizes) {
   const std::optional<Layout> layout =
-      x.layout().reshaped(complete_sizes(sizes, x.layout().numel()));
+      x.layout().reshaped(complete_sizes(x.tracer(), sizes, x.layout().numel()));
   if (!layout) {
     fail("the strides {} allow no such view; use reshape", to_string(x.layout().strides));
   }
@@ -32,7 +32,7 @@ Sym view(const Sym& x, const Shape& sizes) {
 }
 
 Sym reshape(const Sym& x, const Shape& sizes) {
-  return x.reshape(complete_sizes(sizes, x.layout().numel()));
+  return x.reshape(complete_sizes(x.tracer(), sizes, x.layout().numel()));
 }
 
 /// `x`'s sizes with `[first, last]` replaced.
@@ -56,7 +56,7 @@ Arg flatten(const Arg& self, int64_t first, int64_t last) {
 
 Sym unflatten(const Sym& x, int64_t dim, const Shape& sizes) {
   require(x.rank() > 0 && !sizes.empty(), "it needs a dimension and at least one size");
-  return view(x, spliced(x, x.wrap(dim), x.wrap(dim), complete_sizes(sizes, x.size(dim))));
+  return view(x, spliced(x, x.wrap(dim), x.wrap(dim), complete_sizes(x.tracer(), sizes, x.size(dim))));
 }
 
 Sym expand(const Sym& x, Shape sizes) {
@@ -102,6 +102,7 @@ IntExpr from_front(const IntExpr& index, const IntExpr& size) {
 }
 
 IntExpr clamped(const IntExpr& index, const IntExpr& low, const IntExpr& high) {
+  if (has_data_size({index, high})) return min(max(index, low), high);
   if (decide_less(index, low)) return low;
   return provably_at_most(index, high) || decide_less(index, high) ? index : high;
 }
@@ -133,7 +134,10 @@ Sym narrow(const Sym& x, int64_t dim, const IntExpr& start, const IntExpr& lengt
 
 Sym select_index(const Sym& x, int64_t dim, const IntExpr& index) {
   const IntExpr position = from_front(index, x.size(dim));
-  if (decide_less(position, 0) || !decide_less(position, x.size(dim))) {
+  if (is_data_size(x.size(dim))) {
+    x.tracer().require_less(-1, position, "the index is out of range");
+    x.tracer().require_less(position, x.size(dim), "the index is out of range");
+  } else if (decide_less(position, 0) || !decide_less(position, x.size(dim))) {
     fail("{}", index_error(pin(index), pin(x.size(dim))));
   }
   return x.narrow(dim, position, 1).drop({x.wrap(dim)});
@@ -212,7 +216,7 @@ Arg resize(const Arg& self, const Shape& sizes, std::optional<int64_t> format) {
   layout.offset = x.layout().offset;
   const Layout& whole = x.storage().layout;
   require<Unsupported>(
-      whole.dense_order() && !decide_less(whole.numel(), layout.offset + layout.numel()),
+      whole.dense_order() && !decide_less(x.memory().size(0), layout.offset + layout.numel()),
       "growing a tensor beyond its memory is not supported");
   self.reshape_in_place(x.view(layout));
   return self;
@@ -300,7 +304,7 @@ void add_views(Table& table) {
   // The first give a new object, and the others `self`, which `t_` and its kin would show.
   constexpr std::string_view kIdentity = "aten::{0}(Tensor(a) self) -> Tensor(a)";
   table.add(for_each_name("alias detach", kIdentity), [](const Sym& x) { return x; });
-  table.add(for_each_name("lift_fresh resolve_conj resolve_neg", kIdentity),
+  table.add(for_each_name("lift_fresh resolve_neg", kIdentity),
             [](const Arg& x) { return x; });
   table.add(for_each_name("positive", kIdentity), [](const Arg& x) {
     require(x.tensor().dtype() != DType::kBool, "it is not defined for bool");
