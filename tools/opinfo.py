@@ -139,7 +139,24 @@ def run_by_dynamo(function: Function, tensors: list[torch.Tensor]) -> Outcome | 
     return outcome if graphs else None
 
 
-INTERFACES = {"fuseline.compile": run_directly, "torch.compile": run_by_dynamo}
+def run_on_selections(function: Function, tensors: list[torch.Tensor]) -> Outcome | None:
+    """A mask selects the rows of the tensors, so that their number depends on the data. Selections
+    of some, one and none of them are judged here, and one program serves them all."""
+    rows = tensors[0].shape[:1] if tensors else ()
+
+    def selecting(mask: torch.Tensor, *given: torch.Tensor) -> Any:
+        return function(*(x[mask] if x.shape[:1] == rows else x for x in given))
+
+    if not rows or not rows[0]:
+        return None
+    program, places = fuseline.compile(selecting), torch.arange(rows[0])
+    for mask in places >= 0, places % 3 != 1, places == 0, places < 0:
+        if is_repeatable(selecting, [mask, *tensors]):
+            compare(Outcome(program, [mask, *tensors]), selecting, [mask, *tensors])
+    return Outcome(function, tensors)
+
+
+INTERFACES = {"fuseline.compile": run_directly, "torch.compile": run_by_dynamo, "masks": run_on_selections}
 
 
 def judge(operator: Function, sample: Any, interface: str) -> tuple[str, str]:
@@ -193,7 +210,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of operators; by default all")
     parser.add_argument("--dtypes", default="float32", help="with commas between them")
-    parser.add_argument("--through", choices=INTERFACES, help="by default both")
+    parser.add_argument("--through", choices=INTERFACES, help="by default all")
     parser.add_argument("--samples", type=int, default=3, help="for each operator")
     parser.add_argument("--every", type=int, default=1, help="takes one operator in this many")
     options = parser.parse_args()

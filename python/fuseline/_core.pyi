@@ -156,6 +156,7 @@ def build(
     min: dict[str, int],
     max: dict[str, int],
     examples: dict[str, Any],
+    calling: str,
     target: str,
     cpu: str,
     options: Options,

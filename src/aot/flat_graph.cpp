@@ -26,6 +26,13 @@ std::optional<int64_t> lookup(const std::map<std::string, int64_t>& values,
   return found == values.end() ? std::nullopt : std::optional(found->second);
 }
 
+/// A library's messages name a file and a line, but nothing of the machine that it was built on.
+std::string without_folders(const std::string& mark) {
+  const size_t last = mark.find_last_of("/\\");
+  const bool names_a_line = last != std::string::npos && mark.find(':', last) != std::string::npos;
+  return names_a_line ? mark.substr(last + 1) : mark;
+}
+
 }  // namespace
 
 class FlatGraph::Builder {
@@ -241,7 +248,8 @@ class FlatGraph::Builder {
   std::set<std::string> symbols_;         ///< Those of them that the types name.
 };
 
-FlatGraph::FlatGraph(const Graph& source, const BuildOptions& options) : graph(source.clone()) {
+FlatGraph::FlatGraph(const Graph& source, const BuildOptions& options) : graph(source.clone()), output_names(options.output_names) {
+  for (Node* node : graph.body().all_nodes()) node->source.mark = without_folders(node->source.mark);
   for (const auto& [name, example] : options.examples) {
     const auto is_it = [&, &name = name](const Value* input) { return input->name == name; };
     require(any_of(graph.inputs(), is_it), "the graph has no input '{}'", name);

@@ -25,6 +25,9 @@ struct Port {
   bool is_float_input = false;
   bool is_written = false;
   int64_t most_elements = 0;
+
+  std::string numbered;  ///< An output's identifier by its place, if that is not its own.
+  std::vector<bool> is_bound;  ///< For each of an output's sizes, whether the data may make it less.
 };
 
 /// A graph as C can call it. It takes row-major tensors, floats and bounded ints, and last the
@@ -55,6 +58,7 @@ class FlatGraph {
   std::vector<OpenSize> sizes;
   std::vector<Port> inputs;
   std::vector<Tensor> state;
+  std::map<std::string, std::string> output_names;
 
  private:
   class Builder;

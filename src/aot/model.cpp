@@ -14,6 +14,7 @@
 #include "fuseline/support/ranges.h"
 #include "ir/arguments.h"
 #include "passes/origin.h"
+#include "tensor/bounded_sizes.h"
 #include "tensor/buffer_pool.h"
 
 namespace fuseline::aot {
@@ -85,22 +86,56 @@ class SizeRegion {
   Conditions conditions_;
 };
 
-void collect_outputs(const Arg& result, const std::string& path, const SizeRegion& region,
-                     Identifiers& identifiers, std::vector<Port>& outputs) {
-  if (result.is<Sym>()) {
-    outputs.push_back({"output" + path, identifiers.make("out", path), result.tensor().dtype(),
-                       region.translate(result.tensor().sizes())});
-  } else if (result.is_sequence()) {
-    for (size_t index = 0; index < result.items().size(); ++index) {
-      const Arg& item = result.items()[index];
-      collect_outputs(result.kind() == Type::Kind::kDict ? item.items().back() : item,
-                      fmt::format("{}{}{}", path, path.empty() ? "" : ".", index), region,
-                      identifiers, outputs);
-    }
-  } else {
-    require<Unsupported>(result.is<None>(), "C cannot be given the result {}", result.str());
+/// Makes a port of each tensor among the results.
+class OutputCollector {
+ public:
+  OutputCollector(const FlatGraph& flat, const SizeRegion& region, const Lowering& lowering)
+      : names_(flat.output_names), region_(region), measured_(lowering.decomposer.measured_outputs) {
+    collect(Arg::tuple(lowering.results), "", "");
   }
-}
+
+  std::vector<Port> ports;
+  Dims measured_places;
+
+ private:
+  static std::string step(const std::string& path, const std::string& label) {
+    return path.empty() ? label : path + "." + label;
+  }
+
+  /// `name` is empty until something on the way to `place` has one.
+  void collect(const Arg& result, const std::string& place, std::string name) {
+    if (const auto given = names_.find(place); given != names_.end()) name = given->second;
+    if (result.is<Sym>()) return add(result.tensor(), place, name);
+    require<Unsupported>(result.is_sequence() || result.is<None>(), "C cannot be given the result {}", result.str());
+    for (size_t index = 0; result.is_sequence() && index < result.items().size(); ++index) {
+      const Arg& item = result.items()[index];
+      const bool is_entry = result.kind() == Type::Kind::kDict;
+      const bool has_key = is_entry && item.items().front().is<std::string>();
+      const std::string number = std::to_string(index);
+      collect(is_entry ? item.items().back() : item, step(place, number),
+              has_key || !name.empty() ? step(name, has_key ? item.items().front().text() : number) : "");
+    }
+  }
+
+  void add(const Sym& tensor, const std::string& place, const std::string& name) {
+    Port& port = ports.emplace_back(Port{"output" + place, identifiers_.make("out", place), tensor.dtype(),
+                                         region_.translate(greatest_size(tensor.sizes()))});
+    if (!name.empty()) {
+      port.name = name;
+      port.numbered = std::exchange(port.identifier, identifiers_.make("out", name));
+    }
+    for (const IntExpr& size : tensor.sizes()) {
+      const auto found = std::ranges::find(measured_, size, &std::pair<IntExpr, int>::first);
+      port.is_bound.push_back(found != measured_.end());
+      measured_places.push_back(found == measured_.end() ? -1 : found - measured_.begin());
+    }
+  }
+
+  const std::map<std::string, std::string>& names_;
+  const SizeRegion& region_;
+  const std::vector<std::pair<IntExpr, int>>& measured_;
+  Identifiers identifiers_;
+};
 
 std::vector<Failure> failures_of(const backend::Plan& plan) {
   std::vector<Failure> failures;
@@ -235,9 +270,10 @@ class Coverer {
   Conditions accept(Attempt& made, const Dims& point) {
     const Lowering& lowering = *made.lowering;
     Variant& variant = made.variant;
-    std::vector<Port> outputs;
-    Identifiers identifiers;
-    collect_outputs(Arg::tuple(lowering.results), "", *made.region, identifiers, outputs);
+    const OutputCollector collected(flat_, *made.region, lowering);
+    const std::vector<Port>& outputs = collected.ports;
+    variant.measured_count = std::ssize(lowering.decomposer.measured_outputs);
+    variant.measured_places = collected.measured_places;
     if (model_.variants.empty()) {
       model_.outputs = outputs;
       model_.first_point = point;

@@ -26,7 +26,12 @@ struct Variant {
   Shape symbols;  ///< What the entry point takes as its sizes.
   bool needs_seed = false;
   std::vector<Tensor> constants;
-  std::vector<Shape> output_sizes;
+  std::vector<Shape> output_sizes;  ///< For one that depends on the data, its bound.
+
+  /// After the outputs, the entry point takes this many int64s that it measures. For each of the
+  /// outputs' sizes in turn, this has the number of the one that holds it, or -1.
+  int64_t measured_count = 0;
+  Dims measured_places;
   std::vector<Failure> failures;
 };
 

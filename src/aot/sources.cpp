@@ -10,7 +10,7 @@
 namespace fuseline::aot {
 namespace {
 
-/// What the context's own fields may take; the library asserts it.
+/// What the context's own fields may take, but for the sizes of its last run; the library asserts it.
 constexpr int64_t kFieldBytes = 1024;
 
 /// For the library's C, sorting, the functions of libm, and the dynamic linker's first call of
@@ -66,6 +66,7 @@ class Writer {
   Values values;
   int64_t state_bytes = 0;
   int64_t most_dims = 0;
+  int64_t most_measured = 0;
 
  private:
   void add_parameter(const std::string& type, const std::string& identifier,
@@ -97,14 +98,20 @@ class Writer {
 
     const std::string elements = fmt::format("{}_{}_ELEMENTS", prefix_, upper_case(identifier));
     add(values["limits"], "#define {} {}\n", elements, port.most_elements * (is_complex(port.dtype) ? 2 : 1));
+    if (!port.numbered.empty())
+      add(values["limits"], "#define {}_{}_ELEMENTS {}\n", prefix_, upper_case(port.numbered), elements);
+    size_t dim = 0;
+    const std::string shape = join(port.sizes, [&](const IntExpr& size) {
+      return (!is_input && port.is_bound[dim++] ? "up to " : "") + size.str();
+    });
     add_parameter(fmt::format("{}{}*", is_written ? "" : "const ", c_type(port)), identifier,
-                  fmt::format("{} {}{}", name_of(port.dtype), to_string(port.sizes),
+                  fmt::format("{} [{}]{}", name_of(port.dtype), shape,
                               is_input && is_written ? ", which the model writes" : ""),
                   identifier);
     add(values["example_buffers"], "  {}* {} = zeros({}, sizeof *{});\n", c_type(port), identifier,
         elements, identifier);
     add(values["example_frees"], "  free({});\n", identifier);
-    if (!is_input) add(values["example_shows"], "  show({}, sizes, {});\n", outputs_++, identifier);
+    if (!is_input) add(values["example_shows"], "  show(context, {}, sizes, {});\n", outputs_++, identifier);
   }
 
   /// Zeros need no place among the weights.
@@ -137,6 +144,9 @@ class Writer {
     most_dims = std::max(most_dims, dims);
     add(text, "}}\n\nstatic const int kStarts{}[] = {{{}}};\n", index, starts);
 
+    most_measured = std::max(most_measured, variant.measured_count);
+    add(text, "static const int kMeasured{}[] = {{{}-1}};\n", index,
+        join(variant.measured_places, [](int64_t place) { return fmt::format("{}, ", place); }, ""));
     add(text, "static const void* const kConstants{}[] = {{\n", index);
     for (const Tensor& constant : variant.constants)
       add(text, "    kWeights + {},\n", weights_.add(constant));
@@ -148,7 +158,7 @@ class Writer {
     add(text, "    {{0}}}};\n\n");
 
     add(values["variants"],
-        "    {{{1}, measure{0}, kStarts{0}, kConstants{0}, kFailures{0}, {2:d}}},\n", index,
+        "    {{{1}, measure{0}, kStarts{0}, kMeasured{0}, kConstants{0}, kFailures{0}, {2:d}}},\n", index,
         variant.entry_name, variant.needs_seed);
     add(values["choices"], "  if (machine == {} && {}) return &kVariants[{}];\n", variant.machine,
         c_condition(variant.conditions), index);
@@ -166,7 +176,8 @@ class Writer {
 Sources::Sources(const Model& model, const std::string& name, const Platform& platform) {
   Writer writer(model, name, weights);
   const FlatGraph& flat = model.flat;
-  context_bytes = backend::kAlignment + kFieldBytes + writer.state_bytes + model.scratch_bytes +
+  const int64_t field_bytes = kFieldBytes + padded(8 * (std::ssize(flat.sizes) + writer.most_dims));
+  context_bytes = backend::kAlignment + field_bytes + writer.state_bytes + model.scratch_bytes +
                   padded(model.arena_bytes);
 
   // A run keeps a few numbers on the stack for each buffer, size and dimension.
@@ -174,7 +185,7 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
       4 * (flat.inputs.size() + model.outputs.size() + flat.state.size() + flat.sizes.size()));
   for (const Variant& variant : model.variants)
     stack_bytes = std::max(stack_bytes, variant.object.stack_bytes);
-  stack_bytes = padded(stack_bytes + kSpareStackBytes + 8 * (words + writer.most_dims));
+  stack_bytes = padded(stack_bytes + kSpareStackBytes + 8 * (words + writer.most_dims + 2 * writer.most_measured));
 
   Values& values = writer.values;
   const std::pair<const char*, int64_t> numbers[] = {{"size_count", std::ssize(flat.sizes)},
@@ -182,7 +193,8 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
                                                      {"output_count", std::ssize(model.outputs)},
                                                      {"state_count", std::ssize(flat.state)},
                                                      {"most_dims", writer.most_dims},
-                                                     {"field_bytes", kFieldBytes},
+                                                     {"most_measured", writer.most_measured},
+{"field_bytes", field_bytes},
                                                      {"state_bytes", writer.state_bytes},
                                                      {"scratch_bytes", model.scratch_bytes},
                                                      {"context_bytes", context_bytes},

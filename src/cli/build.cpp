@@ -1,6 +1,7 @@
 #include <charconv>
 
 #include "cli/commands.h"
+#include "formats/result_names.h"
 #include "fuseline/aot/build.h"
 
 namespace fuseline::cli {
@@ -41,6 +42,7 @@ int build(const BuildRequest& request) {
   const Graph& graph = model.graph;
   for (const auto& [input, value] : given_arguments(model, request))
     options.examples[input->name] = value;
+  options.output_names = result_names(model.calling);
   const BuildReport report = fuseline::build(graph, request.output, options);
   for (const std::string& file : report.files) fmt::print("wrote {}\n", file);
   fmt::print("{} plan{}, {} bytes of weights, {} bytes for a context, {} bytes of stack\n",

@@ -18,9 +18,10 @@ std::string describe_calling(const Model& model) {
   const size_t count = model.output_names.size();
   const Json outputs{
       {"kind", "namedtuple"}, {"keys", model.output_names}, {"items", Json::array_t(count)}};
-  const Json calling{{"names", names},
+  Json calling{{"names", names},
                      {"arguments", Json::array_t(names.size())},
                      {"result", count == 1 ? Json() : outputs}};
+  if (model.output_names.size() == 1) calling["name"] = model.output_names[0];
   return calling.dump();
 }
 

@@ -40,6 +40,10 @@ struct BuildOptions {
   Precision precision = Precision::kFull;
   std::vector<std::string> keep_float32;
 
+  /// Names for the results, by their places: `1` is the graph's second output, and `1.0` the first
+  /// item of that. The values of a dict have the names of its keys anyway.
+  std::map<std::string, std::string> output_names;
+
   /// Throws `InvalidProgram` if the name, the target, the cpu or the threads cannot be used.
   void check() const;
 };

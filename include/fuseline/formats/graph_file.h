@@ -23,7 +23,8 @@ struct Model {
 
   /// Empty, or JSON: the `names` of the parameters, their `arguments`, and the `result`. Each of
   /// those is null for an input or output of the graph, a constant such as `{"as_int": 3}`, or a
-  /// container with a `kind`, its `items`, and perhaps their `keys`.
+  /// container with a `kind`, its `items`, and perhaps their `keys`. A single result may have a
+  /// `name`.
   ///
   /// A script has an input for each of its `parameters`, and one output. Its `recipe` says where
   /// that holds named tuples, objects or enums, and `converts` whether a parameter does.

@@ -1,6 +1,7 @@
 """What a recorded call has done to Python's objects."""
 
 import contextlib
+import operator
 import threading
 import time
 import types
@@ -32,6 +33,13 @@ class Change(NamedTuple):
         """Whether one of PyTorch's hooks sets it anew before each use."""
         is_module = isinstance(self.owner, torch.nn.Module)
         return is_module and self.key in private.recomputed_attributes(self.owner)
+
+    @property
+    def renews_list(self) -> bool:
+        """Whether it replaces a list by another with the very same items."""
+        if not type(self.old) is type(self.new) is list or len(self.old) != len(self.new):
+            return False
+        return all(map(operator.is_, self.old, self.new))
 
     def undo(self) -> None:
         if isinstance(self.new, types.ModuleType):

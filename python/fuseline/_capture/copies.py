@@ -165,13 +165,14 @@ class OwnCopy:
     def _present_private(self) -> dict[int, torch.Tensor]:
         return {key: tensor for key, tensor in self.private.items() if key in self.state.seen}
 
-    def is_held_once(self, tensor: torch.Tensor) -> bool:
-        """Whether nothing else in the module is `tensor`, or has its memory."""
+    def is_held_once(self, value: object) -> bool:
+        """Whether nothing else in the module is `value`, or has the memory of that tensor."""
         containers = [each for each in self.state.seen.values() if isinstance(each, tuple)]
         containers += [fact.saved for fact in self.state.facts]
-        count = sum(item is tensor for container in containers for item in _items_of(container))
-        memory = memory_of(tensor)
-        return count == 1 and sum(memory_of(x) is memory for x in self.state.tensors) == 1
+        count = sum(item is value for container in containers for item in _items_of(container))
+        memory = memory_of(value)
+        is_shared = memory is not None and sum(memory_of(x) is memory for x in self.state.tensors) != 1
+        return count == 1 and not is_shared
 
     def keep_readable(self, tensor: torch.Tensor | None = None) -> None:
         """The elements of a packed weight are given back to the system, unless this is called."""

@@ -134,6 +134,21 @@ class RecordedCall:
             if not isinstance(failure, Exception):
                 raise
             raise recording.as_error(failure)  # noqa: B904
+        self._undo_idle_changes()
+
+    def _undo_idle_changes(self) -> None:
+        """`self.items = [x.to(dtype) for x in self.items]` usually changes nothing that shows."""
+        changes, own = self.own_changes(), self.source.own
+        renewed = [each for each in changes if each.renews_list and own.is_held_once(each.old)]
+        if not renewed:
+            return
+        # Nothing else may have got one of the new lists.
+        others = State()
+        others.add(self.result, *(each.new for each in self.changes() if not each.renews_list))
+        fresh = {id(each.new) for each in renewed} - others.seen.keys() - self._own_state.seen.keys() - self.state.seen.keys()
+        if len(fresh) == len(renewed):
+            for change in renewed:
+                change.undo()
 
     # Becoming a graph.
 

@@ -42,6 +42,7 @@ from fuseline._core import (
 )
 from fuseline._program import derivatives
 from fuseline._program.fallback import Fallback
+from fuseline._program.build import Standalone
 
 if TYPE_CHECKING:
     from fuseline._program import Program
@@ -297,7 +298,7 @@ class CodeRunner:
         names = (value.name or f"literal_{index}" for index, value in enumerate(inputs))
         return with_weights(graph, list(zip(names, copies, strict=True)))
 
-    def standalone(self, program: "Program", example: Any) -> tuple[Graph, dict[str, Any]]:
+    def standalone(self, program: "Program", example: Any) -> Standalone:
         """A graph that serves all calls like `example`, and a value for each input by its name."""
         example = example or self._example
         if example is None:

@@ -25,6 +25,7 @@ from fuseline._core import (
     with_variant,
     with_weights,
 )
+from fuseline._program.build import Standalone
 
 # With more names than this, only one at a time is tried at 0 and 1.
 _MOST_COMBINED = 4
@@ -44,7 +45,15 @@ def _refusal(reason: str | None) -> Unsupported:
     )
 
 
-class _Standalone:
+def _result_tree(form: Any) -> dict[str, Any] | None:
+    """A result's form as `Model::calling` in C++ has it."""
+    if isinstance(form, tuple):
+        keys = [key if isinstance(key, str) and not key.isdigit() else None for key, _ in form[1]]
+        return {"keys": keys, "items": [_result_tree(part) for _, part in form[1]]}
+    return None if isinstance(form, type) else {}
+
+
+class _Capturer:
     def __init__(self, source: Source, resources: Resources, call: Call, sizes: Sizes) -> None:
         self._source, self._resources, self._call, self._sizes = source, resources, call, sizes
         self._weights: dict[int, tuple[torch.Tensor, str, Weight]] = {}
@@ -196,10 +205,10 @@ class _Standalone:
 
 def standalone_graph(
     source: Source, resources: Resources, call: Call
-) -> tuple[Graph, dict[str, Any]]:
-    """Serves all calls of the declared sizes, or says what it assumes. Also returns its inputs."""
+) -> Standalone:
+    """Serves all calls of the declared sizes, or says what it assumes."""
     sizes = {key: size for key, size in source.declared_sizes(call).items() if not size.is_fixed}
-    standalone, measures = _Standalone(source, resources, call, sizes), call.measures()
+    standalone, measures = _Capturer(source, resources, call, sizes), call.measures()
 
     # The general case is recorded where no size is special.
     point = {
@@ -222,4 +231,5 @@ def standalone_graph(
             )
     inputs = (as_tensor(call.leaves[place]) for place in recorded.places)
     names = [value.name for value in recorded.graph.inputs]
-    return recorded.graph, dict(zip(names, inputs, strict=True))
+    examples = dict(zip(names, inputs, strict=True))
+    return Standalone(recorded.graph, examples, {"result": _result_tree(recorded.form)})

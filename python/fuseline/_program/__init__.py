@@ -234,8 +234,8 @@ class Program(Dispatcher):
         state starts as the program's is now.
         """
         example = None if example_inputs is None else _as_call(example_inputs)
-        graph, examples = self._runner.standalone(self, example)
-        return build_library(graph, examples, folder, name, min, max, target, cpu, self._options)
+        model = self._runner.standalone(self, example)
+        return build_library(model, folder, name, min, max, target, cpu, self._options)
 
 
 def _of_code(
@@ -316,4 +316,4 @@ def capture(
             "Python code is captured for example_inputs; without arguments, pass ()"
         )
     program = Program(_as_source(source, dynamic_shapes, None), 1, False, False)
-    return program._runner.standalone(program, _as_call(example_inputs))[0]
+    return program._runner.standalone(program, _as_call(example_inputs)).graph

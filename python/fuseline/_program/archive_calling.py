@@ -95,10 +95,16 @@ def _rebuild(tree: _Tree, outputs: Iterator[Any]) -> Any:
 class Calling:
     """The parameters and the result of `forward`, from the core's description of them."""
 
+    _result_name: str | None = None
+
     def __init__(self, fields: dict[str, Any]) -> None:
         self._names: list[str] = fields["names"]
         self._arguments: list[_Tree] = fields["arguments"]
         self._result: _Tree = fields["result"]
+        self._result_name = fields.get("name")
+
+    def describe_result(self) -> dict[str, Any]:
+        return {"name": self._result_name} if self._result_name else {"result": self._result}
 
     def is_plain(self, inputs: list[str]) -> bool:
         """Whether a graph with these inputs is called in the same way as it is."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -24,6 +25,14 @@ class Built(NamedTuple):
     notes: list[str]  # On sizes within the bounds that the library does not serve.
 
 
+class Standalone(NamedTuple):
+    """A graph that needs no Python, with a value for each input by its name."""
+
+    graph: _core.Graph
+    examples: dict[str, Any]
+    calling: dict[str, Any]  # What `Model::calling` in C++ says of its result.
+
+
 def _by_name(bounds: Bounds, argument: str) -> dict[str, int]:
     named = dict(bounds) if isinstance(bounds, Mapping) else {} if bounds is None else {"": bounds}
     for name, value in named.items():
@@ -33,8 +42,7 @@ def _by_name(bounds: Bounds, argument: str) -> dict[str, int]:
 
 
 def build_library(
-    graph: _core.Graph,
-    examples: dict[str, Any],
+    model: Standalone,
     folder: str | os.PathLike[str],
     name: str,
     least: Bounds,
@@ -45,7 +53,7 @@ def build_library(
 ) -> Built:
     bounds = _by_name(least, "min"), _by_name(most, "max")
     plans, weights, context, stack, notes = _core.build(
-        graph, folder, name, *bounds, examples, target or "", cpu or "", options
+        model.graph, folder, name, *bounds, model.examples, json.dumps(model.calling), target or "", cpu or "", options
     )
     return Built(plans, weights, context, stack, [note.decode(errors="replace") for note in notes])
 

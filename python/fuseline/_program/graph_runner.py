@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fuseline._core import Compiled, Graph, InvalidProgram, Unsupported, source_of
 from fuseline._program.archive_calling import Calling
-from fuseline._program.build import filled, outline
+from fuseline._program.build import Standalone, filled, outline
 from fuseline._torchscript.calling import ScriptCalling, follow_default_dtype
 
 if TYPE_CHECKING:
@@ -93,8 +93,10 @@ class GraphRunner:
             self._example = outline(inputs)
         return self.compiled, inputs
 
-    def standalone(self, program: Program, example: Any) -> tuple[Graph, dict[str, Any]]:
+    def standalone(self, program: Program, example: Any) -> Standalone:
         inputs = (
             self.prepare(program, *example, whole=True)[1] if example else filled(self._example)
         )
-        return source_of(self.compiled), dict(zip(self._names, inputs, strict=False))
+        examples = dict(zip(self._names, inputs, strict=False))
+        calling = self.calling.describe_result() if self.calling else {}
+        return Standalone(source_of(self.compiled), examples, calling)

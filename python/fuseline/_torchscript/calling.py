@@ -22,6 +22,9 @@ class ScriptCalling:
         self._names, self._positional, self._defaults = names, positional, defaults
         self._converts, self._result = converts, result
 
+    def describe_result(self) -> dict[str, Any]:
+        return {"recipe": self._result}
+
     def is_plain(self, inputs: list[str]) -> bool:
         """Whether a call that gives each argument by position needs none of this."""
         return not self._converts and self._result is None and self._positional == len(inputs)
