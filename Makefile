@@ -42,6 +42,8 @@ bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
 	$(PYTHON) bench/families.py
+	$(PYTHON) bench/science.py
+	$(PYTHON) bench/detectors.py
 	$(PYTHON) bench/start.py
 	$(PYTHON) bench/libraries.py
 	test -d build/llama/bin || tools/build_llama.sh build/llama

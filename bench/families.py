@@ -216,8 +216,10 @@ def compare(family: Family, sizes: Sizes, variants: int) -> tuple[float, float]:
     return statistics.median(eager), statistics.median(ours)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+@torch.no_grad()
+def sweep(families: dict[str, Family], description: str | None) -> None:
+    warnings.simplefilter("ignore")
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("which", nargs="*", metavar="NAME", help="a part of a family's name")
     parser.add_argument("--threads", default=2, type=int)
     args = parser.parse_args()
@@ -226,7 +228,7 @@ def main() -> None:
     print_row(["µs a call", "Small, eager", "Fuseline", "Lead", "Large, eager", "Fuseline", "Lead"])
     print_row(["---", *["--:"] * 6])
     leads = {}
-    for name, family in FAMILIES.items():
+    for name, family in families.items():
         if args.which and not any(part in name for part in args.which):
             continue
         cells = [name]
@@ -243,6 +245,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    with torch.no_grad():
-        main()
+    sweep(FAMILIES, __doc__)

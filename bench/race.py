@@ -40,7 +40,7 @@ def error(got: object, want: object) -> float:
     """The largest difference, relative to the largest reference value."""
     pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
     return max(
-        float((torch.as_tensor(g).double() - w.double()).abs().max() / w.abs().max())
+        float((torch.as_tensor(g).cdouble() - w.cdouble()).abs().max() / w.abs().max())
         for g, w in pairs
     )
 

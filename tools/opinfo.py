@@ -30,6 +30,9 @@ from support import TOLERANCES, sharing
 VERDICTS = ["skipped", "native", "fallback", "refused", "WRONG"]
 UNINITIALISED = ("empty", "resize")
 
+# Given too few rows, eager resizes the first one's target, and reads past the second one's memory.
+NOT_ON_SELECTIONS = ("addbmm in place", "nn.functional.multi_margin_loss")
+
 Function = Callable[..., Any]
 
 
@@ -197,6 +200,8 @@ def sweep(ops: list[Any], dtype: torch.dtype, count: int, interface: str) -> dic
     """Judges `count` samples of each operator, spread from its last one back."""
     totals: collections.Counter[str] = collections.Counter()
     for name, operator, samples in variants(ops, dtype):
+        if interface == "masks" and name in NOT_ON_SELECTIONS:
+            continue
         spread = samples[:: -max(1, len(samples) // count)][:count]
         verdicts = [judge(operator, sample, interface) for sample in spread] or [("skipped", "")]
         verdict, why = max(verdicts, key=lambda pair: VERDICTS.index(pair[0]))

@@ -14,13 +14,11 @@ namespace fuseline {
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
                        ProgramContext& program, const Variation& variation, Splitting splitting, bool bounds_sizes)
     : program_(program), lowering_(source, arguments, variation) {
-  // Memory that is set aside and never touched costs nothing, but the system limits it.
-  constexpr int64_t kMostBoundedElements = int64_t{1} << 26;
   Decomposer& decomposer = lowering_.decomposer;
   decomposer.bounds_sizes = bounds_sizes;
-  if (bounds_sizes) decomposer.most_bounded_elements = kMostBoundedElements;
   try {
     compile(arguments, splitting);
+    if (bounds_sizes && decomposer.has_data_sizes()) require_modest_bounds();
   } catch (const InternalError&) {
     throw;
   } catch (const Error& error) {
@@ -54,6 +52,14 @@ void Executable::compile(const std::vector<Datum>& arguments, Splitting splittin
   for (size_t index = 0; index < arguments.size(); ++index)
     find_changes(signature().patterns()[index], lowering_.inputs[index], place);
   for (backend::Kernel& kernel : plan_.kernels) kernel.body = decltype(kernel.body)();
+}
+
+/// Memory that is set aside and never touched costs nothing, but the system limits it.
+void Executable::require_modest_bounds() const {
+  constexpr int64_t kMostBytes = int64_t{2} << 30;
+  IntExpr bytes = plan_.arena_bytes;
+  for (const Output& output : outputs_) bytes += output.room * size_of(output.dtype);
+  require<Undecided>(!decide_less(kMostBytes, bytes), "its bound takes too much memory");
 }
 
 const Node* Executable::lower(Splitting splitting) {

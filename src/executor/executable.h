@@ -49,6 +49,7 @@ class Executable {
   };
 
   void compile(const std::vector<Datum>& arguments, Splitting splitting);
+  void require_modest_bounds() const;
 
   /// Lowers the graph, and returns the node that keeps it from being one plan, if there is one.
   const Node* lower(Splitting splitting);

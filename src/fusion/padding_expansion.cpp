@@ -25,7 +25,7 @@ bool Fuser::can_clamp(const Node& node, int64_t dim, const Demand& demand) const
   const auto differs = [&](const Value* part) { return root_of(part) != root_of(*fill); };
   const Layout layout = layout_of(*node.output());
   if (fill == parts.end() || std::ranges::count_if(parts, differs) != 1 ||
-      layout_of(**std::ranges::find_if(parts, differs)).is_empty() ||
+      layout_of(**std::ranges::find_if(parts, differs)).is_surely_empty() ||
       estimate(layout.strides[dim]) < kLeastInnerElements)
     return false;
 

@@ -45,7 +45,7 @@ void Fuser::place_wide_cat(const Node& node, int64_t dim) {
     rest = rest.first(rest.size() - parts.size());
     window.sizes[dim] = 0;
     for (const Value* part : parts) window.sizes[dim] += layout_of(*part).sizes[dim];
-    if (window.is_empty()) continue;
+    if (window.is_surely_empty()) continue;
     start = has_long_sums ? own_symbol(0) : start - window.sizes[dim];
     window.offset = start * window.strides[dim];
     if (has_long_sums && following) following->assignments = {{start, start + window.sizes[dim]}};

@@ -127,6 +127,10 @@ bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const S
     return numbers.size() + 2 == sizes.size() &&
            all_of(numbers, [&](int64_t number) { return number >= least && number <= INT32_MAX; });
   };
+  // Only the number of images may depend on the data, and then be 0.
+  const auto is_empty_batch = [](const Shape& all) {
+    return Layout{{all.begin() + is_data_size(all[0]), all.end()}}.is_empty();
+  };
   const auto is_positive = [](const IntExpr& size) { return size.is_constant() && size != 0; };
   if (sizes.size() < 3 || x.sizes().size() != sizes.size() || weight.rank() != x.rank() ||
       !all_of(weight.sizes(), is_positive) || !is_positive(x.size(1)) ||
@@ -134,7 +138,7 @@ bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const S
     return false;
   return is_within(window.strides, 1) && is_within(window.before, 0) &&
          is_within(window.after, -INT32_MAX) && is_within(window.dilations, 1) &&
-         !x.layout().is_empty() && !Layout{sizes}.is_empty() &&
+         !is_empty_batch(x.sizes()) && !is_empty_batch(sizes) &&
          sizes == window.result_sizes(x.sizes(), weight.sizes()) &&
          floor_mod(sizes[1], floor_div(x.size(1), weight.size(1))) == 0 &&
          widens_to(x.dtype(), dtype) && widens_to(weight.dtype(), dtype) &&

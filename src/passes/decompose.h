@@ -64,10 +64,7 @@ class Decomposer : public Tracer {
   /// such an output, the place of an int64 output that has its value.
   std::vector<std::pair<IntExpr, int>> measured_outputs;
 
-  /// Whether there are sizes from the data, and the most elements that a tensor of such sizes may
-  /// come to by their bounds.
   bool has_data_sizes() const { return has_data_sizes_; }
-  int64_t most_bounded_elements = kMaxElements;
 
   /// Makes each tensor and number among the results a row-major output of its own.
   bool copies_results = false;
@@ -121,7 +118,7 @@ class Decomposer : public Tracer {
   int add_output(const Sym& tensor);
 
   // These are in `decompose_sizes.cpp`.
-  void require_bounded(const Layout& layout) const;
+  static void require_bounded(const Layout& layout);
   Value* join_by_writes(int64_t dim, const std::vector<Sym>& parts, const Storage& result);
   void note_possible_view(const Node& node);
   void measure(const Args& results);

@@ -37,13 +37,11 @@ IntExpr Decomposer::read_bounded(const Sym& tensor, const IntExpr& most) {
   return sizes_read_.emplace_back(count, size).second;
 }
 
-void Decomposer::require_bounded(const Layout& layout) const {
+void Decomposer::require_bounded(const Layout& layout) {
   const auto is_free = [](const IntExpr& size) { return depends_on_run(size) && !is_data_size(size); };
   require<Undecided>(!any_of(layout.sizes, is_free) && !any_of(layout.strides, is_free),
                      "a size depends on the data, or on the trip");
-  if (most_bounded_elements == kMaxElements || !has_data_size(layout.sizes) || contains(layout.strides, 0)) return;
-  require<Undecided>(!decide_less(most_bounded_elements, product(greatest_size(layout.sizes))),
-                     "the bounds of the sizes {} are too large", to_string(layout.sizes));
+  if (has_data_size(layout.sizes)) check_sizes(greatest_size(layout.sizes));
 }
 
 /// Fusion splits loops where the parts of a cat meet, and must know which parts there are.

@@ -63,7 +63,7 @@ std::optional<Projection> as_projection(PrimitiveEditor& editor, Node* node) {
   if (projection.weight.rank() != 2 || !PrimitiveEditor::is_weight(projection.weight) ||
       projection.weight.dtype() != dtype_of(*node->output()) ||
       dtype_of(*node->inputs()[0]) != dtype_of(*node->output()) ||
-      layout_of(*node->output()).is_empty())
+      layout_of(*node->output()).is_surely_empty())
     return std::nullopt;
   follow_bias(editor, projection);
   if (editor.is_exposed(projection.end) || is_mapped_in_order(projection.end)) return std::nullopt;

@@ -43,7 +43,7 @@ IntExpr greatest(IntExpr expr) {
 /// Whether `expr`, which has runtime symbols, is negative; it must be so always or never.
 bool is_always_negative(const IntExpr& expr) {
   if (decide_less(greatest(expr), 0)) return true;
-  require<Undecided>(!decide_less(0, greatest(-expr)), "the answer differs between a loop's trips");
+  require<Undecided>(!decide_less(0, greatest(-expr)), "{}", is_data_size(expr) ? "it needs a size that depends on the data" : "the answer differs between a loop's trips");
   return false;
 }
 

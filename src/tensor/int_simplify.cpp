@@ -75,7 +75,7 @@ Split divide(const IntExpr& a, const IntExpr& b) {
   }
 
   const auto [whole, rest] = split_multiples(a, b);
-  if (is_below(rest, b)) return {whole, rest};
+  if (rest == 0 || is_below(rest, b)) return {whole, rest};
   // An index that counts from the end of a dynamic size leaves a negative rest.
   if (!b.is_constant() && rest.constant_term() < 0 && is_below(rest + b, b))
     return {whole - 1, rest + b};

@@ -113,7 +113,7 @@ Arg in_mode(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
 Sym batch_norm(const Sym& x, const OptionalSym& weight, const OptionalSym& bias,
                const OptionalSym& mean, const OptionalSym& variance, bool trains,
                const Sym& momentum, const Sym& eps) {
-  if (x.layout().is_empty()) {
+  if (!is_data_size(x.size(0)) && x.layout().is_empty()) {
     // Eager looks at nothing else of an empty batch.
     Eager result{aten("clone", x)};
     if (weight) result = result * aten("select", *weight, 0, 0);

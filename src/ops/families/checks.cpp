@@ -48,8 +48,9 @@ Overlap overlap_of(const Sym& first, const Sym& second) {
   const std::optional<int64_t> distance = distance_between(first, second);
   const Layout& a = first.layout();
   const Layout& b = second.layout();
-  if (!distance || !a.dense_order() || !b.dense_order() || a.is_empty() || b.is_empty())
-    return Overlap::kUnseen;
+  if (!distance || !a.dense_order() || !b.dense_order()) return Overlap::kUnseen;
+  if (*distance == 0 && a == b && has_data_size(a.sizes)) return Overlap::kFull;
+  if (a.is_empty() || b.is_empty()) return Overlap::kUnseen;
   const IntExpr start = b.offset + *distance;
   if (decide_equal(a.offset, start) && decide_equal(a.numel(), b.numel()) &&
       decide_equal(a.strides, b.strides))

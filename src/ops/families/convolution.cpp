@@ -28,7 +28,7 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
                  x.dtype());
   require(geometry.groups > 0, "the number of groups must be positive");
   require(!weight.layout().is_empty(), "the weight must not be empty");
-  require(decide_equal(x.size(0), 0) || !x.layout().is_empty(), "only the batch may be empty");
+  require(!x.drop({0}).layout().is_empty() || decide_equal(x.size(0), 0), "only the batch may be empty");
 
   Sym result = (is_transposed ? convolve_transposed : forward)(
       with_pinned_sizes(x, 1, 2), with_pinned_sizes(weight, 0, weight.rank()), geometry);
@@ -157,7 +157,7 @@ Sym convolve(const Sym& x, const Sym& weight, const Primitive::Window& window) {
     require(decide_less(0, sizes[dim]), "the kernel is larger than the padded input");
   const DType dtype = computation_dtype(x.dtype());
   const Layout layout = Layout::row_major(sizes);
-  if (layout.is_empty()) return x.like(0).copy(dtype, layout);
+  if (!is_data_size(layout.sizes[0]) && layout.is_empty()) return x.like(0).copy(dtype, layout);
   return x.tracer().emit({.kind = Primitive::Kind::kConvolution, .window = window},
                          {x.widened(), weight}, dtype, layout);
 }

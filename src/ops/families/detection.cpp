@@ -1,5 +1,7 @@
 // torchvision's operators for detectors: non-maximum suppression and RoIAlign.
 
+#include <array>
+
 #include "ops/compose.h"
 #include "ops/families/selection.h"
 
@@ -80,6 +82,12 @@ Sym suppress(const Sym& boxes, const Sym& scores, const std::optional<Sym>& clas
   return aten("masked_select", by_score, in_score_order);
 }
 
+/// A place along one axis of an image, and its share in a bin. Both are `[regions, bins]`.
+struct RegionTap {
+  Sym pixel;
+  Sym weight;
+};
+
 /// One axis of the regions, each of which is cut into `bins`.
 struct RegionAxis {
   RegionAxis(const Sym& low, const Sym& high, const IntExpr& size, const IntExpr& bins, int64_t ratio, bool is_aligned)
@@ -88,24 +96,19 @@ struct RegionAxis {
     if (ratio <= 0) samples = apply(ScalarOp::kCeil, {step});
   }
 
-  /// The two pixels around each of the samples `numbers` in each bin, and their weights. Both are
-  /// `[regions, bins, taps]`.
-  std::pair<Sym, Sym> taps(const Sym& numbers) const {
+  /// The two pixels around sample `number` of each bin.
+  std::array<RegionTap, 2> taps(const IntExpr& number) const {
     Tracer& tracer = start.tracer();
     const DType dtype = start.dtype();
-    const auto each = [](const Sym& x) { return extended(x, 4); };
-    const Sym bin = extended(tracer.iota(bins).to(dtype), 3);
-    const Sym sample = extended(numbers.to(dtype), 2);
-    const Sym place = each(start) + bin * each(step) + (sample + 0.5) * each(step) / each(samples);
+    const auto each = [](const Sym& x) { return x.unsqueeze(1); };
+    const Sym sample = tracer.size(number).to(dtype);
+    const Sym place = each(start) + tracer.iota(bins).to(dtype) * each(step) + (sample + 0.5) * each(step) / each(samples);
     const Sym end = tracer.size(size).to(dtype);
     const Sym is_inside = (place >= -1) & (place <= end) & (sample < each(samples));
     const Sym within = where(is_inside, clamp(place, 0, end - 1), 0);
-    const Sym is_second = equal(tracer.iota(2), 1);
-    const Sym pixel = smaller(floor(within) + is_second.to(dtype), end - 1).to(DType::kInt64);
-    const Sym fraction = within - floor(within);
-    const Sym weight = where(is_inside, where(is_second, fraction, 1 - fraction), 0);
-    const Shape sizes{start.size(0), bins, 2 * numbers.size(0)};
-    return {pixel.reshape(sizes), weight.reshape(sizes)};
+    const Sym low = floor(within);
+    return {RegionTap{low.to(DType::kInt64), where(is_inside, 1 - (within - low), 0)},
+            RegionTap{smaller(low + 1, end - 1).to(DType::kInt64), within - low}};
   }
 
   IntExpr size;
@@ -126,23 +129,23 @@ Sym roi_align(const Sym& x, const Sym& regions, const Sym& scale, const IntExpr&
   const RegionAxis columns(scaled(1), scaled(3), x.size(3), width, ratio, is_aligned);
 
   // With the channels innermost, each tap reads a run of memory.
-  const Sym pixels = x.permute({0, 2, 3, 1}).contiguous();
-  const Sym images = extended(given[0].to(DType::kInt64), 5);
-  const auto sum_of_samples = [&](const Sym& down, const Sym& across) {
-    // The dimensions are `[regions, bins down, bins across, taps down, taps across, channels]`.
-    const auto [y, y_weights] = rows.taps(down);
-    const auto [z, z_weights] = columns.taps(across);
-    const auto vertical = [](const Sym& taps) { return taps.unsqueeze(2).unsqueeze(4); };
-    const auto horizontal = [](const Sym& taps) { return taps.unsqueeze(1).unsqueeze(3); };
-    const Sym values = advanced(pixels, {0, 1, 2}, {images, vertical(y), horizontal(z)}, false).read();
-    const Sym weights = (vertical(y_weights) * horizontal(z_weights)).unsqueeze(-1);
-    return reduce(ScalarOp::kAdd, values * weights, {3, 4}).drop({3, 4});
+  const Sym pixels = x.permute({0, 2, 3, 1}).contiguous().reshape({x.size(0), x.size(2) * x.size(3), x.size(1)});
+  const Sym images = extended(given[0].to(DType::kInt64), 3);
+  const auto add_sample = [&](Sym sums, const IntExpr& row, const IntExpr& column) {
+    for (const RegionTap& down : rows.taps(row)) {
+      for (const RegionTap& across : columns.taps(column)) {
+        const Sym place = down.pixel.unsqueeze(2) * tracer.size(x.size(3)) + across.pixel.unsqueeze(1);
+        const Sym weight = down.weight.unsqueeze(2) * across.weight.unsqueeze(1);
+        sums = fma(advanced(pixels, {0, 1}, {images, place}, false).read(), weight.unsqueeze(3), sums);
+      }
+    }
+    return sums;
   };
 
   const Shape sizes{regions.size(0), height, width, x.size(1)};
   Sym sums = x.like(0).copy(x.dtype(), Layout::row_major(sizes));
-  if (ratio > 0) {
-    sums = sum_of_samples(tracer.iota(ratio), tracer.iota(ratio));
+  if (ratio == 1 || ratio == 2) {
+    for (int64_t sample = 0; sample < ratio * ratio; ++sample) sums = add_sample(sums, sample / ratio, sample % ratio);
   } else {
     // The largest region says how many samples there are.
     const auto most = [&](const RegionAxis& axis) {
@@ -150,9 +153,7 @@ Sym roi_align(const Sym& x, const Sym& regions, const Sym& scale, const IntExpr&
     };
     const IntExpr across = most(columns);
     tracer.loop(most(rows), [&](const IntExpr& row) {
-      tracer.loop(across, [&](const IntExpr& column) {
-        write(sums, sums + sum_of_samples(tracer.size(row).unsqueeze(0), tracer.size(column).unsqueeze(0)));
-      });
+      tracer.loop(across, [&](const IntExpr& column) { write(sums, add_sample(sums, row, column)); });
     });
   }
   const Sym means = sums / extended(larger(rows.samples * columns.samples, 1), 4);

@@ -18,7 +18,7 @@ Shape batch_of(const Sym& x) { return {x.sizes().begin(), x.sizes().end() - 2}; 
 
 /// The matrices of `x`, for all of `batch`.
 Sym matrices_in(const Sym& x, Shape batch) {
-  require<Unsupported>(!x.layout().is_empty(), "Fuseline lacks this operator for empty tensors");
+  require<Unsupported>(!x.layout().is_surely_empty(), "Fuseline lacks this operator for empty tensors");
   append(batch, Shape{x.size(-2), x.size(-1)});
   return batch_last(x.expand(batch));
 }
@@ -39,7 +39,7 @@ Sym as_numbers(const Sym& x, const Shape& batch) {
 
 /// `result`, unless LAPACK's `info` for one of its matrices is not 0.
 Sym unless_failed(const Sym& result, const Sym& info, const char* complaint) {
-  result.tracer().check(equal(reduce(ScalarOp::kMaximum, info, {0, 1, 2}), 0).reshape({}), complaint);
+  result.tracer().check((reduce(ScalarOp::kMaximum, info, {0, 1, 2}) <= 0).reshape({}), complaint);
   return result;
 }
 

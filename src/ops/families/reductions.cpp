@@ -34,7 +34,7 @@ class Reduction {
   }
 
   Sym extreme(ScalarOp op, const Sym& x) const {
-    require(!is_empty(), "there is no extreme of no elements");
+    x.tracer().require_less(0, count_, "there is no extreme of no elements");
     return (*this)(op, x.widened());
   }
 

@@ -38,7 +38,7 @@ Sym scatter(const Invocation& call, const Sym& x, int64_t dim, const Sym& index,
   x.wrap(dim);
   require(!source.is<Sym>() || source.tensor().dtype() == x.dtype(),
           "the values must be of dtype {}", name_of(x.dtype()));
-  if (!index.layout().is_empty())
+  if (!index.layout().is_surely_empty())
     elements(x, dim, index).write(scattered_values(x, index, source), op);
   return x;
 }
@@ -128,7 +128,7 @@ Sym scatter_reduce(const Invocation& call, const Sym& x, int64_t dim, const Sym&
   require(x.dtype() != DType::kBool || name != "mean", "there is no mean of bools");
   x.wrap(dim);
   require(source.dtype() == x.dtype(), "the values must be of dtype {}", name_of(x.dtype()));
-  if (index.layout().is_empty()) return x;
+  if (index.layout().is_surely_empty()) return x;
   return reduce_into(x, elements, dim, index, scattered_values(x, index, source), name,
                      include_self);
 }
@@ -166,7 +166,7 @@ Sym masked_scatter(const Sym& x, const Sym& mask, const Sym& source) {
   Sym rows = mask.expand(sizes);
   Sym within = x.tracer().literal(0);
   IntExpr width = 1;
-  if (rows.rank() > 0 && rows.layout().strides.back() == 0 && !rows.layout().is_empty()) {
+  if (rows.rank() > 0 && rows.layout().strides.back() == 0 && !rows.layout().is_surely_empty()) {
     width = rows.size(-1);
     within = positions(rows, -1);
     rows = rows.narrow(-1, 0, 1);

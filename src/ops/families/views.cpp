@@ -118,9 +118,14 @@ Sym stepped(const Sym& x, int64_t dim, const IntExpr& start, const IntExpr& coun
 Sym slice(const Sym& x, int64_t dim, const std::optional<IntExpr>& start,
           const std::optional<IntExpr>& end, int64_t step) {
   const IntExpr size = x.size(dim);
-  const IntExpr first = clamped(from_front(start.value_or(0), size), 0, size);
-  const IntExpr last = clamped(from_front(end.value_or(size), size), first, size);
+  const IntExpr from = from_front(start.value_or(0), size);
+  const IntExpr to = from_front(end.value_or(size), size);
+  const IntExpr first = clamped(from, 0, size);
   const int64_t divisor = std::clamp<int64_t>(step, 1, kMaxElements);
+  // In this form, `x[1:]` and `x[:-1]` can be seen to have one size.
+  if (is_data_size(size) && provably_at_most(0, from))
+    return stepped(x, dim, first, ceil_div(max(min(to, size) - from, 0), divisor), step);
+  const IntExpr last = clamped(to, first, size);
   return stepped(x, dim, first, ceil_div(last - first, divisor), step);
 }
 
