@@ -4,21 +4,18 @@
 
 #include "fuseline/support/error.h"
 #include "narrow/narrow.h"
-#include "ops/operator.h"
 #include "passes/primitive_passes.h"
 #include "support/fork.h"
 
 namespace fuseline {
 namespace {
 
-/// The places of the nodes that a precision leaves alone: by their traits, or since they were made
-/// within one of `modules`.
-std::set<int> nodes_kept_wide(const Graph& graph, const std::vector<std::string>& modules) {
+/// The places of the nodes that were made within one of `modules`.
+std::set<int> nodes_within(const Graph& graph, const std::vector<std::string>& modules) {
   std::set<int> places;
+  if (modules.empty()) return places;
   const std::vector<Node*> nodes = graph.body().all_nodes();
   for (int place = 0; place < std::ssize(nodes); ++place) {
-    const Operator* op = find_operator(*nodes[place]);
-    if (op && op->has(kKeepsPrecision)) places.insert(place);
     const std::string scope = nodes[place]->source.scope + ".";
     for (const std::string& module : modules) {
       if (fnmatch((module + ".*").c_str(), scope.c_str(), 0) == 0) places.insert(place);
@@ -32,7 +29,7 @@ backend::Outline optimize_primitives(Graph& primitives, const Graph& source,
                                      const Backend& settings, const passes::Watcher& watcher) {
   const Options& options = settings.options;
   const backend::Target& target = settings.machine.target;
-  const std::set<int> kept = options.precision == Precision::kFull ? std::set<int>() : nodes_kept_wide(source, options.keep_float32);
+  const std::set<int> kept = nodes_within(source, options.keep_float32);
   const auto narrow = [&](Graph& graph) {
     return options.precision != Precision::kFull &&
            backend::narrow(graph, {options.precision, kept, target, *options.weights});

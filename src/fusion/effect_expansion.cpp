@@ -1,4 +1,4 @@
-// Writes, scans and sorts, whose order matters. See `fuser.h`.
+// Writes, scans, sorts and Fourier transforms, whose order matters. See `fuser.h`.
 //
 // A write happens in place, in a nest at its own position, and its result is the next version of
 // the same buffer. So nothing that reads the old version may be moved past it.
@@ -74,6 +74,33 @@ void Fuser::place_sort(const Node& node, const Primitive& primitive) {
       {buffer, positions.address(draft.coordinates), positions.strides[dim]},
       keys.sizes[dim],
       positions.sizes[dim]};
+}
+
+/// So does a Fourier transform. It can still share its tiles with its neighbours in a group.
+void Fuser::place_fourier(const Node& node, const Primitive& primitive) {
+  const int buffer = buffer_of(node.output());
+  for (const Demand& demand : facts(node.output()).demands) load(demand, buffer);
+
+  const Layout from = layout_of(*node.inputs()[0]);
+  const Layout to = layout_of(*node.output());
+  const int index = start_nest(Layout::row_major({to.sizes[0], to.sizes[1]}));
+  Draft& draft = drafts_[index];
+  const auto side = [](const Layout& layout) {
+    return Fourier::Side{IntExpr::variable("number", layout.sizes[2]), IntExpr::variable("part", layout.sizes[3]),
+                         pin(layout.sizes[2]), static_cast<int>(pin(layout.sizes[3]))};
+  };
+  const auto address = [&](const Layout& layout, const Fourier::Side& within) {
+    return layout.address({draft.coordinates[0], draft.coordinates[1], within.number, within.part});
+  };
+  const Fourier fourier{pin(primitive.size), static_cast<int>(primitive.dims[0]), primitive.literal.real(), side(from), side(to)};
+  const int input = draft.nest.add({.kind = Expr::Kind::kLoad,
+                                    .dtype = dtype_of(*node.output()),
+                                    .index = address(from, fourier.input),
+                                    .buffer = require_memory(index, node.inputs()[0])});
+  draft.nest.stores.push_back({buffer, address(to, fourier.output), input});
+  draft.nest.nodes.push_back(&node);
+  draft.nest.row_axes = draft.nest.axes;
+  draft.nest.fourier = fourier;
 }
 
 /// In the write's own nest, an element may still be read just before it is replaced.

@@ -104,6 +104,7 @@ class Fuser {
 
   void place_write(const Node& node, const Primitive& primitive);
   void place_sort(const Node& node, const Primitive& primitive);
+  void place_fourier(const Node& node, const Primitive& primitive);
   bool would_read_too_late(const Node& node, const Primitive& primitive, const Demand& demand);
   bool is_met_in_order(const Node& node, const Demand& demand) const;
   bool can_scan(const Node& node, int64_t dim, const Demand& demand) const;

@@ -120,7 +120,7 @@ void Fuser::survey(const Node& node) {
   own.follows_row_gather = gathers_rows(node, primitive);
   using enum Primitive::Kind;
   if (own.follows_gemm ||
-      contains(std::array{kReduce, kSegmentSum, kScan, kSort, kRotate}, primitive.kind))
+      contains(std::array{kReduce, kSegmentSum, kScan, kSort, kRotate, kFourier}, primitive.kind))
     own.cost = kUnboundedCost;
   for (const Value* input : node.inputs()) {
     const Facts& operand = facts(input);
@@ -147,6 +147,7 @@ void Fuser::decide(const Node& node) {
   }
 
   if (primitive.kind == Primitive::Kind::kSort) return place_sort(node, primitive);
+  if (primitive.kind == Primitive::Kind::kFourier) return place_fourier(node, primitive);
   if (own.buffer >= 0 || !is_worth_inlining(node, primitive)) return store(node, primitive);
   for (const Demand& demand : own.demands) expand(node, primitive, demand);
 }

@@ -1,5 +1,6 @@
 #include "fusion/nest.h"
 
+#include <bit>
 #include "fuseline/support/ranges.h"
 #include "tensor/guards.h"
 
@@ -130,6 +131,11 @@ Layout Convolution::rows() const {
   Shape sizes{image.extent()};
   for (const SpatialAxis& slide : spatial) sizes.push_back(slide.outputs);
   return Layout::row_major(sizes);
+}
+
+int64_t Fourier::operations() const {
+  const auto passes = static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(length - 1)));
+  return 5 * length * passes * input.parts * output.parts / 4;
 }
 
 int Nest::add(Expr expr) {

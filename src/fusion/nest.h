@@ -129,6 +129,27 @@ struct Sorting {
   IntExpr count;
 };
 
+/// At each point of its nest's axes, a Fourier transform from the nest's one load to its one store.
+struct Fourier {
+  /// The address of each has these two variables too.
+  struct Side {
+    IntExpr number;
+    IntExpr part;
+    int64_t count;
+    int parts;  ///< 1 for real numbers.
+  };
+
+  int64_t length;
+  int sign;
+  double scale;
+  Side input;
+  Side output;
+
+  /// The usual count for one transform, and an estimate for a vector of them.
+  int64_t operations() const;
+  int64_t cycles_per_vector() const { return operations() * 2 / 3; }
+};
+
 struct Nest {
   /// Loop variables, outermost in memory first. A reduction may bind one of them again, so that an
   /// expression that both it and a store need is one expression.
@@ -142,6 +163,7 @@ struct Nest {
   std::optional<Convolution> convolution;
   std::optional<Attention> attention;
   std::optional<Sorting> sorting;  ///< Such a nest does nothing else.
+  std::optional<Fourier> fourier;  ///< Likewise.
 
   /// Runtime symbols that its addresses use, and the values that they get before it runs.
   using Assignments = std::vector<std::pair<IntExpr, IntExpr>>;

@@ -5,6 +5,7 @@
 
 #include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
+#include "interp/fourier.h"
 #include "interp/scalar_ops.h"
 #include "ops/seed.h"
 #include "runtime/interface.h"
@@ -354,6 +355,7 @@ void Evaluator::perform(const Primitive& primitive, const std::vector<Sym>& oper
                                                                                  inputs[1], output);
     case kScan: return scan(primitive.op, primitive.dims[0], inputs[0], output);
     case kRotate: return rotate(pin(primitive.size), inputs[0], output);
+    case kFourier: return fourier(primitive, inputs[0], output);
     case kSort: return sort(primitive.method, primitive.dims[0], inputs[0], output);
     case kWrite: return write(primitive, inputs[0], inputs[1], {inputs.begin() + 2, inputs.end()});
   }

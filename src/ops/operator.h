@@ -34,8 +34,6 @@ enum Traits : uint16_t {
   /// Its body is right for complex and wide unsigned dtypes too, or refuses them by itself. Views
   /// have this trait of their own accord.
   kTakesAllDTypes = 2048,
-
-  kKeepsPrecision = 4096,  ///< Its GEMMs are no layers, so a `precision` does not narrow them.
 };
 
 constexpr Traits operator|(Traits a, Traits b) { return static_cast<Traits>(int{a} | int{b}); }

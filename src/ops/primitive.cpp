@@ -25,7 +25,7 @@ static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 /// In the order of `Primitive::Kind`. A map is named for its operation.
 constexpr std::string_view kKindNames[] = {
     "",       "literal", "size", "iota",        "cat",   "gather", "reduce",
-    "matmul", "scan",    "sort", "convolution", "write", "rotate", "segment_sum"};
+    "matmul", "scan",    "sort", "convolution", "write", "rotate", "segment_sum", "fourier"};
 constexpr std::string_view kSortMethods[] = {"stable", "unstable", "top", "unordered_top",
                                              "select"};
 constexpr std::string_view kPrefix = "fl::";
@@ -97,6 +97,8 @@ std::vector<Attribute> Primitive::attributes() const {
       return {{"value", is_floating(literal.dtype()) ? Datum(literal.real()) : literal.integer()}};
     case Primitive::Kind::kRotate:
     case Primitive::Kind::kSize: return {{"value", size}};
+    case Primitive::Kind::kFourier:
+      return {{"length", size}, {"sign", Datum(dims[0])}, {"scale", Datum(literal.real())}};
     case Primitive::Kind::kCat: return {{"dim", Datum(dims[0])}};
     case Primitive::Kind::kGather:
       if (!complaint.empty())
@@ -140,6 +142,10 @@ Primitive Primitive::of(const Node& node) {
   } else if (primitive.kind == Primitive::Kind::kSize ||
              primitive.kind == Primitive::Kind::kRotate) {
     primitive.size = size_attribute(node, "value");
+  } else if (primitive.kind == Primitive::Kind::kFourier) {
+    primitive.size = size_attribute(node, "length");
+    primitive.dims = {node.attribute("sign").as<int64_t>()};
+    primitive.literal = node.attribute("scale").as<double>();
   } else if (primitive.kind == Primitive::Kind::kCat) {
     primitive.dims = {node.attribute("dim").as<int64_t>()};
   } else if (primitive.kind == Primitive::Kind::kGather) {

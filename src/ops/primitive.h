@@ -137,6 +137,11 @@ struct Primitive {
     /// The sums of runs of slices along the first dimension. The second operand has an int64 bound
     /// before each run and one after the last. Bounds are clamped to the slices that there are.
     kSegmentSum,
+
+    /// The Fourier transforms of the length `size` of `[outer, signals, numbers, parts]`, times
+    /// `literal`; `dims[0]` is the sign of the exponent. Missing inputs are zeros. A side of one
+    /// part is real. Then the length is even, and the other side is half a spectrum.
+    kFourier,
   };
 
   /// Along each spatial dimension, output `i` meets tap `k` at `i * stride + k * dilation -

@@ -10,6 +10,7 @@ using enum ScalarOp;
 Sym step_number(const Sym& x, const IntExpr& step) { return x.tracer().size(step).to(DType::kInt32); }
 
 Sym row_at(const Sym& x, const IntExpr& row) { return x.narrow(0, row, 1); }
+Sym rows_from(const Sym& x, const IntExpr& row) { return x.narrow(0, row, x.size(0) - row); }
 Sym column_at(const Sym& x, const IntExpr& column) { return x.narrow(1, column, 1); }
 
 /// Euclid's norm of a column, without overflow or underflow on the way.
@@ -76,25 +77,23 @@ Sym first_failure(const Sym& is_bad) {
 
 Lu Lu::of(const Sym& a) {
   const IntExpr steps = min(a.size(0), a.size(1));
-  const Sym rows = row_numbers(a);
-  const Sym columns = column_numbers(a);
-  const Lu lu{writable(a), writable(rows.like(0).expand({steps, 1, a.size(2)}))};
+  const Lu lu{writable(a), writable(row_numbers(a).like(0).expand({steps, 1, a.size(2)}))};
   a.tracer().loop(steps, [&](const IntExpr& step) {
-    const Sym& x = lu.factors;
-    const Sym k = step_number(a, step);
-    const Sym column = column_at(x, step);
-    const Sym size = where(rows < k, -1, where(isnan(column), INFINITY, abs(column)));
-    const Sym pivot = reduce(kMinimum, where(equal(size, reduce(kMaximum, size, {0})), rows, INT32_MAX), {0});
-    write(row_at(lu.pivots, step), pivot);
+    const Sym left = rows_from(lu.factors, step);
+    const Sym numbers = rows_from(row_numbers(a), step);
+    const Sym size = where(isnan(column_at(left, step)), INFINITY, abs(column_at(left, step)));
+    const Sym pivot = row_at(lu.pivots, step);
+    write(pivot, reduce(kMinimum, where(equal(size, reduce(kMaximum, size, {0})), numbers, INT32_MAX), {0}));
 
-    const Sym is_pivot = equal(rows, row_at(lu.pivots, step));
-    const Sym top = reduce(kAdd, where(is_pivot, x, 0), {0});
-    const Sym displaced = writable(row_at(x, step));
+    const Sym top = reduce(kAdd, where(equal(numbers, pivot), left, 0), {0});
     const Sym lead = column_at(top, step);
-    const Sym factors = where(is_pivot, column_at(displaced, step), column) / where(equal(lead, 0), 1, lead);
-    const Sym swapped = where(is_pivot, displaced, x);
-    const Sym below = where(columns < k, swapped, where(equal(columns, k), factors, fma(-factors, top, swapped)));
-    write(x, where(rows < k, x, where(equal(rows, k), top, below)));
+    const Sym below = rows_from(left, 1);
+    const Sym swapped = where(equal(rows_from(numbers, 1), pivot), writable(row_at(left, 0)), below);
+    const Sym factors = column_at(swapped, step) / where(equal(lead, 0), 1, lead);
+    const Sym columns = column_numbers(a);
+    const Sym k = step_number(a, step);
+    write(below, where(columns < k, swapped, where(equal(columns, k), factors, fma(-factors, top, swapped))));
+    write(row_at(left, 0), top);
   });
   return lu;
 }
@@ -123,14 +122,12 @@ Sym Lu::solve(const Sym& b, bool is_transposed) const {
 }
 
 Sym solve_triangular(const Sym& a, const Sym& b, Triangle triangle, bool is_unit) {
-  const Sym rows = row_numbers(b);
   Sym x = writable(b);
   a.tracer().loop(b.size(0), [&](const IntExpr& step) {
     const IntExpr row = triangle == Triangle::kLower ? step : b.size(0) - 1 - step;
-    const Sym k = step_number(a, row);
+    const auto known = [&](const Sym& all) { return all.narrow(0, triangle == Triangle::kLower ? 0 : row + 1, step); };
     const Sym coefficients = row_at(a, row).transpose(0, 1);
-    const Sym is_known = triangle == Triangle::kLower ? rows < k : rows > k;
-    const Sym rest = row_at(x, row) - reduce(kAdd, where(is_known, coefficients * x, 0), {0});
+    const Sym rest = row_at(x, row) - reduce(kAdd, known(coefficients) * known(x), {0});
     write(row_at(x, row), is_unit ? rest : rest / row_at(coefficients, row));
   });
   return x;

@@ -4,6 +4,7 @@
 // meets every other. A matrix that has converged gets rotations by no angle, so its result does not
 // depend on the others in its batch.
 
+#include "ops/families/selection.h"
 #include "ops/small_matrices.h"
 
 namespace fuseline::ops::small {
@@ -112,8 +113,9 @@ Spectral eigenvectors(const Sym& a, bool has_vectors) {
     const Sym place = maximum(rows, partners) * x.tracer().size(x.size(0)) + minimum(rows, partners);
     const Sym shared = pick(flat, 0, place);
     const Rotations rotations(partners, diagonal_of(x), shared, abs(shared) > epsilon_of(x) / 4);
-    const Sym mixed = pick(x, 1, partners);
-    const Sym both = fma(rotations.sine.transpose(0, 1), rotations.of_rows(mixed), rotations.cosine.transpose(0, 1) * rotations.of_rows(x));
+    const Sym opposite = advanced(x, {0, 1}, {partners.unsqueeze(1), partners}, false).read();
+    const Sym mixed = fma(rotations.sine, opposite, rotations.cosine * pick(x, 1, partners));
+    const Sym both = fma(rotations.sine.transpose(0, 1), mixed, rotations.cosine.transpose(0, 1) * rotations.of_rows(x));
     const Sym is_removed = rotations.is_active & equal(extended(partners, 3), positions(x, 1));
     state = {where(is_removed, 0, both), rotations.of_rows(state[1])};
     return rotations.is_active;

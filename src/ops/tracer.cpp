@@ -5,6 +5,7 @@
 
 #include "fuseline/support/error.h"
 #include "fuseline/support/ranges.h"
+#include "ops/roots_of_unity.h"
 #include "ops/stored_forms.h"
 #include "tensor/bounded_sizes.h"
 #include "tensor/guards.h"
@@ -121,6 +122,19 @@ bool is_valid_rotation(const IntExpr& block, const Sym& x, DType dtype, const Sh
          floor_mod(sizes.back(), block) == 0;
 }
 
+bool is_valid_fourier(const Primitive& primitive, const Sym& x, DType dtype, const Shape& sizes) {
+  const int64_t length = primitive.size.is_constant() ? primitive.size.constant_term() : 0;
+  if (length < 1 || length > kLongestFourier || !has_small_radices(length) || x.rank() != 4 || sizes.size() != 4 || !x.size(2).is_constant())
+    return false;
+  const bool is_from_real = x.size(3) == 1;
+  const bool is_to_real = sizes[3] == 1;
+  const int64_t inputs = x.size(2).constant_term();
+  return x.dtype() == dtype && is_defined(ScalarOp::kExp, dtype) && std::abs(primitive.dims[0]) == 1 &&
+         (is_from_real || x.size(3) == 2) && (length % 2 == 0 || !(is_from_real || is_to_real)) &&
+         inputs >= 1 && inputs <= (is_to_real ? length / 2 + 1 : length) &&
+         sizes == Shape{x.size(0), x.size(1), is_from_real ? length / 2 + 1 : length, is_to_real && !is_from_real ? 1 : 2};
+}
+
 bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const Sym& weight,
                           DType dtype, const Shape& sizes) {
   const auto is_within = [&](const Dims& numbers, int64_t least) {
@@ -175,6 +189,8 @@ bool is_valid(const Primitive& primitive, const Operands& operands, DType dtype,
       return count == 1 && is_valid_rotation(primitive.size, operands[0], dtype, sizes);
     case Primitive::Kind::kSegmentSum:
       return count == 2 && is_valid_segment_sum(operands[0], operands[1], dtype, sizes);
+    case Primitive::Kind::kFourier:
+      return count == 1 && is_valid_fourier(primitive, operands[0], dtype, sizes);
     case Primitive::Kind::kWrite: return count >= 2 && is_valid_write(primitive.op, operands);
   }
   return false;

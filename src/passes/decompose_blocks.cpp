@@ -12,6 +12,7 @@
 #include "passes/decompose.h"
 #include "passes/effects.h"
 #include "passes/node_builder.h"
+#include "tensor/bounded_sizes.h"
 #include "tensor/guards.h"
 
 namespace fuseline {
@@ -60,7 +61,9 @@ void Decomposer::check(const Sym& condition, const std::string& message) {
 
 void Decomposer::loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on) {
   settle();
-  const IntExpr counter = runtime_symbol(symbols_++, count);
+  // Sizes may depend on the counter, unless its loop has no bound.
+  const bool is_bounded = !depends_on_run(count) || is_data_size(count);
+  const IntExpr counter = is_bounded && count != 0 ? data_size(symbols_++, count - 1) : runtime_symbol(symbols_++, count);
   Node* node = append_control(control::kLoop, goes_on ? std::vector{*goes_on} : std::vector<Sym>());
   node->attributes = {{"counter", counter}, {"trips", count}};
   within(*primitives.add_block(node), [&] { trip(counter); });

@@ -189,6 +189,7 @@ void schedule_gemm(Emitter& emitter);
 void schedule_depthwise(Emitter& emitter);
 void schedule_attention(Emitter& emitter);
 void schedule_sort(Emitter& emitter);
+void schedule_fourier(Emitter& emitter);
 void schedule_winograd(Emitter& emitter, int outputs);
 
 }  // namespace fuseline::backend

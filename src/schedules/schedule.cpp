@@ -156,6 +156,7 @@ class Scheduler {
 void schedule_nest(Emitter& emitter) {
   const Nest& nest = emitter.nest;
   if (nest.sorting) return schedule_sort(emitter);
+  if (nest.fourier) return schedule_fourier(emitter);
   if (nest.attention) return schedule_attention(emitter);
   if (nest.convolution && nest.convolution->is_depthwise) return schedule_depthwise(emitter);
   const int winograd =

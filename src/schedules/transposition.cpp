@@ -2,18 +2,8 @@
 
 namespace fuseline::backend {
 
-void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
-                     const IntExpr& rows, const IntExpr& columns, int tile) {
-  const Lanes read = Lanes::of(tile, columns);
-  const Lanes written = Lanes::of(tile, tile);
-  const auto copy_tile = [&](const IntExpr& first, const IntExpr& count) {
-    std::vector<Register> lines;
-    for (int line = 0; line < tile; ++line) {
-      const IntExpr row = first + min(line, count - 1);
-      lines.push_back(
-          builder.load(from.memory, from.start + row * from.stride + read.variable, read));
-    }
-
+void transpose_lines(KernelBuilder& builder, std::vector<Register>& lines) {
+  const auto tile = static_cast<int>(lines.size());
     // Each round swaps the blocks off the diagonal of every square of twice `distance`.
     for (int distance = tile / 2; distance > 0; distance /= 2) {
       std::vector<int> upper;
@@ -30,6 +20,21 @@ void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
         lines[line + distance] = builder.shuffle(a, b, lower);
       }
     }
+}
+
+void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,
+                     const IntExpr& rows, const IntExpr& columns, int tile) {
+  const Lanes read = Lanes::of(tile, columns);
+  const Lanes written = Lanes::of(tile, tile);
+  const auto copy_tile = [&](const IntExpr& first, const IntExpr& count) {
+    std::vector<Register> lines;
+    for (int line = 0; line < tile; ++line) {
+      const IntExpr row = first + min(line, count - 1);
+      lines.push_back(
+          builder.load(from.memory, from.start + row * from.stride + read.variable, read));
+    }
+
+    transpose_lines(builder, lines);
     for (int line = 0; line < tile; ++line) {
       builder.store(to.memory, to.start + to.stride * line + first + written.variable, lines[line],
                     written);

@@ -4,6 +4,9 @@
 
 namespace fuseline::backend {
 
+/// Transposes a square of vectors in place.
+void transpose_lines(KernelBuilder& builder, std::vector<Register>& lines);
+
 /// Copies `rows` runs of `columns` elements, at most `tile`, from `from` to `to`, where they become
 /// columns. Whole tiles are written, so `to` must have room for them.
 void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,

@@ -20,6 +20,7 @@ IntExpr points(const Shape& axes) {
 
 IntExpr count_operations(const Emitter& emitter) {
   const Nest& nest = emitter.nest;
+  if (nest.fourier) return points(nest.axes) * nest.fourier->operations();
   IntExpr total;
   for (int index = 0; index < std::ssize(nest.exprs); ++index) {
     const Expr& expr = nest.exprs[index];
@@ -50,7 +51,7 @@ IntExpr count_bytes(const Emitter& emitter, int buffer) {
     if (store.buffer == buffer) touched += points(nest.axes);
   }
   const IntExpr& elements = emitter.program.buffers[buffer].elements;
-  return (touched == 0 ? elements : min(elements, touched)) * size_of(emitter.dtype_of(buffer));
+  return (touched == 0 || nest.fourier ? elements : min(elements, touched)) * size_of(emitter.dtype_of(buffer));
 }
 
 std::vector<int> source_nodes(std::span<const Nest> nests) {

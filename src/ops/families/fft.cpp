@@ -10,9 +10,6 @@ namespace {
 
 using OptionalText = std::optional<std::string>;
 
-/// Which sides of a transform are real. The other side of a real signal is half a spectrum.
-enum class Spectrum : uint8_t { kWhole, kOfReal, kToReal };
-
 /// In ATen's order: no scaling, division by the root of the length, and by the length.
 enum class Scaling : uint8_t { kNone, kRoot, kLength };
 
@@ -33,16 +30,6 @@ Layout spectrum_layout(const Sym& x, const Dims& dims, Spectrum kind, const Shap
   append(order, outermost_first(x, {dims.begin(), dims.end() - (kind == Spectrum::kWhole ? 0 : 1)}));
   if (kind != Spectrum::kWhole) order.push_back(dims.back());
   return Layout::dense(sizes, order);
-}
-
-/// Half a spectrum, such that the real part of its inverse is the signal: each frequency also stands
-/// for its mirror image, but for those that are their own, which are real.
-Sym with_mirror_images(const Sym& x, int64_t dim, int64_t length) {
-  const Parts parts = Parts::of(x);
-  const Sym weights = extended(x.tracer().table(parts.real.dtype(), {pin(x.size(dim))}, [&](const Tensor& table) {
-    for (int64_t k = 0; k < table.numel(); ++k) table.set(k, k == 0 || 2 * k == length ? 1 : 2);
-  }), x.rank() - dim);
-  return make_complex(parts.real * weights, where(equal(weights, 1), 0, parts.imag * 2));
 }
 
 /// `lengths` has that of the signal along each of `dims`. The last is the one that may be halved.
@@ -70,17 +57,17 @@ Sym transform_dims(Sym x, const Dims& dims, const Dims& lengths, Spectrum kind, 
   // The halved dimension is transformed while the signal is real.
   for (size_t step = 0; step < dims.size(); ++step) {
     const size_t index = kind == Spectrum::kToReal ? step : dims.size() - 1 - step;
-    Fourier transform{lengths[index], sign, lengths[index], step == 0 ? scale : 1};
-    if (index + 1 == dims.size() && kind == Spectrum::kOfReal) transform.outputs = transform.length / 2 + 1;
-    transform.is_real = index + 1 == dims.size() && kind == Spectrum::kToReal;
-    if (transform.is_real) x = with_mirror_images(x, dims[index], transform.length);
-    x = fourier_transform(x, dims[index], transform);
+    const Spectrum own = index + 1 == dims.size() ? kind : Spectrum::kWhole;
+    x = fourier_transform(x, dims[index], {lengths[index], sign, own, step == 0 ? scale : 1});
   }
-  if (kind != Spectrum::kOfReal || sign < 0 || dims.size() == 1)
-    return x.copy(x.dtype(), spectrum_layout(padded_like, dims, kind, x.sizes()));
-  // Eager's `ihfftn` takes two steps.
-  const Sym first = x.view(spectrum_layout(padded_like, {dims.back()}, kind, x.sizes()));
-  return x.copy(x.dtype(), spectrum_layout(first, {dims.begin(), dims.end() - 1}, Spectrum::kWhole, x.sizes()));
+  Layout layout = spectrum_layout(padded_like, dims, kind, x.sizes());
+  if (kind == Spectrum::kOfReal && sign > 0 && dims.size() > 1) {
+    // Eager's `ihfftn` takes two steps.
+    const Sym first = x.view(spectrum_layout(padded_like, {dims.back()}, kind, x.sizes()));
+    layout = spectrum_layout(first, {dims.begin(), dims.end() - 1}, Spectrum::kWhole, x.sizes());
+  }
+  const bool fills_its_memory = x.layout().offset == 0 && x.memory().size(0) == layout.numel();
+  return fills_its_memory && x.layout().dense_order() == layout.dense_order() ? x.view(layout) : x.copy(x.dtype(), layout);
 }
 
 Dims default_lengths(const Sym& x, const Dims& dims, Spectrum kind) {
@@ -113,11 +100,11 @@ Sym transform_one(const Sym& x, std::optional<int64_t> length, int64_t dim, cons
 template <Spectrum kind, int sign>
 void add_transform(Table& table, std::string_view name) {
   table.add(for_each_name(name, "aten::fft_{0}(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"),
-            transform_one<kind, sign>, kTakesAllDTypes | kKeepsPrecision);
+            transform_one<kind, sign>, kTakesAllDTypes);
   table.add(for_each_name(name,
                           "aten::fft_{0}2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor "
                           "aten::fft_{0}n(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"),
-            transform_several<kind, sign>, kTakesAllDTypes | kKeepsPrecision);
+            transform_several<kind, sign>, kTakesAllDTypes);
 }
 
 /// What the operators of `torch.fft` become in core ATen and under autograd.
@@ -220,25 +207,24 @@ void add_fft(Table& table) {
   add_transform<Spectrum::kToReal, -1>(table, "hfft");
   add_transform<Spectrum::kToReal, 1>(table, "irfft");
 
-  constexpr Traits kTraits = kTakesAllDTypes | kKeepsPrecision;
   table.add(
       "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization, bool forward) -> Tensor",
       [](const Sym& x, const Dims& dims, int64_t scaling, bool is_forward) {
         return core_transform(x, dims, scaling, Spectrum::kWhole, is_forward ? -1 : 1);
       },
-      kTraits);
+      kTakesAllDTypes);
   table.add(
       "aten::_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor",
       [](const Sym& x, const Dims& dims, int64_t scaling, bool onesided) {
         return core_transform(x, dims, scaling, onesided ? Spectrum::kOfReal : Spectrum::kWhole, -1);
       },
-      kTraits);
+      kTakesAllDTypes);
   table.add(
       "aten::_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor",
       [](const Sym& x, const Dims& dims, int64_t scaling, int64_t last) {
         return core_transform(x, dims, scaling, Spectrum::kToReal, 1, last);
       },
-      kTraits);
+      kTakesAllDTypes);
 
   constexpr std::string_view kFrames = "Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None";
   constexpr std::string_view kForm = "bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? align_to_window=None";
@@ -249,9 +235,9 @@ void add_fft(Table& table) {
          std::optional<bool> returns_complex, std::optional<bool> aligns) {
         return stft(x, length, hop, width, window, false, "", normalized, onesided, returns_complex, aligns);
       },
-      kTraits);
-  table.add(fmt::format("aten::stft.center({}, bool center=True, str pad_mode=\"reflect\", {}) -> Tensor", kFrames, kForm), stft, kTraits);
-  table.add(fmt::format("aten::istft({}, bool center=True, bool normalized=False, bool? onesided=None, int? length=None, bool return_complex=False) -> Tensor", kFrames), istft, kTraits);
+      kTakesAllDTypes);
+  table.add(fmt::format("aten::stft.center({}, bool center=True, str pad_mode=\"reflect\", {}) -> Tensor", kFrames, kForm), stft, kTakesAllDTypes);
+  table.add(fmt::format("aten::istft({}, bool center=True, bool normalized=False, bool? onesided=None, int? length=None, bool return_complex=False) -> Tensor", kFrames), istft, kTakesAllDTypes);
 }
 
 }  // namespace fuseline::ops
