@@ -46,9 +46,7 @@ def kalman(covariance: Tensor, motion: Tensor, state: Tensor) -> tuple[Tensor, T
 
 
 def matrices(name: str, work: Work, *makers: Callable[[Tensor], Tensor]) -> dict[str, Family]:
-    return {
-        f"{name} {n}×{n}": of(work, ((16, n, n), (10_000, n, n)), *makers) for n in (3, 5, 8)
-    }
+    return {f"{name} {n}×{n}": of(work, ((16, n, n), (10_000, n, n)), *makers) for n in (3, 5, 8)}
 
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:

@@ -159,7 +159,11 @@ def run_on_selections(function: Function, tensors: list[torch.Tensor]) -> Outcom
     return Outcome(function, tensors)
 
 
-INTERFACES = {"fuseline.compile": run_directly, "torch.compile": run_by_dynamo, "masks": run_on_selections}
+INTERFACES = {
+    "fuseline.compile": run_directly,
+    "torch.compile": run_by_dynamo,
+    "masks": run_on_selections,
+}
 
 
 def judge(operator: Function, sample: Any, interface: str) -> tuple[str, str]:

@@ -7,9 +7,9 @@
 
 #include "bindings.h"
 #include "exchange.h"
+#include "formats/result_names.h"
 #include "fuseline/executor/program.h"
 #include "gil.h"
-#include "formats/result_names.h"
 #include "options.h"
 
 namespace fuseline::python {
@@ -22,8 +22,8 @@ void bind_build(nb::module_& module) {
   });
   module.def("build", [](const GraphHandle& handle, const std::filesystem::path& folder,
                          const std::string& name, const Bounds& min, const Bounds& max,
-                         const nb::dict& examples, const std::string& calling, const std::string& target,
-                         const std::string& cpu, nb::handle given) {
+                         const nb::dict& examples, const std::string& calling,
+                         const std::string& target, const std::string& cpu, nb::handle given) {
     const Options common = import_options(given);
     Exchange exchange;
     BuildOptions options{name,
@@ -36,7 +36,7 @@ void bind_build(nb::module_& module) {
                          common.exact,
                          common.precision,
                          common.keep_float32,
-result_names(calling)};
+                         result_names(calling)};
     for (const auto& [input, value] : examples)
       options.examples[nb::cast<std::string>(input)] = exchange.import(value);
     BuildReport report;

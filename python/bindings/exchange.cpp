@@ -149,8 +149,9 @@ nb::object strided_view(nb::object base, const Tensor& whole, const Tensor& tens
   const Layout layout = stored_layout(tensor.dtype(), Layout::of(tensor));
   const int64_t offset = (static_cast<char*>(tensor.data()) - static_cast<char*>(whole.data())) /
                          size_of(real_dtype(tensor.dtype()));
-  const nb::object view = base.attr("as_strided")(pin(layout.sizes), pin(layout.strides),
-                                 nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
+  const nb::object view =
+      base.attr("as_strided")(pin(layout.sizes), pin(layout.strides),
+                              nb::cast<int64_t>(base.attr("storage_offset")()) + offset);
   if (!is_complex(tensor.dtype())) return view;
   const nb::object numbers = torch.attr("view_as_complex")(view);
   return tensor.provenance.is_conjugate ? numbers.attr("conj")() : numbers;
@@ -266,7 +267,9 @@ Tensor Exchange::import_tensor(nb::handle object) {
     // It may have been copied.
     const nb::handle source = static_cast<PyObject*>(tensor.owner().get());
     tensor.provenance.storage_offset = nb::cast<int64_t>(source.attr("storage_offset")());
-    tensor.provenance.storage_size = nb::cast<int64_t>(source.attr("untyped_storage")().attr("nbytes")()) / size_of(tensor.dtype());
+    tensor.provenance.storage_size =
+        nb::cast<int64_t>(source.attr("untyped_storage")().attr("nbytes")()) /
+        size_of(tensor.dtype());
   }
   return tensor;
 }
@@ -405,7 +408,8 @@ void Exchange::count_views(const Datum& output) {
   const char* block = static_cast<char*>(tensor.owner().get());
   Shared& shared = shared_[block];
   ++shared.views;
-  shared.bytes = std::max(shared.bytes, static_cast<char*>(tensor.data()) - block + tensor.span() * size_of(tensor.dtype()));
+  shared.bytes = std::max(shared.bytes, static_cast<char*>(tensor.data()) - block +
+                                            tensor.span() * size_of(tensor.dtype()));
 }
 
 nb::object Exchange::export_tensor(const Tensor& tensor) {
@@ -418,7 +422,8 @@ nb::object Exchange::export_tensor(const Tensor& tensor) {
   Shared& shared = found->second;
   if (!shared.base) {
     const DType dtype = real_dtype(tensor.dtype());
-    shared.base = export_new({dtype, {shared.bytes / size_of(dtype)}, {1}, tensor.owner().get(), tensor.owner()});
+    shared.base = export_new(
+        {dtype, {shared.bytes / size_of(dtype)}, {1}, tensor.owner().get(), tensor.owner()});
   }
   return view_of(shared.base, tensor);
 }
@@ -429,7 +434,8 @@ nb::object Exchange::export_value(const Datum& output) {
   if (output.is<int64_t>()) return nb::int_(output.as<int64_t>());
   if (output.is<double>()) return nb::float_(output.as<double>());
   if (output.is<Complex>())
-    return nb::steal(PyComplex_FromDoubles(output.as<Complex>().real(), output.as<Complex>().imag()));
+    return nb::steal(
+        PyComplex_FromDoubles(output.as<Complex>().real(), output.as<Complex>().imag()));
   if (output.is<std::string>()) return nb::cast(output.as<std::string>());
   if (output.is<Device>()) return nb::cast(output.as<Device>().name);
   if (output.is<Opaque>())

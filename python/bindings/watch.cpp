@@ -89,7 +89,9 @@ class Watch {
     const Owner caller = owners_.empty() ? Owner::kUser : owners_.back();
     if (event == PyTrace_CALL) {
       const Owner owner = caller == Owner::kUnrelated ? caller : owner_of(frame);
-      owners_.push_back(owner == Owner::kLibrary ? caller : owner == Owner::kReplaced ? Owner::kUser : owner);
+      owners_.push_back(owner == Owner::kLibrary    ? caller
+                        : owner == Owner::kReplaced ? Owner::kUser
+                                                    : owner);
       if (owner == Owner::kReplaced) start_replaced(frame);
     } else if (event == PyTrace_RETURN && !owners_.empty()) {
       owners_.pop_back();
@@ -160,12 +162,13 @@ void bind_watch(nb::module_& module) {
     const Profiling profiling(false);
     return function(*args);
   });
-  module.def(
-      "call_watched", [](nb::object on_code, nb::object on_builtin, nb::object on_replaced, nb::dict replacements,
-                         nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
-        const Watch watch(std::move(on_code), std::move(on_builtin), std::move(on_replaced), std::move(replacements));
-        return function(*args, **kwargs);
-      });
+  module.def("call_watched", [](nb::object on_code, nb::object on_builtin, nb::object on_replaced,
+                                nb::dict replacements, nb::handle function, const nb::tuple& args,
+                                const nb::dict& kwargs) {
+    const Watch watch(std::move(on_code), std::move(on_builtin), std::move(on_replaced),
+                      std::move(replacements));
+    return function(*args, **kwargs);
+  });
 }
 
 }  // namespace fuseline::python

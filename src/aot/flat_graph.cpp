@@ -248,8 +248,10 @@ class FlatGraph::Builder {
   std::set<std::string> symbols_;         ///< Those of them that the types name.
 };
 
-FlatGraph::FlatGraph(const Graph& source, const BuildOptions& options) : graph(source.clone()), output_names(options.output_names) {
-  for (Node* node : graph.body().all_nodes()) node->source.mark = without_folders(node->source.mark);
+FlatGraph::FlatGraph(const Graph& source, const BuildOptions& options)
+    : graph(source.clone()), output_names(options.output_names) {
+  for (Node* node : graph.body().all_nodes())
+    node->source.mark = without_folders(node->source.mark);
   for (const auto& [name, example] : options.examples) {
     const auto is_it = [&, &name = name](const Value* input) { return input->name == name; };
     require(any_of(graph.inputs(), is_it), "the graph has no input '{}'", name);

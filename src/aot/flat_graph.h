@@ -27,7 +27,8 @@ struct Port {
   int64_t most_elements = 0;
 
   std::string numbered;  ///< An output's identifier by its place, if that is not its own.
-  std::vector<bool> is_bound;  ///< For each of an output's sizes, whether the data may make it less.
+  std::vector<bool>
+      is_bound;  ///< For each of an output's sizes, whether the data may make it less.
 };
 
 /// A graph as C can call it. It takes row-major tensors, floats and bounded ints, and last the

@@ -90,7 +90,9 @@ class SizeRegion {
 class OutputCollector {
  public:
   OutputCollector(const FlatGraph& flat, const SizeRegion& region, const Lowering& lowering)
-      : names_(flat.output_names), region_(region), measured_(lowering.decomposer.measured_outputs) {
+      : names_(flat.output_names),
+        region_(region),
+        measured_(lowering.decomposer.measured_outputs) {
     collect(Arg::tuple(lowering.results), "", "");
   }
 
@@ -106,20 +108,23 @@ class OutputCollector {
   void collect(const Arg& result, const std::string& place, std::string name) {
     if (const auto given = names_.find(place); given != names_.end()) name = given->second;
     if (result.is<Sym>()) return add(result.tensor(), place, name);
-    require<Unsupported>(result.is_sequence() || result.is<None>(), "C cannot be given the result {}", result.str());
+    require<Unsupported>(result.is_sequence() || result.is<None>(),
+                         "C cannot be given the result {}", result.str());
     for (size_t index = 0; result.is_sequence() && index < result.items().size(); ++index) {
       const Arg& item = result.items()[index];
       const bool is_entry = result.kind() == Type::Kind::kDict;
       const bool has_key = is_entry && item.items().front().is<std::string>();
       const std::string number = std::to_string(index);
       collect(is_entry ? item.items().back() : item, step(place, number),
-              has_key || !name.empty() ? step(name, has_key ? item.items().front().text() : number) : "");
+              has_key || !name.empty() ? step(name, has_key ? item.items().front().text() : number)
+                                       : "");
     }
   }
 
   void add(const Sym& tensor, const std::string& place, const std::string& name) {
-    Port& port = ports.emplace_back(Port{"output" + place, identifiers_.make("out", place), tensor.dtype(),
-                                         region_.translate(greatest_size(tensor.sizes()))});
+    Port& port =
+        ports.emplace_back(Port{"output" + place, identifiers_.make("out", place), tensor.dtype(),
+                                region_.translate(greatest_size(tensor.sizes()))});
     if (!name.empty()) {
       port.name = name;
       port.numbered = std::exchange(port.identifier, identifiers_.make("out", name));

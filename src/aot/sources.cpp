@@ -10,7 +10,8 @@
 namespace fuseline::aot {
 namespace {
 
-/// What the context's own fields may take, but for the sizes of its last run; the library asserts it.
+/// What the context's own fields may take, but for the sizes of its last run; the library asserts
+/// it.
 constexpr int64_t kFieldBytes = 1024;
 
 /// For the library's C, sorting, the functions of libm, and the dynamic linker's first call of
@@ -18,8 +19,9 @@ constexpr int64_t kFieldBytes = 1024;
 constexpr int64_t kSpareStackBytes = 24 << 10;
 
 /// The 16-bit floats are their bits, and a complex number is two floats.
-constexpr std::string_view kCTypes[] = {"uint8_t", "uint8_t",  "int8_t",   "int16_t", "int32_t",
-                                        "int64_t", "uint16_t", "uint16_t", "float",   "double", "uint16_t", "uint32_t", "float", "double"};
+constexpr std::string_view kCTypes[] = {"uint8_t",  "uint8_t",  "int8_t",   "int16_t", "int32_t",
+                                        "int64_t",  "uint16_t", "uint16_t", "float",   "double",
+                                        "uint16_t", "uint32_t", "float",    "double"};
 static_assert(std::size(kCTypes) == std::size(kDTypes));
 
 std::string_view c_type(const Port& port) { return kCTypes[static_cast<int>(port.dtype)]; }
@@ -97,9 +99,11 @@ class Writer {
     if (port.is_float_input) return add_parameter("double", identifier, "a number", "0.5");
 
     const std::string elements = fmt::format("{}_{}_ELEMENTS", prefix_, upper_case(identifier));
-    add(values["limits"], "#define {} {}\n", elements, port.most_elements * (is_complex(port.dtype) ? 2 : 1));
+    add(values["limits"], "#define {} {}\n", elements,
+        port.most_elements * (is_complex(port.dtype) ? 2 : 1));
     if (!port.numbered.empty())
-      add(values["limits"], "#define {}_{}_ELEMENTS {}\n", prefix_, upper_case(port.numbered), elements);
+      add(values["limits"], "#define {}_{}_ELEMENTS {}\n", prefix_, upper_case(port.numbered),
+          elements);
     size_t dim = 0;
     const std::string shape = join(port.sizes, [&](const IntExpr& size) {
       return (!is_input && port.is_bound[dim++] ? "up to " : "") + size.str();
@@ -111,7 +115,8 @@ class Writer {
     add(values["example_buffers"], "  {}* {} = zeros({}, sizeof *{});\n", c_type(port), identifier,
         elements, identifier);
     add(values["example_frees"], "  free({});\n", identifier);
-    if (!is_input) add(values["example_shows"], "  show(context, {}, sizes, {});\n", outputs_++, identifier);
+    if (!is_input)
+      add(values["example_shows"], "  show(context, {}, sizes, {});\n", outputs_++, identifier);
   }
 
   /// Zeros need no place among the weights.
@@ -146,7 +151,8 @@ class Writer {
 
     most_measured = std::max(most_measured, variant.measured_count);
     add(text, "static const int kMeasured{}[] = {{{}-1}};\n", index,
-        join(variant.measured_places, [](int64_t place) { return fmt::format("{}, ", place); }, ""));
+        join(
+            variant.measured_places, [](int64_t place) { return fmt::format("{}, ", place); }, ""));
     add(text, "static const void* const kConstants{}[] = {{\n", index);
     for (const Tensor& constant : variant.constants)
       add(text, "    kWeights + {},\n", weights_.add(constant));
@@ -158,8 +164,8 @@ class Writer {
     add(text, "    {{0}}}};\n\n");
 
     add(values["variants"],
-        "    {{{1}, measure{0}, kStarts{0}, kMeasured{0}, kConstants{0}, kFailures{0}, {2:d}}},\n", index,
-        variant.entry_name, variant.needs_seed);
+        "    {{{1}, measure{0}, kStarts{0}, kMeasured{0}, kConstants{0}, kFailures{0}, {2:d}}},\n",
+        index, variant.entry_name, variant.needs_seed);
     add(values["choices"], "  if (machine == {} && {}) return &kVariants[{}];\n", variant.machine,
         c_condition(variant.conditions), index);
   }
@@ -185,7 +191,8 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
       4 * (flat.inputs.size() + model.outputs.size() + flat.state.size() + flat.sizes.size()));
   for (const Variant& variant : model.variants)
     stack_bytes = std::max(stack_bytes, variant.object.stack_bytes);
-  stack_bytes = padded(stack_bytes + kSpareStackBytes + 8 * (words + writer.most_dims + 2 * writer.most_measured));
+  stack_bytes = padded(stack_bytes + kSpareStackBytes +
+                       8 * (words + writer.most_dims + 2 * writer.most_measured));
 
   Values& values = writer.values;
   const std::pair<const char*, int64_t> numbers[] = {{"size_count", std::ssize(flat.sizes)},
@@ -194,7 +201,7 @@ Sources::Sources(const Model& model, const std::string& name, const Platform& pl
                                                      {"state_count", std::ssize(flat.state)},
                                                      {"most_dims", writer.most_dims},
                                                      {"most_measured", writer.most_measured},
-{"field_bytes", field_bytes},
+                                                     {"field_bytes", field_bytes},
                                                      {"state_bytes", writer.state_bytes},
                                                      {"scratch_bytes", model.scratch_bytes},
                                                      {"context_bytes", context_bytes},

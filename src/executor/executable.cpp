@@ -12,7 +12,8 @@
 namespace fuseline {
 
 Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
-                       ProgramContext& program, const Variation& variation, Splitting splitting, bool bounds_sizes)
+                       ProgramContext& program, const Variation& variation, Splitting splitting,
+                       bool bounds_sizes)
     : program_(program), lowering_(source, arguments, variation) {
   Decomposer& decomposer = lowering_.decomposer;
   decomposer.bounds_sizes = bounds_sizes;
@@ -23,7 +24,8 @@ Executable::Executable(const Graph& source, const std::vector<Datum>& arguments,
     throw;
   } catch (const Error& error) {
     if (!bounds_sizes || !decomposer.has_data_sizes()) throw;
-    log_line(fmt::format("a size that depends on the data cannot stay in the plan: {}", error.what()));
+    log_line(
+        fmt::format("a size that depends on the data cannot stay in the plan: {}", error.what()));
     throw NeedsSplit();
   }
 }
@@ -38,7 +40,7 @@ void Executable::compile(const std::vector<Datum>& arguments, Splitting splittin
 
   Compiled compiled =
       program_.backend.compile(lowering_.decomposer.primitives, graph(),
-                              {codegen::Format::kObjectPerKernel, signature().symbols()});
+                               {codegen::Format::kObjectPerKernel, signature().symbols()});
   plan_ = std::move(compiled.plan);
   code_ = std::make_unique<codegen::LoadedCode>(compiled.code);
   constants_ = mapped(plan_.constants, [](const Tensor& tensor) { return tensor.data(); });

@@ -61,7 +61,8 @@ void Function::log_miss(const std::vector<Datum>& arguments) {
   log_line("compiling a plan" + reasons);
 }
 
-std::unique_ptr<Executable> Function::make_plan(const std::vector<Datum>& arguments, const Variation& variation) {
+std::unique_ptr<Executable> Function::make_plan(const std::vector<Datum>& arguments,
+                                                const Variation& variation) {
   try {
     return std::make_unique<Executable>(source_, arguments, program_, variation, splitting_, true);
   } catch (const Executable::NeedsSplit&) {
@@ -98,8 +99,7 @@ std::unique_ptr<Executable> Function::compile(const std::vector<Datum>& argument
   if (!executable) executable = try_to_compile(arguments, seen, obstacle);
   if (!executable) {
     // If the call is wrong, the error now has its numbers in place of symbols.
-    executable =
-        make_plan(arguments, Variation::fixed());
+    executable = make_plan(arguments, Variation::fixed());
     log_line("the plan has fixed sizes, because of " + obstacle);
   }
   const ForkGuard guard;

@@ -70,7 +70,8 @@ class Function {
   const Regions& split(Splitting splitting);
   PlanCache::Lease find_or_compile(const std::vector<Datum>& arguments, Binding& binding);
   std::unique_ptr<Executable> compile(const std::vector<Datum>& arguments);
-  std::unique_ptr<Executable> make_plan(const std::vector<Datum>& arguments, const Variation& variation);
+  std::unique_ptr<Executable> make_plan(const std::vector<Datum>& arguments,
+                                        const Variation& variation);
   std::unique_ptr<Executable> try_to_compile(const std::vector<Datum>& arguments,
                                              const Variation& variation, std::string& obstacle);
   void log_miss(const std::vector<Datum>& arguments);

@@ -84,7 +84,9 @@ Profile Executable::profile(Binding binding, const std::vector<Datum>& arguments
   const backend::Plan& plan = plan_;
   const Graph& primitives = lowering_.decomposer.primitives;
   // The work of a kernel whose sizes depend on the data is not known here.
-  const auto evaluate = [&](const IntExpr& size) { return depends_on_run(size) ? 0 : signature().evaluate(size, binding); };
+  const auto evaluate = [&](const IntExpr& size) {
+    return depends_on_run(size) ? 0 : signature().evaluate(size, binding);
+  };
 
   int64_t seed = 0;
   if (lowering_.decomposer.needs_seed()) binding.arguments.push_back(&seed);

@@ -178,7 +178,8 @@ class Signature::Matcher {
       });
     }
     if (pattern.is_conjugate() != tensor.provenance.is_conjugate)
-      return differs([&] { return signature_.leaf_names_[place] + " differs in being a conjugate"; });
+      return differs(
+          [&] { return signature_.leaf_names_[place] + " differs in being a conjugate"; });
     const auto agrees = [&](Measure::Kind kind, int dim, int64_t actual, const IntExpr& expected) {
       return !expected.is_constant() || expected.constant_term() == actual ||
              differs({kind, place, rank, dim}, actual, expected);

@@ -19,8 +19,8 @@ std::string describe_calling(const Model& model) {
   const Json outputs{
       {"kind", "namedtuple"}, {"keys", model.output_names}, {"items", Json::array_t(count)}};
   Json calling{{"names", names},
-                     {"arguments", Json::array_t(names.size())},
-                     {"result", count == 1 ? Json() : outputs}};
+               {"arguments", Json::array_t(names.size())},
+               {"result", count == 1 ? Json() : outputs}};
   if (model.output_names.size() == 1) calling["name"] = model.output_names[0];
   return calling.dump();
 }

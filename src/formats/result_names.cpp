@@ -14,7 +14,8 @@ std::string step_into(const std::string& path, const std::string& label) {
 }
 
 /// The nulls of `tree` are the graph's outputs, in order.
-void name_outputs(const Json& tree, const std::string& path, bool has_name, int& next, Names& names) {
+void name_outputs(const Json& tree, const std::string& path, bool has_name, int& next,
+                  Names& names) {
   if (tree.is_null()) {
     if (has_name) names[std::to_string(next)] = path;
     ++next;
@@ -29,12 +30,14 @@ void name_outputs(const Json& tree, const std::string& path, bool has_name, int&
 }
 
 /// A script has one output, whose named tuples the `recipe` has.
-void name_fields(const Json& recipe, const std::string& place, const std::string& path, Names& names) {
+void name_fields(const Json& recipe, const std::string& place, const std::string& path,
+                 Names& names) {
   if (recipe.is_null() || recipe.at(0) != "TupleType") return;
   const Json& fields = recipe.at(2);
   for (size_t index = 0; index < recipe.at(3).size(); ++index) {
     const std::string number = std::to_string(index);
-    const std::string name = step_into(path, index < fields.size() ? text_of(fields[index]) : number);
+    const std::string name =
+        step_into(path, index < fields.size() ? text_of(fields[index]) : number);
     if (index < fields.size()) names[step_into(place, number)] = name;
     name_fields(recipe[3][index], step_into(place, number), name, names);
   }

@@ -86,13 +86,15 @@ void Fuser::place_fourier(const Node& node, const Primitive& primitive) {
   const int index = start_nest(Layout::row_major({to.sizes[0], to.sizes[1]}));
   Draft& draft = drafts_[index];
   const auto side = [](const Layout& layout) {
-    return Fourier::Side{IntExpr::variable("number", layout.sizes[2]), IntExpr::variable("part", layout.sizes[3]),
-                         pin(layout.sizes[2]), static_cast<int>(pin(layout.sizes[3]))};
+    return Fourier::Side{IntExpr::variable("number", layout.sizes[2]),
+                         IntExpr::variable("part", layout.sizes[3]), pin(layout.sizes[2]),
+                         static_cast<int>(pin(layout.sizes[3]))};
   };
   const auto address = [&](const Layout& layout, const Fourier::Side& within) {
     return layout.address({draft.coordinates[0], draft.coordinates[1], within.number, within.part});
   };
-  const Fourier fourier{pin(primitive.size), static_cast<int>(primitive.dims[0]), primitive.literal.real(), side(from), side(to)};
+  const Fourier fourier{pin(primitive.size), static_cast<int>(primitive.dims[0]),
+                        primitive.literal.real(), side(from), side(to)};
   const int input = draft.nest.add({.kind = Expr::Kind::kLoad,
                                     .dtype = dtype_of(*node.output()),
                                     .index = address(from, fourier.input),

@@ -153,7 +153,8 @@ bool Fuser::can_split(const Node& node, int64_t dim, const Demand& demand) const
   if (coordinate.is_constant()) return layout.sizes[dim].is_constant();
 
   const std::optional<Interval> interval = interval_of(demand, coordinate);
-  if (!interval || depends_on_run(interval->axis.extent()) || draft.nest.gemm || draft.pieces * std::ssize(node.inputs()) > kMaxPieces)
+  if (!interval || depends_on_run(interval->axis.extent()) || draft.nest.gemm ||
+      draft.pieces * std::ssize(node.inputs()) > kMaxPieces)
     return false;
   if (layout.sizes[dim].is_constant())
     return all_of(draft.nest.boundaries(interval->axis), is_constant);

@@ -21,7 +21,8 @@ class NestPrinter {
     if (nest_.row_axes) add_line("rows (" + ranges(*nest_.row_axes) + ")");
     if (nest_.convolution) add_convolution(*nest_.convolution);
     if (nest_.sorting) add_sorting(*nest_.sorting);
-    if (nest_.fourier) add_line(fmt::format("fourier transform of length {}", nest_.fourier->length));
+    if (nest_.fourier)
+      add_line(fmt::format("fourier transform of length {}", nest_.fourier->length));
     for (const Store& store : nest_.stores) {
       const std::string value = name(store.value);
       const std::string offset = store.offset.empty() ? "" : " + " + name(store.offset[0]);

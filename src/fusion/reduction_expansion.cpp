@@ -55,7 +55,8 @@ std::optional<Fuser::Reduction> Fuser::as_reduction(const Node& node, const Prim
     const bool is_packed = root_of(node.inputs()[1])->node()->kind == kConstant;
     const bool reads_rows =
         kept[0].sizes.end()[-2] == 1 && kept[1].strides.end()[-2] == 1 && !is_packed;
-    if (kept[1].sizes.back() != 1 && !reads_rows && !Layout{{k}}.is_surely_empty()) return std::nullopt;
+    if (kept[1].sizes.back() != 1 && !reads_rows && !Layout{{k}}.is_surely_empty())
+      return std::nullopt;
     reduction.strides = {{std::exchange(kept[0].strides.back(), 0)},
                          {std::exchange(kept[1].strides.end()[-2], 0)}};
     if (k != 1) reduction.extents = {k};

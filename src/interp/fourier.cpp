@@ -19,7 +19,8 @@ Signal transformed(const Signal& x, const Signal& roots) {
     for (int64_t j = first; j < length; j += radix) part.push_back(x[j]);
     part = transformed(part, roots);
     for (int64_t k = 0; k < length; ++k)
-      result[k] += part[k % std::ssize(part)] * roots[first * k % length * (std::ssize(roots) / length)];
+      result[k] +=
+          part[k % std::ssize(part)] * roots[first * k % length * (std::ssize(roots) / length)];
   }
   return result;
 }
@@ -29,7 +30,8 @@ Signal transformed(const Signal& x, const Signal& roots) {
 void fourier(const Primitive& primitive, const Tensor& x, const Tensor& result) {
   const int64_t length = pin(primitive.size);
   Signal roots(length);
-  for (int64_t turns = 0; turns < length; ++turns) roots[turns] = root_of_unity(primitive.dims[0] * turns, length);
+  for (int64_t turns = 0; turns < length; ++turns)
+    roots[turns] = root_of_unity(primitive.dims[0] * turns, length);
 
   const std::vector<Scalar> given = x.values();
   const Dims places = result.offsets();

@@ -11,9 +11,12 @@ namespace fuseline {
 namespace {
 
 bool identical_tensors(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.sizes() != b.sizes() || a.strides() != b.strides() || a.provenance.is_conjugate != b.provenance.is_conjugate) return false;
+  if (a.dtype() != b.dtype() || a.sizes() != b.sizes() || a.strides() != b.strides() ||
+      a.provenance.is_conjugate != b.provenance.is_conjugate)
+    return false;
   return a.address() == b.address() ||
-         (a.numel() <= kSmallTensor && std::ranges::equal(a.values(), b.values(), &Scalar::has_same_bits));
+         (a.numel() <= kSmallTensor &&
+          std::ranges::equal(a.values(), b.values(), &Scalar::has_same_bits));
 }
 
 size_t hash_tensor(const Tensor& tensor) {

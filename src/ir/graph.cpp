@@ -238,7 +238,8 @@ std::string whereabouts(const Source& source) {
 
 bool Attribute::identical(const Attribute& other) const {
   if (name != other.name || value.index() != other.value.index()) return false;
-  if (const auto* size = std::get_if<IntExpr>(&value)) return *size == std::get<IntExpr>(other.value);
+  if (const auto* size = std::get_if<IntExpr>(&value))
+    return *size == std::get<IntExpr>(other.value);
   // Two texts such as `<Tensor>` may stand for different values.
   const auto* datum = std::get_if<Datum>(&value);
   return datum && datum->identical(std::get<Datum>(other.value));

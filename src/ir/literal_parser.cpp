@@ -26,7 +26,8 @@ Tensor laid_out(const Tensor& tensor, const TensorType& type) {
   };
   if (!type.strides || !all_of(*type.strides, is_modest)) return tensor;
   Tensor result = with_declared_strides(tensor, type);
-  const bool is_whole = std::ranges::equal(result.values(), tensor.values(), &Scalar::has_same_bits);
+  const bool is_whole =
+      std::ranges::equal(result.values(), tensor.values(), &Scalar::has_same_bits);
   return is_whole ? result : tensor;
 }
 

@@ -87,8 +87,8 @@ Sym imag_part(const Sym& x) {
 Sym make_complex(const Sym& real, const Sym& imag) {
   const Shape sizes = broadcast_sizes(real.sizes(), imag.sizes());
   if (sizes.empty()) return make_complex(real, imag, {});
-  return make_complex(real, imag,
-                      elementwise_layout({real.expand(sizes).layout(), imag.expand(sizes).layout()}));
+  return make_complex(
+      real, imag, elementwise_layout({real.expand(sizes).layout(), imag.expand(sizes).layout()}));
 }
 
 Sym make_complex(const Sym& real, const Sym& imag, const Layout& layout) {

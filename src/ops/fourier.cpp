@@ -20,7 +20,8 @@ enum class Innermost : uint8_t { kNumbers, kSignals };
 
 Sym transform_signals(const Sym& x, const Transform& transform, Innermost innermost);
 
-Sym complex_table(const Sym& like, const Dims& sizes, const std::function<Complex(int64_t)>& element) {
+Sym complex_table(const Sym& like, const Dims& sizes,
+                  const std::function<Complex(int64_t)>& element) {
   return like.tracer().table(complex_dtype(like.dtype()), sizes, [&](const Tensor& table) {
     for (int64_t place = 0; place < table.numel(); ++place) table.set(place, element(place));
   });
@@ -29,9 +30,15 @@ Sym complex_table(const Sym& like, const Dims& sizes, const std::function<Comple
 Sym by_primitive(const Sym& x, const Transform& transform, Innermost innermost) {
   const bool is_to_real = transform.kind == Spectrum::kToReal;
   const Sym values = x.is_conjugate() ? x.copy(x.dtype(), preserved_layout(x.layout())) : x;
-  const Shape sizes{x.size(0), x.size(1), transform.kind == Spectrum::kOfReal ? transform.length / 2 + 1 : transform.length, is_to_real ? 1 : 2};
+  const Shape sizes{
+      x.size(0), x.size(1),
+      transform.kind == Spectrum::kOfReal ? transform.length / 2 + 1 : transform.length,
+      is_to_real ? 1 : 2};
   const Sym result = x.tracer().emit(
-      {.kind = Primitive::Kind::kFourier, .dims = {transform.sign}, .literal = transform.scale, .size = transform.length},
+      {.kind = Primitive::Kind::kFourier,
+       .dims = {transform.sign},
+       .literal = transform.scale,
+       .size = transform.length},
       {is_complex(x.dtype()) ? values.stored() : x.unsqueeze(3)}, real_dtype(x.dtype()),
       Layout::dense(sizes, innermost == Innermost::kNumbers ? Dims{0, 1, 2, 3} : Dims{0, 2, 1, 3}));
   return is_to_real ? result.drop({3}) : result.seen_as(complex_dtype(x.dtype()));
@@ -41,11 +48,13 @@ Sym by_primitive(const Sym& x, const Transform& transform, Innermost innermost) 
 Sym by_complex(const Sym& x, const Transform& transform, Innermost innermost) {
   const Transform whole{transform.length, transform.sign, Spectrum::kWhole, transform.scale};
   if (transform.kind == Spectrum::kOfReal)
-    return transform_signals(x.to(complex_dtype(x.dtype())), whole, innermost).narrow(2, 0, transform.length / 2 + 1);
+    return transform_signals(x.to(complex_dtype(x.dtype())), whole, innermost)
+        .narrow(2, 0, transform.length / 2 + 1);
   // Each frequency also stands for its mirror image, but for those that are their own and are real.
   const Sym k = positions(x, 2);
   const Sym is_own_image = equal(k, 0) | equal(k * 2, Scalar(transform.length));
-  const Sym doubled = make_complex(where(is_own_image, real_part(x), real_part(x) * 2), where(is_own_image, 0, imag_part(x) * 2));
+  const Sym doubled = make_complex(where(is_own_image, real_part(x), real_part(x) * 2),
+                                   where(is_own_image, 0, imag_part(x) * 2));
   return real_part(transform_signals(doubled, whole, innermost));
 }
 
@@ -55,12 +64,16 @@ Sym by_matrix(const Sym& x, const Transform& transform, int64_t rows) {
   const int64_t columns = transform.length / rows;
   const IntExpr count = x.size(0) * x.size(1);
   const IntExpr filled = ceil_div(x.size(2), columns);
-  const Sym matrix = padded(x, 2, 0, filled * columns - x.size(2), x.like(0)).reshape({count, filled, columns});
-  const Sym first = transform_signals(matrix.transpose(1, 2), {rows, transform.sign}, Innermost::kNumbers);
+  const Sym matrix =
+      padded(x, 2, 0, filled * columns - x.size(2), x.like(0)).reshape({count, filled, columns});
+  const Sym first =
+      transform_signals(matrix.transpose(1, 2), {rows, transform.sign}, Innermost::kNumbers);
   const Sym twiddles = complex_table(x, {columns, rows}, [&](int64_t place) {
     return root_of_unity(transform.sign * (place / rows) * (place % rows), transform.length);
   });
-  const Sym second = transform_signals((first * twiddles).transpose(1, 2), {columns, transform.sign, Spectrum::kWhole, transform.scale}, Innermost::kSignals);
+  const Sym second = transform_signals((first * twiddles).transpose(1, 2),
+                                       {columns, transform.sign, Spectrum::kWhole, transform.scale},
+                                       Innermost::kSignals);
   return second.transpose(1, 2).reshape({x.size(0), x.size(1), transform.length});
 }
 
@@ -74,8 +87,9 @@ Sym by_chirp(const Sym& x, const Transform& transform, Innermost innermost) {
     const int64_t distance = std::min(j, longer - j);
     return distance < length ? std::conj(phase(distance)) : 0;
   });
-  const Sym product = transform_signals(x * chirp.narrow(0, 0, x.size(2)), {longer, -1}, innermost) *
-                      transform_signals(kernel, {longer, -1}, Innermost::kNumbers);
+  const Sym product =
+      transform_signals(x * chirp.narrow(0, 0, x.size(2)), {longer, -1}, innermost) *
+      transform_signals(kernel, {longer, -1}, Innermost::kNumbers);
   const Transform back{longer, 1, Spectrum::kWhole, transform.scale / static_cast<double>(longer)};
   return transform_signals(product, back, innermost).narrow(2, 0, length) * chirp;
 }
@@ -92,16 +106,20 @@ int64_t squarest_divisor(int64_t length) {
 Sym transform_signals(const Sym& x, const Transform& transform, Innermost innermost) {
   const int64_t length = transform.length;
   const bool is_whole = transform.kind == Spectrum::kWhole;
-  const bool is_cut = length > kLongestFourier || (estimate(x.size(1)) < kFewSignals && length >= (is_whole ? 1 : 4) * kShortestCut);
-  if (!is_whole && (length % 2 == 1 || is_cut || !has_small_radices(length))) return by_complex(x, transform, innermost);
+  const bool is_cut = length > kLongestFourier || (estimate(x.size(1)) < kFewSignals &&
+                                                   length >= (is_whole ? 1 : 4) * kShortestCut);
+  if (!is_whole && (length % 2 == 1 || is_cut || !has_small_radices(length)))
+    return by_complex(x, transform, innermost);
   if (!has_small_radices(length)) return by_chirp(x, transform, innermost);
-  return is_cut ? by_matrix(x, transform, squarest_divisor(length)) : by_primitive(x, transform, innermost);
+  return is_cut ? by_matrix(x, transform, squarest_divisor(length))
+                : by_primitive(x, transform, innermost);
 }
 
 }  // namespace
 
 Sym fourier_transform(const Sym& given, int64_t dim, const Transform& transform) {
-  const Sym x = transform.kind == Spectrum::kOfReal ? given : given.to(complex_dtype(given.dtype()));
+  const Sym x =
+      transform.kind == Spectrum::kOfReal ? given : given.to(complex_dtype(given.dtype()));
 
   // The signals of a vector are those that lie inside `dim` in memory, if there are enough of them.
   Dims outer;
@@ -113,18 +131,21 @@ Sym fourier_transform(const Sym& given, int64_t dim, const Transform& transform)
   const auto count = [&](const Dims& dims) {
     return product(mapped(dims, [&](int64_t each) { return x.size(each); }));
   };
-  const Innermost innermost = estimate(count(signals)) < kFewSignals ? Innermost::kNumbers : Innermost::kSignals;
+  const Innermost innermost =
+      estimate(count(signals)) < kFewSignals ? Innermost::kNumbers : Innermost::kSignals;
   if (innermost == Innermost::kNumbers) append(signals, std::exchange(outer, {}));
   Dims order = outermost_first(x, outer);
   append(order, outermost_first(x, signals));
   order.push_back(dim);
 
   const Sym ordered = x.permute(order);
-  const Sym result = transform_signals(ordered.reshape({count(outer), count(signals), x.size(dim)}), transform, innermost);
+  const Sym result = transform_signals(ordered.reshape({count(outer), count(signals), x.size(dim)}),
+                                       transform, innermost);
   Shape sizes = ordered.sizes();
   sizes.back() = result.size(2);
   Dims back(order.size());
-  for (size_t place = 0; place < order.size(); ++place) back[order[place]] = static_cast<int64_t>(place);
+  for (size_t place = 0; place < order.size(); ++place)
+    back[order[place]] = static_cast<int64_t>(place);
   return result.reshape(sizes).permute(back);
 }
 

@@ -127,7 +127,8 @@ void require_dtypes(const Operator& op, const Arg& value) {
   value.any_leaf([&](const Arg& leaf) {
     if (!leaf.is<Sym>() && !leaf.is<Complex>()) return false;
     const DType dtype = leaf.is<Sym>() ? leaf.tensor().dtype() : DType::kComplex128;
-    const bool is_taken = stored_dtype(dtype) == dtype || (is_wide_unsigned(dtype) && op.has(kElementwise));
+    const bool is_taken =
+        stored_dtype(dtype) == dtype || (is_wide_unsigned(dtype) && op.has(kElementwise));
     require<Unsupported>(is_taken, "Fuseline lacks this operator for {}", name_of(dtype));
     return false;
   });

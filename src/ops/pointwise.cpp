@@ -118,7 +118,8 @@ Sym run_pointwise(Invocation& invocation, Promotion promotion, const std::vector
     layout = result_layout(given, roles, result_dtype, promotion);
   const bool is_new =
       !any_of(tensors, [&](const Sym& input) { return input.shares_storage(result); });
-  if (is_new && !result.literal() && !result.is_conjugate() && result.dtype() == result_dtype && result.layout() == layout) {
+  if (is_new && !result.literal() && !result.is_conjugate() && result.dtype() == result_dtype &&
+      result.layout() == layout) {
     return result;
   }
   return result.copy(result_dtype, layout);

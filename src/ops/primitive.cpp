@@ -24,8 +24,8 @@ static_assert(std::size(kScalarOps) == static_cast<size_t>(ScalarOp::kPow) + 1);
 
 /// In the order of `Primitive::Kind`. A map is named for its operation.
 constexpr std::string_view kKindNames[] = {
-    "",       "literal", "size", "iota",        "cat",   "gather", "reduce",
-    "matmul", "scan",    "sort", "convolution", "write", "rotate", "segment_sum", "fourier"};
+    "",     "literal", "size",        "iota",  "cat",    "gather",      "reduce", "matmul",
+    "scan", "sort",    "convolution", "write", "rotate", "segment_sum", "fourier"};
 constexpr std::string_view kSortMethods[] = {"stable", "unstable", "top", "unordered_top",
                                              "select"};
 constexpr std::string_view kPrefix = "fl::";

@@ -2,12 +2,16 @@
 
 #include "ops/small_matrices.h"
 
+#include "ops/compose.h"
+
 namespace fuseline::ops::small {
 namespace {
 
 using enum ScalarOp;
 
-Sym step_number(const Sym& x, const IntExpr& step) { return x.tracer().size(step).to(DType::kInt32); }
+Sym step_number(const Sym& x, const IntExpr& step) {
+  return x.tracer().size(step).to(DType::kInt32);
+}
 
 Sym row_at(const Sym& x, const IntExpr& row) { return x.narrow(0, row, 1); }
 Sym rows_from(const Sym& x, const IntExpr& row) { return x.narrow(0, row, x.size(0) - row); }
@@ -60,13 +64,12 @@ Sym diagonal_of(const Sym& x) {
 }
 
 Sym take_rows(const Sym& x, const Sym& sources) {
-  // Choosing among all rows is faster than a gather, since each lane has another index.
-  const Sym is_source = equal(sources.unsqueeze(1), row_numbers(x).unsqueeze(0));
-  return reduce(kAdd, where(is_source, x.unsqueeze(0), 0), {1}).drop({1});
+  return aten("gather", x, 0, sources.to(DType::kInt64).expand(x.sizes()));
 }
 
 Sym inverse_order(const Sym& order) {
-  const Sym places = where(equal(order.transpose(0, 1), row_numbers(order)), row_numbers(order).transpose(0, 1), 0);
+  const Sym places = where(equal(order.transpose(0, 1), row_numbers(order)),
+                           row_numbers(order).transpose(0, 1), 0);
   return reduce(kMaximum, places, {1});
 }
 
@@ -83,16 +86,21 @@ Lu Lu::of(const Sym& a) {
     const Sym numbers = rows_from(row_numbers(a), step);
     const Sym size = where(isnan(column_at(left, step)), INFINITY, abs(column_at(left, step)));
     const Sym pivot = row_at(lu.pivots, step);
-    write(pivot, reduce(kMinimum, where(equal(size, reduce(kMaximum, size, {0})), numbers, INT32_MAX), {0}));
+    write(pivot, reduce(kMinimum,
+                        where(equal(size, reduce(kMaximum, size, {0})), numbers, INT32_MAX), {0}));
 
     const Sym top = reduce(kAdd, where(equal(numbers, pivot), left, 0), {0});
     const Sym lead = column_at(top, step);
     const Sym below = rows_from(left, 1);
-    const Sym swapped = where(equal(rows_from(numbers, 1), pivot), writable(row_at(left, 0)), below);
-    const Sym factors = column_at(swapped, step) / where(equal(lead, 0), 1, lead);
+    const Sym displaced = writable(row_at(left, 0));
+    const Sym is_pivot = equal(rows_from(numbers, 1), pivot);
+    const Sym swapped = where(is_pivot, displaced, below);
+    const Sym factors = where(is_pivot, column_at(displaced, step), column_at(below, step)) /
+                        where(equal(lead, 0), 1, lead);
     const Sym columns = column_numbers(a);
     const Sym k = step_number(a, step);
-    write(below, where(columns < k, swapped, where(equal(columns, k), factors, fma(-factors, top, swapped))));
+    write(below, where(columns < k, swapped,
+                       where(equal(columns, k), factors, fma(-factors, top, swapped))));
     write(row_at(left, 0), top);
   });
   return lu;
@@ -125,7 +133,9 @@ Sym solve_triangular(const Sym& a, const Sym& b, Triangle triangle, bool is_unit
   Sym x = writable(b);
   a.tracer().loop(b.size(0), [&](const IntExpr& step) {
     const IntExpr row = triangle == Triangle::kLower ? step : b.size(0) - 1 - step;
-    const auto known = [&](const Sym& all) { return all.narrow(0, triangle == Triangle::kLower ? 0 : row + 1, step); };
+    const auto known = [&](const Sym& all) {
+      return all.narrow(0, triangle == Triangle::kLower ? 0 : row + 1, step);
+    };
     const Sym coefficients = row_at(a, row).transpose(0, 1);
     const Sym rest = row_at(x, row) - reduce(kAdd, known(coefficients) * known(x), {0});
     write(row_at(x, row), is_unit ? rest : rest / row_at(coefficients, row));

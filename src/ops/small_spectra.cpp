@@ -26,8 +26,8 @@ Sym magnitude_of(const Sym& a) {
   return where(largest < INFINITY, where(power > 0, power, where(largest > 0, largest, 1)), NAN);
 }
 
-/// The partner of each row in each round, as in a tournament: one stays, and the others go round. If
-/// their number is odd, one is its own partner. The number of rounds is even.
+/// The partner of each row in each round, as in a tournament: one stays, and the others go round.
+/// If their number is odd, one is its own partner. The number of rounds is even.
 Sym tournament(Tracer& tracer, int64_t rows) {
   const int64_t circle = rows - 1 + rows % 2;
   return tracer.table(DType::kInt64, {circle + 1, rows}, [&](const Tensor& partners) {
@@ -73,7 +73,8 @@ std::vector<Sym> sweep(const std::vector<Sym>& first, const Round& round) {
   Tracer& tracer = first[0].tracer();
   const Sym schedule = tournament(tracer, pin(first[0].size(0)));
   const Sym goes_on = writable(tracer.literal(true));
-  const Sym changed = writable(tracer.literal(false).expand({first[0].size(0), 1, first[0].size(2)}));
+  const Sym changed =
+      writable(tracer.literal(false).expand({first[0].size(0), 1, first[0].size(2)}));
 
   // Two rounds take the tensors to other memory and back.
   const auto two_rounds = [&](const IntExpr& pair) {
@@ -97,7 +98,8 @@ std::vector<Sym> sweep(const std::vector<Sym>& first, const Round& round) {
 /// The rows of the column `keys` from the least to the greatest.
 Sym ascending_order(const Sym& keys) {
   const Sym others = keys.transpose(0, 1);
-  const Sym is_before = (others < keys) | (!(keys < others) & (column_numbers(others) < row_numbers(keys)));
+  const Sym is_before =
+      (others < keys) | (!(keys < others) & (column_numbers(others) < row_numbers(keys)));
   return inverse_order(reduce(kAdd, is_before.to(DType::kInt32), {1}));
 }
 
@@ -110,17 +112,20 @@ Spectral eigenvectors(const Sym& a, bool has_vectors) {
     // Both rows of a pair must see the same element, though rounding makes the matrix lopsided.
     const Sym rows = x.tracer().iota(x.size(0));
     const Sym flat = x.reshape({x.size(0) * x.size(0), 1, x.size(2)});
-    const Sym place = maximum(rows, partners) * x.tracer().size(x.size(0)) + minimum(rows, partners);
+    const Sym place =
+        maximum(rows, partners) * x.tracer().size(x.size(0)) + minimum(rows, partners);
     const Sym shared = pick(flat, 0, place);
     const Rotations rotations(partners, diagonal_of(x), shared, abs(shared) > epsilon_of(x) / 4);
     const Sym opposite = advanced(x, {0, 1}, {partners.unsqueeze(1), partners}, false).read();
     const Sym mixed = fma(rotations.sine, opposite, rotations.cosine * pick(x, 1, partners));
-    const Sym both = fma(rotations.sine.transpose(0, 1), mixed, rotations.cosine.transpose(0, 1) * rotations.of_rows(x));
+    const Sym both = fma(rotations.sine.transpose(0, 1), mixed,
+                         rotations.cosine.transpose(0, 1) * rotations.of_rows(x));
     const Sym is_removed = rotations.is_active & equal(extended(partners, 3), positions(x, 1));
     state = {where(is_removed, 0, both), rotations.of_rows(state[1])};
     return rotations.is_active;
   };
-  const std::vector<Sym> last = sweep({a / scale, identity(a, a.size(0), has_vectors ? a.size(0) : 0)}, round);
+  const std::vector<Sym> last =
+      sweep({a / scale, identity(a, a.size(0), has_vectors ? a.size(0) : 0)}, round);
   const Sym order = ascending_order(diagonal_of(last[0]));
   const Sym vectors = where(isnan(scale), scale, take_rows(last[1], order).transpose(0, 1));
   return {take_rows(diagonal_of(last[0]), order) * scale, vectors, vectors};
@@ -137,11 +142,14 @@ Spectral singular_vectors(const Sym& a, const IntExpr& left_vectors) {
     const Sym shared = reduce(kAdd, x * pick(x, 0, partners), {1});
     const double epsilon = epsilon_of(x);
     const Sym is_oblique = shared * shared > own * other * (4 * epsilon * epsilon);
-    const Rotations rotations(partners, own, shared, is_oblique & (minimum(own, other) > epsilon * epsilon / 256));
+    const Rotations rotations(partners, own, shared,
+                              is_oblique & (minimum(own, other) > epsilon * epsilon / 256));
     state = {rotations.of_rows(x), rotations.of_rows(state[1])};
     return rotations.is_active;
   };
-  const std::vector<Sym> last = sweep({(a / scale).transpose(0, 1), identity(a, a.size(1), left_vectors == 0 ? 0 : a.size(1))}, round);
+  const std::vector<Sym> last = sweep(
+      {(a / scale).transpose(0, 1), identity(a, a.size(1), left_vectors == 0 ? 0 : a.size(1))},
+      round);
   const Sym lengths = sqrt(squares_of(last[0]));
   const Sym order = ascending_order(-lengths);
   const Sym values = take_rows(lengths, order) * scale;

@@ -42,14 +42,16 @@ Sym stored_cast(const Sym& x, DType dtype, const Layout& layout) {
     const Sym imag = imag_part(x).to(part);
     return make_complex(real_part(x).to(part), imag, layout);
   }
-  if (is_complex(x.dtype())) return (dtype == DType::kBool ? differ(x, 0) : real_part(x)).copy(dtype, layout);
+  if (is_complex(x.dtype()))
+    return (dtype == DType::kBool ? differ(x, 0) : real_part(x)).copy(dtype, layout);
   const Sym whole = x.to(dtype == DType::kUInt16 ? DType::kInt32 : DType::kInt64);
   return whole.copy(stored_dtype(dtype), layout).seen_as(dtype);
 }
 
 Sym unsigned_map(ScalarOp op, const Tensors& operands, DType dtype, const Layout& layout) {
   using enum ScalarOp;
-  const bool ignores_signs = contains(std::array{kWhere, kEqual, kNotEqual, kAnd, kOr, kXor, kMul}, op);
+  const bool ignores_signs =
+      contains(std::array{kWhere, kEqual, kNotEqual, kAnd, kOr, kXor, kMul}, op);
   require<Unsupported>(ignores_signs, "Fuseline lacks {} for {}", info(op).name,
                        name_of(operands.back().dtype()));
   const Tensors stored = mapped(operands, [](const Sym& x) { return x.stored(); });
@@ -114,27 +116,31 @@ Sym emit_on_stored_forms(Tracer& tracer, const Primitive& primitive, const Tenso
     return tracer.emit(primitive, stored, stored_dtype(dtype), stored_layout(dtype, layout))
         .seen_as(dtype);
   };
-  const bool is_linear = primitive.op == ScalarOp::kCast || (primitive.op == ScalarOp::kAdd && is_complex(dtype));
+  const bool is_linear =
+      primitive.op == ScalarOp::kCast || (primitive.op == ScalarOp::kAdd && is_complex(dtype));
   using enum Primitive::Kind;
   switch (primitive.kind) {
     case kLiteral: return stored_literal(tracer, primitive.literal);
     case kMap:
       if (primitive.op == ScalarOp::kCast) return stored_cast(operands[0], dtype, layout);
-      return (is_complex(operands.back().dtype()) ? complex_map : unsigned_map)(primitive.op, operands, dtype, layout);
+      return (is_complex(operands.back().dtype()) ? complex_map : unsigned_map)(
+          primitive.op, operands, dtype, layout);
     case kCat:
     case kReduce:
     case kScan:
       if (is_linear) return emit(mapped(operands, stored_values));
       break;
     case kGather: {
-      const Sym result = emit(indexed_operands(operands[0], {operands.begin() + 1, operands.end()}));
+      const Sym result =
+          emit(indexed_operands(operands[0], {operands.begin() + 1, operands.end()}));
       return operands[0].is_conjugate() ? result.conjugate().copy(dtype, layout) : result;
     }
     case kWrite: {
       if (!is_linear) break;
       Tensors stored = indexed_operands(operands[0], {operands.begin() + 2, operands.end()});
-      stored.insert(stored.begin() + 1,
-                    stored_values(operands[0].is_conjugate() ? operands[1].conjugate() : operands[1]));
+      stored.insert(
+          stored.begin() + 1,
+          stored_values(operands[0].is_conjugate() ? operands[1].conjugate() : operands[1]));
       return tracer.emit(primitive, stored, stored_dtype(dtype), {});
     }
     case kMatmul:

@@ -62,7 +62,10 @@ Layout suggested_layout(const std::vector<Sym>& sources, const Shape& sizes) {
 }
 
 Sym::Sym(Storage storage)
-    : storage_(std::make_shared<Storage>(std::move(storage))), layout_(storage_->layout), dtype_(storage_->dtype), is_conjugate_(storage_->tensor.provenance.is_conjugate) {}
+    : storage_(std::make_shared<Storage>(std::move(storage))),
+      layout_(storage_->layout),
+      dtype_(storage_->dtype),
+      is_conjugate_(storage_->tensor.provenance.is_conjugate) {}
 
 Sym Sym::base() const {
   Sym result = view(storage_->layout);
@@ -74,7 +77,8 @@ Sym Sym::base() const {
 Sym Sym::memory() const {
   const Layout& whole = storage_->layout;
   IntExpr span = 1;
-  for (int64_t dim = 0; dim < whole.rank(); ++dim) span += (whole.sizes[dim] - 1) * whole.strides[dim];
+  for (int64_t dim = 0; dim < whole.rank(); ++dim)
+    span += (whole.sizes[dim] - 1) * whole.strides[dim];
   const IntExpr bytes = whole.is_empty() ? 0 : span * size_of(storage_->dtype);
   return view(Layout::row_major({floor_div(bytes, size_of(dtype_))}));
 }

@@ -137,8 +137,8 @@ class Tracer {
   virtual IntExpr read_bounded(const Sym& tensor, const IntExpr& most);
 
   /// Likewise, for the size of a result. The operator needs the trait `kReadsData`, and must write
-  /// nothing before. Unless the size has a bound and the tracer `bounds_sizes`, the operator runs in
-  /// a plan for each call of this: see `kAnswers`.
+  /// nothing before. Unless the size has a bound and the tracer `bounds_sizes`, the operator runs
+  /// in a plan for each call of this: see `kAnswers`.
   IntExpr read_size(const Sym& tensor, const std::optional<IntExpr>& most = std::nullopt);
   bool bounds_sizes = false;
   struct Question {
@@ -149,12 +149,13 @@ class Tracer {
   /// Makes the run fail with `message` unless the bool `condition`, of no dimensions, holds.
   virtual void check(const Sym& condition, const std::string& message);
 
-  /// Fails with `message` unless `a < b`: now, or if one is a size from the data, when the plan runs.
+  /// Fails with `message` unless `a < b`: now, or if one is a size from the data, when the plan
+  /// runs.
   void require_less(const IntExpr& a, const IntExpr& b, const std::string& message);
 
   /// Runs `trip` for each number below `count`. It may be traced only once, so
-  /// trips pass values on by writing them, to tensors whose `literal` is not set. If there is such a
-  /// bool `goes_on`, a trip runs only while that holds.
+  /// trips pass values on by writing them, to tensors whose `literal` is not set. If there is such
+  /// a bool `goes_on`, a trip runs only while that holds.
   using Trip = std::function<void(const IntExpr&)>;
   virtual void loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on = {});
 

@@ -207,7 +207,8 @@ void Table::insert(std::string_view schemas, const Body& body, Traits traits) {
     const bool is_view = !schema.results.empty() && schema.results[0].aliased &&
                          (!schema.writes() || traits & kResizes);
     std::vector<Operator>& overloads = operators_[schema.name];
-    overloads.push_back({std::move(schema), is_view ? traits | kTakesAllDTypes : traits, returns_self ? returning_self : body});
+    overloads.push_back({std::move(schema), is_view ? traits | kTakesAllDTypes : traits,
+                         returns_self ? returning_self : body});
   }
 }
 

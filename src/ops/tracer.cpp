@@ -73,7 +73,9 @@ bool is_valid_write(ScalarOp op, Operands operands) {
 bool is_valid_sort(int64_t dim, const Sym& keys, DType dtype, const Shape& sizes) {
   if (dim < 0 || dim >= std::ssize(sizes) || with_size(keys.sizes(), dim, sizes[dim]) != sizes)
     return false;
-  return dtype == DType::kInt64 && (is_data_size(keys.sizes()[dim] - sizes[dim]) || !decide_less(keys.sizes()[dim], sizes[dim])) &&
+  return dtype == DType::kInt64 &&
+         (is_data_size(keys.sizes()[dim] - sizes[dim]) ||
+          !decide_less(keys.sizes()[dim], sizes[dim])) &&
          (keys.dtype() == DType::kInt64 || keys.dtype() == DType::kInt32);
 }
 
@@ -124,15 +126,18 @@ bool is_valid_rotation(const IntExpr& block, const Sym& x, DType dtype, const Sh
 
 bool is_valid_fourier(const Primitive& primitive, const Sym& x, DType dtype, const Shape& sizes) {
   const int64_t length = primitive.size.is_constant() ? primitive.size.constant_term() : 0;
-  if (length < 1 || length > kLongestFourier || !has_small_radices(length) || x.rank() != 4 || sizes.size() != 4 || !x.size(2).is_constant())
+  if (length < 1 || length > kLongestFourier || !has_small_radices(length) || x.rank() != 4 ||
+      sizes.size() != 4 || !x.size(2).is_constant())
     return false;
   const bool is_from_real = x.size(3) == 1;
   const bool is_to_real = sizes[3] == 1;
   const int64_t inputs = x.size(2).constant_term();
-  return x.dtype() == dtype && is_defined(ScalarOp::kExp, dtype) && std::abs(primitive.dims[0]) == 1 &&
-         (is_from_real || x.size(3) == 2) && (length % 2 == 0 || !(is_from_real || is_to_real)) &&
-         inputs >= 1 && inputs <= (is_to_real ? length / 2 + 1 : length) &&
-         sizes == Shape{x.size(0), x.size(1), is_from_real ? length / 2 + 1 : length, is_to_real && !is_from_real ? 1 : 2};
+  return x.dtype() == dtype && is_defined(ScalarOp::kExp, dtype) &&
+         std::abs(primitive.dims[0]) == 1 && (is_from_real || x.size(3) == 2) &&
+         (length % 2 == 0 || !(is_from_real || is_to_real)) && inputs >= 1 &&
+         inputs <= (is_to_real ? length / 2 + 1 : length) &&
+         sizes == Shape{x.size(0), x.size(1), is_from_real ? length / 2 + 1 : length,
+                        is_to_real && !is_from_real ? 1 : 2};
 }
 
 bool is_valid_convolution(const Primitive::Window& window, const Sym& x, const Sym& weight,
@@ -241,7 +246,9 @@ Scalar Tracer::read(const Sym& /*tensor*/) {
 
 IntExpr Tracer::read_integer(const Sym& tensor) { return read(tensor).integer(); }
 
-IntExpr Tracer::read_bounded(const Sym& tensor, const IntExpr& /*most*/) { return read(tensor).integer(); }
+IntExpr Tracer::read_bounded(const Sym& tensor, const IntExpr& /*most*/) {
+  return read(tensor).integer();
+}
 
 void Tracer::require_less(const IntExpr& a, const IntExpr& b, const std::string& message) {
   if (!is_data_size(b - a)) return require(decide_less(a, b), "{}", message);

@@ -44,7 +44,9 @@ Sym Decomposer::seed() {
 Sym Decomposer::constant(const Tensor& tensor) {
   if (const DType dtype = tensor.dtype(); stored_dtype(dtype) != dtype) {
     const Layout stored = stored_layout(dtype, Layout::of(tensor));
-    const Sym result = constant(tensor.reinterpreted(stored_dtype(dtype), pin(stored.sizes), pin(stored.strides), 0, tensor.owner())).seen_as(dtype);
+    const Sym result = constant(tensor.reinterpreted(stored_dtype(dtype), pin(stored.sizes),
+                                                     pin(stored.strides), 0, tensor.owner()))
+                           .seen_as(dtype);
     return tensor.provenance.is_conjugate ? result.conjugate() : result;
   }
   // Tied weights are one memory, which matters if it is written.
@@ -148,7 +150,8 @@ void Decomposer::perform(const Primitive& primitive, const std::vector<Sym>& ope
   if (symbols_ > 0) {
     require_bounded(result.layout);
     for (const Sym& operand : operands) require_bounded(operand.layout());
-    if (primitive.kind == Primitive::Kind::kCat && is_data_size(result.layout.sizes[primitive.dims[0]])) {
+    if (primitive.kind == Primitive::Kind::kCat &&
+        is_data_size(result.layout.sizes[primitive.dims[0]])) {
       result.value = join_by_writes(primitive.dims[0], operands, result);
       return;
     }
@@ -182,7 +185,8 @@ Arg Decomposer::publish(const Arg& result) {
   if (!result.is<Sym>()) return result;
   const Layout& layout = result.tensor().layout();
   require_bounded(layout);
-  require<Undecided>(!depends_on_run(layout.offset) || is_data_size(layout.offset), "which elements a result views depends on the data");
+  require<Undecided>(!depends_on_run(layout.offset) || is_data_size(layout.offset),
+                     "which elements a result views depends on the data");
   if (places_.contains(result.tensor().storage().value)) return result;
 
   Sym tensor = result.tensor();

@@ -63,7 +63,8 @@ void Decomposer::loop(const IntExpr& count, const Trip& trip, const std::optiona
   settle();
   // Sizes may depend on the counter, unless its loop has no bound.
   const bool is_bounded = !depends_on_run(count) || is_data_size(count);
-  const IntExpr counter = is_bounded && count != 0 ? data_size(symbols_++, count - 1) : runtime_symbol(symbols_++, count);
+  const IntExpr counter = is_bounded && count != 0 ? data_size(symbols_++, count - 1)
+                                                   : runtime_symbol(symbols_++, count);
   Node* node = append_control(control::kLoop, goes_on ? std::vector{*goes_on} : std::vector<Sym>());
   node->attributes = {{"counter", counter}, {"trips", count}};
   within(*primitives.add_block(node), [&] { trip(counter); });
@@ -123,7 +124,9 @@ Decomposer::Slot Decomposer::slot_for(const Value& value, const Value& result) {
                      "%{} has no type that is the same on all paths", value.name);
   require<Undecided>(layout->dense_order().has_value(), "%{} has gaps or repeats", value.name);
   // A copy would hide whether a complex tensor is a conjugate, or an input's parts.
-  require<Undecided>(!is_complex(dtype_of(value)) || copies_results || !(aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)), "%{} is complex, and may be returned", value.name);
+  require<Undecided>(!is_complex(dtype_of(value)) || copies_results ||
+                         !(aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)),
+                     "%{} is complex, and may be returned", value.name);
   Slot slot{Type::Kind::kTensor, empty(dtype_of(value), *layout)};
   Stand& stand = stands_[slot.memory.storage().value];
   stand.node = outermost_;

@@ -60,7 +60,8 @@ Plan plan_memory(PackedProgram program) {
       plan.locations[index] = {Location::Kind::kArgument, buffer.argument};
     } else if (buffer.kind == Buffer::Kind::kTemporary) {
       temporaries.push_back(index);
-      lifetimes.emplace_back(liveness.lifetimes[index].value()).bytes = greatest_size(buffer.bytes());
+      lifetimes.emplace_back(liveness.lifetimes[index].value()).bytes =
+          greatest_size(buffer.bytes());
     } else {
       plan.locations[index] = {Location::Kind::kConstant, std::ssize(plan.constants)};
       plan.constants.push_back(buffer.constant);

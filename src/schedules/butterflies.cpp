@@ -7,11 +7,13 @@ namespace fuseline::backend {
 using Number = Butterflies::Number;
 
 Number Butterflies::add(const Number& a, const Number& b) const {
-  return {builder_.apply(ScalarOp::kAdd, {a.real, b.real}), builder_.apply(ScalarOp::kAdd, {a.imag, b.imag})};
+  return {builder_.apply(ScalarOp::kAdd, {a.real, b.real}),
+          builder_.apply(ScalarOp::kAdd, {a.imag, b.imag})};
 }
 
 Number Butterflies::subtract(const Number& a, const Number& b) const {
-  return {builder_.apply(ScalarOp::kSub, {a.real, b.real}), builder_.apply(ScalarOp::kSub, {a.imag, b.imag})};
+  return {builder_.apply(ScalarOp::kSub, {a.real, b.real}),
+          builder_.apply(ScalarOp::kSub, {a.imag, b.imag})};
 }
 
 Number Butterflies::multiply(const Number& a, const Number& b) const {
@@ -27,12 +29,14 @@ Number Butterflies::conjugate(const Number& a) const {
 
 Number Butterflies::add_turned(const Number& a, const Number& b, int sign) const {
   using enum ScalarOp;
-  return {builder_.apply(sign > 0 ? kSub : kAdd, {a.real, b.imag}), builder_.apply(sign > 0 ? kAdd : kSub, {a.imag, b.real})};
+  return {builder_.apply(sign > 0 ? kSub : kAdd, {a.real, b.imag}),
+          builder_.apply(sign > 0 ? kAdd : kSub, {a.imag, b.real})};
 }
 
 Number Butterflies::add_scaled(const Number& sum, const Number& a, double factor) const {
   const Register scale = literal(factor);
-  return {builder_.apply(ScalarOp::kFma, {a.real, scale, sum.real}), builder_.apply(ScalarOp::kFma, {a.imag, scale, sum.imag})};
+  return {builder_.apply(ScalarOp::kFma, {a.real, scale, sum.real}),
+          builder_.apply(ScalarOp::kFma, {a.imag, scale, sum.imag})};
 }
 
 std::vector<Number> Butterflies::transform(const std::vector<Number>& inputs) const {
@@ -51,9 +55,12 @@ std::vector<Number> Butterflies::transform_by_halves(const std::vector<Number>& 
   for (int64_t k = 0; k < length / 2; ++k) {
     const Complex root = root_of_unity(sign_ * k, length);
     const bool is_quarter = 4 * k == length;
-    const Number turned = k == 0 || is_quarter ? odd[k] : multiply(odd[k], {literal(root.real()), literal(root.imag())});
+    const Number turned = k == 0 || is_quarter
+                              ? odd[k]
+                              : multiply(odd[k], {literal(root.real()), literal(root.imag())});
     outputs[k] = is_quarter ? add_turned(even[k], turned, sign_) : add(even[k], turned);
-    outputs[k + length / 2] = is_quarter ? add_turned(even[k], turned, -sign_) : subtract(even[k], turned);
+    outputs[k + length / 2] =
+        is_quarter ? add_turned(even[k], turned, -sign_) : subtract(even[k], turned);
   }
   return outputs;
 }

@@ -1,5 +1,7 @@
 #include "schedules/emitter.h"
 
+#include <numeric>
+
 #include <bit>
 
 #include "fuseline/support/error.h"
@@ -9,6 +11,9 @@
 
 namespace fuseline::backend {
 namespace {
+
+/// Rows count as few and long if they have this many times as many columns as there are rows.
+constexpr int64_t kLongRowRatio = 16;
 
 using Kind = Expr::Kind;
 
@@ -91,6 +96,14 @@ std::vector<Span> Emitter::spans(const Scope& scope, const IntExpr& axis) const 
   return result;
 }
 
+/// The kernels of a loop meet the same memory again and again. If that has a few long rows, they
+/// differ in which rows they need. So a thread keeps to its own columns, which stay in its cache.
+bool Emitter::shares_by_columns(const std::vector<Tiling>& tilings) const {
+  if (!is_in_loop || nest.gemm || tilings.size() < 2 || tilings.back().block == 1) return false;
+  const auto rows = mapped(tilings, [](const Tiling& tiling) { return tiling.axis.extent(); });
+  return estimate(product({rows.begin(), rows.end() - 1})) * kLongRowRatio <= estimate(rows.back());
+}
+
 void Emitter::parallel(const std::vector<Tiling>& tilings,
                        const std::function<void(Scope&, const std::vector<Span>&)>& body) {
   std::vector<std::vector<Span>> pieces(1);
@@ -103,13 +116,17 @@ void Emitter::parallel(const std::vector<Tiling>& tilings,
     pieces = std::move(longer);
   }
 
+  Dims order(tilings.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (shares_by_columns(tilings)) std::rotate(order.begin(), order.end() - 1, order.end());
+
   for (std::vector<Span>& piece : pieces) {
     Shape counts;
     for (size_t axis = 0; axis < piece.size(); ++axis) {
       counts.push_back(ceil_div(piece[axis].length, tilings[axis].block));
     }
     const auto run_item = [&](const IntExpr& item) {
-      const Shape blocks = Layout::row_major(counts).coordinates(item);
+      const Shape blocks = Layout::dense(counts, order).coordinates(item);
       Scope scope;
       for (size_t axis = 0; axis < piece.size(); ++axis) {
         Span& span = piece[axis];

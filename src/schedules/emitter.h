@@ -155,7 +155,10 @@ class Emitter {
   /// place of items, and the kernel goes on when the schedule finishes it.
   std::optional<Span> tile_rows;
 
+  bool is_in_loop = false;  ///< Whether the plan runs the nest in each iteration of a loop.
+
  private:
+  bool shares_by_columns(const std::vector<Tiling>& tilings) const;
   Register compute(Scope& scope, const Expr& expr);
   Register checked_position(Scope& scope, const Expr& expr);
 

@@ -132,7 +132,9 @@ void describe_work(const Nest& nest, const Target& target, int winograd, Footpri
   footprint.row_cycles = count_cycles(nest, target, winograd == 0) / rows;
   if (nest.fourier) {
     const int lanes = target.lanes(nest.exprs.front().dtype);
-    footprint.row_cycles = static_cast<double>(estimate(count_points(nest.axes)) * nest.fourier->cycles_per_vector()) / lanes / rows;
+    footprint.row_cycles =
+        static_cast<double>(estimate(count_points(nest.axes)) * nest.fourier->cycles_per_vector()) /
+        lanes / rows;
     footprint.tile_rows = nest.axes.size() == 1 ? lanes : 1;
   }
   if (!nest.gemm || !nest.gemm->weights) return;

@@ -84,6 +84,7 @@ class Scheduler {
 
     KernelBuilder builder;
     Emitter emitter(nest, program_, builder, settings_);
+    emitter.is_in_loop = open_loops_ > 0;
     schedule_nest(emitter);
     for (Emitter::Finished& kernel : emitter.kernels) {
       const auto bytes_of = [&](int buffer) { return count_bytes(emitter, buffer); };

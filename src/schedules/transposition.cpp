@@ -4,22 +4,22 @@ namespace fuseline::backend {
 
 void transpose_lines(KernelBuilder& builder, std::vector<Register>& lines) {
   const auto tile = static_cast<int>(lines.size());
-    // Each round swaps the blocks off the diagonal of every square of twice `distance`.
-    for (int distance = tile / 2; distance > 0; distance /= 2) {
-      std::vector<int> upper;
-      std::vector<int> lower;
-      for (int lane = 0; lane < tile; ++lane) {
-        upper.push_back(lane & distance ? tile + lane - distance : lane);
-        lower.push_back(lane & distance ? tile + lane : lane + distance);
-      }
-      for (int line = 0; line < tile; ++line) {
-        if (line & distance) continue;
-        const Register a = lines[line];
-        const Register b = lines[line + distance];
-        lines[line] = builder.shuffle(a, b, upper);
-        lines[line + distance] = builder.shuffle(a, b, lower);
-      }
+  // Each round swaps the blocks off the diagonal of every square of twice `distance`.
+  for (int distance = tile / 2; distance > 0; distance /= 2) {
+    std::vector<int> upper;
+    std::vector<int> lower;
+    for (int lane = 0; lane < tile; ++lane) {
+      upper.push_back(lane & distance ? tile + lane - distance : lane);
+      lower.push_back(lane & distance ? tile + lane : lane + distance);
     }
+    for (int line = 0; line < tile; ++line) {
+      if (line & distance) continue;
+      const Register a = lines[line];
+      const Register b = lines[line + distance];
+      lines[line] = builder.shuffle(a, b, upper);
+      lines[line + distance] = builder.shuffle(a, b, lower);
+    }
+  }
 }
 
 void copy_transposed(KernelBuilder& builder, const Strip& from, const Strip& to,

@@ -51,7 +51,8 @@ IntExpr count_bytes(const Emitter& emitter, int buffer) {
     if (store.buffer == buffer) touched += points(nest.axes);
   }
   const IntExpr& elements = emitter.program.buffers[buffer].elements;
-  return (touched == 0 || nest.fourier ? elements : min(elements, touched)) * size_of(emitter.dtype_of(buffer));
+  return (touched == 0 || nest.fourier ? elements : min(elements, touched)) *
+         size_of(emitter.dtype_of(buffer));
 }
 
 std::vector<int> source_nodes(std::span<const Nest> nests) {

@@ -43,7 +43,9 @@ IntExpr greatest(IntExpr expr) {
 /// Whether `expr`, which has runtime symbols, is negative; it must be so always or never.
 bool is_always_negative(const IntExpr& expr) {
   if (decide_less(greatest(expr), 0)) return true;
-  require<Undecided>(!decide_less(0, greatest(-expr)), "{}", is_data_size(expr) ? "it needs a size that depends on the data" : "the answer differs between a loop's trips");
+  require<Undecided>(!decide_less(0, greatest(-expr)), "{}",
+                     is_data_size(expr) ? "it needs a size that depends on the data"
+                                        : "the answer differs between a loop's trips");
   return false;
 }
 
@@ -149,7 +151,7 @@ int64_t estimate(const IntExpr& expr) {
   const IntExpr value = expr.substitute([](const Atom& atom) -> std::optional<IntExpr> {
     if (atom.kind == Atom::Kind::kVariable) return 0;
     if (is_data_size(IntExpr(std::make_shared<Atom>(atom))))
-      return std::clamp<int64_t>(atom.range.high, 2, 4 * kLeastTypicalSize);
+      return std::clamp<int64_t>(atom.range.high / 2, 2, 4 * kLeastTypicalSize);
     return std::max(atom.hint.value_or(0), kLeastTypicalSize);
   });
   return value.constant_term();

@@ -176,7 +176,8 @@ IntExpr without_subtracted_quotients(const IntExpr& expr) {
   return total;
 }
 
-/// Whether `expr` is at least 0 once a minimum that it subtracts is replaced by one of its operands.
+/// Whether `expr` is at least 0 once a minimum that it subtracts is replaced by one of its
+/// operands.
 bool covers_a_minimum(const IntExpr& expr) {
   return any_of(expr.terms(), [&](const Term& term) {
     if (term.coefficient > 0 || term.factors.size() != 1) return false;
@@ -231,7 +232,9 @@ bool provably_at_most(const IntExpr& a, const IntExpr& b) {
         least = slack.substitute(*variable, 0);
       }
     }
-    if (!least) return left.empty() && (without_subtracted_quotients(slack).range().low >= 0 || covers_a_minimum(slack));
+    if (!least)
+      return left.empty() &&
+             (without_subtracted_quotients(slack).range().low >= 0 || covers_a_minimum(slack));
     slack = *least;
   }
   return true;

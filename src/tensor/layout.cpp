@@ -62,8 +62,9 @@ bool Layout::is_empty() const {
 }
 
 bool Layout::is_surely_empty() const {
-  return any_of(sizes,
-                [](const IntExpr& size) { return !may_be_zero(size) && !is_data_size(size) && decide_equal(size, 0); });
+  return any_of(sizes, [](const IntExpr& size) {
+    return !may_be_zero(size) && !is_data_size(size) && decide_equal(size, 0);
+  });
 }
 
 bool Layout::is_constant() const {
@@ -150,8 +151,7 @@ std::optional<Layout> Layout::reshaped(const Shape& new_sizes) const {
       run *= sizes[dim];
     }
     IntExpr used = 1;
-    for (;
-         next >= 0 && (new_sizes[next] == 1 || (used != run && dim < 0) || is_less(used, run));
+    for (; next >= 0 && (new_sizes[next] == 1 || (used != run && dim < 0) || is_less(used, run));
          --next) {
       result.strides[next] = used * step;
       used *= new_sizes[next];

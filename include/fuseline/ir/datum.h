@@ -81,7 +81,8 @@ class Datum {
  private:
   [[noreturn]] void wrong_kind(const Datum& wanted) const;
 
-  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict, Opaque, Complex>
+  std::variant<None, bool, int64_t, double, std::string, Device, Tensor, List, Tuple, Dict, Opaque,
+               Complex>
       value_;
 };
 

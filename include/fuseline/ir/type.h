@@ -100,10 +100,12 @@ class Type {
 
 /// The types that are written as one word.
 inline constexpr std::pair<Type::Kind, std::string_view> kSimpleTypes[] = {
-    {Type::Kind::kInt, "int"},       {Type::Kind::kFloat, "float"}, {Type::Kind::kBool, "bool"},
-    {Type::Kind::kScalar, "Scalar"}, {Type::Kind::kString, "str"},  {Type::Kind::kDevice, "Device"},
-    {Type::Kind::kNone, "NoneType"}, {Type::Kind::kNone, "None"},   {Type::Kind::kInt, "SymInt"},
-    {Type::Kind::kUntyped, "Any"}, {Type::Kind::kComplex, "complex"},
+    {Type::Kind::kInt, "int"},         {Type::Kind::kFloat, "float"},
+    {Type::Kind::kBool, "bool"},       {Type::Kind::kScalar, "Scalar"},
+    {Type::Kind::kString, "str"},      {Type::Kind::kDevice, "Device"},
+    {Type::Kind::kNone, "NoneType"},   {Type::Kind::kNone, "None"},
+    {Type::Kind::kInt, "SymInt"},      {Type::Kind::kUntyped, "Any"},
+    {Type::Kind::kComplex, "complex"},
 };
 
 }  // namespace fuseline

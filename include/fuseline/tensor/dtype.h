@@ -75,7 +75,9 @@ constexpr bool is_integer(DType dtype) { return dtype != DType::kBool && !is_ine
 constexpr bool is_wide_unsigned(DType dtype) {
   return dtype == DType::kUInt16 || dtype == DType::kUInt32;
 }
-constexpr bool is_unsigned(DType dtype) { return dtype <= DType::kUInt8 || is_wide_unsigned(dtype); }
+constexpr bool is_unsigned(DType dtype) {
+  return dtype <= DType::kUInt8 || is_wide_unsigned(dtype);
+}
 constexpr bool is_half(DType dtype) { return is_floating(dtype) && size_of(dtype) == 2; }
 
 /// What primitives and generated code take the memory of `dtype` for: a complex number is two

@@ -171,7 +171,9 @@ class OwnCopy:
         containers += [fact.saved for fact in self.state.facts]
         count = sum(item is value for container in containers for item in _items_of(container))
         memory = memory_of(value)
-        is_shared = memory is not None and sum(memory_of(x) is memory for x in self.state.tensors) != 1
+        is_shared = (
+            memory is not None and sum(memory_of(x) is memory for x in self.state.tensors) != 1
+        )
         return count == 1 and not is_shared
 
     def keep_readable(self, tensor: torch.Tensor | None = None) -> None:

@@ -145,7 +145,12 @@ class RecordedCall:
         # Nothing else may have got one of the new lists.
         others = State()
         others.add(self.result, *(each.new for each in self.changes() if not each.renews_list))
-        fresh = {id(each.new) for each in renewed} - others.seen.keys() - self._own_state.seen.keys() - self.state.seen.keys()
+        fresh = (
+            {id(each.new) for each in renewed}
+            - others.seen.keys()
+            - self._own_state.seen.keys()
+            - self.state.seen.keys()
+        )
         if len(fresh) == len(renewed):
             for change in renewed:
                 change.undo()

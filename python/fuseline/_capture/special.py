@@ -75,7 +75,9 @@ def _storage_offset(recording: "Recording", x: Any) -> Any:
 
 @_handles(private.has_same_storage_size)
 def _has_same_storage_size(*_: Any) -> bool:
-    return True  # Forward mode asks so that `as_strided` finds as much in a tangent as in its primal.
+    return (
+        True  # Forward mode asks so that `as_strided` finds as much in a tangent as in its primal.
+    )
 
 
 @_question(

@@ -150,7 +150,9 @@ class StandIn(private.FakeTensor):  # type: ignore[misc]
         return self.traced.recording.dispatch.ask(_aten.storage_offset.default, self)
 
     def is_conj(self) -> bool:
-        return self.is_complex() and bool(self.traced.recording.dispatch.directly(_aten.is_conj.default, (self,), {}))
+        return self.is_complex() and bool(
+            self.traced.recording.dispatch.directly(_aten.is_conj.default, (self,), {})
+        )
 
     def item(self) -> Any:
         return self.traced.recording.dispatch.directly(_aten.item.default, (self,), {})

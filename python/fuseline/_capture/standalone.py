@@ -203,9 +203,7 @@ class _Capturer:
         return with_variant(graph, variant.graph, general.places.index(place), dim, size.at(value))
 
 
-def standalone_graph(
-    source: Source, resources: Resources, call: Call
-) -> Standalone:
+def standalone_graph(source: Source, resources: Resources, call: Call) -> Standalone:
     """Serves all calls of the declared sizes, or says what it assumes."""
     sizes = {key: size for key, size in source.declared_sizes(call).items() if not size.is_fixed}
     standalone, measures = _Capturer(source, resources, call, sizes), call.measures()

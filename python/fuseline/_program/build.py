@@ -53,7 +53,15 @@ def build_library(
 ) -> Built:
     bounds = _by_name(least, "min"), _by_name(most, "max")
     plans, weights, context, stack, notes = _core.build(
-        model.graph, folder, name, *bounds, model.examples, json.dumps(model.calling), target or "", cpu or "", options
+        model.graph,
+        folder,
+        name,
+        *bounds,
+        model.examples,
+        json.dumps(model.calling),
+        target or "",
+        cpu or "",
+        options,
     )
     return Built(plans, weights, context, stack, [note.decode(errors="replace") for note in notes])
 

@@ -165,7 +165,8 @@ void add_arithmetic(Table& table) {
   table.pointwise(unary("neg negative"), kNotBool, unary_body<kNeg>);
   table.pointwise(unary("abs absolute"), kNotBool, unary_body<kAbs>);
   table.pointwise(unary("sign sgn"), kAnyType, [](const Sym& x) {
-    if (is_complex(x.dtype())) return where(equal(x, 0), 0, make_complex(real_part(x) / abs(x), imag_part(x) / abs(x)));
+    if (is_complex(x.dtype()))
+      return where(equal(x, 0), 0, make_complex(real_part(x) / abs(x), imag_part(x) / abs(x)));
     return x.dtype() == DType::kBool ? x : (x > 0).to(x.dtype()) - (x < 0).to(x.dtype());
   });
   table.pointwise(with_tensor_or_scalar("copysign"), kFloat, binary_body<kCopySign>);

@@ -77,7 +77,8 @@ void add_parts(Table& table) {
   });
   table.add(for_each_name("imag", kView), [](const Sym& x) {
     require(is_complex(x.dtype()), "it needs a complex tensor");
-    require<Unsupported>(!x.is_conjugate(), "Fuseline lacks negated views; call resolve_conj first");
+    require<Unsupported>(!x.is_conjugate(),
+                         "Fuseline lacks negated views; call resolve_conj first");
     return real_view(x, 1);
   });
 
@@ -87,7 +88,9 @@ void add_parts(Table& table) {
       unary("conj_physical _conj_physical"),
       [](const Arg& x) {
         const Sym& z = x.tensor();
-        return is_complex(z.dtype()) ? Arg(z.conjugate().copy(z.dtype(), preserved_layout(z.layout()))) : x;
+        return is_complex(z.dtype())
+                   ? Arg(z.conjugate().copy(z.dtype(), preserved_layout(z.layout())))
+                   : x;
       },
       kMayAlias);
   table.add_in_place("aten::conj_physical");

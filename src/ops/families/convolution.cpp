@@ -28,7 +28,8 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
                  x.dtype());
   require(geometry.groups > 0, "the number of groups must be positive");
   require(!weight.layout().is_empty(), "the weight must not be empty");
-  require(!x.drop({0}).layout().is_empty() || decide_equal(x.size(0), 0), "only the batch may be empty");
+  require(!x.drop({0}).layout().is_empty() || decide_equal(x.size(0), 0),
+          "only the batch may be empty");
 
   Sym result = (is_transposed ? convolve_transposed : forward)(
       with_pinned_sizes(x, 1, 2), with_pinned_sizes(weight, 0, weight.rank()), geometry);

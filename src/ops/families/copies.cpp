@@ -15,7 +15,8 @@ constexpr int64_t kChannelsLast3d = 3;
 
 bool has_format(const Sym& x, int64_t format) {
   const Layout wanted = formatted(x.layout(), format);
-  return x.layout().dense_order() == wanted.dense_order() || (!has_data_size(x.sizes()) && x.layout().is_empty());
+  return x.layout().dense_order() == wanted.dense_order() ||
+         (!has_data_size(x.sizes()) && x.layout().is_empty());
 }
 
 /// Where nothing changes, the result is the very object `self`.
@@ -57,7 +58,8 @@ Layout formatted(const Layout& layout, std::optional<int64_t> memory_format) {
 
 Sym without_repeats(Sym x) {
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
-    if (x.layout().strides[dim] == 0 && !is_data_size(x.size(dim)) && !decide_equal(x.size(dim), 0)) x = x.narrow(dim, 0, 1);
+    if (x.layout().strides[dim] == 0 && !is_data_size(x.size(dim)) && !decide_equal(x.size(dim), 0))
+      x = x.narrow(dim, 0, 1);
   }
   return x;
 }

@@ -47,7 +47,7 @@ Sym gather(const Sym& x, int64_t dim, const Sym& index) {
   dim = x.wrap(dim);
   const Layout result = Layout::row_major(index.sizes());
   return result.is_surely_empty() ? x.like(0).copy(x.dtype(), result)
-                           : elements(x, dim, index).read().view(result);
+                                  : elements(x, dim, index).read().view(result);
 }
 
 Sym take_along_dim(const Sym& x, const Sym& index, std::optional<int64_t> dim) {

@@ -101,7 +101,7 @@ void add_math(Table& table) {
   table.pointwise(unary("atanh arctanh"), kFloat, atanh);
 
   table.pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", kOnlyFloat,
- [](const Sym& a, const Sym& b) { return hypot(a, b); });
+                  [](const Sym& a, const Sym& b) { return hypot(a, b); });
   table.pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", kOnlyFloat,
                   binary_body<kLogAddExp>);
   table.pointwise(

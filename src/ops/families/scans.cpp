@@ -17,7 +17,9 @@ template <ScalarOp op>
 Sym running(const Sym& x, int64_t dim, std::optional<DType> requested) {
   const DType dtype = requested.value_or(is_inexact(x.dtype()) ? x.dtype() : DType::kInt64);
   require(dtype != DType::kBool, "it is not defined for bool");
-  return scan(op, x.to(dtype).to(is_inexact(dtype) ? promote_types(dtype, DType::kFloat64) : dtype), dim).to(dtype);
+  return scan(op, x.to(dtype).to(is_inexact(dtype) ? promote_types(dtype, DType::kFloat64) : dtype),
+              dim)
+      .to(dtype);
 }
 
 /// The extreme so far, and its last position. A NaN stays.

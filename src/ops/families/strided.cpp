@@ -35,7 +35,8 @@ Layout given_layout(const Shape& sizes, const Shape& strides, const IntExpr& off
 Sym within_storage(const Sym& x) {
   const Tensor& memory = x.storage().tensor;
   const Provenance& provenance = memory.provenance;
-  require<Unsupported>(x.dtype() == x.storage().dtype && !x.is_conjugate(), "it counts from the start of a storage of another dtype");
+  require<Unsupported>(x.dtype() == x.storage().dtype && !x.is_conjugate(),
+                       "it counts from the start of a storage of another dtype");
   require<Unsupported>(
       !provenance.is_excerpt && (provenance.storage_offset == 0 || x.tracer().has_data()),
       "the program has only a part of this weight's storage; give the weight memory of its own");
@@ -50,9 +51,9 @@ Sym as_strided(const Sym& given, const Shape& sizes, const Shape& strides,
   const Sym x = offset ? within_storage(given) : given;
   const Layout layout = given_layout(sizes, strides, offset.value_or(x.layout().offset));
   // Eager's storage may hold more than an input shows.
-  require<Unsupported>(layout.is_empty() || !decide_less(x.memory().size(0),
-                                                         layout.offset + span_of(layout)),
-                       "the view reaches outside the memory that the program has of this tensor");
+  require<Unsupported>(
+      layout.is_empty() || !decide_less(x.memory().size(0), layout.offset + span_of(layout)),
+      "the view reaches outside the memory that the program has of this tensor");
   return x.view(layout);
 }
 

@@ -14,7 +14,8 @@ Shape complete_sizes(Tracer& tracer, Shape sizes, const IntExpr& count) {
   if (open != sizes.end()) *open = 1;
   check_sizes(sizes);
   if (open != sizes.end()) {
-    tracer.require_less(0, product(sizes), fmt::format("the -1 in {} could be any size", to_string(given)));
+    tracer.require_less(0, product(sizes),
+                        fmt::format("the -1 in {} could be any size", to_string(given)));
     *open = floor_div(count, product(sizes));
   }
   require(decide_equal(product(sizes), count), "the sizes {} do not suit {} elements",
@@ -56,7 +57,8 @@ Arg flatten(const Arg& self, int64_t first, int64_t last) {
 
 Sym unflatten(const Sym& x, int64_t dim, const Shape& sizes) {
   require(x.rank() > 0 && !sizes.empty(), "it needs a dimension and at least one size");
-  return view(x, spliced(x, x.wrap(dim), x.wrap(dim), complete_sizes(x.tracer(), sizes, x.size(dim))));
+  return view(x,
+              spliced(x, x.wrap(dim), x.wrap(dim), complete_sizes(x.tracer(), sizes, x.size(dim))));
 }
 
 Sym expand(const Sym& x, Shape sizes) {
@@ -309,8 +311,7 @@ void add_views(Table& table) {
   // The first give a new object, and the others `self`, which `t_` and its kin would show.
   constexpr std::string_view kIdentity = "aten::{0}(Tensor(a) self) -> Tensor(a)";
   table.add(for_each_name("alias detach", kIdentity), [](const Sym& x) { return x; });
-  table.add(for_each_name("lift_fresh resolve_neg", kIdentity),
-            [](const Arg& x) { return x; });
+  table.add(for_each_name("lift_fresh resolve_neg", kIdentity), [](const Arg& x) { return x; });
   table.add(for_each_name("positive", kIdentity), [](const Arg& x) {
     require(x.tensor().dtype() != DType::kBool, "it is not defined for bool");
     return x;
