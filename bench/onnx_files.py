@@ -6,7 +6,6 @@ usage: onnx_files.py published | GROUP|NAME ... [--threads 2]
 import argparse
 import functools
 import logging
-import statistics
 import tempfile
 import time
 import warnings
@@ -20,19 +19,9 @@ from huggingface_hub import hf_hub_download
 
 import fuseline
 import workloads
-from engines import Call
-from race import BURST_SECONDS, ROUNDS, burst, error, print_row, settle
+from race import error, in_turns, print_row
 
 Feeds = dict[str, np.ndarray]
-
-
-def in_turns(calls: list[Call]) -> list[float]:
-    bursts: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, own in zip(calls, bursts, strict=True):
-            settle()
-            own.append(burst(call, BURST_SECONDS))
-    return [statistics.median(own) for own in bursts]
 
 
 def exported(

@@ -64,6 +64,16 @@ def settle() -> None:
             return
 
 
+def in_turns(calls: list[Call]) -> list[float]:
+    """The median seconds of each call."""
+    bursts: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, own in zip(calls, bursts, strict=True):
+            settle()
+            own.append(burst(call, BURST_SECONDS))
+    return [statistics.median(own) for own in bursts]
+
+
 def race(name: str, setup: Setup, engines: list[str]) -> dict[str, Entry]:
     want = setup.module(*setup.inputs)
     entries = {}

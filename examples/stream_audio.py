@@ -6,7 +6,6 @@ signal may arrive in blocks of any length, and gives what the whole signal would
     python examples/stream_audio.py [FOLDER]
 """
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import fuseline
+from c_program import compile_c
 
 CHANNELS, LAYERS, MOST_FRAMES = 16, 6, 512
 
@@ -49,10 +49,7 @@ def main(folder: Path) -> None:
     built = program.build(folder, "effect", example_inputs=torch.zeros(128))
     print(f"a context takes {built.context_bytes} bytes, and a run {built.stack_bytes} of stack")
 
-    source, player = Path(__file__).with_suffix(".c"), folder.resolve() / "stream_audio"
-    compiler = (os.environ.get("CC") or "cc").split()
-    libraries = [folder / "libeffect.a", "-lm", "-pthread"]
-    subprocess.run([*compiler, "-O2", "-I", folder, source, *libraries, "-o", player], check=True)
+    player = compile_c(Path(__file__).with_suffix(".c"), folder, "effect")
 
     signal = torch.sin(torch.arange(48000) * (2 * torch.pi * 440 / 48000))
     whole = model(signal)

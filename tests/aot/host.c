@@ -79,6 +79,17 @@ static char* fenced(size_t bytes, int at_start) {
 
 static void run(void) { status = run_arrays(context, sizes, inputs, outputs); }
 
+/// Gives the output number `index` the sizes that the last run has left it with.
+static void shrink(int index, Tensor* tensor) {
+  int64_t (*output_size)(const void*, int, int) = find("output_size");
+  for (int dim = 0; dim < tensor->rank; ++dim) {
+    const int64_t size = output_size(context, index, dim);
+    if (size < 0 || size > tensor->shape[dim]) abort();
+    if (size < tensor->shape[dim]) tensor->bytes = tensor->bytes / tensor->shape[dim] * size;
+    tensor->shape[dim] = size;
+  }
+}
+
 static void put_tensors(Describe* describe, void* const* buffers) {
   Tensor tensor;
   int count = 0;
@@ -87,6 +98,7 @@ static void put_tensors(Describe* describe, void* const* buffers) {
   for (int index = 0; index < count; ++index) {
     describe(index, sizes, &tensor);
     if (tensor.bytes > tensor.max_bytes) abort();
+    if (buffers == outputs) shrink(index, &tensor);
     put(tensor.dtype);
     put_bytes(tensor.shape, tensor.rank * sizeof(int64_t));
     put_bytes(buffers[index], tensor.bytes);

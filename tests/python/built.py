@@ -15,6 +15,7 @@ SUCCESS, ARGUMENT, SIZES, DATA, MEMORY, THREADS, CPU = range(7)
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.uint16, torch.uint32, torch.complex64, torch.complex128),
 )
 
 

@@ -38,6 +38,8 @@ TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1.6e-2),
     torch.float32: (1e-5, 1e-5),
     torch.float64: (1e-12, 1e-12),
+    torch.complex64: (1e-5, 1e-5),
+    torch.complex128: (1e-12, 1e-12),
 }
 
 
@@ -54,9 +56,11 @@ def run_python(code, *arguments, timeout=120, **variables):
 
 
 def sample(*sizes, dtype=torch.float32):
+    if dtype.is_complex:
+        return torch.randn(sizes, dtype=torch.complex128).to(dtype)
     if dtype.is_floating_point:
         return torch.randn(sizes, dtype=torch.float64).to(dtype)
-    low, high = (0, 2) if dtype == torch.bool else (0 if dtype == torch.uint8 else -9, 10)
+    low, high = (0, 2) if dtype == torch.bool else (-9 if dtype.is_signed else 0, 10)
     return torch.randint(low, high, sizes).to(dtype)
 
 

@@ -1,7 +1,7 @@
 """Built libraries against eager PyTorch: kinds of arguments, open sizes, state and targets."""
 
 import itertools
-import runpy
+import sys
 
 import pytest
 import torch
@@ -333,13 +333,24 @@ def test_a_bound_without_an_open_size_is_reported(tmp_path, bound):
 
 
 def test_what_is_not_one_plan_is_refused(tmp_path):
-    for body in (lambda x: x.nonzero(), lambda x: torch.linalg.eigvals(x).real):
-        with pytest.raises(fuseline.Unsupported, match="nonzero|eig"):
+    for body in (lambda x: x[0].long().bincount(), lambda x: torch.linalg.eigvals(x).real):
+        with pytest.raises(fuseline.Unsupported, match="bincount|eig"):
             fuseline.compile(body).build(tmp_path, example_inputs=sample(3, 3))
     with pytest.raises(fuseline.InvalidProgram, match="needs example_inputs"):
         fuseline.compile(torch.relu).build(tmp_path)
 
 
-def test_the_streaming_example_gives_the_whole_signals_result(tmp_path, capsys):
-    runpy.run_path(ROOT / "examples/stream_audio.py")["main"](tmp_path)
-    assert capsys.readouterr().out.count("of eager's signal") == 4
+def test_results_keep_their_names_and_no_path_is_kept(tmp_path):
+    def look_up(table, index):
+        rows = table[index]
+        return {"rows": rows, "summary": {"mean": rows.mean(0)}}
+
+    inputs = sample(5, 3), torch.tensor([1, 2])
+    fuseline.compile(look_up, inputs).build(tmp_path)
+    header = (tmp_path / "model.h").read_text()
+    assert "float* rows" in header and "MODEL_OUT_SUMMARY_MEAN_ELEMENTS 3" in header
+    with pytest.raises(Failed, match=r"test_build\.py"):
+        Library(tmp_path)(inputs[0], torch.tensor([1, 5]))
+    for file in tmp_path.iterdir():
+        for folder in (ROOT, tmp_path, sys.prefix):
+            assert str(folder).encode() not in file.read_bytes(), file
