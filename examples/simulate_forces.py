@@ -32,7 +32,8 @@ class ForceField(nn.Module):
     @torch.enable_grad()
     def forward(self, positions: Tensor) -> dict[str, Tensor]:
         positions = positions.detach().requires_grad_()
-        first, second = (torch.cdist(positions, positions) < CUTOFF).triu(1).nonzero().unbind(1)
+        are_near = (positions[:, None] - positions).norm(dim=2) < CUTOFF
+        first, second = are_near.triu(1).nonzero().unbind(1)
         energy = self.pair_energy((positions[first] - positions[second]).norm(dim=1)).sum()
         (slopes,) = torch.autograd.grad(energy, positions)
         return {"energy": energy.detach(), "forces": -slopes}

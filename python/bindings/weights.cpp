@@ -31,7 +31,9 @@ Tensor snapshot(const Tensor& source, int threads, bool is_deferred) {
   Tensor copy = Tensor::empty_weight(source.dtype(), source.sizes(), source.strides());
   copy.provenance.is_excerpt = source.provenance.storage_offset != 0;
   const auto* from = static_cast<const char*>(source.data());
-  if (is_deferred && copy.evictable()) {
+  if (source.provenance.is_conjugate) {
+    copy.assign(source);  // Files and libraries hold a weight's plain values.
+  } else if (is_deferred && copy.evictable()) {
     copy.evictable()->borrow(from, [threads](char* to, const char* part, int64_t bytes) {
       copy_bytes(to, part, bytes, threads);
     });
@@ -72,6 +74,7 @@ void bind_weights(nb::module_& module) {
             Tensor alias(source.dtype(), source.sizes(), source.strides(), source.data(),
                          foreign_owner(owner));
             alias.provenance.is_excerpt = source.provenance.storage_offset != 0;
+            alias.provenance.is_conjugate = source.provenance.is_conjugate;
             return Weight{std::move(alias)};
           },
           "A weight on the memory of `tensor`, which `owner` keeps alive and unchanged.")

@@ -10,9 +10,10 @@ namespace fuseline {
 inline Complex root_of_unity(int64_t turns, int64_t length) {
   constexpr Complex kAxes[] = {{1, 0}, {0, 1}, {-1, 0}, {0, -1}};
   turns = (turns % length + length) % length;
-  if (4 * turns % length == 0) return kAxes[4 * turns / length];
-  const double fraction = static_cast<double>(turns) / static_cast<double>(length);
-  return std::polar(1.0, 2 * std::numbers::pi * fraction);
+  // The angle from the nearest axis is small, and so is its rounding error.
+  const int64_t axis = (4 * turns + length / 2) / length;
+  const double rest = static_cast<double>(4 * turns - axis * length) / static_cast<double>(length);
+  return kAxes[axis % 4] * std::polar(1.0, std::numbers::pi / 2 * rest);
 }
 
 /// The limits of one `fl::fourier`: its length, and the prime factors of that.

@@ -82,7 +82,7 @@ class FourierSchedule {
       return number_stride == parts && (parts == 1 || part_stride == 1);
     }
 
-    /// Lanes past the last signal repeat it.
+    /// Lanes past the last signal have its place.
     IntExpr start_of(int lane) const { return start + min(lane, count - 1) * signal_stride; }
   };
 
@@ -158,7 +158,8 @@ class FourierSchedule {
         for (int line = 0; line < lanes_.count; ++line)
           lines[line] = scaled(first + min(line, run.active - 1));
         transpose_lines(builder_, lines);
-        for (int lane = 0; lane < lanes_.count; ++lane)
+        // The lanes past the last signal land on it, so its own lane must come after them.
+        for (int lane = lanes_.count - 1; lane >= 0; --lane)
           builder_.store(signals.memory, signals.start_of(lane) + first + run.variable, lines[lane],
                          run);
       });

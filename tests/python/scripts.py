@@ -304,7 +304,7 @@ def calls_python(x: Tensor, wanted: bool):
 
 
 def factorises(x: Tensor):
-    return torch.linalg.qr(x * 2)[1].abs() + 1
+    return torch.linalg.pinv(x * 2).abs() + 1
 
 
 class Stateful(torch.nn.Module):
@@ -337,7 +337,7 @@ class Stateful(torch.nn.Module):
 
 
 def spectrum(x: Tensor):
-    z = torch.fft.rfft(x * 2) * 3
+    z = torch.fft.rfft(x * 2).asinh() * 3
     if z.dim() > 1:
         z = torch.cat([z, z.conj()])
     return (z.abs() + 1).log(), z

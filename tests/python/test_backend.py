@@ -144,12 +144,12 @@ def test_wrong_options_are_refused(dynamo, arguments, message):
 
 def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
     def body(x):
-        return torch.fft.rfft(x.sin()).abs() * 2
+        return torch.linalg.pinv(x.sin()).abs() * 2
 
     x = sample(4, 8)
-    with pytest.warns(UserWarning, match="runs these in PyTorch: .*fft"):
+    with pytest.warns(UserWarning, match="runs these in PyTorch: .*pinv"):
         assert_same(dynamo(body)(x), body(x))
-    with pytest.raises(fuseline.Unsupported, match=r"fft_rfft\n  at .*test_backend.py:\d+"):
+    with pytest.raises(fuseline.Unsupported, match=r"linalg_pinv\n  at .*test_backend.py:\d+"):
         dynamo(body, options={"strict": True})(x)
 
 

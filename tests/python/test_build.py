@@ -333,7 +333,7 @@ def test_a_bound_without_an_open_size_is_reported(tmp_path, bound):
 
 
 def test_what_is_not_one_plan_is_refused(tmp_path):
-    for body in (lambda x: x[0].long().bincount(), lambda x: torch.linalg.eigvals(x).real):
+    for body in (lambda x: x[0].long().abs().bincount(), lambda x: torch.linalg.eigvals(x).real):
         with pytest.raises(fuseline.Unsupported, match="bincount|eig"):
             fuseline.compile(body).build(tmp_path, example_inputs=sample(3, 3))
     with pytest.raises(fuseline.InvalidProgram, match="needs example_inputs"):
@@ -348,7 +348,7 @@ def test_results_keep_their_names_and_no_path_is_kept(tmp_path):
     inputs = sample(5, 3), torch.tensor([1, 2])
     fuseline.compile(look_up, inputs).build(tmp_path)
     header = (tmp_path / "model.h").read_text()
-    assert "float* rows" in header and "MODEL_OUT_SUMMARY_MEAN_ELEMENTS 3" in header
+    assert "float* out_rows" in header and "MODEL_OUT_SUMMARY_MEAN_ELEMENTS 3" in header
     with pytest.raises(Failed, match=r"test_build\.py"):
         Library(tmp_path)(inputs[0], torch.tensor([1, 5]))
     for file in tmp_path.iterdir():

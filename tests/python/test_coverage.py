@@ -9,7 +9,7 @@ from fuseline import _core
 from support import ROOT, needs_torchscript, run_python
 
 
-def test_core_aten_is_in_the_table_but_for_its_ffts():
+def test_core_aten_is_in_the_table():
     def is_core(name):
         kind, _, overload = name.removeprefix("aten::").partition(".")
         return torch.Tag.core in getattr(getattr(torch.ops.aten, kind), overload or "default").tags
@@ -18,8 +18,7 @@ def test_core_aten_is_in_the_table_but_for_its_ffts():
     names = {f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas}
     core = set(filter(is_core, names))
     assert len(core) > 150
-    missing = core - {schema.partition("(")[0] for schema in _core.schemas()}
-    assert missing == {"aten::_fft_c2r", "aten::_fft_r2c"}
+    assert core <= {schema.partition("(")[0] for schema in _core.schemas()}
 
 
 def test_the_documented_list_is_current():
@@ -36,7 +35,7 @@ def test_a_slice_of_opinfo_matches_eager():
     dtypes = "float32,float64,int64,bool,bfloat16"
     report = run_tool("opinfo.py", "--dtypes", dtypes, "--every", "30", "--samples", "2")
     natives = re.findall(r"native=(\d+) .* WRONG=0", report)
-    assert len(natives) == 10 and sum(map(int, natives)) > 120, report
+    assert len(natives) == 15 and sum(map(int, natives)) > 120, report
 
 
 @needs_torchscript

@@ -72,7 +72,7 @@ def test_a_cut_or_a_changed_byte_is_refused_or_changes_nothing(archive, path):
         (WEIGHTS, META + "strides/0/as_int", 2**62, "cannot have the strides"),
         (WEIGHTS, META + "storage_offset/as_int", 1, "outside the 24 bytes"),
         (WEIGHTS, META + "storage_offset/as_int", -(2**63), "outside the 24 bytes"),
-        (WEIGHTS, META + "dtype", 10, "ComplexFloat is not supported"),
+        (WEIGHTS, META + "dtype", 9, "ComplexHalf is not supported"),
         (WEIGHTS, "config/weight/path_name", "../../../x", "lacks model/data/weights/../"),
         (WEIGHTS, "config/weight/use_pickle", True, "unpickles nothing"),
         (WEIGHTS, "config", {}, "lacks the weight 'weight'"),

@@ -72,9 +72,9 @@ def test_cond_and_while_loop_are_one_plan(function):
 def test_a_branch_with_an_operator_that_fuseline_lacks_runs_in_pytorch():
     def function(x):
         return torch.cond(
-            x.sum() > 0, lambda x: torch.linalg.inv(x).contiguous(), lambda x: x + 1, (x * 2,)
+            x.sum() > 0, lambda x: torch.linalg.pinv(x).contiguous(), lambda x: x + 1, (x * 2,)
         )
 
     program = fuseline.compile(function)
-    with pytest.warns(UserWarning, match="linalg_inv"):
+    with pytest.warns(UserWarning, match="linalg_pinv"):
         torch.testing.assert_close(program(torch.eye(2)), torch.eye(2) / 2)

@@ -132,22 +132,22 @@ def test_arguments_must_suit_the_declared_types():
 @pytest.mark.parametrize(
     "tensor",
     [
-        torch.ones(2, dtype=torch.complex64),
+        torch.ones(2, dtype=torch.float8_e4m3fn),
         torch.ones(2, device="meta"),
         torch.eye(2).to_sparse(),
-        np.ones(2, np.uint32),
+        np.ones(2, np.uint64),
         np.array(["a"]),
     ],
 )
 def test_tensors_that_we_lack(tensor):
     with pytest.raises(Unsupported):
-        fuseline.compile(lambda x: x * 2, strict=True)(tensor)
+        fuseline.compile(lambda x: x.clone(), strict=True)(tensor)
 
 
 def test_missing_operators_are_named_all_at_once():
-    with pytest.raises(Unsupported, match="aten::fft_rfft, aten::linalg_inv, aten::view.dtype"):
+    with pytest.raises(Unsupported, match="aten::linalg_eigvals, aten::linalg_pinv, aten::view.dtype"):
         fuseline.compile(
-            lambda x: (x.view(torch.int32), torch.linalg.inv(x), torch.fft.rfft(x).abs()),
+            lambda x: (x.view(torch.int32), torch.linalg.pinv(x), torch.linalg.eigvals(x).abs()),
             sample(2, 2),
             strict=True,
         )

@@ -37,13 +37,13 @@ def test_decompositions_come_first():
 @pytest.mark.parametrize(
     "line, fallbacks",
     [
-        ("torch.linalg.qr(x * 2).R.tanh() + x[0], x[1]", ["aten::linalg_qr"]),
+        ("torch.linalg.pinv(x * 2).tanh() + x[:, 0], x[1]", ["aten::linalg_pinv"]),
         (
-            "torch.linalg.qr(x).R.sum() + x[x > 0].exp().sum() + x.nonzero().shape[0]",
-            ["aten::linalg_qr"],
+            "torch.linalg.pinv(x).sum() + x[x > 0].exp().sum() + x.nonzero().shape[0]",
+            ["aten::linalg_pinv"],
         ),
-        ("torch.fft.rfft(x.tanh()).abs() + 1", ["aten::abs", "aten::fft_rfft"]),
-        ("torch.linalg.qr(x.mul_(2)).R, x.add_(1)", ["aten::linalg_qr"]),
+        ("torch.fft.rfft(x.tanh()).acos().abs() + 1", ["aten::acos"]),
+        ("torch.linalg.pinv(x.mul_(2)), x.add_(1)", ["aten::linalg_pinv"]),
     ],
 )
 def test_the_rest_runs_in_pytorch_with_one_warning(line, fallbacks):

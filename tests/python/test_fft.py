@@ -9,7 +9,7 @@ from lines import check_line
 from support import assert_same_values, cases, check, kernels_of, sample
 
 # Powers of two, small and large radices, Bluestein's primes, and lengths that take four steps.
-LENGTHS = 1, 2, 3, 8, 15, 49, 64, 121, 23 * 19, 400, 29, 127, 1009, 4096, 9000, 2**15, 10007
+LENGTHS = 1, 2, 3, 8, 15, 49, 64, 121, 23 * 19, 400, 29, 127, 1009, 4096, 90 * 100, 2**15, 10007
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -19,7 +19,7 @@ LENGTHS = 1, 2, 3, 8, 15, 49, 64, 121, 23 * 19, 400, 29, 127, 1009, 4096, 9000, 
     torch.fft.irfft(torch.complex(x, t)), torch.fft.irfft(torch.complex(x, t).conj(), 7, 1)
     torch.fft.fft2(x), torch.fft.ifftn(t, (3, 8), (2, 0)), torch.fft.rfft2(c), torch.fft.irfftn(x)
     torch.fft.fftshift(torch.fft.fft(x)), torch.fft.ifftshift(m, 1), torch.fft.rfft(i)
-    torch.stft(q.flatten(2)[0], 16, 4, window=torch.hann_window(16), return_complex=True)
+    torch.stft(q.flatten(2)[0], 16, 4, window=m.flatten()[:16] / 4, return_complex=True)
     torch.stft(x.flatten(), 12, 5, 6, v, center=False, normalized=True, return_complex=True)
     torch.istft(torch.complex(x, t), 8, 2, window=torch.hamming_window(8, dtype=x.dtype), length=9)
 """)

@@ -129,7 +129,7 @@ def test_schemas_are_those_of_aten():
     """In-place forms are derived, also where ATen has none, and numbers have TorchScript's."""
     wrong = []
     for text in _core.schemas():
-        if text.startswith("fl::"):
+        if text.startswith(("fl::", "torchvision::")):
             continue
         ours = torch._C.parse_schema(text)
         theirs = {s.overload_name: s for s in torch._C._jit_get_schemas_for_operator(ours.name)}

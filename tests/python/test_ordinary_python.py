@@ -399,7 +399,7 @@ def test_ragged_features_need_few_plans():
 @pytest.mark.parametrize(
     "body, way_out",
     [
-        (lambda x: torch.func.grad(lambda y: y.sin().sum())(x), "torch.compile"),
+        (lambda x: x.requires_grad_().sin().sum().backward(), "torch.compile"),
         (lambda x: setattr(x, "data", x + 1), "copy_"),
     ],
 )

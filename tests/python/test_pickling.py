@@ -76,10 +76,10 @@ def test_closures_and_fallbacks():
     weight, turn = sample(8), torch.tensor(1j)
 
     def body(x):
-        return (torch.fft.rfft(x * weight) * turn).real + weight[:5]
+        return (torch.linalg.pinv(x * weight) * turn).imag + weight[:2]
 
     x, program = sample(2, 8), fuseline.compile(body)
-    with pytest.warns(UserWarning, match="fft"):
+    with pytest.warns(UserWarning, match="pinv"):
         wanted = program(x)
     assert_same(wanted, body(x))
     other = copied(program)

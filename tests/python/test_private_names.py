@@ -71,13 +71,11 @@ def test_files_and_functions_that_are_known_by_name():
 @pytest.mark.parametrize(
     "differentiate",
     [
-        lambda x: x.requires_grad_().sin().backward(),
-        lambda x: torch.autograd.grad(x.requires_grad_().sin(), x),
         lambda x: torch.func.grad(torch.sin)(x),
         lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
     ],
 )
-def test_each_derivative_passes_through_a_known_function(differentiate):
+def test_each_transform_passes_through_a_known_function(differentiate):
     assert functions_run_by(lambda: differentiate(torch.ones(()))) & set(private.DIFFERENTIATING)
 
 

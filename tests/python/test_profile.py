@@ -44,7 +44,7 @@ class Recorder(nn.Module):
 
 
 def with_a_fallback(x):
-    return torch.fft.rfft((x @ x).tanh()).abs().exp()
+    return torch.linalg.pinv((x @ x).tanh()).matrix_exp().exp()
 
 
 class Page(HTMLParser):
@@ -148,7 +148,8 @@ def test_a_call_without_kernels():
 
 def test_fallbacks_stand_between_the_kernels():
     program, x = fuseline.compile(with_a_fallback), sample(16, 16)
-    groups = [["aten::matmul", "aten::tanh"], ["aten::fft_rfft"], ["aten::abs"], ["aten::exp"]]
+    lacking = [["aten::linalg_pinv"], ["aten::matrix_exp"]]
+    groups = [["aten::matmul", "aten::tanh"], *lacking, ["aten::exp"]]
     kernels = program.profile(x.numpy()).kernels
     assert [kinds(kernel) for kernel in kernels] == groups
     assert [kernel.schedule == "pytorch" for kernel in kernels] == [False, True, True, False]

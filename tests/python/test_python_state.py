@@ -264,3 +264,18 @@ for length in 3, 4, 5:
 print([name for name in ("sympy", "torch._dynamo", "torch.export._trace") if name in sys.modules])
 """
     assert run_python(code) == "[]\n"
+
+
+def test_a_cache_that_is_keyed_by_a_tensor_of_the_call_is_no_effect(recordings):
+    positions = functools.lru_cache(1)(lambda mask: mask.cumsum(0))
+
+    def body(x):
+        return x + positions(x > 0)
+
+    program = fuseline.compile(body, sample(5))
+    recorded = len(recordings)
+    inputs = sample(5), sample(5)
+    results = [program(x) for x in inputs]
+    assert len(recordings) == recorded
+    results.append(fuseline.interpret(fuseline.capture(body, sample(5)), inputs[0]))
+    assert_same_values(results, [body(x) for x in (*inputs, inputs[0])])

@@ -142,11 +142,11 @@ def test_the_command_takes_defaults_and_builds(tmp_path):
 
 
 def test_pytorch_runs_the_operators_that_are_lacking(tmp_path):
-    path, x = archive_with(tmp_path / "model.pt", 'q, x = torch.linalg_qr(x, "r")'), sample(3, 3)
+    path, x = archive_with(tmp_path / "model.pt", "x = torch.linalg_matrix_exp(x)"), sample(3, 3)
     program = fuseline.compile(path)
-    torch.testing.assert_close(program(x), -torch.linalg.qr(x)[1])
-    assert program.fallbacks == ["aten::linalg_qr"]
-    with pytest.raises(fuseline.Unsupported, match="aten::linalg_qr"):
+    torch.testing.assert_close(program(x), -x.matrix_exp())
+    assert program.fallbacks == ["aten::linalg_matrix_exp"]
+    with pytest.raises(fuseline.Unsupported, match="aten::linalg_matrix_exp"):
         fuseline.compile(path, strict=True)(x)
 
 

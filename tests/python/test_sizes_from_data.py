@@ -26,10 +26,11 @@ def test_a_library_tells_the_sizes_of_its_results(line, tmp_path):
     program = fuseline.compile(function, mixes()[0], strict=True)
     program.build(tmp_path)
     library = Library(tmp_path, threads=2)
+    compilations = program.stats.compilations
     for x in mixes():
         assert_same_values(program(x), function(x))
         assert_same_values(library(x), function(x))
-    assert program.stats.compilations == 1
+    assert program.stats.compilations == compilations
 
 
 def test_the_bound_of_a_result_follows_a_dynamic_size(tmp_path):

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import fuseline
 import scripts
@@ -27,7 +28,9 @@ def agree(function, program, *args, **kwargs):
     ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
     with torch.no_grad():
         got, want = program(*ours, **kwargs), function(*theirs, **kwargs)
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5, check_stride=True)
+    # The strides of an empty result mean nothing.
+    is_filled = all(x.numel() > 0 for x in tree_leaves(want) if isinstance(x, torch.Tensor))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5, check_stride=is_filled)
     tensors = [[x for x in each if isinstance(x, torch.Tensor)] for each in (ours, theirs)]
     torch.testing.assert_close(*tensors)
     assert type(got) is type(want)
@@ -67,6 +70,7 @@ def test_what_the_arguments_decide_leaves_only_tensor_work(function):
 
 
 IN_ONE_PLAN = [
+    scripts.masks,
     scripts.branch,
     scripts.branch_that_may_return_its_input,
     scripts.branch_that_writes,
@@ -86,7 +90,6 @@ IN_REGIONS = [
     scripts.branches_of_other_sizes,
     scripts.sized_by_an_item,
     scripts.grows,
-    scripts.masks,
     scripts.keeps_some,
     scripts.finds_or_not,
     scripts.tallies,
@@ -268,10 +271,10 @@ def test_stats_counts_before_and_after(tmp_path):
 def test_what_fuseline_lacks_runs_in_pytorch_or_is_refused_with_its_line():
     script = torch.jit.script(scripts.factorises)
     program = fuseline.compile(script)
-    with pytest.warns(UserWarning, match="aten::linalg_qr"):
+    with pytest.warns(UserWarning, match="aten::linalg_pinv"):
         agree(script, program, samples()[0])
-    assert program.fallbacks == ["aten::linalg_qr"]
-    with pytest.raises(fuseline.Unsupported, match=r"aten::linalg_qr\s+at .*scripts.py:\d+"):
+    assert program.fallbacks == ["aten::linalg_pinv"]
+    with pytest.raises(fuseline.Unsupported, match=r"aten::linalg_pinv\s+at .*scripts.py:\d+"):
         fuseline.compile(script, strict=True)
 
     program = fuseline.compile(torch.jit.script(scripts.calls_python))
@@ -303,11 +306,11 @@ def test_control_flow_has_a_profile_and_a_report(function):
 
 
 @pytest.mark.filterwarnings("ignore:Fuseline runs these")
-def test_complex_tensors_pass_between_operators_that_run_in_pytorch():
+def test_an_operator_that_lacks_complex_numbers_runs_in_pytorch():
     program = fuseline.compile(torch.jit.script(scripts.spectrum))
     for x in samples():
         agree(scripts.spectrum, program, x)
-    assert "aten::log" not in program.fallbacks and "aten::cat" in program.fallbacks
+    assert program.fallbacks == ["aten::asinh"]
     program = fuseline.compile(torch.jit.script(scripts.branches_of_other_sizes))
     agree(scripts.branches_of_other_sizes, program, torch.ones(3, 3))
     program = fuseline.compile(torch.jit.script(scripts.containers))

@@ -141,6 +141,8 @@ class _Builder:
             return "unusable"
         except REFUSALS:
             return "refused"
+        if any(tensor.is_complex() for tensor in tensors_in(results)):
+            return "unusable"  # The model of rounding knows only real numbers.
         sizes = [tensor.numel() for tensor in tensors_in(results)]
         return "unusable" if sum(sizes) > 2 * self._scope.most_elements else "valid"
 

@@ -45,7 +45,9 @@ class Operands:
     def _convert_tensor(self, tensor: torch.Tensor) -> Any:
         tensors = self._recording.tensors
         traced = tensors.traced(tensor)
-        if type(tensor) is StandIn and tensor.requires_grad and torch.is_grad_enabled():
+        # The parameters of a module that the code makes are no sign of a derivative.
+        is_marked = type(tensor) is StandIn and tensor.requires_grad
+        if is_marked and torch.is_grad_enabled() and not isinstance(tensor, torch.nn.Parameter):
             self._recording.require_autograd()
         if traced.padding is not None:
             return self._convert_tensor(self._recording.dispatch.nested_tensor(tensor))

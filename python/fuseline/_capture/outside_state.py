@@ -13,6 +13,7 @@ import torch
 
 from fuseline._capture.names import Names, imported_modules
 from fuseline._capture.objects import dict_of, is_machinery
+from fuseline._capture.stand_ins import StandIn
 from fuseline._capture.state import Fact, State, restore_entries
 from fuseline._core import ABSENT
 
@@ -53,6 +54,14 @@ def _cache_of(function: Any) -> tuple[dict[Any, Any], list[Any]]:
         return table, list(table.values())
     keys = set(map(id, table))
     return table, [x for x in within if x is not table and id(x) not in keys]
+
+
+def _drop_entries_of_this_call(function: Any) -> None:
+    """An `lru_cache` knows a tensor by its identity, so no later call could find an entry whose key
+    has a stand-in. A cache of only such entries is emptied, and then keeps no tensor."""
+    keys = [key if isinstance(key, tuple) else (key,) for key in _cache_of(function)[0]]
+    if keys and all(StandIn in map(type, key) for key in keys):
+        function.cache_clear()
 
 
 def _type_of(tensor: torch.Tensor) -> object:
@@ -101,10 +110,11 @@ class OutsideState(State):
         have taken the tensors whose ids are `used`, and so each call checks the types of those."""
         caches, self._caches = self._caches, []
         for function in caches:
+            _drop_entries_of_this_call(function)
             table, results = _cache_of(function)
             self.add_entries(table, saved := dict(table))  # Other code may add to it.
             self._checks.append((table, saved))
-            self.facts.append(Fact(None, None, None))
+            self.facts.append(Fact(function, None, None))
             self.items += len(saved)
             self.add(*results)
         for value in *self.opaque, *shared:

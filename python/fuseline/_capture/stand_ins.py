@@ -267,7 +267,7 @@ def make_real(stand_in: Any, real: torch.Tensor) -> None:
     """`stand_in` becomes an ordinary tensor on the memory of `real`."""
     kind = torch.nn.Parameter if isinstance(stand_in, torch.nn.Parameter) else torch.Tensor
     husk: Any = real.detach()
-    husk.requires_grad = stand_in.requires_grad and not stand_in.traced.recording.has_autograd
+    husk.requires_grad = stand_in.requires_grad and stand_in.is_leaf
     husk.__class__ = torch.Tensor
     ours = [name for name in vars(stand_in) if not _is_users(name)]
     moved = {name: vars(stand_in).pop(name) for name in ours}

@@ -74,7 +74,7 @@ class Constants:
         return self._built(to_plain(value), script_type(kind), name)
 
     def _built(self, value: Any, text: str, name: str) -> Value:
-        if isinstance(value, int | float | str | torch.device | None):
+        if isinstance(value, int | float | complex | str | torch.device | None):
             return self._builder.constant(value)
         if isinstance(value, torch.Tensor) and is_plain(value):
             return self._weight(value, name)

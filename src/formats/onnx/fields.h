@@ -77,6 +77,7 @@ enum : uint8_t {
   kName = 8,
   kRawData = 9,
   kDoubles = 10,
+  kUInt64s = 11,
   kExternalData = 13,
   kIsExternal = 14,
 };

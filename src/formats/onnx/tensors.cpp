@@ -25,20 +25,24 @@ constexpr uint64_t kFreeOverlapBytes = 256 << 20;
 
 /// Elements that are listed as numbers. Those of 16-bit floats are their bits.
 Tensor read_listed(const Message& message, DType dtype, const Dims& sizes) {
-  const int64_t count = count_elements(sizes);
-  require(static_cast<uint64_t>(count) <= message.size(),
+  const DType part = real_dtype(dtype);
+  const int64_t elements = count_elements(sizes);
+  require(static_cast<uint64_t>(elements) <= message.size(),
           "it has fewer elements than its sizes say");
+  const int64_t count = elements * (is_complex(dtype) ? 2 : 1);
   const Tensor tensor = Tensor::empty_weight(dtype, sizes, row_major_strides(sizes));
   int64_t stored = 0;
   const auto store = [&](auto number) {
     require(stored < count, "it has more elements than its sizes say");
-    std::memcpy(static_cast<char*>(tensor.address()) + stored++ * size_of(dtype), &number,
-                std::min<size_t>(size_of(dtype), sizeof(number)));
+    std::memcpy(static_cast<char*>(tensor.address()) + stored++ * size_of(part), &number,
+                std::min<size_t>(size_of(part), sizeof(number)));
   };
-  if (dtype == DType::kFloat32) {
+  if (part == DType::kFloat32) {
     message.for_each_float(tensor_field::kFloats, store);
-  } else if (dtype == DType::kFloat64) {
+  } else if (part == DType::kFloat64) {
     message.for_each_double(tensor_field::kDoubles, store);
+  } else if (part == DType::kUInt32) {
+    message.for_each_integer(tensor_field::kUInt64s, store);
   } else {
     message.for_each_integer(dtype == DType::kInt64 ? tensor_field::kInt64s : tensor_field::kInt32s,
                              store);

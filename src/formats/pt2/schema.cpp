@@ -139,6 +139,7 @@ std::optional<Datum> constant_of(const Tagged& argument) {
   if (tag == "as_none") return Datum();
   if (tag == "as_int") return integer_of(value);
   if (tag == "as_float") return real_of(value);
+  if (tag == "as_complex") return Complex(real_of(value.at("real")), real_of(value.at("imag")));
   if (tag == "as_bool") return value.get<bool>();
   if (tag == "as_string") return text_of(value);
   if (tag == "as_device") return Device{device_name(value)};

@@ -53,7 +53,6 @@ Compiler::Meaning Compiler::compile(const Expression& expression, const Scope& s
   using enum Expression::Kind;
   switch (expression.kind) {
     case kConstant: return constant(expression.constant);
-    case kComplex: return unknown("prim::Constant_of_complex", {});
     case kName: {
       const Meaning* variable = scope.find(expression.name);
       return variable ? *variable : Meaning{.name = std::string(expression.name)};

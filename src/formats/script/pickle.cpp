@@ -62,7 +62,6 @@ constexpr std::string_view kTensorFinders[] = {"torch.jit._pickle.build_tensor_f
 
 /// Names that make what no graph can hold, and what that is called.
 constexpr std::pair<std::string_view, std::string_view> kUnsupportedMakers[] = {
-    {"builtins.complex", "complex"},
     {"torch._utils._rebuild_qtensor", "quantized_tensor"},
     {"torch._utils._rebuild_sparse_tensor", "sparse_tensor"},
     {"torch._utils._rebuild_nested_tensor", "nested_tensor"}};
@@ -85,6 +84,7 @@ Dims integers_of(const Pickled& tuple) {
 }  // namespace
 
 const std::string& Pickled::text() const { return datum.as<std::string>(); }
+double Pickled::real() const { return datum.as<double>(); }
 int64_t Pickled::integer() const { return datum.as<int64_t>(); }
 
 Pickled& Pickled::item(size_t index) const {
@@ -262,6 +262,8 @@ class Unpickler::Machine {
       return stack_.push_back(owner_.numbered_tensors[number]);
     }
     if (function == "collections.OrderedDict") return gather(kDict, 0);
+    if (function == "builtins.complex")
+      return push_plain(Complex(arguments.item(0).real(), arguments.item(1).real()));
     if (function == "torch.device") return push_plain(device_named(arguments.item(0).text()));
     if (function.starts_with("torch._utils._rebuild_tensor")) return rebuild_tensor(arguments);
     for (const auto& [maker, what] : kUnsupportedMakers) {
@@ -281,7 +283,7 @@ class Unpickler::Machine {
   void rebuild_tensor(const Pickled& arguments) {
     constexpr size_t kMetadata = 6;
     if (arguments.items.size() > kMetadata && !arguments.item(kMetadata).items.empty())
-      return push({.kind = kUnsupported, .name = "lazily_negated_tensor"});
+      return push({.kind = kUnsupported, .name = "lazily_negated_or_conjugated_tensor"});
     const Pickled& storage = arguments.item(0);
     std::string_view dtype = storage.item(1).name;
     require(dtype.starts_with("torch.") && dtype.ends_with("Storage"),

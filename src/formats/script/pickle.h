@@ -28,6 +28,7 @@ struct Pickled {
   /// These throw `InvalidProgram` if it is of another kind.
   const std::string& text() const;
   int64_t integer() const;
+  double real() const;
   Pickled& item(size_t index) const;
 
   Kind kind = Kind::kPlain;

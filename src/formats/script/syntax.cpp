@@ -237,14 +237,13 @@ class ScriptParser {
     return tuple.parts.size() == 1 && !has_comma ? std::move(tuple.parts[0]) : std::move(tuple);
   }
 
-  /// A complex number is printed as in `0.+2.j`.
   void read_number(Expression& result) {
     const std::optional<Scalar> number = scanner_.number();
     if (!number) scanner_.fail_expecting("a number");
-    result.constant = is_floating(number->dtype()) ? Datum(number->real()) : number->integer();
-    while (continues_with("+") || continues_with("-")) {
-      result.kind = kComplex;
-      scanner_.name("an imaginary part");
+    if (is_complex(number->dtype())) {
+      result.constant = Complex(number->real(), number->imag());
+    } else {
+      result.constant = is_floating(number->dtype()) ? Datum(number->real()) : number->integer();
     }
   }
 

@@ -14,7 +14,6 @@ namespace fuseline::script {
 struct Expression {
   enum class Kind : uint8_t {
     kConstant,
-    kComplex,
     kName,       ///< It has a `name`.
     kAttribute,  ///< The `name` of its one part.
     kCall,       ///< The first part is called with the others.
