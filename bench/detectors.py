@@ -84,7 +84,9 @@ def main() -> None:
     print_row(["---", *["--:"] * 6])
     for name in args.names:
         torch.manual_seed(0)
-        picture = nn.functional.interpolate(torch.rand(1, 3, 15, 20), (360, 480), mode="bilinear")[0]
+        picture = nn.functional.interpolate(torch.rand(1, 3, 15, 20), (360, 480), mode="bilinear")[
+            0
+        ]
         model = OnePicture(name, picture)
         program = fuseline.compile(model, picture, threads=args.threads, strict=True)
         with tempfile.TemporaryDirectory() as folder:

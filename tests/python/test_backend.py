@@ -149,7 +149,7 @@ def test_an_operator_that_is_lacking_runs_in_pytorch(dynamo):
     x = sample(4, 8)
     with pytest.warns(UserWarning, match="runs these in PyTorch: .*pinv"):
         assert_same(dynamo(body)(x), body(x))
-    with pytest.raises(fuseline.Unsupported, match=r"linalg_pinv\n  at .*test_backend.py:\d+"):
+    with pytest.raises(fuseline.Unsupported, match=r"linalg_pinv.*\n  at .*test_backend.py:\d+"):
         dynamo(body, options={"strict": True})(x)
 
 

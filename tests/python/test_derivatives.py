@@ -10,7 +10,9 @@ from support import assert_same_values, sample
 
 
 def network():
-    return nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 8), nn.Sigmoid(), nn.Linear(8, 2))
+    return nn.Sequential(
+        nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 8), nn.Sigmoid(), nn.Linear(8, 2)
+    )
 
 
 class Forces(nn.Module):

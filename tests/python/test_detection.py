@@ -20,7 +20,9 @@ def boxes(count, dtype=torch.float32):
 @pytest.mark.parametrize("count", [0, 1, 7, 300])
 def test_nms(count, dtype):
     scores = sample(count, dtype=dtype).round(decimals=1)  # Some are tied.
-    check(lambda b, s: (ops.nms(b, s, 0.3), ops.nms(b.round(), s, 0.5)), boxes(count, dtype), scores)
+    check(
+        lambda b, s: (ops.nms(b, s, 0.3), ops.nms(b.round(), s, 0.5)), boxes(count, dtype), scores
+    )
 
 
 def test_batched_nms_is_recorded_once_for_any_number_of_boxes(recordings):

@@ -145,7 +145,9 @@ def test_tensors_that_we_lack(tensor):
 
 
 def test_missing_operators_are_named_all_at_once():
-    with pytest.raises(Unsupported, match="aten::linalg_eigvals, aten::linalg_pinv, aten::view.dtype"):
+    with pytest.raises(
+        Unsupported, match="aten::linalg_eigvals, aten::linalg_pinv.*, aten::view.dtype"
+    ):
         fuseline.compile(
             lambda x: (x.view(torch.int32), torch.linalg.pinv(x), torch.linalg.eigvals(x).abs()),
             sample(2, 2),

@@ -104,7 +104,11 @@ def _ignores_layout_of_volume(call: Call) -> bool:
 
 
 def _has_repeats(call: Call) -> bool:
-    return any(len(x.unique()) < x.numel() for x in call.tensors)
+    return any(map(_has_repeats_in, call.tensors))
+
+
+def _has_repeats_in(x: torch.Tensor) -> bool:
+    return len(x.unique()) < x.numel()
 
 
 def _is_odd_cell(call: Call) -> bool:
@@ -134,6 +138,14 @@ def _has_window_past_input(call: Call) -> bool:
 
 def _is_at_pole(x: torch.Tensor) -> bool:
     return bool(((x < 0) & (x.double() == x.double().round())).any())
+
+
+def _has_arbitrary_factors(call: Call) -> bool:
+    """Rounding picks the pivots and reflections of matrices with ties or without full rank."""
+    x = call.first.double()
+    if not call.is_finite() or _has_repeats_in(x.abs()):
+        return True
+    return bool(x.numel() and (torch.linalg.cond(x) > 1e4).any())
 
 
 def _complains(text: str) -> Callable[[Call], bool]:
@@ -170,6 +182,21 @@ _LEFT_OPEN = (
         "a float that is not finite becomes an int",
         "Int|IntImplicit|floor|ceil",
         lambda call: type(call.first) is float and not math.isfinite(call.first),
+    ),
+    Exclusion(
+        "the signs of eigenvectors and singular vectors are arbitrary",
+        "linalg_(eigh|svd)",
+        lambda call: call.given.get("compute_v", call.given.get("compute_uv", True)),
+    ),
+    Exclusion(
+        "a matrix has equal pivots, is nearly singular or is not finite",
+        "(linalg_)?(solve|inv|inverse|det|logdet|slogdet|lu_factor|qr|eigvalsh|eigh|svd|svdvals)(_ex)?",
+        _has_arbitrary_factors,
+    ),
+    Exclusion(
+        "a Cholesky factor is left unfinished",
+        "linalg_cholesky_ex",
+        lambda call: call.results[1].any(),
     ),
     Exclusion("a factorial overflows 64 bits", "factorial", lambda call: call.first > 20),
     Exclusion(
@@ -261,6 +288,11 @@ _LEFT_OPEN = (
 
 # Calls that eager takes only because it lacks a check. Fuseline refuses them.
 _UNCHECKED = (
+    Exclusion(
+        "a triangle and its right sides differ in dtype",
+        "linalg_solve_triangular",
+        lambda call: call.first.dtype != call["B"].dtype,
+    ),
     Exclusion(
         "all samples are ignored, and there is no class",
         "nll_loss.*|cross_entropy_loss",

@@ -52,6 +52,10 @@ Arg conjugate_view(const Arg& self) {
   return is_complex(self.tensor().dtype()) ? Arg(self.tensor().conjugate()) : self;
 }
 
+Sym conjugate_copy(const Sym& x) {
+  return (is_complex(x.dtype()) ? x.conjugate() : x).copy(x.dtype(), preserved_layout(x.layout()));
+}
+
 Arg resolve_conjugate(const Arg& self) {
   const Sym& x = self.tensor();
   return x.is_conjugate() ? Arg(x.copy(x.dtype(), preserved_layout(x.layout()))) : self;
@@ -84,13 +88,11 @@ void add_parts(Table& table) {
 
   table.add(for_each_name("conj _conj", kView), conjugate_view);
   table.add(for_each_name("resolve_conj", kView), resolve_conjugate);
+  table.add(unary("_conj_physical"), conjugate_copy);
   table.add(
-      unary("conj_physical _conj_physical"),
+      unary("conj_physical"),
       [](const Arg& x) {
-        const Sym& z = x.tensor();
-        return is_complex(z.dtype())
-                   ? Arg(z.conjugate().copy(z.dtype(), preserved_layout(z.layout())))
-                   : x;
+        return is_complex(x.tensor().dtype()) ? Arg(conjugate_copy(x.tensor())) : x;
       },
       kMayAlias);
   table.add_in_place("aten::conj_physical");

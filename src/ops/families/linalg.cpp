@@ -138,9 +138,11 @@ Sym solve_by_lu(const Sym& given, const Sym& pivots, const Sym& b, bool is_left,
 Sym solve_by_triangle(const Sym& given, const Sym& b, bool is_upper, bool is_left, bool is_unit) {
   const Sym a = small_operand(given);
   const Equations equations(a, b, is_left);
-  return equations.result(small::solve_triangular(
+  const Sym x = small::solve_triangular(
       matrices_in(is_left ? a : a.transpose(-2, -1), equations.batch), equations.right_sides,
-      is_upper == is_left ? Triangle::kUpper : Triangle::kLower, is_unit));
+      is_upper == is_left ? Triangle::kUpper : Triangle::kLower, is_unit);
+  // Unlike the other solvers, eager's gives column-major results on either side.
+  return batch_first(is_left ? x : x.transpose(0, 1), equations.batch);
 }
 
 /// The determinant as a sign and the pivots' sizes, and the factors that its gradient needs.
