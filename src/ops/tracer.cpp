@@ -256,7 +256,8 @@ void Tracer::require_less(const IntExpr& a, const IntExpr& b, const std::string&
 }
 
 IntExpr Tracer::read_size(const Sym& tensor, const std::optional<IntExpr>& most) {
-  if (most && bounds_sizes && !answers) return read_bounded(tensor.reshape({}), *most);
+  if (most && bounds_sizes && !answers)
+    return *most == 0 ? *most : read_bounded(tensor.reshape({}), *most);
   if (!answers) return read(tensor).integer();
   if (answers->empty()) throw Question{tensor.reshape({}).copy(DType::kInt64, {})};
   IntExpr answer = answers->back();

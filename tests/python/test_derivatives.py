@@ -1,5 +1,7 @@
 """Derivatives that are taken inside `forward`, by autograd or by `torch.func`."""
 
+import random
+
 import pytest
 import torch
 from torch import func, nn
@@ -76,3 +78,13 @@ def test_a_derivative_leaves_no_gradient_behind():
     model, x = Forces(), sample(5, 3)
     assert_same_values(fuseline.compile(model)(x), model(x))
     assert not x.requires_grad and all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("effect", [lambda: print("once"), lambda: random.random()])
+def test_a_first_call_never_repeats_an_effect_to_take_a_derivative(effect):
+    def body(x):
+        effect()
+        return func.grad(lambda y: y.sin().sum())(x)
+
+    with pytest.raises(fuseline.Unsupported, match="example inputs"):
+        fuseline.compile(body)(sample(3))

@@ -52,3 +52,8 @@ def test_a_reduction_of_nothing_fails_as_in_eager():
     assert program(some) == some.max()
     with pytest.raises(RuntimeError):
         program(none)
+
+
+def test_a_mask_without_elements_selects_nothing():
+    x, mask = sample(4, 3, 0), torch.ones(0, dtype=torch.bool)
+    assert fuseline.compile(torch.masked_select, strict=True)(x, mask).shape == (0,)

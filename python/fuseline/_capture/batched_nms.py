@@ -37,7 +37,8 @@ def is_running_in(frame: FrameType) -> bool:
 
 def replace(recording: "Recording", frame: FrameType) -> Callable[[Any], None] | None:
     """Takes over a call that starts. The function that it returns takes the call's result."""
-    boxes, scores, classes, threshold = given = tuple(map(frame.f_locals.get, _PARAMETERS))
+    variables: Any = frame.f_locals
+    boxes, scores, classes, threshold = given = tuple(variables[name] for name in _PARAMETERS)
     is_usual = (
         all(type(tensor) is StandIn for tensor in (boxes, scores, classes))
         and boxes.dtype == scores.dtype in (torch.float32, torch.float64)
@@ -53,5 +54,5 @@ def replace(recording: "Recording", frame: FrameType) -> Callable[[Any], None] |
     def finish(result: StandIn) -> None:
         vars(result)["traced"] = kept.traced
 
-    frame.f_locals["boxes"] = no_boxes
+    variables["boxes"] = no_boxes
     return finish

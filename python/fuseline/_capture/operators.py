@@ -11,7 +11,6 @@ from fuseline import _torch_private as private
 from fuseline._aten import ATEN_CODES, is_known
 from fuseline._operator_effects import attributes_of, written_parameters
 
-
 # The signs of eigenvectors and singular vectors are arbitrary, and Fuseline's are not LAPACK's. For
 # fewer matrices than this, there is too little to gain by differing from eager.
 _LEAST_BATCH_WITH_OWN_SIGNS = 16

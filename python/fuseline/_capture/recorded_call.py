@@ -23,7 +23,7 @@ from fuseline._capture.source import Source
 from fuseline._capture.stand_ins import StandIn, Traced
 from fuseline._capture.state import State
 from fuseline._capture.tensors import Resources
-from fuseline._core import Error, Graph, InvalidProgram
+from fuseline._core import Error, Graph, InvalidProgram, Unsupported
 
 
 class _Released(NamedTuple):
@@ -105,7 +105,8 @@ class RecordedCall:
     def _start_again(self) -> None:
         self.undo()
         ended = self.recording
-        if not ended.is_trial and (ended.effects.have_happened or self.changes()):
+        has_had_effects = ended.effects.have_happened or ended.output or ended.obstacle
+        if not ended.is_trial and (has_had_effects or self.changes()):
             raise Unsupported(
                 "the code takes a derivative after it has had effects, which a first call cannot "
                 "take back; give fuseline.compile example inputs"

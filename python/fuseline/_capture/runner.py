@@ -41,8 +41,8 @@ from fuseline._core import (
     with_weights,
 )
 from fuseline._program import derivatives
-from fuseline._program.fallback import Fallback
 from fuseline._program.build import Standalone
+from fuseline._program.fallback import Fallback
 
 if TYPE_CHECKING:
     from fuseline._program import Program

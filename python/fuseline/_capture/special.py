@@ -68,7 +68,7 @@ _question(_aten.sym_stride.int, _aten.stride.int)(lambda _, x, dim: x.stride(dim
 
 @_question(_aten.sym_storage_offset.default, _aten.storage_offset.default)
 def _storage_offset(recording: "Recording", x: Any) -> Any:
-    """Autograd asks this of many tensors, but only relates a view to its base. That needs no data."""
+    """Autograd asks this only to relate a view to its base, which needs no data."""
     offset = recording.recorder.offset(x.traced.value) if recording.has_autograd else None
     return x.storage_offset() if offset is None else offset
 

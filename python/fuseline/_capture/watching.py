@@ -110,7 +110,8 @@ class Watcher:
         if code is torch.autograd.backward.__code__:
             raise Unsupported(
                 "a program of fuseline.compile accumulates no gradients in `.grad`; use "
-                f'torch.autograd.grad, or torch.compile(model, backend="fuseline")\n  at {present_line()}'
+                'torch.autograd.grad, or torch.compile(model, backend="fuseline")'
+                f"\n  at {present_line()}"
             )
         # The other globals of libraries are taken to be constants, or caches.
         is_read = owner == Owner.USER or code.co_filename.startswith(_READ_LIBRARY)
@@ -141,9 +142,11 @@ class Watcher:
             if name in _PLAIN_NAMES:
                 return False
             recording.needs_python(f"calls {module.lstrip('_')}.{name}")
-        elif module in _PLAIN_MODULES or (module == "_thread" and name in _PLAIN_NAMES):
-            return False
-        elif function is contextvars.copy_context:  # Autograd hands it to its engine.
+        elif (
+            module in _PLAIN_MODULES
+            or (module == "_thread" and name in _PLAIN_NAMES)
+            or function is contextvars.copy_context  # Autograd hands it to its engine.
+        ):
             return False
         else:
             recording.hand_over(f"calls {module}.{name}", sys._getframe(1))
