@@ -1,9 +1,9 @@
-"""Expands the special functions in Chebyshev series, and prints `src/ops/families/series.h`.
+"""Expands the special functions in Chebyshev series, and prints `src/ops/families/elementwise/series.h`.
 
 Each function is first divided by its rough shape. What is left varies little, so that the series's
 absolute error is also a relative one. Less precision takes only the first terms of the same series.
 
-usage: python tools/fit_series.py | clang-format > src/ops/families/series.h
+usage: python tools/fit_series.py | clang-format > src/ops/families/elementwise/series.h
 """
 
 from collections.abc import Callable

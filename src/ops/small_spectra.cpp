@@ -4,7 +4,7 @@
 // meets every other. A matrix that has converged gets rotations by no angle, so its result does not
 // depend on the others in its batch.
 
-#include "ops/families/selection.h"
+#include "ops/families/indexing/selection.h"
 #include "ops/small_matrices.h"
 
 namespace fuseline::ops::small {

@@ -39,12 +39,12 @@ void add_gamma(Table& table);
 void add_grid_sampling(Table& table);
 void add_indexing(Table& table);
 void add_joining(Table& table);
-void add_linalg(Table& table);
+void add_factorizations(Table& table);
 void add_losses(Table& table);
 void add_math(Table& table);
 void add_matmuls(Table& table);
 void add_normalization(Table& table);
-void add_norms(Table& table);
+void add_vector_norms(Table& table);
 void add_numbers(Table& table);
 void add_padding(Table& table);
 void add_patches(Table& table);
@@ -55,12 +55,12 @@ void add_quantized(Table& table);
 void add_random(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);
-void add_resampling(Table& table);
-void add_sampling(Table& table);
+void add_interpolation(Table& table);
+void add_distributions(Table& table);
 void add_scans(Table& table);
 void add_scatters(Table& table);
 void add_searching(Table& table);
-void add_signals(Table& table);
+void add_windows(Table& table);
 void add_sorting(Table& table);
 void add_special(Table& table);
 void add_strided(Table& table);
@@ -105,12 +105,12 @@ constexpr std::array kFamilies = {
     add_grid_sampling,
     add_indexing,
     add_joining,
-    add_linalg,
+    add_factorizations,
     add_losses,
     add_math,
     add_matmuls,
     add_normalization,
-    add_norms,
+    add_vector_norms,
     add_padding,
     add_patches,
     add_pooling,
@@ -120,12 +120,12 @@ constexpr std::array kFamilies = {
     add_random,
     add_recurrent,
     add_reductions,
-    add_resampling,
-    add_sampling,
+    add_interpolation,
+    add_distributions,
     add_scans,
     add_scatters,
     add_searching,
-    add_signals,
+    add_windows,
     add_sorting,
     add_special,
     add_strided,

@@ -14,7 +14,7 @@ const Translations& Translations::all() {
     Translations filled;
     for (const auto add_family :
          {add_activations, add_arithmetic, add_attention, add_constants, add_control_flow,
-          add_convolutions, add_indexing, add_layers, add_norms, add_pools, add_quantization,
+          add_convolutions, add_indexing, add_layers, add_vector_norms, add_pools, add_quantization,
           add_recurrent, add_reductions, add_resize, add_sequences, add_shapes, add_slices})
       add_family(filled);
     return filled;

@@ -46,7 +46,7 @@ void add_control_flow(Translations& table);
 void add_convolutions(Translations& table);
 void add_indexing(Translations& table);
 void add_layers(Translations& table);
-void add_norms(Translations& table);
+void add_vector_norms(Translations& table);
 void add_pools(Translations& table);
 void add_quantization(Translations& table);
 void add_recurrent(Translations& table);

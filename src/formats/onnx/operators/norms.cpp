@@ -85,7 +85,7 @@ Term local_response_norm(Operation& op) {
 
 }  // namespace
 
-void add_norms(Translations& table) {
+void add_vector_norms(Translations& table) {
   constexpr int kTraits = Translations::kKeepsType | Translations::kWidens;
   table.add("BatchNormalization", batch_norm, kTraits);
   table.add("LayerNormalization", layer_norm, Translations::kKeepsType);
