@@ -1,4 +1,4 @@
-"""Times `minilm` over many batch sizes and lengths: with open sizes, with a plan for each pair of
+"""Times `minilm` over many batch sizes and lengths: with dynamic sizes, with a plan for each pair of
 sizes, and in ONNX Runtime with dynamic axes.
 
 usage: dynamic_sizes.py [--shapes 50] [--fixed 10] [--threads 2]
@@ -75,7 +75,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         peer = onnxruntime(module, args.threads, scratch)
 
-    print_row(["ms a call", "open sizes", "ONNX Runtime", "fixed sizes"])
+    print_row(["ms a call", "dynamic sizes", "ONNX Runtime", "fixed sizes"])
     print_row(["---", *["--:"] * 3])
     rows = []
     for index, inputs in enumerate(batches):

@@ -34,7 +34,7 @@ inline Modes present_modes() {
 /// Everything about a call that a capture may have baked in.
 struct Key {
   /// A capture with symbolic sizes leaves the tensors' layouts open, and perhaps some ints.
-  enum class Role : uint8_t { kStructure, kLayout, kInteger, kOpen };
+  enum class Role : uint8_t { kStructure, kLayout, kInteger, kDynamic };
 
   struct Word {
     int64_t value;
@@ -49,10 +49,10 @@ struct Key {
     if (role == Role::kStructure) hash = hash_combine(hash, value);
   }
 
-  /// Whether `call` differs at most in what is open here.
+  /// Whether `call` differs at most in what is dynamic here.
   bool covers(const Key& call) const {
     const auto is_alike = [](const Word& own, const Word& other) {
-      return own.value == other.value || own.role == Role::kOpen;
+      return own.value == other.value || own.role == Role::kDynamic;
     };
     const auto is_equal = [](const nb::object& a, const nb::object& b) {
       return a.is(b) || (a.type().is(b.type()) && a.equal(b));

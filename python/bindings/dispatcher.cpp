@@ -36,20 +36,20 @@ class Capture {
     for (size_t index = 0; index < key.words.size() && is_symbolic; ++index) {
       Key::Role& role = key.words[index].role;
       const int position = role == Key::Role::kInteger ? positions.at(integers++) : -1;
-      if (position >= 0) open_integers_.emplace_back(index, position);
-      if (position >= 0 || role == Key::Role::kLayout) role = Key::Role::kOpen;
+      if (position >= 0) dynamic_integers_.emplace_back(index, position);
+      if (position >= 0 || role == Key::Role::kLayout) role = Key::Role::kDynamic;
     }
     Exchange exchange;
     for (const Datum& held : exchange.import_held(held_)) layouts_.push_back(Type::of(held));
   }
 
   /// Whether the tensors among the arguments are all the inputs of `program`.
-  bool takes_only_tensors() const { return open_integers_.empty() && layouts_.empty(); }
+  bool takes_only_tensors() const { return dynamic_integers_.empty() && layouts_.empty(); }
 
   /// The inputs of `program`; nothing if a tensor that the code holds has changed its layout.
   std::optional<std::vector<Datum>> inputs(const Flattener& call, Exchange& exchange) const {
     std::vector<Datum> all = call.tensors;
-    for (const auto& [word, position] : open_integers_)
+    for (const auto& [word, position] : dynamic_integers_)
       all.emplace(all.begin() + position, call.key.words[word].value);
     auto layout = layouts_.begin();
     for (Datum& held : exchange.import_held(held_)) {
@@ -83,7 +83,7 @@ class Capture {
 
   nb::handle held_;
   std::vector<Type> layouts_;
-  std::vector<std::pair<size_t, int>> open_integers_;  ///< Its word, and its place as an input.
+  std::vector<std::pair<size_t, int>> dynamic_integers_;  ///< Its word, and its place as an input.
 };
 
 /// The GIL guards it. Python code can run at many points and let another thread change the

@@ -1,4 +1,4 @@
-// The recorder, and the policy for opening sizes, for `fuseline._capture`.
+// The recorder, and the policy that makes sizes dynamic, for `fuseline._capture`.
 
 #include "capture/recorder.h"
 
@@ -112,17 +112,17 @@ nb::list add_evaluated(Recorder& self, std::string kind, nb::handle arguments, s
                                        results.is_none() ? nullptr : &given, depends_on_data));
 }
 
-/// Each size and int among `leaves` that is to be open: its leaf, its dimension and its group.
+/// Each size and int among `leaves` that is to be dynamic: its leaf, its dimension and its group.
 nb::list observe(Variation& self, const nb::tuple& leaves) {
   Exchange exchange;
   const std::vector<Datum> arguments = exchange.import_held(leaves);
   self.observe(arguments);
-  nb::list open;
+  nb::list dynamic;
   int tensors = 0;
   int integers = 0;
   for (size_t leaf = 0; leaf < arguments.size(); ++leaf) {
     const auto add = [&](const Measure& measure) {
-      if (self.varies(measure)) open.append(nb::make_tuple(leaf, measure.dim, self.group(measure)));
+      if (self.varies(measure)) dynamic.append(nb::make_tuple(leaf, measure.dim, self.group(measure)));
     };
     if (arguments[leaf].is<int64_t>()) add({Measure::Kind::kInteger, integers++});
     if (!arguments[leaf].is<Tensor>()) continue;
@@ -130,7 +130,7 @@ nb::list observe(Variation& self, const nb::tuple& leaves) {
     for (int dim = 0; dim < rank; ++dim) add({Measure::Kind::kSize, tensors, rank, dim});
     ++tensors;
   }
-  return open;
+  return dynamic;
 }
 
 void bind_questions(nb::class_<Recorder>& recorder) {
@@ -154,7 +154,7 @@ void bind_questions(nb::class_<Recorder>& recorder) {
       .def("number",
            [](Recorder& self, std::string_view function, nb::handle operands) {
              Value* result = self.number(function, values_of(self, operands));
-             require<Unsupported>(result != nullptr, "{} is not known of open sizes", function);
+             require<Unsupported>(result != nullptr, "{} is not known of dynamic sizes", function);
              return handle_of(result);
            })
       .def("pin", [](Recorder& self, const Recorded& number) { self.pin(number.value); })

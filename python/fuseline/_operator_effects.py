@@ -33,7 +33,7 @@ def _aliases_unmarked(op: Any) -> bool:
 
 
 def written_parameters(op: Any, arguments: dict[str, Any]) -> set[str]:
-    """Beyond a schema's marks, batch norm and its kin update their statistics when they train."""
+    """Beyond a schema's marks, batch norm and the like update their statistics when they train."""
     schema = private.schema_of(op)
     info = private.SchemaInfo(schema)
     for name, value in arguments.items():

@@ -132,7 +132,7 @@ def autocast_dtype() -> torch.dtype | bool:
 
 
 class DispatchMode(TorchDispatchMode):
-    """A mode that gets `torch.cond` and its kin too, and does not make PyTorch import Dynamo."""
+    """A mode that gets `torch.cond` and the like too, and does not make PyTorch import Dynamo."""
 
     supports_higher_order_operators = True
 

@@ -36,7 +36,7 @@ def stack_in_place(graph: Graph) -> bool:
 
 
 def hoist_invariants(graph: Graph) -> bool:
-    """Moves out of loops what gives the same result in each trip, and cannot fail."""
+    """Moves out of loops what gives the same result in each iteration, and cannot fail."""
     return run_pass("hoist_invariants", graph)
 
 

@@ -33,7 +33,7 @@ class Workshop {
  public:
   Workshop(const Platform& platform, const std::string& name) : platform_(platform), name_(name) {}
 
-  std::vector<Artifact> make_libraries(const Model& model, const Sources& sources) {
+  std::vector<Artifact> make_libraries(const BuiltModel& model, const Sources& sources) {
     std::vector<std::string> objects{compile_library(sources), assemble_weights(sources.weights)};
     for (const Variant& variant : model.variants)
       objects.push_back(write(variant.entry_name + ".o", {variant.object.files.front()}));
@@ -150,9 +150,9 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
   graph.lint();
   require_known_operators(graph);
 
-  std::optional<Model> compiled;
+  std::optional<BuiltModel> compiled;
   with_large_stack([&] { compiled.emplace(FlatGraph(graph, options), backends, options.name); });
-  const Model& model = compiled.value();
+  const BuiltModel& model = compiled.value();
   const Sources sources(model, options.name, platform);
   std::vector<Artifact> artifacts = Workshop(platform, options.name).make_libraries(model, sources);
   artifacts.push_back({options.name + ".h", sources.header});
@@ -164,7 +164,7 @@ BuildReport build(const Graph& graph, const std::string& folder, const BuildOpti
     report.notes.push_back("the model rejects some sizes, as " + refusal.message);
   if (model.flat.sizes.empty() && (options.min.contains("") || options.max.contains(""))) {
     report.notes.emplace_back(
-        "despite the bounds, the library takes inputs of one shape only, since no size is open; "
+        "despite the bounds, the library takes inputs of one shape only, since no size is dynamic; "
         "declare one with dynamic_shapes, or in an input's type");
   }
   if (!model.is_complete)

@@ -27,7 +27,7 @@ class Identifiers {
 /// A string literal, for C or the assembler.
 std::string c_string(std::string_view text);
 
-/// These take the open sizes from the array `sizes`.
+/// These take the dynamic sizes from the array `sizes`.
 std::string c_expression(const IntExpr& expr);
 std::string c_condition(const Conditions& conditions);
 

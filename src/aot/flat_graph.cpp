@@ -17,7 +17,7 @@ using Kind = Type::Kind;
 using Range = IntExpr::Range;
 using Role = FlatGraph::Argument::Kind;
 
-/// What the schedules take an open size to be at least.
+/// What the schedules take a dynamic size to be at least.
 constexpr int64_t kTypicalSize = 64;
 
 std::optional<int64_t> lookup(const std::map<std::string, int64_t>& values,
@@ -62,7 +62,7 @@ class FlatGraph::Builder {
     for (const auto& bounds : {options.min, options.max}) {
       for (const auto& [name, value] : bounds) {
         require(name.empty() || known_.contains(name), "no size is named '{}'; the model has {}",
-                name, known_.empty() ? "none that is open" : join(known_, [](const auto& entry) {
+                name, known_.empty() ? "none that is dynamic" : join(known_, [](const auto& entry) {
                   return entry.first;
                 }));
       }
@@ -139,7 +139,7 @@ class FlatGraph::Builder {
 
   Value* number(const std::string& name, const Type& type, Range declared) {
     require(!known_.contains(name), "both a size and an input are named '{}'", name);
-    const IntExpr value = open(name, declared, type.is(Kind::kBool));
+    const IntExpr value = make_dynamic(name, declared, type.is(Kind::kBool));
     if (value.is_constant())
       return constant(type.is(Kind::kBool) ? Datum(value != 0) : Datum(value.constant_term()));
     Value* input = add_input(type, name, type.is(Kind::kBool) ? Role::kBool : Role::kInt,
@@ -178,7 +178,7 @@ class FlatGraph::Builder {
       return found->second;
     }
     symbols_.insert(name);
-    const IntExpr value = open(name, declared_.of(name));
+    const IntExpr value = make_dynamic(name, declared_.of(name));
     declare(value.range(), {})->attributes.push_back({"size", IntExpr::symbol(name)});
     return value;
   }
@@ -189,8 +189,8 @@ class FlatGraph::Builder {
     return node;
   }
 
-  /// A new open size, or its value if the bounds leave only one.
-  IntExpr open(const std::string& name, Range declared, bool is_flag = false) {
+  /// A new dynamic size, or its value if the bounds leave only one.
+  IntExpr make_dynamic(const std::string& name, Range declared, bool is_flag = false) {
     Range range{declared.low == INT64_MIN ? 0 : declared.low, declared.high};
     if (!is_flag) {
       range.low = std::max(declared.low, lookup(options_.min, "").value_or(range.low));
@@ -244,7 +244,7 @@ class FlatGraph::Builder {
   Node* front_;
   Identifiers identifiers_;
   std::map<std::string, int64_t> typical_;
-  std::map<std::string, IntExpr> known_;  ///< The open sizes, and those that their bounds fix.
+  std::map<std::string, IntExpr> known_;  ///< The dynamic sizes, and those that their bounds fix.
   std::set<std::string> symbols_;         ///< Those of them that the types name.
 };
 
@@ -282,7 +282,7 @@ std::vector<Datum> FlatGraph::arguments_at(const Dims& point) const {
 
 std::string FlatGraph::describe(const Dims& point) const {
   size_t index = 0;
-  return join(sizes, [&](const OpenSize& size) {
+  return join(sizes, [&](const DynamicSize& size) {
     return fmt::format("{} = {}", size.name, point[index++]);
   });
 }

@@ -8,15 +8,15 @@
 
 namespace fuseline::aot {
 
-/// A number that a run is given: an open size, an int or a bool.
-struct OpenSize {
+/// A number that a run is given: a dynamic size, an int or a bool.
+struct DynamicSize {
   std::string name;
   std::string identifier;  ///< In C.
   IntExpr::Range range;
   int64_t typical;
 };
 
-/// A buffer that a run is given. A number that is not an open size has no dimensions.
+/// A buffer that a run is given. A number that is not a dynamic size has no dimensions.
 struct Port {
   std::string name;
   std::string identifier;  ///< In C.
@@ -37,10 +37,10 @@ class FlatGraph {
  public:
   FlatGraph(const Graph& source, const BuildOptions& options);
 
-  /// Arguments for these values of the open sizes. Tensors are left uninitialised.
+  /// Arguments for these values of the dynamic sizes. Tensors are left uninitialised.
   std::vector<Datum> arguments_at(const Dims& point) const;
 
-  /// The open size number `index`, as a symbol.
+  /// The dynamic size number `index`, as a symbol.
   IntExpr coordinate(size_t index) const;
 
   /// As in `batch = 3, length = 1`.
@@ -56,7 +56,7 @@ class FlatGraph {
 
   Graph graph;
   std::vector<Argument> arguments;
-  std::vector<OpenSize> sizes;
+  std::vector<DynamicSize> sizes;
   std::vector<Port> inputs;
   std::vector<Tensor> state;
   std::map<std::string, std::string> output_names;

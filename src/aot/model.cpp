@@ -162,17 +162,17 @@ std::vector<Failure> failures_of(const backend::Plan& plan) {
 
 class Coverer {
  public:
-  Coverer(Model& model, size_t machine, const Backend& backend, const std::string& name)
+  Coverer(BuiltModel& model, size_t machine, const Backend& backend, const std::string& name)
       : model_(model),
         flat_(model.flat),
         machine_(machine),
         backend_(backend),
         name_(name),
-        box_(mapped(flat_.sizes, [](const OpenSize& size) { return size.range; })) {}
+        box_(mapped(flat_.sizes, [](const DynamicSize& size) { return size.range; })) {}
 
   void cover() {
     for (Port& input : flat_.inputs) widen(input, input.sizes, {});
-    const Dims typical = mapped(flat_.sizes, [](const OpenSize& size) { return size.typical; });
+    const Dims typical = mapped(flat_.sizes, [](const DynamicSize& size) { return size.typical; });
     for (std::deque<Conditions> gaps(1); !gaps.empty(); gaps.pop_front()) {
       Conditions gap = gaps.front();
       const Finding finding = find_point(box_, gap, typical);
@@ -315,7 +315,7 @@ class Coverer {
                                   at_most(product(sizes), conditions, "the size of " + port.name));
   }
 
-  Model& model_;
+  BuiltModel& model_;
   FlatGraph& flat_;
   size_t machine_;
   const Backend& backend_;
@@ -327,7 +327,7 @@ class Coverer {
 
 }  // namespace
 
-Model::Model(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name)
+BuiltModel::BuiltModel(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name)
     : flat(std::move(graph)) {
   for (size_t machine = 0; machine < backends.size(); ++machine) {
     refusals.clear();  // Each back end meets the same.

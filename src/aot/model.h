@@ -42,8 +42,8 @@ struct Refusal {
 };
 
 /// A graph, compiled by each back end for all sizes within its bounds.
-struct Model {
-  Model(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name);
+struct BuiltModel {
+  BuiltModel(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name);
 
   FlatGraph flat;
   std::vector<Port> outputs;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Questions about all the values that a model's open sizes can take together.
+// Questions about all the values that a model's dynamic sizes can take together.
 
 #include <optional>
 #include <string>
@@ -10,13 +10,13 @@
 
 namespace fuseline::aot {
 
-/// A range for each open size.
+/// A range for each dynamic size.
 using Box = std::vector<IntExpr::Range>;
 
 /// All must hold. One that divides by a size comes after those that keep the divisor positive.
 using Conditions = std::vector<Guard>;
 
-/// The open size number `index`, or its opposite, as a symbol of that range. The expressions here
+/// The dynamic size number `index`, or its opposite, as a symbol of that range. The expressions here
 /// are made of these alone.
 struct Coordinate {
   size_t index;

@@ -43,9 +43,9 @@ std::string needs_of(const codegen::Machine& machine) {
 }
 
 /// Fills in the templates' keys, a part of the model at a time.
-class Writer {
+class SourceWriter {
  public:
-  Writer(const Model& model, const std::string& name, WeightImage& weights)
+  SourceWriter(const BuiltModel& model, const std::string& name, WeightImage& weights)
       : model_(model), prefix_(upper_case(name)), weights_(weights) {
     values = {{"name", name}, {"NAME", prefix_}};
     for (const char* key :
@@ -54,7 +54,7 @@ class Writer {
           "example_arguments", "example_shows", "example_frees"})
       values[key] = "";
 
-    for (const OpenSize& size : model.flat.sizes) add_size(size);
+    for (const DynamicSize& size : model.flat.sizes) add_size(size);
     for (const Port& input : model.flat.inputs) add_port(input, true);
     for (const Port& output : model.outputs) add_port(output, false);
     for (const Tensor& initial : model.flat.state) add_state(initial);
@@ -78,7 +78,7 @@ class Writer {
     add(values["example_arguments"], ", {}", example);
   }
 
-  void add_size(const OpenSize& size) {
+  void add_size(const DynamicSize& size) {
     const auto [low, high] = size.range;
     add_parameter("int64_t", size.identifier, fmt::format("{} to {}", low, high),
                   fmt::format("sizes[{}]", sizes_));
@@ -170,7 +170,7 @@ class Writer {
         c_condition(variant.conditions), index);
   }
 
-  const Model& model_;
+  const BuiltModel& model_;
   const std::string prefix_;
   WeightImage& weights_;
   int sizes_ = 0;
@@ -179,8 +179,8 @@ class Writer {
 
 }  // namespace
 
-Sources::Sources(const Model& model, const std::string& name, const Platform& platform) {
-  Writer writer(model, name, weights);
+Sources::Sources(const BuiltModel& model, const std::string& name, const Platform& platform) {
+  SourceWriter writer(model, name, weights);
   const FlatGraph& flat = model.flat;
   const int64_t field_bytes = kFieldBytes + padded(8 * (std::ssize(flat.sizes) + writer.most_dims));
   context_bytes = backend::kAlignment + field_bytes + writer.state_bytes + model.scratch_bytes +

@@ -10,7 +10,7 @@ namespace fuseline::aot {
 
 /// The C that surrounds a model's machine code. It refers to the model's tensors.
 struct Sources {
-  Sources(const Model& model, const std::string& name, const Platform& platform);
+  Sources(const BuiltModel& model, const std::string& name, const Platform& platform);
 
   std::string header;
   std::string library;  ///< It includes the header as `model.h`, and the runtime.

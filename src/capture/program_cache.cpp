@@ -12,9 +12,9 @@ namespace fuseline {
 namespace {
 
 /// Takes a graph apart into the uses of its numbers and literals, and a text for all else.
-class Outline {
+class GraphKey {
  public:
-  Outline(const Graph& graph, bool keeps_types) : numbers_(graph.value_count()) {
+  GraphKey(const Graph& graph, bool keeps_types) : numbers_(graph.value_count()) {
     for (const Value* input : graph.inputs())
       text += keeps_types ? input->type.str() : input->type.details().dtype_name + ",";
     add(graph.body());
@@ -83,7 +83,7 @@ void erase_sizes(Value* value) {
 void make_input(Graph& graph, const Use& use) {
   Value* input = graph.add_input(use.user->inputs()[use.index]->type.erased());
   use.user->set_input(use.index, input);
-  // It has varied, so it is open from the first call.
+  // It has varied, so it is dynamic from the first call.
   if (input->type.is(Type::Kind::kInt))
     graph.create(kSizeRange, {input})->insert_before(graph.nodes().front());
 }
@@ -95,7 +95,7 @@ ProgramCache::ProgramCache(Options options) : options_(std::move(options)) {
 }
 
 ProgramCache::Found ProgramCache::find(Graph graph, bool keeps_types) {
-  Outline outline(graph, keeps_types);
+  GraphKey outline(graph, keeps_types);
   Entry& entry = entries_[std::move(outline.text)];
   entry.used_at = ++clock_;
   const std::vector<Use>& uses = outline.uses;

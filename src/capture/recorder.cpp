@@ -76,7 +76,7 @@ uint8_t Recorder::doubts_of(const Values& values) const {
 }
 
 void Recorder::declare_size(const std::string& name, int64_t value, IntExpr::Range range) {
-  // A symbol is positive, so sizes that derive from an empty one are all taken to be open.
+  // A symbol is positive, so sizes that derive from an empty one are all taken to be dynamic.
   symbols_[name] = value > 0 ? IntExpr::symbol(name, value, asked_) : IntExpr(value);
   if (range.low <= 0 && range.high == INT64_MAX) return;
   Node* node = builder_.insert(kSizeRange, {}, {});
@@ -87,7 +87,7 @@ void Recorder::declare_size(const std::string& name, int64_t value, IntExpr::Ran
 IntExpr Recorder::with_symbols(const IntExpr& size, uint8_t& doubts) const {
   return size.substitute([&](const Atom& atom) {
     const IntExpr& symbol = symbols_.at(atom.name);
-    doubts |= symbol.is_constant() ? kVaries | kAllOpen : kVaries;
+    doubts |= symbol.is_constant() ? kVaries | kAllDynamic : kVaries;
     return symbol;
   });
 }
@@ -99,7 +99,7 @@ Value* Recorder::add_input(const std::string& name, const Datum& example, const 
   if (example.is<int64_t>()) {
     const int64_t value = example.as<int64_t>();
     add_range(builder_.insert(kSizeRange, {input}, {}), range, INT64_MIN);
-    if (value == 0 || value == INT64_MIN) return define(input, value, kVaries | kAllOpen);
+    if (value == 0 || value == INT64_MIN) return define(input, value, kVaries | kAllDynamic);
     const IntExpr symbol = IntExpr::symbol(name, std::abs(value), asked_);
     return define(input, value < 0 ? -symbol : symbol, kVaries);
   }
@@ -279,7 +279,7 @@ Values Recorder::add_evaluated(const Call& call, const std::vector<Datum>* resul
   require<Unsupported>(open_blocks_ == 0, "{} needs data within a branch or a loop", call.kind);
   if (results) answers_.emplace_back(call.kind, mapped(*results, without_memory));
   require<Unsupported>(next_answer_ < answers_.size() && answers_[next_answer_].first == call.kind,
-                       "with open sizes, the code calls {} where it did not before", call.kind);
+                       "with dynamic sizes, the code calls {} where it did not before", call.kind);
   const std::vector<Datum>& answer = answers_[next_answer_++].second;
 
   const Node* node = insert(call);
@@ -292,7 +292,7 @@ Values Recorder::add_evaluated(const Call& call, const std::vector<Datum>* resul
     Arg result = Arg::from(answer[index], [&](const Datum& leaf) -> Arg {
       return leaf.is<double>() ? Arg(leaf.as<double>()) : Arg(tracer_.constant(leaf.as<Tensor>()));
     });
-    define(output, std::move(result), is_late ? kVaries | kAllOpen | kLate : 0);
+    define(output, std::move(result), is_late ? kVaries | kAllDynamic | kLate : 0);
     fingerprint_.add(arg(output));
     hold(output);
   }

@@ -56,7 +56,7 @@ class Recorder {
     Fingerprint::State fingerprint;
   };
 
-  /// With an `earlier` recording of the same call, this one is symbolic: sizes that are open or
+  /// With an `earlier` recording of the same call, this one is symbolic: sizes that are dynamic or
   /// depend on data are values, and what could not be inferred is taken from that recording.
   explicit Recorder(const Recorder* earlier = nullptr);
 
@@ -67,8 +67,8 @@ class Recorder {
   /// Declares a name for the types of inputs, with its value in this call.
   void declare_size(const std::string& name, int64_t value, IntExpr::Range range);
 
-  /// A tensor, an int or an opaque value. `sizes` has the expression of each size that is open.
-  /// An int is always open, within `range`.
+  /// A tensor, an int or an opaque value. `sizes` has the expression of each size that is dynamic.
+  /// An int is always dynamic, within `range`.
   Value* add_input(const std::string& name, const Datum& example, const PartialShape& sizes = {},
                    IntExpr::Range range = {INT64_MIN, INT64_MAX});
 
@@ -92,7 +92,7 @@ class Recorder {
   /// The items of a list that an operator has returned.
   Values unpack(Value* list);
 
-  /// These throw `Unsupported` unless both sides, or all trips, give tensors of the same types.
+  /// These throw `Unsupported` unless both sides, or all iterations, give tensors of the same types.
   Values branch(Value* condition, const GraphBuilder::Body& when_true,
                 const GraphBuilder::Body& when_false);
   Values loop(const Values& first, const GraphBuilder::Body& goes_on,
@@ -152,10 +152,10 @@ class Recorder {
  private:
   /// What another call of the graph may change about a value. Results inherit these.
   enum Doubt : uint8_t {
-    kVaries = 1,      ///< It derives from an open size or int.
+    kVaries = 1,      ///< It derives from a dynamic size or int.
     kDecided = 2,     ///< An operator has asked about those, so even a constant size may change.
-    kRankVaries = 4,  ///< It derives from a `squeeze` of open sizes.
-    kAllOpen = 8,     ///< No expression describes its sizes.
+    kRankVaries = 4,  ///< It derives from a `squeeze` of dynamic sizes.
+    kAllDynamic = 8,     ///< No expression describes its sizes.
     kLate = 16,       ///< It is known only when the program runs.
   };
 

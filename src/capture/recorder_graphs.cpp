@@ -72,7 +72,7 @@ Recorder::Piece Recorder::cut(const Values& wanted) {
 
 Graph Recorder::finish(const Values& outputs) {
   require<Unsupported>(next_answer_ == answers_.size(),
-                       "with open sizes, the code calls other operators than before");
+                       "with dynamic sizes, the code calls other operators than before");
   const Block& body = builder_.graph.body();
   for (Value* output : outputs) {
     body.add_output(output);

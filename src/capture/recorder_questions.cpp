@@ -10,11 +10,11 @@ namespace {
 using Kind = Type::Kind;
 
 /// Python's sign for a comparison, and for its opposite.
-struct Comparison {
+struct SizeComparison {
   std::string_view kind, holds, fails;
 };
 
-constexpr Comparison kComparisons[] = {
+constexpr SizeComparison kComparisons[] = {
     {"aten::eq", "==", "!="}, {"aten::ne", "!=", "=="}, {"aten::lt", "<", ">="},
     {"aten::le", "<=", ">"},  {"aten::gt", ">", "<="},  {"aten::ge", ">=", "<"},
 };
@@ -69,7 +69,7 @@ void Recorder::pin(Value* value) {
   }
 
   const Node& node = *value->node();
-  const auto* comparison = std::ranges::find(kComparisons, node.kind, &Comparison::kind);
+  const auto* comparison = std::ranges::find(kComparisons, node.kind, &SizeComparison::kind);
   std::string text = "sizes that answer this line as the example's do";
   if (comparison != std::end(kComparisons)) {
     const Arg& left = arg(node.inputs()[0]);
@@ -112,9 +112,9 @@ std::vector<std::variant<int64_t, Value*>> Recorder::sizes(Value* tensor, bool p
   const bool is_input = tensor->node() == builder_.graph.body().head();
   for (int64_t dim = 0, count = rank(tensor); dim < count; ++dim) {
     const IntExpr size = arg(tensor).tensor().size(dim);
-    const bool is_open = !size.is_constant() || (doubts & kAllOpen);
+    const bool is_dynamic = !size.is_constant() || (doubts & kAllDynamic);
     const bool is_sure = doubts == 0 || doubts == kVaries || is_input;
-    if (!is_open && is_sure) {
+    if (!is_dynamic && is_sure) {
       result.emplace_back(size.constant_term());
       continue;
     }
@@ -124,7 +124,7 @@ std::vector<std::variant<int64_t, Value*>> Recorder::sizes(Value* tensor, bool p
       run(*node);
       asked = node->output();
     }
-    if ((is_open || prefers_values) && is_symbolic_) {
+    if ((is_dynamic || prefers_values) && is_symbolic_) {
       result.emplace_back(asked);
       continue;
     }

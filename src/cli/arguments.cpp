@@ -46,7 +46,7 @@ class Generator {
     }
   }
 
-  /// Takes the open sizes from the inputs that are given; the others are None.
+  /// Takes the dynamic sizes from the inputs that are given; the others are None.
   void learn_sizes(const Graph& graph, const std::vector<Datum>& given) {
     sizes_.merge(named_sizes(graph, given));
     for (size_t index = 0; index < given.size(); ++index) {

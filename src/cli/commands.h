@@ -28,7 +28,7 @@ struct Request {
   std::string file;
   std::vector<std::string> inputs;  ///< Each is `NAME=FILE.npy` or `NAME=VALUE`.
   std::string inputs_file;
-  std::vector<std::string> sizes;  ///< Each is `NAME=SIZE`, or `SIZE` for all open sizes.
+  std::vector<std::string> sizes;  ///< Each is `NAME=SIZE`, or `SIZE` for all dynamic sizes.
   uint64_t seed = 0;
   Options options;
 };
@@ -77,7 +77,7 @@ int explain(const ExplainRequest& request);
 struct BuildRequest : Request {
   std::string output;
   std::string name = "model";
-  std::vector<std::string> min;  ///< Each is `NAME=N`, or `N` for all open sizes.
+  std::vector<std::string> min;  ///< Each is `NAME=N`, or `N` for all dynamic sizes.
   std::vector<std::string> max;
   std::string target;
   std::string cpu;

@@ -22,7 +22,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
   command->add_option("--inputs", request.inputs_file, "A safetensors file of inputs, by name");
   command
       ->add_option("--size", request.sizes,
-                   "For random inputs: NAME=SIZE, or SIZE for every open size")
+                   "For random inputs: NAME=SIZE, or SIZE for every dynamic size")
       ->allow_extra_args(false);
   command->add_option("--seed", request.seed, "For random inputs");
   command->add_option("--threads", request.options.threads, "The most threads to use")
@@ -103,11 +103,11 @@ CLI::App* add_build_command(CLI::App& app, BuildRequest& request) {
       add_command(app, "build",
                   "Write a C library that holds a model, with its header and an example", request);
   command->remove_option(command->get_option("--seed"));
-  command->get_option("--size")->description("Fix a size: NAME=SIZE, or SIZE for every open size");
+  command->get_option("--size")->description("Fix a size: NAME=SIZE, or SIZE for every dynamic size");
   command->get_option("--threads")->description("How many threads the work is cut up for");
   command->add_option("-o,--output", request.output, "The folder to write to")->required();
   command->add_option("--name", request.name, "Starts the names of the files and the functions");
-  command->add_option("--max", request.max, "An upper bound: NAME=N, or N for every open size")
+  command->add_option("--max", request.max, "An upper bound: NAME=N, or N for every dynamic size")
       ->allow_extra_args(false);
   command->add_option("--min", request.min, "A lower bound, likewise")->allow_extra_args(false);
   command->add_option("--target", request.target, "x86_64-linux-gnu or aarch64-linux-gnu");

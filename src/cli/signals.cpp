@@ -1,4 +1,4 @@
-// Ctrl-C and its kin end the command at once, unless it has temporary files to remove first.
+// Ctrl-C and the like end the command at once, unless it has temporary files to remove first.
 
 #include <csignal>
 

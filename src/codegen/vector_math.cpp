@@ -163,12 +163,12 @@ Vec erf(const Vec& x) {
 }
 
 /// A positive, finite `x` as `2^exponent * (1 + fraction)`, with the last between √½ and √2.
-struct Parts {
+struct FloatParts {
   Vec exponent;
   Vec fraction;
 };
 
-Parts take_apart(const Vec& x) {
+FloatParts take_apart(const Vec& x) {
   const int bits = fraction_bits(x);
   const Vec is_denormal = x < std::ldexp(1, 1 - exponent_bias(x));
   const Vec normal = select(is_denormal, x * std::ldexp(1, bits), x).bits();

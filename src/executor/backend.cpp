@@ -42,7 +42,7 @@ backend::Outline optimize_primitives(Graph& primitives, const Graph& source,
   for (const backend::Segment& segment : outline.segments) {
     for (const passes::PrimitivePass& pass : passes::kPrimitivePasses) {
       // These two depend on the target. They take norms as folded, and weights as not yet joined.
-      if (pass.run == passes::merge_products) {
+      if (pass.run == passes::merge_matmuls) {
         passes::run_watched("narrow", narrow, *segment.graph, watcher);
         passes::run_watched("use_dot_products", use_dot_products, *segment.graph, watcher);
       }

@@ -133,37 +133,37 @@ Regions::Step Regions::step_for(const Node& node) {
 
 std::vector<Regions::Step> Regions::split(const Block& block) {
   std::vector<Step> steps;
-  std::vector<const Node*> stretch;
+  std::vector<const Node*> pending;
   std::unordered_map<const Node*, size_t> places;
-  const auto end_stretch = [&] {
+  const auto end_region = [&] {
     const auto has_work = [](const Node* node) {
       return any_within(
           *node, [](const Node& inner) { return is_tensor_work(inner) || inner.kind == kLoop; });
     };
-    const bool is_compiled = any_of(stretch, has_work);
-    for (const Node* node : stretch) {
+    const bool is_compiled = any_of(pending, has_work);
+    for (const Node* node : pending) {
       places[node] = steps.size();
       if (is_compiled) continue;
       steps.push_back({node->blocks().empty() ? Step::Kind::kHost : Step::Kind::kBlocks, node});
       for (const Block* inner : node->blocks()) steps.back().blocks.push_back(split(*inner));
     }
     if (is_compiled) {
-      regions_.push_back(std::make_shared<Region>(outline(stretch, {}, Splitting::kAtNodes)));
+      regions_.push_back(std::make_shared<Region>(outline(pending, {}, Splitting::kAtNodes)));
       steps.push_back({.kind = Step::Kind::kRegion, .regions = {regions_.back()}});
     }
-    stretch.clear();
+    pending.clear();
   };
   for (const Node* node : block.nodes()) {
     if (node->kind == kConstant) continue;
     if (!must_stand_alone(*node)) {
-      stretch.push_back(node);
+      pending.push_back(node);
       continue;
     }
-    end_stretch();
+    end_region();
     places[node] = steps.size();
     steps.push_back(step_for(*node));
   }
-  end_stretch();
+  end_region();
 
   for (const auto& [node, place] : places) {
     for (const Value* value : node->outputs()) {

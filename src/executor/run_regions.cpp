@@ -113,12 +113,12 @@ class Regions::Call {
 
   void run_loop(const Step& step) {
     const Block& body = *step.node->blocks()[0];
-    const int64_t trips = arg(step.node->inputs()[0]).integer().constant_term();
+    const int64_t iterations = arg(step.node->inputs()[0]).integer().constant_term();
     bool goes_on = arg(step.node->inputs()[1]).integer() != 0;
     std::vector<Held> state = passed(step.node->inputs(), 1);
-    for (int64_t trip = 0; trip < trips && goes_on; ++trip) {
+    for (int64_t iteration = 0; iteration < iterations && goes_on; ++iteration) {
       throw_if_interrupted();
-      state[0] = Datum(trip);
+      state[0] = Datum(iteration);
       define(body.inputs(), std::move(state));
       run(step.blocks[0]);
       goes_on = arg(body.outputs()[0]).integer() != 0;

@@ -149,7 +149,7 @@ class Signature::Builder {
   }
 
   /// Measures that have always been equal are taken to be one, until a call shows otherwise.
-  IntExpr open(const Measure& measure, int64_t value) {
+  IntExpr make_dynamic(const Measure& measure, int64_t value) {
     const auto [place, is_new] = by_group_.try_emplace({variation_.group(measure), value});
     if (is_new)
       place->second =
@@ -196,7 +196,7 @@ class Signature::Builder {
     signature_.integer_names_.push_back(name);
     if ((!range && !variation_.varies(measure)) || value == INT64_MIN) return value;
     const IntExpr result =
-        equate(measure, value < 0 ? -open(measure, -value) : open(measure, value));
+        equate(measure, value < 0 ? -make_dynamic(measure, -value) : make_dynamic(measure, value));
     if (range && range->low != INT64_MIN) decide_less(result, range->low);
     if (range && range->high != INT64_MAX) decide_less(range->high, result);
     return result;
@@ -209,8 +209,8 @@ class Signature::Builder {
       if (all_of(declared->symbols(), is_named))
         return declared->substitute([&](const Atom& atom) { return named_.at(atom.name); });
     }
-    const bool is_open = variation_.varies(measure) || (type.sizes && measure.dim == 0);
-    return is_open ? open(measure, value) : value;
+    const bool is_dynamic = variation_.varies(measure) || (type.sizes && measure.dim == 0);
+    return is_dynamic ? make_dynamic(measure, value) : value;
   }
 
   Layout layout_of(const Tensor& tensor, const TensorType& type) {
@@ -231,7 +231,7 @@ class Signature::Builder {
     const bool is_constant =
         all_of(layout.sizes, [](const IntExpr& size) { return size.is_constant(); });
     if (is_row_major && (type.sizes || !is_constant)) layout = Layout::row_major(layout.sizes);
-    if (!is_row_major && tensor.numel() > 0) open_strides(tensor, measure.place, layout);
+    if (!is_row_major && tensor.numel() > 0) make_strides_dynamic(tensor, measure.place, layout);
     for (int dim = 0; dim < measure.rank; ++dim) {
       if (layout.sizes[dim] != 1)
         equate({kStride, measure.place, measure.rank, dim}, layout.strides[dim]);
@@ -241,7 +241,7 @@ class Signature::Builder {
 
   /// Writes each stride as the extent of the dimension inside it, plus a gap. So the order of the
   /// dimensions, and whether they leave gaps, is the same in all calls.
-  void open_strides(const Tensor& tensor, int place, Layout& layout) {
+  void make_strides_dynamic(const Tensor& tensor, int place, Layout& layout) {
     struct Distance {
       IntExpr symbolic;
       int64_t now;

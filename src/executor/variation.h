@@ -25,11 +25,11 @@ struct Measure {
 /// its outermost size counts too; and for indices and masks, all sizes do.
 class Variation {
  public:
-  /// One under which nothing is open, not even what the graph declares so.
+  /// One under which nothing is dynamic, not even what the graph declares so.
   static Variation fixed();
   bool is_fixed() const { return is_fixed_; }
 
-  /// One under which an open outermost size stands for 0 too.
+  /// One under which a dynamic outermost size stands for 0 too.
   Variation with_zeros() const;
   bool has_zeros() const { return has_zeros_; }
 

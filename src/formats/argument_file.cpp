@@ -14,7 +14,7 @@ constexpr std::string_view kPlace = ":place";
 /// The longest gap in the numbers of a list's items.
 constexpr size_t kMostNones = 1024;
 
-class Writer {
+class ArgumentWriter {
  public:
   void add(const std::string& name, const Datum& datum) {
     if (datum.is<Tensor>()) names_.push_back(name);
@@ -134,7 +134,7 @@ std::optional<Datum> take(NamedTensors& stored, const std::string& name, const T
 
 PendingFile write_arguments(const std::string& path, const Graph& graph,
                             const std::vector<Datum>& arguments) {
-  Writer writer;
+  ArgumentWriter writer;
   for (size_t index = 0; index < arguments.size(); ++index)
     writer.add(graph.inputs()[index]->name, arguments[index]);
   return write_safetensors(path, writer.finish());

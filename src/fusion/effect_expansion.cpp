@@ -18,9 +18,9 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
 
   const int index = start_nest(layout);
   Draft& draft = drafts_[index];
-  const Demand demand{index, -1, draft.address(), estimated_points(draft.nest.axes), 0};
+  const ElementUse use{index, -1, draft.address(), estimated_points(draft.nest.axes), 0};
   Store store{require_memory(index, target), window.address(draft.coordinates),
-              require_element(demand, node.inputs()[1], source.address(draft.coordinates))};
+              require_element(use, node.inputs()[1], source.address(draft.coordinates))};
   facts(target).overwriter = index;
   draft.nest.nodes.push_back(&node);
 
@@ -29,15 +29,15 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
     Shape rows = draft.nest.axes;
     std::erase_if(rows, [&](const IntExpr& axis) { return !store.address.depends_on(axis); });
     draft.nest.row_axes = rows;
-    store.offset = {indexed_offset(node, primitive, demand, layout, 2)};
+    store.offset = {indexed_offset(node, primitive, use, layout, 2)};
   }
   if (primitive.op != ScalarOp::kCast) {
     const DType dtype = dtype_of(*target);
     const DType wide = computation_dtype(dtype);
     const auto cast = [&](int value, DType to) {
-      return add(demand, {.kind = Expr::Kind::kApply, .dtype = to, .operands = {value}});
+      return add(use, {.kind = Expr::Kind::kApply, .dtype = to, .operands = {value}});
     };
-    const int before = add(demand, {.kind = Expr::Kind::kLoad,
+    const int before = add(use, {.kind = Expr::Kind::kLoad,
                                     .dtype = dtype,
                                     .operands = store.offset,
                                     .index = store.address,
@@ -45,7 +45,7 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
     ScalarOp op = primitive.op;
     if (dtype == DType::kBool && op == ScalarOp::kAdd) op = ScalarOp::kOr;
     if (dtype == DType::kBool && op == ScalarOp::kMul) op = ScalarOp::kAnd;
-    const int combined = add(demand, {.kind = Expr::Kind::kApply,
+    const int combined = add(use, {.kind = Expr::Kind::kApply,
                                       .dtype = wide,
                                       .op = op,
                                       .operands = {cast(before, wide), cast(store.value, wide)}});
@@ -57,7 +57,7 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
 /// A sort goes from memory to memory, in a nest of its own over the rows.
 void Fuser::place_sort(const Node& node, const Primitive& primitive) {
   const int buffer = buffer_of(node.output());
-  for (const Demand& demand : facts(node.output()).demands) load(demand, buffer);
+  for (const ElementUse& use : facts(node.output()).uses) load(use, buffer);
 
   const int64_t dim = primitive.dims[0];
   const Layout keys = layout_of(*node.inputs()[0]);
@@ -79,7 +79,7 @@ void Fuser::place_sort(const Node& node, const Primitive& primitive) {
 /// So does a Fourier transform. It can still share its tiles with its neighbours in a group.
 void Fuser::place_fourier(const Node& node, const Primitive& primitive) {
   const int buffer = buffer_of(node.output());
-  for (const Demand& demand : facts(node.output()).demands) load(demand, buffer);
+  for (const ElementUse& use : facts(node.output()).uses) load(use, buffer);
 
   const Layout from = layout_of(*node.inputs()[0]);
   const Layout to = layout_of(*node.output());
@@ -107,37 +107,37 @@ void Fuser::place_fourier(const Node& node, const Primitive& primitive) {
 
 /// In the write's own nest, an element may still be read just before it is replaced.
 bool Fuser::would_read_too_late(const Node& node, const Primitive& primitive,
-                                const Demand& demand) {
+                                const ElementUse& use) {
   return any_of(node.inputs(), [&](const Value* operand) {
     const int overwriter = facts(operand).overwriter;
-    if (demand.nest != overwriter) return demand.nest < overwriter;
+    if (use.nest != overwriter) return use.nest < overwriter;
     const Store& store = drafts_[overwriter].nest.stores.front();
     return primitive.kind != Primitive::Kind::kMap || !store.offset.empty() ||
-           operand_address(node, operand, demand) != store.address;
+           operand_address(node, operand, use) != store.address;
   });
 }
 
 /// A scan runs in the loop that stores, so its nest must meet it there alone, and in order. An
 /// indexed write may walk that very axis in order already.
-bool Fuser::can_scan(const Node& node, int64_t dim, const Demand& demand) const {
-  const Draft& draft = drafts_[demand.nest];
-  if (!is_met_in_order(node, demand)) return false;
+bool Fuser::can_scan(const Node& node, int64_t dim, const ElementUse& use) const {
+  const Draft& draft = drafts_[use.nest];
+  if (!is_met_in_order(node, use)) return false;
   Shape rows = draft.nest.axes;
   std::erase(rows, draft.coordinates[dim]);
   return !draft.nest.row_axes || (draft.nest.row_axes == rows && !draft.nest.has_passes());
 }
 
-bool Fuser::is_met_in_order(const Node& node, const Demand& demand) const {
-  const Draft& draft = drafts_[demand.nest];
+bool Fuser::is_met_in_order(const Node& node, const ElementUse& use) const {
+  const Draft& draft = drafts_[use.nest];
   return !draft.nest.gemm && draft.layout == layout_of(*node.output()) &&
-         demand.address == draft.address();
+         use.address == draft.address();
 }
 
-Expr Fuser::expand_scan(const Node& node, const Primitive& primitive, const Demand& demand) {
-  Draft& draft = drafts_[demand.nest];
+Expr Fuser::expand_scan(const Node& node, const Primitive& primitive, const ElementUse& use) {
+  Draft& draft = drafts_[use.nest];
   const IntExpr& axis = draft.coordinates[primitive.dims[0]];
   const int element =
-      require_element(demand, node.inputs()[0], operand_address(node, node.inputs()[0], demand));
+      require_element(use, node.inputs()[0], operand_address(node, node.inputs()[0], use));
   if (axis.is_constant()) return {.kind = Expr::Kind::kApply, .operands = {element}};
   std::erase(draft.nest.row_axes.emplace(draft.nest.axes), axis);
   return {.kind = Expr::Kind::kScan, .op = primitive.op, .operands = {element}, .axes = {axis}};

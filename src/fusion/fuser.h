@@ -1,9 +1,9 @@
 #pragma once
 
-// Fusion walks the graph from its outputs back. Each consumer leaves a demand on its operands:
-// "this nest needs your element at this address". When a value's turn comes, all its demands are
+// Fusion walks the graph from its outputs back. Each consumer leaves a use on its operands:
+// "this nest needs your element at this address". When a value's turn comes, all its uses are
 // known, and it is either computed in place of each, or stored and loaded. `fusion.cpp` makes that
-// choice, and `expansion.cpp` turns a primitive at an address into expressions and further demands.
+// choice, and `expansion.cpp` turns a primitive at an address into expressions and further uses.
 
 #include <deque>
 #include <map>
@@ -27,7 +27,7 @@ class Fuser {
   /// Each piece of a nest is a loop of its own in the generated code.
   static constexpr int64_t kMaxPieces = 32;
 
-  struct Demand {
+  struct ElementUse {
     int nest;
     int expr;  ///< A placeholder, until the value's turn comes.
     IntExpr address;
@@ -64,7 +64,7 @@ class Fuser {
 
   /// What is known of a value that is not a view.
   struct Facts {
-    std::vector<Demand> demands;
+    std::vector<ElementUse> uses;
     int buffer = -1;
     int first_reader = -1;  ///< The earliest nest that needs it in memory.
     int overwriter = -1;    ///< The nest that writes the next version of its memory.
@@ -80,49 +80,49 @@ class Fuser {
   void survey(const Node& node);
   void decide(const Node& node);
   void store(const Node& node, const Primitive& primitive);
-  std::optional<Demand> find_host(const Node& node, const Primitive& primitive);
+  std::optional<ElementUse> find_host(const Node& node, const Primitive& primitive);
   bool is_worth_inlining(const Node& node, const Primitive& primitive);
-  bool strands_reductions(const Node& node, const Demand& demand);
-  bool crosses_gathered_rows(const Node& node, const Demand& demand);
-  bool demands_agree(const Node& node, const Primitive& primitive);
-  double count_runs(const Node& node, const Demand& demand);
+  bool repeats_reductions(const Node& node, const ElementUse& use);
+  bool crosses_gathered_rows(const Node& node, const ElementUse& use);
+  bool uses_agree(const Node& node, const Primitive& primitive);
+  double count_runs(const Node& node, const ElementUse& use);
   int buffer_of(const Value* value);
   int start_nest(const Layout& layout);
-  Demand placeholder(int nest, DType dtype);
-  void load(const Demand& demand, int buffer);
+  ElementUse placeholder(int nest, DType dtype);
+  void load(const ElementUse& use, int buffer);
   Nest finish(Draft& draft);
 
-  bool can_expand(const Node& node, const Primitive& primitive, const Demand& demand);
-  void expand(const Node& node, const Primitive& primitive, Demand demand);
-  int require_element(const Demand& consumer, const Value* operand, const IntExpr& address);
+  bool can_expand(const Node& node, const Primitive& primitive, const ElementUse& use);
+  void expand(const Node& node, const Primitive& primitive, ElementUse use);
+  int require_element(const ElementUse& consumer, const Value* operand, const IntExpr& address);
   int require_memory(int nest, const Value* operand);
-  int add(const Demand& demand, Expr expr);
+  int add(const ElementUse& use, Expr expr);
 
-  static IntExpr operand_address(const Node& node, const Value* operand, const Demand& demand);
-  int indexed_offset(const Node& node, const Primitive& primitive, const Demand& demand,
+  static IntExpr operand_address(const Node& node, const Value* operand, const ElementUse& use);
+  int indexed_offset(const Node& node, const Primitive& primitive, const ElementUse& use,
                      const Layout& layout, size_t first);
 
   void place_write(const Node& node, const Primitive& primitive);
   void place_sort(const Node& node, const Primitive& primitive);
   void place_fourier(const Node& node, const Primitive& primitive);
-  bool would_read_too_late(const Node& node, const Primitive& primitive, const Demand& demand);
-  bool is_met_in_order(const Node& node, const Demand& demand) const;
-  bool can_scan(const Node& node, int64_t dim, const Demand& demand) const;
-  Expr expand_scan(const Node& node, const Primitive& primitive, const Demand& demand);
+  bool would_read_too_late(const Node& node, const Primitive& primitive, const ElementUse& use);
+  bool is_met_in_order(const Node& node, const ElementUse& use) const;
+  bool can_scan(const Node& node, int64_t dim, const ElementUse& use) const;
+  Expr expand_scan(const Node& node, const Primitive& primitive, const ElementUse& use);
 
-  Expr expand_gather(const Node& node, const Primitive& primitive, const Demand& demand);
+  Expr expand_gather(const Node& node, const Primitive& primitive, const ElementUse& use);
 
-  Shape coordinates_of(const Layout& layout, const Demand& demand) const;
-  std::optional<Interval> interval_of(const Demand& demand, const IntExpr& coordinate) const;
+  Shape coordinates_of(const Layout& layout, const ElementUse& use) const;
+  std::optional<Interval> interval_of(const ElementUse& use, const IntExpr& coordinate) const;
   static IntExpr interval_variable(Draft& draft, const IntExpr& axis, const IntExpr& start,
                                    const IntExpr& length);
-  bool can_split(const Node& node, int64_t dim, const Demand& demand) const;
-  Expr expand_cat(const Node& node, int64_t dim, const Demand& demand);
+  bool can_split(const Node& node, int64_t dim, const ElementUse& use) const;
+  Expr expand_cat(const Node& node, int64_t dim, const ElementUse& use);
   Expr choose_part(std::span<Value* const> parts, int64_t dim, const Shape& coordinates,
-                   const Demand& demand);
+                   const ElementUse& use);
   void place_wide_cat(const Node& node, int64_t dim);
-  bool can_clamp(const Node& node, int64_t dim, const Demand& demand) const;
-  Expr expand_padding(const Node& node, int64_t dim, const Demand& demand);
+  bool can_clamp(const Node& node, int64_t dim, const ElementUse& use) const;
+  Expr expand_padding(const Node& node, int64_t dim, const ElementUse& use);
 
   /// A reduction over one operand, or over the product of two.
   struct Reduction {
@@ -137,29 +137,29 @@ class Fuser {
   static std::optional<Reduction> as_reduction(const Node& node, const Primitive& primitive);
   static bool can_unroll(const Reduction& reduction);
   std::optional<Shape> rows_at(int index, const IntExpr& address) const;
-  bool can_be_per_row(const Demand& demand, const IntExpr& elements) const;
-  bool can_reduce_in_place(const Reduction& reduction, const Demand& demand) const;
-  int reduced_element(const Reduction& reduction, const Demand& demand, const Shape& position);
-  Shape bind_axes(const Demand& demand, const Shape& extents);
-  Expr expand_reduction(const Reduction& reduction, Demand demand);
-  Expr reduce_in_two_stages(const Reduction& reduction, const Demand& demand);
-  Expr expand_segment_sum(const Node& node, Demand demand);
+  bool can_be_per_row(const ElementUse& use, const IntExpr& elements) const;
+  bool can_reduce_in_place(const Reduction& reduction, const ElementUse& use) const;
+  int reduced_element(const Reduction& reduction, const ElementUse& use, const Shape& position);
+  Shape bind_axes(const ElementUse& use, const Shape& extents);
+  Expr expand_reduction(const Reduction& reduction, ElementUse use);
+  Expr reduce_in_two_stages(const Reduction& reduction, const ElementUse& use);
+  Expr expand_segment_sum(const Node& node, ElementUse use);
 
-  std::optional<IntExpr> rotated_axis(const Node& node, const Demand& demand) const;
-  Expr expand_rotation(const Node& node, const Demand& demand);
+  std::optional<IntExpr> rotated_axis(const Node& node, const ElementUse& use) const;
+  Expr expand_rotation(const Node& node, const ElementUse& use);
 
   bool is_weight(const Value* value);
   std::optional<Weights> weights_of(const Value* operand, const Shape& position, const Shape& axes);
   Gemm::Matrix matrix_of(int nest, const Value* operand, const Shape& position, bool is_left);
   Gemm gemm_of(const Node& node, int nest, const Shape& axes);
-  std::optional<Layout> gemm_layout(const Node& node, const Demand& demand) const;
-  bool is_score(const Node& node, const Demand& demand) const;
-  void adopt_axes(const Node& node, const Demand& demand, const Shape& axes,
+  std::optional<Layout> gemm_layout(const Node& node, const ElementUse& use) const;
+  bool is_score(const Node& node, const ElementUse& use) const;
+  void adopt_axes(const Node& node, const ElementUse& use, const Shape& axes,
                   const IntExpr& address);
-  Expr expand_gemm(const Node& node, const Demand& demand);
-  Expr expand_convolution(const Node& node, const Primitive& primitive, const Demand& demand);
+  Expr expand_gemm(const Node& node, const ElementUse& use);
+  Expr expand_convolution(const Node& node, const Primitive& primitive, const ElementUse& use);
 
-  struct DemandOrder {
+  struct UseOrder {
     using Key = std::tuple<int, uint32_t, IntExpr>;
     bool operator()(const Key& a, const Key& b) const;
   };
@@ -168,7 +168,7 @@ class Fuser {
   std::vector<Facts> facts_;
   std::vector<Buffer>& buffers_;
   std::deque<Draft> drafts_;  ///< The last to run comes first.
-  std::map<DemandOrder::Key, size_t, DemandOrder> demand_places_;
+  std::map<UseOrder::Key, size_t, UseOrder> use_places_;
 };
 
 Layout leading_dims(const Layout& layout, int64_t count);

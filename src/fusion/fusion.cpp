@@ -19,7 +19,7 @@ constexpr int kMaxDepth = 200;
 
 /// Each reshape of a transposed value doubles the divisions in an address.
 constexpr int kMaxAddressAtoms = 48;
-constexpr int kMaxCatDemands = 3;
+constexpr int kMaxCatUses = 3;
 
 /// What is computed once before an inner loop of this length costs next to nothing.
 constexpr int64_t kAmortizingExtent = 16;
@@ -90,7 +90,7 @@ std::vector<Nest> Fuser::run() {
   for (const Node* node : nodes) survey(*node);
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) decide(**node);
   for (const Value* input : graph_.inputs()) {
-    for (const Demand& demand : facts(input).demands) load(demand, buffer_of(input));
+    for (const ElementUse& use : facts(input).uses) load(use, buffer_of(input));
   }
 
   std::vector<Nest> nests;
@@ -135,13 +135,13 @@ void Fuser::survey(const Node& node) {
 void Fuser::decide(const Node& node) {
   Facts& own = facts(node.output());
   if (node.kind == kConstant || is_write(node)) {
-    for (const Demand& demand : own.demands) load(demand, own.buffer);
+    for (const ElementUse& use : own.uses) load(use, own.buffer);
     if (is_write(node)) place_write(node, Primitive::of(node));
     return;
   }
   if (layout_of(*node.output()).is_surely_empty()) return;
   const Primitive primitive = Primitive::of(node);
-  if (own.buffer < 0 && own.demands.empty()) {
+  if (own.buffer < 0 && own.uses.empty()) {
     if (primitive.is_check) store(node, primitive);
     return;
   }
@@ -149,68 +149,68 @@ void Fuser::decide(const Node& node) {
   if (primitive.kind == Primitive::Kind::kSort) return place_sort(node, primitive);
   if (primitive.kind == Primitive::Kind::kFourier) return place_fourier(node, primitive);
   if (own.buffer >= 0 || !is_worth_inlining(node, primitive)) return store(node, primitive);
-  for (const Demand& demand : own.demands) expand(node, primitive, demand);
+  for (const ElementUse& use : own.uses) expand(node, primitive, use);
 }
 
-/// How often a value would be computed for `demand`. Schedules compute what does not change within
+/// How often a value would be computed for `use`. Schedules compute what does not change within
 /// a row, or within the innermost loop, before it.
-double Fuser::count_runs(const Node& node, const Demand& demand) {
-  const Nest& nest = drafts_[demand.nest].nest;
-  const Shape variables = demand.address.variables();
-  if (!is_within(variables, nest.axes)) return demand.runs;
+double Fuser::count_runs(const Node& node, const ElementUse& use) {
+  const Nest& nest = drafts_[use.nest].nest;
+  const Shape variables = use.address.variables();
+  if (!is_within(variables, nest.axes)) return use.runs;
   if (nest.row_axes) {
-    return is_within(variables, *nest.row_axes) ? estimated_points(variables) : demand.runs;
+    return is_within(variables, *nest.row_axes) ? estimated_points(variables) : use.runs;
   }
   const bool is_hoisted = !nest.axes.empty() && !contains(variables, nest.axes.back()) &&
                           estimate(nest.axes.back().extent()) >= kAmortizingExtent;
   return is_hoisted || facts(node.output()).follows_reduction ? estimated_points(variables)
-                                                              : demand.runs;
+                                                              : use.runs;
 }
 
-/// A GEMM, a reduction or a cat shapes the loops of its nest, so demands that could each be met
+/// A GEMM, a reduction or a cat shapes the loops of its nest, so uses that could each be met
 /// alone may not go together.
-bool Fuser::demands_agree(const Node& node, const Primitive& primitive) {
-  const std::vector<Demand>& demands = facts(node.output()).demands;
-  if (demands.size() == 1 || primitive.kind == Primitive::Kind::kMap ||
+bool Fuser::uses_agree(const Node& node, const Primitive& primitive) {
+  const std::vector<ElementUse>& uses = facts(node.output()).uses;
+  if (uses.size() == 1 || primitive.kind == Primitive::Kind::kMap ||
       primitive.kind == Primitive::Kind::kGather)
     return true;
   if (primitive.kind == Primitive::Kind::kCat) {
-    return std::ssize(demands) <= kMaxCatDemands &&
+    return std::ssize(uses) <= kMaxCatUses &&
            layout_of(*node.output()).sizes[primitive.dims[0]].is_constant();
   }
-  return as_reduction(node, primitive) && all_of(demands, [&](const Demand& demand) {
-           return demand.address.variables() == demands[0].address.variables();
+  return as_reduction(node, primitive) && all_of(uses, [&](const ElementUse& use) {
+           return use.address.variables() == uses[0].address.variables();
          });
 }
 
 /// Whether a map ends several passes over a row, as a softmax's last step does, in a nest that
 /// cannot make those passes. Stored, it starts a nest that can; inlined, each pass would be a
 /// kernel.
-bool Fuser::strands_reductions(const Node& node, const Demand& demand) {
+bool Fuser::repeats_reductions(const Node& node, const ElementUse& use) {
   const Layout layout = layout_of(*node.output());
   int dependent = 0;
-  bool is_stranded = false;
+  bool is_broadcast = false;
   for (const Value* operand : node.inputs()) {
     if (!facts(operand).follows_reduction) continue;
     ++dependent;
     const Layout source = layout_of(*operand);
-    is_stranded |= contains(source.strides, 0) &&
-                   !rows_at(demand.nest, layout.translate(demand.address, source));
+    is_broadcast |= contains(source.strides, 0) &&
+                   !rows_at(use.nest, layout.translate(use.address, source));
   }
-  return dependent > 1 && is_stranded;
+  return dependent > 1 && is_broadcast;
 }
 
 /// Whether a costly map of gathered rows is wanted across those rows. Inlined, it would gather each
 /// element by itself; stored, it is transposed as a whole.
-bool Fuser::crosses_gathered_rows(const Node& node, const Demand& demand) {
+bool Fuser::crosses_gathered_rows(const Node& node, const ElementUse& use) {
   const Facts& own = facts(node.output());
-  const Nest& nest = drafts_[demand.nest].nest;
+  const Nest& nest = drafts_[use.nest].nest;
   if (!own.follows_row_gather || own.cost <= kCheapCost || nest.axes.empty() || nest.gemm ||
       nest.row_axes)
     return false;
   const Layout layout = layout_of(*node.output());
   const Dims order = layout.dense_order().value();
-  const IntExpr stride = demand.address.stride_along(nest.axes.back()).value_or(1);
+  const IntExpr stride = use.address.stride_along(nest.axes.back()).value_or(1);
   return order.size() > 1 && stride != 0 && floor_mod(stride, layout.sizes[order.back()]) == 0;
 }
 
@@ -221,18 +221,18 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
 
   double runs = 0;
   bool is_covered = false;
-  for (const Demand& demand : own.demands) {
-    if (!can_expand(node, primitive, demand)) return false;
-    if (primitive.kind == Primitive::Kind::kMap && crosses_gathered_rows(node, demand))
+  for (const ElementUse& use : own.uses) {
+    if (!can_expand(node, primitive, use)) return false;
+    if (primitive.kind == Primitive::Kind::kMap && crosses_gathered_rows(node, use))
       return false;
-    runs += count_runs(node, demand);
-    is_covered |= estimated_points(demand.address.variables()) >= elements;
+    runs += count_runs(node, use);
+    is_covered |= estimated_points(use.address.variables()) >= elements;
   }
-  const auto is_clamped = [&](const Demand& demand) {
-    return can_clamp(node, primitive.dims[0], demand);
+  const auto is_clamped = [&](const ElementUse& use) {
+    return can_clamp(node, primitive.dims[0], use);
   };
-  if (primitive.kind == Primitive::Kind::kCat && all_of(own.demands, is_clamped)) return true;
-  if (!demands_agree(node, primitive)) return false;
+  if (primitive.kind == Primitive::Kind::kCat && all_of(own.uses, is_clamped)) return true;
+  if (!uses_agree(node, primitive)) return false;
 
   // Eager reports a bad index or divisor even in an element that nothing uses.
   if (primitive.may_fail(node.inputs().size(), dtype_of(*node.output())) && !is_covered)
@@ -243,12 +243,12 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
 /// A nest that can store the value on the side: the first to need it, if that needs every element
 /// once and in order, or once for each row. An output that the next nest does not need may still
 /// share its loops.
-std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive& primitive) {
+std::optional<Fuser::ElementUse> Fuser::find_host(const Node& node, const Primitive& primitive) {
   const Facts& own = facts(node.output());
   if (drafts_.empty()) return std::nullopt;
   const Layout layout = layout_of(*node.output());
   int host = own.first_reader;
-  for (const Demand& demand : own.demands) host = std::max(host, demand.nest);
+  for (const ElementUse& use : own.uses) host = std::max(host, use.nest);
 
   const int next = static_cast<int>(drafts_.size()) - 1;
   const Draft& neighbour = drafts_.back();
@@ -256,57 +256,57 @@ std::optional<Fuser::Demand> Fuser::find_host(const Node& node, const Primitive&
       !own.follows_reduction && own.is_output && neighbour.layout == layout &&
       neighbour.operations < kMaxOperations / 2 && !neighbour.nest.gemm &&
       !neighbour.nest.row_axes && neighbour.pieces == 1) {
-    const Demand shared = placeholder(next, dtype_of(*node.output()));
+    const ElementUse shared = placeholder(next, dtype_of(*node.output()));
     if (can_expand(node, primitive, shared)) return shared;
   }
 
-  std::vector<Demand> demands = own.demands;
-  std::erase_if(demands, [&](const Demand& demand) { return demand.nest != host; });
-  if (host == own.first_reader || demands.size() != 1) return std::nullopt;
-  const Demand& demand = demands[0];
+  std::vector<ElementUse> uses = own.uses;
+  std::erase_if(uses, [&](const ElementUse& use) { return use.nest != host; });
+  if (host == own.first_reader || uses.size() != 1) return std::nullopt;
+  const ElementUse& use = uses[0];
   Draft& draft = drafts_[host];
-  if (!can_expand(node, primitive, demand)) return std::nullopt;
-  if (demand.address == draft.address() && draft.layout.numel() == layout.numel()) return demand;
-  if (!own.follows_reduction || draft.pieces > 1 || !can_be_per_row(demand, layout.numel()))
+  if (!can_expand(node, primitive, use)) return std::nullopt;
+  if (use.address == draft.address() && draft.layout.numel() == layout.numel()) return use;
+  if (!own.follows_reduction || draft.pieces > 1 || !can_be_per_row(use, layout.numel()))
     return std::nullopt;
-  draft.nest.row_axes = rows_at(host, demand.address);
-  return demand;
+  draft.nest.row_axes = rows_at(host, use.address);
+  return use;
 }
 
 void Fuser::store(const Node& node, const Primitive& primitive) {
   if (primitive.kind == Primitive::Kind::kCat && std::ssize(node.inputs()) > kMaxPieces)
     return place_wide_cat(node, primitive.dims[0]);
   const int buffer = buffer_of(node.output());
-  std::optional<Demand> writer = find_host(node, primitive);
+  std::optional<ElementUse> writer = find_host(node, primitive);
   if (!writer)
     writer = placeholder(start_nest(layout_of(*node.output())), dtype_of(*node.output()));
 
-  for (const Demand& demand : facts(node.output()).demands) {
-    if (demand.nest != writer->nest) load(demand, buffer);
+  for (const ElementUse& use : facts(node.output()).uses) {
+    if (use.nest != writer->nest) load(use, buffer);
   }
   drafts_[writer->nest].nest.stores.push_back({buffer, writer->address, writer->expr});
   expand(node, primitive, *writer);
 }
 
-bool Fuser::can_expand(const Node& node, const Primitive& primitive, const Demand& demand) {
-  const Draft& draft = drafts_[demand.nest];
-  if (draft.operations >= kMaxOperations || demand.depth >= kMaxDepth) return false;
+bool Fuser::can_expand(const Node& node, const Primitive& primitive, const ElementUse& use) {
+  const Draft& draft = drafts_[use.nest];
+  if (draft.operations >= kMaxOperations || use.depth >= kMaxDepth) return false;
   int atoms = 0;
-  demand.address.for_each_atom([&](const AtomPtr&) { ++atoms; });
+  use.address.for_each_atom([&](const AtomPtr&) { ++atoms; });
   if (atoms > kMaxAddressAtoms + 2 * std::ssize(draft.nest.axes) ||
-      would_read_too_late(node, primitive, demand))
+      would_read_too_late(node, primitive, use))
     return false;
-  if (primitive.kind == Primitive::Kind::kScan) return can_scan(node, primitive.dims[0], demand);
+  if (primitive.kind == Primitive::Kind::kScan) return can_scan(node, primitive.dims[0], use);
   if (primitive.kind == Primitive::Kind::kSegmentSum)
-    return !draft.nest.row_axes && is_met_in_order(node, demand);
-  if (primitive.kind == Primitive::Kind::kRotate) return rotated_axis(node, demand).has_value();
+    return !draft.nest.row_axes && is_met_in_order(node, use);
+  if (primitive.kind == Primitive::Kind::kRotate) return rotated_axis(node, use).has_value();
   if (const std::optional<Reduction> reduction = as_reduction(node, primitive)) {
-    return can_unroll(*reduction) || can_reduce_in_place(*reduction, demand);
+    return can_unroll(*reduction) || can_reduce_in_place(*reduction, use);
   }
-  if (is_gemm(primitive)) return is_score(node, demand) || gemm_layout(node, demand);
-  if (primitive.kind == Primitive::Kind::kMap) return !strands_reductions(node, demand);
-  return primitive.kind != Primitive::Kind::kCat || can_split(node, primitive.dims[0], demand) ||
-         can_clamp(node, primitive.dims[0], demand);
+  if (is_gemm(primitive)) return is_score(node, use) || gemm_layout(node, use);
+  if (primitive.kind == Primitive::Kind::kMap) return !repeats_reductions(node, use);
+  return primitive.kind != Primitive::Kind::kCat || can_split(node, primitive.dims[0], use) ||
+         can_clamp(node, primitive.dims[0], use);
 }
 
 int Fuser::buffer_of(const Value* value) {
@@ -329,16 +329,16 @@ int Fuser::start_nest(const Layout& layout) {
   return static_cast<int>(drafts_.size()) - 1;
 }
 
-Fuser::Demand Fuser::placeholder(int nest, DType dtype) {
+Fuser::ElementUse Fuser::placeholder(int nest, DType dtype) {
   Draft& draft = drafts_[nest];
   return {nest, draft.nest.add({.dtype = dtype}), draft.address(),
           estimated_points(draft.nest.axes), 0};
 }
 
-void Fuser::load(const Demand& demand, int buffer) {
-  drafts_[demand.nest].nest.exprs[demand.expr] = {.kind = Expr::Kind::kLoad,
+void Fuser::load(const ElementUse& use, int buffer) {
+  drafts_[use.nest].nest.exprs[use.expr] = {.kind = Expr::Kind::kLoad,
                                                   .dtype = buffers_[buffer].dtype,
-                                                  .index = demand.address,
+                                                  .index = use.address,
                                                   .buffer = buffer};
 }
 

@@ -141,19 +141,19 @@ Gemm Fuser::gemm_of(const Node& node, int nest, const Shape& axes) {
 
 /// How the nest's axes lie in the GEMM's result, if the nest meets each of its elements once and
 /// can follow its rows.
-std::optional<Layout> Fuser::gemm_layout(const Node& node, const Demand& demand) const {
-  const Draft& draft = drafts_[demand.nest];
+std::optional<Layout> Fuser::gemm_layout(const Node& node, const ElementUse& use) const {
+  const Draft& draft = drafts_[use.nest];
   const std::optional<IntExpr> columns = columns_of(node);
   if (draft.nest.gemm || draft.nest.row_axes || draft.pieces > 1 || !columns) return std::nullopt;
 
   Layout axes;
   for (const IntExpr& axis : draft.nest.axes) {
     axes.sizes.push_back(axis.extent());
-    axes.strides.push_back(demand.address.stride_along(axis).value_or(0));
+    axes.strides.push_back(use.address.stride_along(axis).value_or(0));
   }
   const IntExpr elements = layout_of(*node.output()).numel();
   if (!axes.dense_order() || axes.numel() != elements ||
-      axes.address(draft.nest.axes) != demand.address) {
+      axes.address(draft.nest.axes) != use.address) {
     return std::nullopt;
   }
   const IntExpr row = IntExpr::variable("row", floor_div(elements, *columns));
@@ -164,56 +164,56 @@ std::optional<Layout> Fuser::gemm_layout(const Node& node, const Demand& demand)
              : std::nullopt;
 }
 
-/// Whether `demand` is for the GEMM that the scores of its nest's attention can start from.
-bool Fuser::is_score(const Node& node, const Demand& demand) const {
-  const Draft& draft = drafts_[demand.nest];
+/// Whether `use` is for the GEMM that the scores of its nest's attention can start from.
+bool Fuser::is_score(const Node& node, const ElementUse& use) const {
+  const Draft& draft = drafts_[use.nest];
   if (!draft.nest.attention || draft.nest.attention->gemm ||
       !is_kind(node, Primitive::Kind::kMatmul))
     return false;
   const Layout layout = layout_of(*node.output());
-  return demand.address == draft.scores.offset && layout.is_row_major() &&
+  return use.address == draft.scores.offset && layout.is_row_major() &&
          layout.numel() == draft.scores.numel() &&
          dtype_of(*node.output()) == draft.nest.exprs[draft.nest.attention->scores].dtype &&
          std::equal(layout.sizes.end() - 2, layout.sizes.end(), draft.scores.sizes.end() - 2);
 }
 
 /// Gives the nest new `axes`, in whose terms the GEMM's element lies at `address`.
-void Fuser::adopt_axes(const Node& node, const Demand& demand, const Shape& axes,
+void Fuser::adopt_axes(const Node& node, const ElementUse& use, const Shape& axes,
                        const IntExpr& address) {
-  Draft& draft = drafts_[demand.nest];
+  Draft& draft = drafts_[use.nest];
   const Layout layout = layout_of(*node.output());
   Shape old_axes;
-  if (layout == draft.layout && demand.address == draft.address() &&
+  if (layout == draft.layout && use.address == draft.address() &&
       is_kind(node, Primitive::Kind::kMatmul)) {
     old_axes = mapped(layout.dense_order().value(), [&](int64_t dim) { return axes[dim]; });
   } else {
-    old_axes = gemm_layout(node, demand).value().coordinates(address);
+    old_axes = gemm_layout(node, use).value().coordinates(address);
   }
   for (size_t axis = 0; axis < old_axes.size(); ++axis)
     draft.gemm_axes.emplace_back(draft.nest.axes[axis], old_axes[axis]);
   draft.new_axes = axes;
 }
 
-Expr Fuser::expand_gemm(const Node& node, const Demand& demand) {
-  Draft& draft = drafts_[demand.nest];
+Expr Fuser::expand_gemm(const Node& node, const ElementUse& use) {
+  Draft& draft = drafts_[use.nest];
   const Layout layout = layout_of(*node.output());
   const Value* left = node.inputs()[0];
 
-  if (is_score(node, demand)) {
+  if (is_score(node, use)) {
     const Layout batches = Layout::row_major(leading_dims(layout, layout.rank() - 2).sizes);
     const Shape outer{draft.new_axes.begin(), draft.new_axes.end() - 2};
     const Layout others = Layout::row_major(leading_dims(draft.scores, std::ssize(outer)).sizes);
     Shape axes = batches.sizes == others.sizes ? outer : batches.coordinates(others.address(outer));
     append(axes, Shape{draft.new_axes.end()[-2], draft.nest.gemm.value().k});
-    Gemm gemm = gemm_of(node, demand.nest, axes);
-    gemm.left = matrix_of(demand.nest, left, with_axis(axes, 1, gemm.k), true);
+    Gemm gemm = gemm_of(node, use.nest, axes);
+    gemm.left = matrix_of(use.nest, left, with_axis(axes, 1, gemm.k), true);
     draft.nest.attention.value().gemm = std::move(gemm);
     return {.kind = Expr::Kind::kScore};
   }
 
   const Shape axes = mapped(layout.sizes, axis_over);
-  adopt_axes(node, demand, axes, layout.address(axes));
-  Gemm& gemm = draft.nest.gemm.emplace(gemm_of(node, demand.nest, axes));
+  adopt_axes(node, use, axes, layout.address(axes));
+  Gemm& gemm = draft.nest.gemm.emplace(gemm_of(node, use.nest, axes));
   const Shape position = with_axis(axes, 1, gemm.k);
 
   const std::optional<Softmax> softmax =
@@ -225,18 +225,18 @@ Expr Fuser::expand_gemm(const Node& node, const Demand& demand) {
       if (draft.scores.sizes[dim] != 1)
         draft.scores.offset += position[dim] * draft.scores.strides[dim];
     }
-    Demand each = demand;
+    ElementUse each = use;
     each.runs = static_cast<double>(estimate(draft.scores.numel()));
     draft.nest.attention = {require_element(each, softmax->scores, draft.scores.offset),
                             softmax->zero_rows};
     append(draft.nest.nodes, softmax->nodes);
   } else {
-    gemm.left = matrix_of(demand.nest, left, position, true);
+    gemm.left = matrix_of(use.nest, left, position, true);
   }
   return {.kind = Expr::Kind::kGemm};
 }
 
-Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, const Demand& demand) {
+Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, const ElementUse& use) {
   const Layout result = layout_of(*node.output());
   const Layout input = layout_of(*node.inputs()[0]);
   const Layout weight = layout_of(*node.inputs()[1]);
@@ -252,7 +252,7 @@ Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, con
   const IntExpr column = axis_over(floor_div(filters, groups));
   const IntExpr first = groups == 1 ? 0 : group;
   const IntExpr filter = first * column.extent() + column;
-  adopt_axes(node, demand, {group, row, column}, row * filters + filter);
+  adopt_axes(node, use, {group, row, column}, row * filters + filter);
 
   Convolution convolution{axis_over(input.sizes[0]), axis_over(weight.sizes[1]), {}, is_depthwise};
   Shape place{convolution.image,
@@ -272,7 +272,7 @@ Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, con
   Gemm gemm{.k = IntExpr::variable("k", count_points(k_axes)),
             .sums = dtype_of(*node.output()),
             .has_bounded_weights = primitive.has_bounded_weights,
-            .left = {require_memory(demand.nest, node.inputs()[0]), input.address(place),
+            .left = {require_memory(use.nest, node.inputs()[0]), input.address(place),
                      dtype_of(*node.inputs()[0])},
             .weight_axes = {group}};
   Shape packed{group};
@@ -281,11 +281,11 @@ Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, con
   gemm.weights = weights_of(node.inputs()[1], tap, packed);
   if (!gemm.weights) {
     // It was copied with the taps outermost and the filters innermost.
-    gemm.right = {require_memory(demand.nest, node.inputs()[1]), gemm.k * filters + filter,
+    gemm.right = {require_memory(use.nest, node.inputs()[1]), gemm.k * filters + filter,
                   dtype_of(*node.inputs()[1])};
   }
 
-  Nest& nest = drafts_[demand.nest].nest;
+  Nest& nest = drafts_[use.nest].nest;
   nest.gemm = std::move(gemm);
   nest.convolution = std::move(convolution);
   return {.kind = Expr::Kind::kGemm};

@@ -111,7 +111,7 @@ class Outliner {
     outline_.runtime_symbols.push_back(counter);
     add({.kind = kAssign, .symbol = counter});
     add({kLabel, start});
-    add({kJumpIfAtLeast, end, counter, size_in(node, "trips")});
+    add({kJumpIfAtLeast, end, counter, size_in(node, "iterations")});
     if (!node.inputs().empty()) add_reading(node, {kJumpIfNot, end});
     add_block(*node.blocks()[0]);
     add({.kind = kAssign, .symbol = counter, .value = counter + 1});

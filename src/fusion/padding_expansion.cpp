@@ -19,7 +19,7 @@ bool is_fill(const Value* part) {
 
 }  // namespace
 
-bool Fuser::can_clamp(const Node& node, int64_t dim, const Demand& demand) const {
+bool Fuser::can_clamp(const Node& node, int64_t dim, const ElementUse& use) const {
   const std::vector<Value*>& parts = node.inputs();
   const auto fill = std::ranges::find_if(parts, is_fill);
   const auto differs = [&](const Value* part) { return root_of(part) != root_of(*fill); };
@@ -29,16 +29,16 @@ bool Fuser::can_clamp(const Node& node, int64_t dim, const Demand& demand) const
       estimate(layout.strides[dim]) < kLeastInnerElements)
     return false;
 
-  const Nest& nest = drafts_[demand.nest].nest;
-  const IntExpr coordinate = coordinates_of(layout, demand)[dim];
+  const Nest& nest = drafts_[use.nest].nest;
+  const IntExpr coordinate = coordinates_of(layout, use)[dim];
   return !nest.gemm && !nest.axes.empty() && coordinate.variables().size() > 1 &&
-         demand.address.stride_along(nest.axes.back()) == IntExpr(1) &&
+         use.address.stride_along(nest.axes.back()) == IntExpr(1) &&
          !coordinate.depends_on(nest.axes.back());
 }
 
-Expr Fuser::expand_padding(const Node& node, int64_t dim, const Demand& demand) {
+Expr Fuser::expand_padding(const Node& node, int64_t dim, const ElementUse& use) {
   const Value* fill = *std::ranges::find_if(node.inputs(), is_fill);
-  Shape position = coordinates_of(layout_of(*node.output()), demand);
+  Shape position = coordinates_of(layout_of(*node.output()), use);
   auto part = node.inputs().begin();
   for (; root_of(*part) == root_of(fill); ++part) position[dim] += -layout_of(**part).sizes[dim];
 
@@ -48,17 +48,17 @@ Expr Fuser::expand_padding(const Node& node, int64_t dim, const Demand& demand) 
   position[dim] = -min(-min(wanted, source.sizes[dim] - 1), 0);
 
   const auto index = [&](const IntExpr& value) {
-    return add(demand, {.kind = Expr::Kind::kIndex, .dtype = DType::kInt64, .index = value});
+    return add(use, {.kind = Expr::Kind::kIndex, .dtype = DType::kInt64, .index = value});
   };
-  const int is_inside = add(demand, {.kind = Expr::Kind::kApply,
+  const int is_inside = add(use, {.kind = Expr::Kind::kApply,
                                      .dtype = DType::kBool,
                                      .op = ScalarOp::kEqual,
                                      .operands = {index(position[dim]), index(wanted)}});
-  drafts_[demand.nest].operations += 4;
+  drafts_[use.nest].operations += 4;
   return {.kind = Expr::Kind::kApply,
           .op = ScalarOp::kWhere,
-          .operands = {is_inside, require_element(demand, *part, source.address(position)),
-                       require_element(demand, fill, 0)}};
+          .operands = {is_inside, require_element(use, *part, source.address(position)),
+                       require_element(use, fill, 0)}};
 }
 
 }  // namespace fuseline::backend

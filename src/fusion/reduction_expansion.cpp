@@ -90,9 +90,9 @@ std::optional<Shape> Fuser::rows_at(int index, const IntExpr& address) const {
   return fits ? std::optional(rows) : std::nullopt;
 }
 
-bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand) const {
-  const Nest& nest = drafts_[demand.nest].nest;
-  const std::optional<Shape> found = rows_at(demand.nest, demand.address);
+bool Fuser::can_reduce_in_place(const Reduction& reduction, const ElementUse& use) const {
+  const Nest& nest = drafts_[use.nest].nest;
+  const std::optional<Shape> found = rows_at(use.nest, use.address);
   if (!found) return false;
   const Shape& rows = *found;
   if (estimated_points(rows) > static_cast<double>(estimate(reduction.result.numel())))
@@ -105,66 +105,66 @@ bool Fuser::can_reduce_in_place(const Reduction& reduction, const Demand& demand
 
 /// Whether the nest meets each of a value's `elements` once, as one of its outermost axes' points,
 /// and can make those its rows.
-bool Fuser::can_be_per_row(const Demand& demand, const IntExpr& elements) const {
-  const Shape& axes = drafts_[demand.nest].nest.axes;
-  const std::optional<Shape> rows = rows_at(demand.nest, demand.address);
+bool Fuser::can_be_per_row(const ElementUse& use, const IntExpr& elements) const {
+  const Shape& axes = drafts_[use.nest].nest.axes;
+  const std::optional<Shape> rows = rows_at(use.nest, use.address);
   if (!rows || *rows == axes || !std::equal(rows->begin(), rows->end(), axes.begin())) return false;
   const Layout layout =
       Layout::row_major(mapped(*rows, [](const IntExpr& axis) { return axis.extent(); }));
-  return layout.numel() == elements && layout.address(*rows) == demand.address &&
+  return layout.numel() == elements && layout.address(*rows) == use.address &&
          !has_too_few_rows(estimated_points(*rows), estimated_points(axes), true);
 }
 
 /// The variable that walks the last dimension of a rotation, if the rest of the address is a row's.
-std::optional<IntExpr> Fuser::rotated_axis(const Node& node, const Demand& demand) const {
-  const Draft& draft = drafts_[demand.nest];
+std::optional<IntExpr> Fuser::rotated_axis(const Node& node, const ElementUse& use) const {
+  const Draft& draft = drafts_[use.nest];
   const IntExpr length = layout_of(*node.output()).sizes.back();
-  for (const IntExpr& axis : demand.address.variables()) {
-    const IntExpr start = demand.address - axis;
+  for (const IntExpr& axis : use.address.variables()) {
+    const IntExpr start = use.address - axis;
     const bool is_loop = contains(draft.nest.axes, axis) || contains(draft.spare_axes, axis);
     if (is_loop && axis.extent() == length && !start.depends_on(axis) &&
-        floor_mod(start, length) == 0 && rows_at(demand.nest, start))
+        floor_mod(start, length) == 0 && rows_at(use.nest, start))
       return axis;
   }
   return std::nullopt;
 }
 
-Expr Fuser::expand_rotation(const Node& node, const Demand& demand) {
-  const IntExpr axis = rotated_axis(node, demand).value();
-  drafts_[demand.nest].nest.row_axes = rows_at(demand.nest, demand.address - axis);
+Expr Fuser::expand_rotation(const Node& node, const ElementUse& use) {
+  const IntExpr axis = rotated_axis(node, use).value();
+  drafts_[use.nest].nest.row_axes = rows_at(use.nest, use.address - axis);
   const Value* operand = node.inputs()[0];
   return {.kind = Expr::Kind::kRotate,
-          .operands = {require_element(demand, operand, operand_address(node, operand, demand))},
+          .operands = {require_element(use, operand, operand_address(node, operand, use))},
           .index = Primitive::of(node).size,
           .axes = {axis}};
 }
 
-int Fuser::reduced_element(const Reduction& reduction, const Demand& demand,
+int Fuser::reduced_element(const Reduction& reduction, const ElementUse& use,
                            const Shape& position) {
   std::vector<int> factors;
   for (size_t index = 0; index < reduction.operands.size(); ++index) {
-    IntExpr address = reduction.result.translate(demand.address, reduction.kept[index]);
+    IntExpr address = reduction.result.translate(use.address, reduction.kept[index]);
     for (size_t dim = 0; dim < position.size(); ++dim)
       address += position[dim] * reduction.strides[index][dim];
-    factors.push_back(require_element(demand, reduction.operands[index], address));
+    factors.push_back(require_element(use, reduction.operands[index], address));
   }
   if (factors.size() == 1) return factors[0];
   for (int& factor : factors)
     factor =
-        add(demand, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factor}});
-  return add(demand, {.kind = Expr::Kind::kApply,
+        add(use, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factor}});
+  return add(use, {.kind = Expr::Kind::kApply,
                       .dtype = reduction.dtype,
                       .op = ScalarOp::kMul,
                       .operands = factors});
 }
 
 /// Variables for a reduction to bind. It takes those of earlier loops over a row where it can.
-Shape Fuser::bind_axes(const Demand& demand, const Shape& extents) {
-  Draft& draft = drafts_[demand.nest];
+Shape Fuser::bind_axes(const ElementUse& use, const Shape& extents) {
+  Draft& draft = drafts_[use.nest];
   Shape rows;
   Shape candidates;
   for (const IntExpr& axis : draft.nest.axes) {
-    (demand.address.depends_on(axis) ? rows : candidates).push_back(axis);
+    (use.address.depends_on(axis) ? rows : candidates).push_back(axis);
   }
   draft.nest.row_axes = rows;
   append(candidates, draft.spare_axes);
@@ -181,24 +181,24 @@ Shape Fuser::bind_axes(const Demand& demand, const Shape& extents) {
   return axes;
 }
 
-Expr Fuser::expand_reduction(const Reduction& reduction, Demand demand) {
-  const Draft& draft = drafts_[demand.nest];
+Expr Fuser::expand_reduction(const Reduction& reduction, ElementUse use) {
+  const Draft& draft = drafts_[use.nest];
   const int64_t count = estimate(product(reduction.extents));
-  const bool is_broadcast = demand.address.variables().size() < draft.nest.axes.size();
-  drafts_[demand.nest].operations += kMaxUnrolled;
+  const bool is_broadcast = use.address.variables().size() < draft.nest.axes.size();
+  drafts_[use.nest].operations += kMaxUnrolled;
 
   if (can_unroll(reduction) &&
-      (count <= 1 || !is_broadcast || !can_reduce_in_place(reduction, demand))) {
+      (count <= 1 || !is_broadcast || !can_reduce_in_place(reduction, use))) {
     // Starting from the identity gives a sum of negative zeros the sign that eager gives it.
     Expr total{.dtype = reduction.dtype, .literal = identity_of(reduction.op, reduction.dtype)};
-    demand.depth += kMaxUnrolled;
+    use.depth += kMaxUnrolled;
     for (int64_t index = 0; index < count; ++index) {
-      const int element = reduced_element(reduction, demand,
+      const int element = reduced_element(reduction, use,
                                           Layout::row_major(reduction.extents).coordinates(index));
       total = {.kind = Expr::Kind::kApply,
                .dtype = reduction.dtype,
                .op = reduction.op,
-               .operands = {element, add(demand, total)}};
+               .operands = {element, add(use, total)}};
     }
     return total;
   }
@@ -208,39 +208,39 @@ Expr Fuser::expand_reduction(const Reduction& reduction, Demand demand) {
   const int64_t items = results / (runs_across ? kColumnsPerTask : 1);
   if (has_too_few_rows(static_cast<double>(items), static_cast<double>(count * results),
                        is_broadcast))
-    return reduce_in_two_stages(reduction, demand);
-  const Shape axes = bind_axes(demand, reduction.extents);
-  demand.runs = estimated_points(demand.address.variables()) * static_cast<double>(count);
+    return reduce_in_two_stages(reduction, use);
+  const Shape axes = bind_axes(use, reduction.extents);
+  use.runs = estimated_points(use.address.variables()) * static_cast<double>(count);
   return {.kind = Expr::Kind::kReduce,
           .op = reduction.op,
-          .operands = {reduced_element(reduction, demand, axes)},
+          .operands = {reduced_element(reduction, use, axes)},
           .axes = axes};
 }
 
-Expr Fuser::expand_segment_sum(const Node& node, Demand demand) {
+Expr Fuser::expand_segment_sum(const Node& node, ElementUse use) {
   const Layout source = layout_of(*node.inputs()[0]);
   if (source.sizes[0] == 0) return {.literal = Scalar(0).to(dtype_of(*node.output()))};
-  Draft& draft = drafts_[demand.nest];
+  Draft& draft = drafts_[use.nest];
   draft.nest.row_axes = draft.nest.axes;
 
   const Layout bounds = layout_of(*node.inputs()[1]);
   const int begin =
-      require_element(demand, node.inputs()[1], bounds.address({draft.coordinates[0]}));
+      require_element(use, node.inputs()[1], bounds.address({draft.coordinates[0]}));
   const int end =
-      require_element(demand, node.inputs()[1], bounds.address({draft.coordinates[0] + 1}));
+      require_element(use, node.inputs()[1], bounds.address({draft.coordinates[0] + 1}));
   Shape position = draft.coordinates;
   position[0] = IntExpr::variable("reduced", source.sizes[0]);
-  demand.runs = static_cast<double>(estimate(source.numel()));
+  use.runs = static_cast<double>(estimate(source.numel()));
   return {
       .kind = Expr::Kind::kSegment,
       .op = ScalarOp::kAdd,
-      .operands = {require_element(demand, node.inputs()[0], source.address(position)), begin, end},
+      .operands = {require_element(use, node.inputs()[0], source.address(position)), begin, end},
       .index = draft.layout.sizes[0],
       .axes = {position[0]}};
 }
 
-/// A nest of its own reduces chunks of the outermost reduced dimension, and `demand` their results.
-Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& demand) {
+/// A nest of its own reduces chunks of the outermost reduced dimension, and `use` their results.
+Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const ElementUse& use) {
   const IntExpr& length = reduction.extents[0];
   const IntExpr results = reduction.result.numel();
   const int64_t slice = estimate(product({reduction.extents.begin() + 1, reduction.extents.end()}));
@@ -260,10 +260,10 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
   layout.sizes.push_back(chunks);
   layout.strides.push_back(chunk_stride);
 
-  Demand stage = placeholder(start_nest(layout), reduction.dtype);
+  ElementUse stage = placeholder(start_nest(layout), reduction.dtype);
   Nest& nest = drafts_[stage.nest].nest;
   const IntExpr chunk = drafts_[stage.nest].coordinates.back();
-  nest.nodes.push_back(drafts_[demand.nest].nest.nodes.back());
+  nest.nodes.push_back(drafts_[use.nest].nest.nodes.back());
   nest.stores.push_back({buffer, stage.address, stage.expr});
   Shape extents = reduction.extents;
   extents[0] = min(step, length - chunk * step);
@@ -281,10 +281,10 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const Demand& deman
                             .operands = {element},
                             .axes = axes};
 
-  const Shape part = bind_axes(demand, {chunks});
-  const int partial = add(demand, {.kind = Expr::Kind::kLoad,
+  const Shape part = bind_axes(use, {chunks});
+  const int partial = add(use, {.kind = Expr::Kind::kLoad,
                                    .dtype = reduction.dtype,
-                                   .index = part[0] * chunk_stride + demand.address * result_stride,
+                                   .index = part[0] * chunk_stride + use.address * result_stride,
                                    .buffer = buffer});
   return {.kind = Expr::Kind::kReduce,
           .op = reduction.op,

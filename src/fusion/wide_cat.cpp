@@ -18,7 +18,7 @@ IntExpr own_symbol(int64_t number) { return runtime_symbol((size_t{1} << 32) + n
 
 void Fuser::place_wide_cat(const Node& node, int64_t dim) {
   const int buffer = buffer_of(node.output());
-  for (const Demand& demand : facts(node.output()).demands) load(demand, buffer);
+  for (const ElementUse& use : facts(node.output()).uses) load(use, buffer);
 
   // A sum of many dynamic sizes is computed once, by the plan, and not in each address.
   const Layout whole = layout_of(*node.output());
@@ -51,13 +51,13 @@ void Fuser::place_wide_cat(const Node& node, int64_t dim) {
     if (has_long_sums && following) following->assignments = {{start, start + window.sizes[dim]}};
 
     const int index = start_nest(Layout::dense(window.sizes, order));
-    const Demand demand = placeholder(index, dtype_of(*node.output()));
+    const ElementUse use = placeholder(index, dtype_of(*node.output()));
     Draft& draft = drafts_[index];
     draft.nest.nodes.push_back(&node);
-    draft.nest.stores.push_back({buffer, window.address(draft.coordinates), demand.expr});
-    Expr choice = choose_part(parts, dim, draft.coordinates, demand);
+    draft.nest.stores.push_back({buffer, window.address(draft.coordinates), use.expr});
+    Expr choice = choose_part(parts, dim, draft.coordinates, use);
     choice.dtype = dtype_of(*node.output());
-    draft.nest.exprs[demand.expr] = std::move(choice);
+    draft.nest.exprs[use.expr] = std::move(choice);
     following = &draft.nest;
   }
   if (has_long_sums && following) following->assignments = std::move(first_assignments);

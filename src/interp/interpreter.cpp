@@ -55,13 +55,13 @@ class Interpreter {
 
   static bool is_true(const Arg& condition) { return condition.integer() != 0; }
 
-  /// The arguments are the most trips, the condition, and the carried values.
+  /// The arguments are the most iterations, the condition, and the carried values.
   Args run_loop(const Block& body, const Args& arguments) {
     const int64_t most = arguments[0].integer().constant_term();
     Args state(arguments.begin() + 1, arguments.end());
-    for (int64_t trip = 0; trip < most && is_true(state[0]); ++trip) {
+    for (int64_t iteration = 0; iteration < most && is_true(state[0]); ++iteration) {
       throw_if_interrupted();
-      state[0] = trip;
+      state[0] = iteration;
       state = run(body, state);
     }
     return {state.begin() + 1, state.end()};

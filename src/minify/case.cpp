@@ -19,13 +19,13 @@ Type refitted_tensor(TensorType details, const Tensor& tensor) {
 
   const Dims& sizes = tensor.sizes();
   if (details.sizes->size() != sizes.size()) details.sizes = PartialShape(sizes.size(), 0);
-  bool is_open = false;
+  bool is_dynamic = false;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     std::optional<IntExpr>& size = (*details.sizes)[dim];
     if (size && size->is_constant()) size = sizes[dim];
-    is_open |= !size || !size->is_constant();
+    is_dynamic |= !size || !size->is_constant();
   }
-  if (is_open) details.strides.reset();
+  if (is_dynamic) details.strides.reset();
   if (details.strides) details.strides.emplace(tensor.strides().begin(), tensor.strides().end());
   return Type::tensor(details);
 }

@@ -179,7 +179,7 @@ void shrink_each(Search& search) {
   }
 }
 
-/// `base`, where the open sizes that `picks` accepts have their present values.
+/// `base`, where the dynamic sizes that `picks` accepts have their present values.
 Candidate closed(const Subject& base, const std::function<bool(size_t input, size_t dim)>& picks) {
   const Case copy = base.clone();
   for (size_t input = 0; input < copy.inputs.size(); ++input) {

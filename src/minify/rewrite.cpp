@@ -5,8 +5,8 @@
 namespace fuseline::minify {
 namespace {
 
-/// The open size among the graph's inputs that is now `extent` or a factor of it: a name or `*`.
-std::optional<std::optional<IntExpr>> open_size_like(const Case& example, int64_t extent) {
+/// The dynamic size among the graph's inputs that is now `extent` or a factor of it: a name or `*`.
+std::optional<std::optional<IntExpr>> dynamic_size_like(const Case& example, int64_t extent) {
   std::optional<std::optional<IntExpr>> found;
   for (size_t index = 0; index < example.inputs.size(); ++index) {
     const auto& sizes = example.graph.inputs()[index]->type.details().sizes;
@@ -21,14 +21,14 @@ std::optional<std::optional<IntExpr>> open_size_like(const Case& example, int64_
   return found;
 }
 
-/// A failure may need a size to be open, so a new input leaves open those that seem to follow one.
+/// A failure may need a size to be dynamic, so a new input leaves open those that seem to follow one.
 Type input_type(const Case& example, const Type& declared, const Tensor& tensor) {
   TensorType details = Type::of(tensor).details();
   const std::optional<PartialShape>& known = declared.details().sizes;
   for (size_t dim = 0; dim < tensor.sizes().size(); ++dim) {
     const bool is_declared = known && dim < known->size();
     if (is_declared && (*known)[dim] && (*known)[dim]->is_constant()) continue;
-    if (const auto size = open_size_like(example, tensor.sizes()[dim])) {
+    if (const auto size = dynamic_size_like(example, tensor.sizes()[dim])) {
       (*details.sizes)[dim] = *size;
       details.strides.reset();
     }
@@ -36,9 +36,9 @@ Type input_type(const Case& example, const Type& declared, const Tensor& tensor)
   return Type::tensor(details);
 }
 
-class Copier {
+class RewriteCopier {
  public:
-  explicit Copier(const Rewrite& rewrite)
+  explicit RewriteCopier(const Rewrite& rewrite)
       : rewrite_(rewrite),
         base_(rewrite.base),
         is_live_(base_.graph.value_count()),
@@ -219,7 +219,7 @@ bool is_unused(const Node& node) {
 }
 
 Candidate Rewrite::apply() const {
-  const Case copy = Copier(*this).run();
+  const Case copy = RewriteCopier(*this).run();
   if (!(Size::of(copy.graph) < base.size)) return nullptr;
 
   // Straight-line code whose values are all as they were needs no trial.

@@ -92,9 +92,9 @@ std::optional<std::string> enumerator(const std::string& parameter, const Datum*
   return std::nullopt;
 }
 
-class Writer {
+class ScriptWriter {
  public:
-  explicit Writer(const Case& example) : example_(example), names_(example.graph.value_count()) {}
+  explicit ScriptWriter(const Case& example) : example_(example), names_(example.graph.value_count()) {}
 
   std::string run() {
     const Graph& graph = example_.graph;
@@ -278,7 +278,7 @@ class Writer {
 
 }  // namespace
 
-std::string to_python(const Case& example) { return Writer(example).run(); }
+std::string to_python(const Case& example) { return ScriptWriter(example).run(); }
 
 std::string make_script(const std::string& failure, const std::string& definitions,
                         std::string_view main) {

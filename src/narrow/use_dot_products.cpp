@@ -10,19 +10,19 @@ namespace {
 using namespace ops;
 
 /// Narrow values that stand for `(values - zero) * scale`.
-struct Source {
+struct NarrowSource {
   Sym values;
   double zero = 0;
   double scale = 1;
 };
 
 /// What `value` was widened from, laid out as it is. A shift and then a scale may follow the cast.
-std::optional<Source> source_of(PrimitiveEditor& editor, const Value* value) {
+std::optional<NarrowSource> source_of(PrimitiveEditor& editor, const Value* value) {
   if (editor.is_exposed(root_of(value))) return std::nullopt;
-  std::optional<Source> source;
+  std::optional<NarrowSource> source;
   if (const Node* cast = made_by(value, ScalarOp::kCast)) {
     if (editor.is_written(root_of(cast->inputs()[0]))) return std::nullopt;
-    source = Source{editor.read(cast->inputs()[0])};
+    source = NarrowSource{editor.read(cast->inputs()[0])};
   }
   for (const ScalarOp op : {ScalarOp::kSub, ScalarOp::kMul}) {
     const Node* node = made_by(value, op);
@@ -37,7 +37,7 @@ std::optional<Source> source_of(PrimitiveEditor& editor, const Value* value) {
   const std::optional<Sym> values =
       source ? PrimitiveEditor::view_like(value, source->values) : std::nullopt;
   if (!source || !values || PrimitiveEditor::is_weight(*values)) return std::nullopt;
-  return Source{*values, source->zero, source->scale};
+  return NarrowSource{*values, source->zero, source->scale};
 }
 
 /// The fastest row that takes any weights of the layer's dtype, or null.
@@ -52,14 +52,14 @@ const DotProduct* row_for(const Target& target, const Layer& layer) {
 
 /// Whether the source has bytes, with a zero among their values, and a scale that keeps sums
 /// finite.
-bool is_grid_of_bytes(const Source& source) {
+bool is_grid_of_bytes(const NarrowSource& source) {
   const DType dtype = source.values.dtype();
   return is_integer(dtype) && size_of(dtype) == 1 && std::abs(source.scale) < 1e20 &&
          Scalar(source.zero).to(dtype).real() == source.zero;
 }
 
 /// The bytes are shifted, with their zero, into the range of the row's left operand.
-Sym multiply_bytes(PrimitiveEditor& editor, const Layer& layer, const Source& source, DType left,
+Sym multiply_bytes(PrimitiveEditor& editor, const Layer& layer, const NarrowSource& source, DType left,
                    const QuantizedWeights& weights) {
   const auto zero = static_cast<int>(source.zero);
   const auto lowest = [](DType dtype) { return static_cast<int>(Scalar::lowest(dtype).integer()); };
@@ -84,7 +84,7 @@ bool use_dot_products(Graph& primitives, const Target& target, WeightStore& stor
         const bool has_sums = sums == DType::kInt32 || (sums == DType::kFloat32 && !exact);
         if (!layer || !dot || !has_sums || layer->factors || dtype_of(*node.inputs()[0]) != sums)
           return std::nullopt;
-        const std::optional<Source> source = source_of(editor, node.inputs()[0]);
+        const std::optional<NarrowSource> source = source_of(editor, node.inputs()[0]);
         if (!source) return std::nullopt;
 
         if (is_floating(dot->left)) {

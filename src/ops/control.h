@@ -13,7 +13,7 @@ namespace fuseline::control {
 /// Runs its first block if its operand, a bool without dimensions, holds, and else its second.
 inline constexpr std::string_view kIf = "fl::if";
 
-/// Runs its block with the runtime symbol `counter` at 0, 1, 2, ... below the size `trips`. If it
+/// Runs its block with the runtime symbol `counter` at 0, 1, 2, ... below the size `iterations`. If it
 /// has an operand, only while that memory holds true.
 inline constexpr std::string_view kLoop = "fl::loop";
 

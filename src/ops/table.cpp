@@ -351,29 +351,29 @@ DType result_type(const std::vector<Arg>& operands, DType default_float) {
   return result.value();
 }
 
-Sym Reader::read(As<Sym>) { return read(As<Arg>()).as_tensor(invocation_.tracer); }
-bool Reader::read(As<bool>) { return read(As<int64_t>()) != 0; }
-int64_t Reader::read(As<int64_t>) { return pin(read(As<IntExpr>())); }
-double Reader::read(As<double>) {
+Sym ArgumentReader::read(As<Sym>) { return read(As<Arg>()).as_tensor(invocation_.tracer); }
+bool ArgumentReader::read(As<bool>) { return read(As<int64_t>()) != 0; }
+int64_t ArgumentReader::read(As<int64_t>) { return pin(read(As<IntExpr>())); }
+double ArgumentReader::read(As<double>) {
   const Scalar number = read(As<Arg>()).number();
   require<Unsupported>(!is_complex(number.dtype()), "it takes no complex number here");
   return number.real();
 }
 
-IntExpr Reader::read(As<IntExpr>) { return read(As<Arg>()).integer(); }
-std::string Reader::read(As<std::string>) { return read(As<Arg>()).text(); }
-DType Reader::read(As<DType>) { return dtype_from_code(read(As<int64_t>())); }
-Dims Reader::read(As<Dims>) { return pin(read(As<Shape>())); }
+IntExpr ArgumentReader::read(As<IntExpr>) { return read(As<Arg>()).integer(); }
+std::string ArgumentReader::read(As<std::string>) { return read(As<Arg>()).text(); }
+DType ArgumentReader::read(As<DType>) { return dtype_from_code(read(As<int64_t>())); }
+Dims ArgumentReader::read(As<Dims>) { return pin(read(As<Shape>())); }
 
-Device Reader::read(As<Device>) {
+Device ArgumentReader::read(As<Device>) {
   Device device{read(As<std::string>())};
   require<Unsupported>(device.name == "cpu" || device.name.starts_with("cpu:"),
                        "the device {} is not supported; Fuseline runs on the CPU", device.name);
   return device;
 }
 
-Options Reader::read(As<Options>) {
-  const Options options{read(As<std::optional<DType>>())};
+FactoryOptions ArgumentReader::read(As<FactoryOptions>) {
+  const FactoryOptions options{read(As<std::optional<DType>>())};
   require<Unsupported>(read(As<std::optional<int64_t>>()).value_or(0) == 0,
                        "only strided tensors are supported");
   read(As<std::optional<Device>>());
@@ -381,13 +381,13 @@ Options Reader::read(As<Options>) {
   return options;
 }
 
-Shape Reader::read(As<Shape>) {
+Shape ArgumentReader::read(As<Shape>) {
   const Arg& argument = read(As<Arg>());
   if (!argument.is_sequence()) return {argument.integer()};
   return mapped(argument.items(), [](const Arg& item) { return item.integer(); });
 }
 
-std::vector<Sym> Reader::read(As<std::vector<Sym>>) {
+std::vector<Sym> ArgumentReader::read(As<std::vector<Sym>>) {
   return mapped(read(As<Arg>()).items(), [](const Arg& item) { return item.tensor(); });
 }
 

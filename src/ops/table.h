@@ -20,7 +20,7 @@
 namespace fuseline::ops {
 
 /// The four arguments `dtype`, `layout`, `device` and `pin_memory` of a factory.
-struct Options {
+struct FactoryOptions {
   std::optional<DType> dtype;
 };
 
@@ -31,9 +31,9 @@ struct Coefficient : Sym {};
 struct Condition : Sym {};
 
 /// Reads an invocation's arguments one after another.
-class Reader {
+class ArgumentReader {
  public:
-  explicit Reader(Invocation& invocation) : invocation_(invocation) {}
+  explicit ArgumentReader(Invocation& invocation) : invocation_(invocation) {}
 
   template <class T>
   using As = std::type_identity<T>;
@@ -51,7 +51,7 @@ class Reader {
   std::string read(As<std::string>);
   Device read(As<Device>);
   DType read(As<DType>);
-  Options read(As<Options>);
+  FactoryOptions read(As<FactoryOptions>);
   Shape read(As<Shape>);
   Dims read(As<Dims>);
   std::vector<Sym> read(As<std::vector<Sym>>);
@@ -158,10 +158,10 @@ class Table {
   template <class Result, class... Parameters>
   static ErasedBody bind(Result (*function)(Parameters...)) {
     const auto apply = [](void (*erased)(), Invocation& invocation) {
-      [[maybe_unused]] Reader reader(invocation);
+      [[maybe_unused]] ArgumentReader reader(invocation);
       return Application<Result, Parameters...>{
           reinterpret_cast<Result (*)(Parameters...)>(erased),
-          reader.read(Reader::As<std::decay_t<Parameters>>())...}
+          reader.read(ArgumentReader::As<std::decay_t<Parameters>>())...}
           .result;
     };
     return {reinterpret_cast<void (*)()>(function), apply};

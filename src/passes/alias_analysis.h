@@ -22,7 +22,7 @@ class AliasAnalysis {
   bool may_be_written(const Value* value) const;
   bool may_be_resized(const Value* value) const;
 
-  /// After its definition, where a loop's next trip also counts.
+  /// After its definition, where a loop's next iteration also counts.
   bool may_change_later(const Value* value, Change change) const;
 
   /// Between the definition of `start` and a run of `node`, which sees `start` and has an output.

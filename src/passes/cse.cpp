@@ -80,7 +80,7 @@ class Eliminator {
            (aliases_.only_refers(earlier) && aliases_.only_refers(later));
   }
 
-  /// The caller must not get the same memory twice, nor once for each trip of a loop.
+  /// The caller must not get the same memory twice, nor once for each iteration of a loop.
   bool caller_could_tell(const Node& earlier, const Node& later) const {
     for (size_t index = 0; index < later.outputs().size(); ++index) {
       if (aliases_.may_be_returned(later.outputs()[index]) &&

@@ -59,15 +59,15 @@ void Decomposer::check(const Sym& condition, const std::string& message) {
   within(*primitives.add_block(branch), [&] { raise(message + whereabouts(current_->source)); });
 }
 
-void Decomposer::loop(const IntExpr& count, const Trip& trip, const std::optional<Sym>& goes_on) {
+void Decomposer::loop(const IntExpr& count, const LoopBody& iteration, const std::optional<Sym>& goes_on) {
   settle();
   // Sizes may depend on the counter, unless its loop has no bound.
   const bool is_bounded = !depends_on_run(count) || is_data_size(count);
   const IntExpr counter = is_bounded && count != 0 ? data_size(symbols_++, count - 1)
                                                    : runtime_symbol(symbols_++, count);
   Node* node = append_control(control::kLoop, goes_on ? std::vector{*goes_on} : std::vector<Sym>());
-  node->attributes = {{"counter", counter}, {"trips", count}};
-  within(*primitives.add_block(node), [&] { trip(counter); });
+  node->attributes = {{"counter", counter}, {"iterations", count}};
+  within(*primitives.add_block(node), [&] { iteration(counter); });
 }
 
 /// Makes all memory hold what has been written to it, and the seed count the draws so far.
@@ -224,11 +224,11 @@ void Decomposer::run_if(const Node& node) {
 void Decomposer::run_loop(const Node& node) {
   const Block& body = *node.blocks()[0];
   const Args arguments = read(node.inputs());
-  const IntExpr trips = arguments[0].integer();
+  const IntExpr iterations = arguments[0].integer();
   const bool is_counted =
       is_constant(node.inputs()[1], true) && is_constant(body.outputs()[0], true);
   const bool runs_once =
-      is_constant(node.inputs()[1], true) && !depends_on_run(trips) && decide_less(0, trips);
+      is_constant(node.inputs()[1], true) && !depends_on_run(iterations) && decide_less(0, iterations);
 
   // The condition, unless it always holds, is carried like the rest.
   const ptrdiff_t skipped = is_counted ? 1 : 0;
@@ -253,10 +253,10 @@ void Decomposer::run_loop(const Node& node) {
   forget_literals(node);
   settle();
 
-  const IntExpr counter = runtime_symbol(symbols_++, trips);
+  const IntExpr counter = runtime_symbol(symbols_++, iterations);
   Node* loop = append_control(control::kLoop,
                               is_counted ? std::vector<Sym>() : std::vector{slots[0].memory});
-  loop->attributes = {{"counter", counter}, {"trips", trips}};
+  loop->attributes = {{"counter", counter}, {"iterations", iterations}};
   std::vector<Memories> at_last(slots.size());
   sizes_read_.clear();
   within(*primitives.add_block(loop), [&] {
@@ -266,7 +266,7 @@ void Decomposer::run_loop(const Node& node) {
     if (run(body)) at_last = fill(slots, read(nexts));
   });
 
-  // What stands for one carried value may, some trips later, stand for any other's.
+  // What stands for one carried value may, some iterations later, stand for any other's.
   Memories all;
   for (const auto& sources : {at_first, at_last}) {
     for (const Memories& memories : sources) all.insert(memories.begin(), memories.end());
@@ -285,7 +285,7 @@ void Decomposer::run_loop(const Node& node) {
   define(node.outputs(), carried());
 }
 
-/// A trip may read what an earlier one has written.
+/// An iteration may read what an earlier one has written.
 void Decomposer::forget_literals(const Node& loop) {
   for (const Node* node : loop.blocks()[0]->all_nodes()) {
     for (const Value* input : node->inputs()) {

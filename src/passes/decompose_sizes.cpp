@@ -45,7 +45,7 @@ void Decomposer::require_bounded(const Layout& layout) {
     return depends_on_run(size) && !is_data_size(size);
   };
   require<Undecided>(!any_of(layout.sizes, is_free) && !any_of(layout.strides, is_free),
-                     "a size depends on the data, or on the trip");
+                     "a size depends on the data, or on the iteration");
   if (has_data_size(layout.sizes)) check_sizes(greatest_size(layout.sizes));
 }
 
@@ -61,7 +61,7 @@ Value* Decomposer::join_by_writes(int64_t dim, const std::vector<Sym>& parts,
   return whole.storage().value;
 }
 
-/// What `reshape` and its kin copy in general, they may view if a size is 1.
+/// What `reshape` and the like copy in general, they may view if a size is 1.
 void Decomposer::note_possible_view(const Node& node) {
   if (!copies_if_needed(node) || !current_inputs_[0].is<Sym>()) return;
   const Sym& source = current_inputs_[0].tensor();

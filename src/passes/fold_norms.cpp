@@ -14,7 +14,7 @@ using enum ScalarOp;
 
 /// Beside a sum of this many products, one more costs nothing. So the scale is applied to the sum,
 /// and the packed weights can stand in for the originals.
-constexpr int64_t kLeastUnscaledDepth = 256;
+constexpr int64_t kLeastUnscaledK = 256;
 
 /// Follows the maps after a convolution for as long as they amount to `scale * x + shift`.
 class Chain {
@@ -107,7 +107,7 @@ bool fold_norms(Graph& graph) {
       return editor.emit(Primitive::of(*node), {input, filters}, dtype, layout_of(*node->output()));
     };
     const Sym bias = extended(shift, weight.rank() - 1);
-    if (pin(weight.layout().numel()) >= kLeastUnscaledDepth * pin(weight.size(0))) {
+    if (pin(weight.layout().numel()) >= kLeastUnscaledK * pin(weight.size(0))) {
       const Sym sums = convolve(editor.unfolded(weight));
       editor.replace(chain.end, apply(kFma, {sums, extended(scale, weight.rank() - 1), bias}));
     } else {

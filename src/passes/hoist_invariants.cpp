@@ -8,7 +8,7 @@ namespace {
 
 using enum AliasAnalysis::Change;
 
-/// The loop may have no trips. A node that has types has passed its checks of sizes, and only
+/// The loop may have no iterations. A node that has types has passed its checks of sizes, and only
 /// integers can be bad indices or divisors.
 bool cannot_fail(const Node& node) {
   if (node.kind == kConstant || builds_container(node)) return true;
@@ -54,7 +54,7 @@ class Hoister {
     const auto varies = [&](const Value* input) {
       return is_defined_in(input, &body) || aliases_.may_change_later(input, kWrite);
     };
-    // The caller could tell one tensor from one for each trip.
+    // The caller could tell one tensor from one for each iteration.
     const auto is_exposed = [&](const Value* output) {
       return aliases_.may_be_written(output) || aliases_.may_be_returned(output);
     };

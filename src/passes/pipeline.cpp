@@ -87,7 +87,7 @@ constexpr Entry kPasses[] = {
      rewrite_idioms},
     {{"specialize", "Decides branches, unrolls short loops, dissolves containers"}, specialize},
     {{"stack_in_place", "Writes rows in a loop, in place of a list to be stacked"}, stack_in_place},
-    {{"hoist_invariants", "Moves out of loops what their trips do not change"}, hoist_invariants},
+    {{"hoist_invariants", "Moves out of loops what their iterations do not change"}, hoist_invariants},
     {{"infer_types", "Types each value from the inputs' types"}, infer_types},
     {{"fold_constants", "Evaluates pure operators on constants"}, fold_constants},
     {{"cse", "Merges equal operators"}, cse},

@@ -28,7 +28,7 @@ bool fold_norms(Graph& graph);
 
 /// Makes one product of those that multiply one matrix by several weights, as the projections
 /// before attention do.
-bool merge_products(Graph& graph);
+bool merge_matmuls(Graph& graph);
 
 /// Where neighbours in a batch of matmuls have few rows and one right matrix, as grouped heads do
 /// when decoding, makes them the rows of one matmul. That matrix is then read once, and not copied.
@@ -53,7 +53,7 @@ inline constexpr PrimitivePass kPrimitivePasses[] = {
     {"keep_weights_narrow", keep_weights_narrow},
     {"move_weight_scales", move_weight_scales, false},
     {"fold_norms", fold_norms, false},
-    {"merge_products", merge_products},
+    {"merge_matmuls", merge_matmuls},
     {"stack_grouped_heads", stack_grouped_heads},
     {"choose_layouts", choose_layouts},
 };

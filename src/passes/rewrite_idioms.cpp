@@ -42,7 +42,7 @@ int64_t step_between(const Value* value, const Value* next) {
   return node.kind == "aten::add" ? step->as<int64_t>() : -step->as<int64_t>();
 }
 
-/// Whether the body's `inner` is `outer` in each trip. TorchScript repeats a condition's code.
+/// Whether the body's `inner` is `outer` in each iteration. TorchScript repeats a condition's code.
 bool is_repeated(const Value* outer, const Value* inner, const Block& body) {
   if (outer == inner) return !is_defined_in(inner, &body);
   if (outer->constant()) return is_constant(inner, *outer->constant());
@@ -58,8 +58,8 @@ bool is_repeated(const Value* outer, const Value* inner, const Block& body) {
          });
 }
 
-/// `while i < n: ...; i += 1` gets a number of trips, and `i` follows from the counter.
-bool count_trips(Graph& graph, Node& loop) {
+/// `while i < n: ...; i += 1` gets a number of iterations, and `i` follows from the counter.
+bool count_iterations(Graph& graph, Node& loop) {
   const Block& body = *loop.blocks()[0];
   const Node& first = *loop.inputs()[1]->node();
   const Node& again = *body.outputs()[0]->node();
@@ -158,7 +158,7 @@ bool rewrite_idioms(Graph& graph) {
     if (node->kind == "aten::unbind") {
       changed |= !resizes && select_items(graph, *node);
     } else if (node->kind == kLoop) {
-      changed |= !resizes && count_trips(graph, *node);
+      changed |= !resizes && count_iterations(graph, *node);
     } else if (!any_of(node->inputs(), is_written)) {
       changed |= unwrapper.visit(*node);
     }

@@ -10,7 +10,7 @@ namespace {
 using Change = Specializer::Lessons::Change;
 using Form = Specializer::Lessons::Form;
 
-/// A loop with tensor work is unrolled up to the first number of trips, or up to the second if its
+/// A loop with tensor work is unrolled up to the first number of iterations, or up to the second if its
 /// body would else leave types unknown.
 constexpr int64_t kShortLoop = 8;
 constexpr int64_t kLongestUnrolled = 32;
@@ -23,10 +23,10 @@ std::optional<bool> truth_of(const Arg& condition) {
   return condition.is_constant() ? std::optional(condition.integer() != 0) : std::nullopt;
 }
 
-/// Whether `trip` is below `trips`, if that can be told.
-std::optional<bool> is_below(int64_t trip, const Arg& trips) {
+/// Whether `iteration` is below `iterations`, if that can be told.
+std::optional<bool> is_below(int64_t iteration, const Arg& iterations) {
   try {
-    return decide_less(trip, trips.integer());
+    return decide_less(iteration, iterations.integer());
   } catch (const Undecided&) {
     return std::nullopt;
   }
@@ -179,18 +179,18 @@ bool Specializer::run_if(const Node& node) {
 
 bool Specializer::run_loop(const Node& node) {
   const Args arguments = read(node.inputs());
-  const Arg& trips = arguments[0];
+  const Arg& iterations = arguments[0];
   Args state(arguments.begin() + 1, arguments.end());
   Form& form = lessons_.loops[&node].form;
   if (is_exhausted()) form = Form::kRolled;
 
-  const bool is_counted = trips.is_constant() && truth_of(state[0]);
-  const int64_t count = is_counted ? trips.integer().constant_term() : 0;
-  const bool is_idle = truth_of(state[0]) == false || is_below(0, trips) == false;
+  const bool is_counted = iterations.is_constant() && truth_of(state[0]);
+  const int64_t count = is_counted ? iterations.integer().constant_term() : 0;
+  const bool is_idle = truth_of(state[0]) == false || is_below(0, iterations) == false;
   const bool is_short = is_counted && (count <= kShortLoop || count == INT64_MAX ||
                                        !has_tensor_work(*node.blocks()[0]));
-  if (!is_idle && (form == Form::kRolled || !is_counted || (form == Form::kOpen && !is_short))) {
-    const bool may_unroll = form == Form::kOpen && is_counted && count <= kLongestUnrolled;
+  if (!is_idle && (form == Form::kRolled || !is_counted || (form == Form::kUndecided && !is_short))) {
+    const bool may_unroll = form == Form::kUndecided && is_counted && count <= kLongestUnrolled;
     const int64_t unknowns = unknowns_;
     try {
       roll(node, arguments);
@@ -208,10 +208,10 @@ bool Specializer::run_loop(const Node& node) {
   return true;
 }
 
-/// `state` is the condition, and then the carried values. Returns false if a trip always raises.
+/// `state` is the condition, and then the carried values. Returns false if an iteration always raises.
 bool Specializer::unroll(const Node& node, Args& state) {
   const Block& body = *node.blocks()[0];
-  const int64_t trips = values_[node.inputs()[0]->id()].integer().constant_term();
+  const int64_t iterations = values_[node.inputs()[0]->id()].integer().constant_term();
   const auto give_up = [&](const Node* loop) {
     lessons_.loops[loop].form = Form::kRolled;
     throw Restart();
@@ -222,15 +222,15 @@ bool Specializer::unroll(const Node& node, Args& state) {
 
   const int64_t nodes = tensor_nodes_;
   bool returns = true;
-  for (int64_t trip = 0; returns && trip < trips && truth_of(state[0]) != false; ++trip) {
-    const int64_t most = trips == INT64_MAX || lessons_.loops[&node].form == Form::kUnrolled
+  for (int64_t iteration = 0; returns && iteration < iterations && truth_of(state[0]) != false; ++iteration) {
+    const int64_t most = iterations == INT64_MAX || lessons_.loops[&node].form == Form::kUnrolled
                              ? kLongestUnrolled
                              : kShortLoop;
-    if (!truth_of(state[0]) || (trip >= most && tensor_nodes_ > nodes)) give_up(&node);
+    if (!truth_of(state[0]) || (iteration >= most && tensor_nodes_ > nodes)) give_up(&node);
     if (++lessons_.steps - steps_before_ > kMostUnrolledSteps ||
         tensor_nodes_ - nodes_before_ > kMostUnrolledNodes)
       give_up(unrolling_);
-    state[0] = trip;
+    state[0] = iteration;
     for (size_t index = 0; index < state.size(); ++index)
       define(body.inputs()[index], state[index]);
     const Outcome outcome = run(body);

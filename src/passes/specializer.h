@@ -2,7 +2,7 @@
 
 // Specialisation runs the graph on what is known of its values, with the operators' own bodies, and
 // writes down the nodes whose results are not constant. So a decided branch leaves only its side, a
-// short loop a copy of its body for each trip, and a container nothing.
+// short loop a copy of its body for each iteration, and a container nothing.
 //
 // It is optimistic: it takes each container to be fully known, and each loop with a known condition
 // to be short. Where that turns out wrong, it notes a lesson and starts again. Lessons only add up,
@@ -27,11 +27,11 @@ class Specializer {
 
   /// What earlier attempts have found.
   struct Lessons {
-    /// How much a loop's carried value changes from trip to trip.
+    /// How much a loop's carried value changes from iteration to iteration.
     enum class Change : uint8_t { kNone, kValue, kType };
-    enum class Form : uint8_t { kOpen, kUnrolled, kRolled };
+    enum class Form : uint8_t { kUndecided, kUnrolled, kRolled };
     struct Loop {
-      Form form = Form::kOpen;
+      Form form = Form::kUndecided;
       std::vector<Change> carried;
     };
 

@@ -9,7 +9,7 @@ namespace {
 
 using Operand = NodeBuilder::Operand;
 
-/// A list that gets one tensor in each trip of a loop, and is only joined afterwards.
+/// A list that gets one tensor in each iteration of a loop, and is only joined afterwards.
 struct Collection {
   Node* list;
   Node* loop = nullptr;

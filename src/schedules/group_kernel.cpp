@@ -67,7 +67,7 @@ std::pair<Emitter::Finished, Work> schedule_group(const Group& group, std::span<
     const ArenaLayout places = place_windows(group, program.buffers);
     std::map<int, IntExpr> origins;
     for (const Group::Window& window : group.windows) {
-      const Slide& elements = window.elements;
+      const TileRange& elements = window.elements;
       builder.seek_scratch(pin(places.offsets[origins.size()]));
       const int memory = builder.scratch(program.buffers[window.buffer].dtype, elements.length());
       builder.keep_in(memory, window.buffer);

@@ -25,7 +25,7 @@ constexpr int64_t kNominalRows = 4096;
 constexpr int64_t kPlentyOfTiles = 8;
 
 /// A line that leaves the cache is fetched to be written, written back, and fetched to be read.
-constexpr double kTripsOfALine = 3;
+constexpr double kIterationsOfALine = 3;
 
 /// The most cores that are taken to share one L3.
 constexpr double kCoresOfL3 = 16;
@@ -129,7 +129,7 @@ class CostModel {
   /// core's part of a small one is still there, unless the next nest is shared out in another way.
   double moving(double bytes, double rate) const {
     const double missing = bytes / cores_ < number(resident_bytes(target_)) ? 0.5 : 1;
-    return kTripsOfALine * missing * bytes / cores_ / rate;
+    return kIterationsOfALine * missing * bytes / cores_ / rate;
   }
 
   std::span<const Footprint> nests_;
@@ -231,8 +231,8 @@ class Grouper {
   std::vector<int> last_readers_;
 };
 
-std::string slide_text(const Slide& slide) {
-  return fmt::format("{}*tile + [{}, {})", slide.step, slide.begin, slide.end);
+std::string tile_range_text(const TileRange& range) {
+  return fmt::format("{}*tile + [{}, {})", range.step, range.begin, range.end);
 }
 
 }  // namespace
@@ -242,10 +242,10 @@ std::string GroupedProgram::str() const {
   for (const Group& group : groups) {
     text += fmt::format("\ngroup of {} tiles:\n", group.tiles.str());
     for (int nest = group.first_nest; const Group::Member& member : group.members)
-      text += fmt::format("  nest{} for the rows {}\n", nest++, slide_text(member.rows));
+      text += fmt::format("  nest{} for the rows {}\n", nest++, tile_range_text(member.rows));
     for (const Group::Window& window : group.windows)
       text +=
-          fmt::format("  {} only at {}\n", buffer_name(window.buffer), slide_text(window.elements));
+          fmt::format("  {} only at {}\n", buffer_name(window.buffer), tile_range_text(window.elements));
   }
   return text;
 }

@@ -18,7 +18,7 @@
 namespace fuseline::backend {
 
 /// The tile `t` has `t * step + [begin, end)` of some rows or elements, as far as those exist.
-struct Slide {
+struct TileRange {
   int64_t step = 0;
   int64_t begin = 0;
   int64_t end = 0;
@@ -30,13 +30,13 @@ struct Slide {
 struct Group {
   struct Member {
     IntExpr axis;
-    Slide rows;
+    TileRange rows;
   };
 
   /// A buffer of which only the present tile's elements exist.
   struct Window {
     int buffer;
-    Slide elements;
+    TileRange elements;
     int writer;  ///< This and `last_reader` count among the members.
     int last_reader;
   };

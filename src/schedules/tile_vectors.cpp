@@ -30,10 +30,10 @@ class VectorRegisters : public TileRegisters {
     // A small tile, as for one row, takes several steps along K side by side. That changes the
     // order of its sums, so it is not done where a group may choose which rows make small tiles.
     while (!block.scales && estimate(block.all_rows) < kLeastGroupedRows &&
-           strands_ * registers_ < dot_.busy_accumulators() &&
+           chains_ * registers_ < dot_.busy_accumulators() &&
            product(block.k).range().high > kShortK &&
-           floor_mod(block.k.back(), int64_t{2} * strands_ * tile.k_step()) == 0)
-      strands_ *= 2;
+           floor_mod(block.k.back(), int64_t{2} * chains_ * tile.k_step()) == 0)
+      chains_ *= 2;
     totals_ = zeros();
   }
 
@@ -45,14 +45,14 @@ class VectorRegisters : public TileRegisters {
       left.push_back(block_.left(rows_.first + row, outer));
 
     const auto add_steps = [&](const IntExpr& first, const IntExpr& count, const Register* sums) {
-      builder_.loop(floor_div(count, strands_ * tile_.k_step()), [&](const IntExpr& index) {
-        for (int strand = 0; strand < strands_; ++strand) {
-          const IntExpr k = first + (index * strands_ + strand) * tile_.k_step();
+      builder_.loop(floor_div(count, chains_ * tile_.k_step()), [&](const IntExpr& index) {
+        for (int chain = 0; chain < chains_; ++chain) {
+          const IntExpr k = first + (index * chains_ + chain) * tile_.k_step();
           fetch(k);
           if (const Strip& last = left.back(); estimate(last.stride) >= kFarStride)
             builder_.prefetch(last.memory, last.start + (k + kLeftStepsAhead) * last.stride);
           for (int part = 0; part < tile_.k_step(); part += dot_.k_step)
-            step(left, start, k, part, &sums[size_t{1} * strand * registers_]);
+            step(left, start, k, part, &sums[size_t{1} * chain * registers_]);
         }
       });
     };
@@ -67,8 +67,8 @@ class VectorRegisters : public TileRegisters {
   void store() override {
     for (int index = 0; index < registers_; ++index) {
       Register sum = builder_.get(totals_[index]);
-      for (int strand = 1; strand < strands_; ++strand)
-        sum = builder_.apply(kAdd, {sum, builder_.get(totals_[strand * registers_ + index])});
+      for (int chain = 1; chain < chains_; ++chain)
+        sum = builder_.apply(kAdd, {sum, builder_.get(totals_[chain * registers_ + index])});
       store_sums(builder_, block_, rows_.first_sum + index / tile_.vectors,
                  index % tile_.vectors * tile_.lanes, sum);
     }
@@ -81,8 +81,8 @@ class VectorRegisters : public TileRegisters {
 
   std::vector<Register> zeros() {
     std::vector<Register> variables;
-    variables.reserve(size_t{1} * strands_ * registers_);
-    for (int index = 0; index < strands_ * registers_; ++index)
+    variables.reserve(size_t{1} * chains_ * registers_);
+    for (int index = 0; index < chains_ * registers_; ++index)
       variables.push_back(builder_.variable(Scalar(0).to(tile_.dtype()), lanes_of(index)));
     return variables;
   }
@@ -159,7 +159,7 @@ class VectorRegisters : public TileRegisters {
   const BlockGemm& block_;
   TileRows rows_;
   int registers_;
-  int strands_ = 1;
+  int chains_ = 1;
   std::vector<Register> totals_;
 };
 

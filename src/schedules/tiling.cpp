@@ -42,14 +42,14 @@ class Tiler {
   bool is_private(int buffer) const { return last_readers_[buffer] < first_ + std::ssize(nests_); }
 
   /// Widens `rows` to those that write what `read` takes for the rows `reader`.
-  bool cover(std::optional<Slide>& rows, const Reach& write, const Reach& read,
-             const Slide& reader) {
+  bool cover(std::optional<TileRange>& rows, const Reach& write, const Reach& read,
+             const TileRange& reader) {
     if (read.stride == 0 || !divides(read.unit, reader.step)) return false;
     const int64_t step = reader.step / read.unit * read.stride;
     if (!divides(write.stride, step)) return false;
     const int64_t first = rounded_down(reader.begin, read.unit) / read.unit;
     const int64_t last = rounded_up(reader.end, read.unit) / read.unit - 1;
-    const Slide needed{step / write.stride,
+    const TileRange needed{step / write.stride,
                        rounded_down(first * read.stride + read.begin, write.stride) / write.stride,
                        rounded_up(last * read.stride + read.end, write.stride) / write.stride};
     if (!rows) rows = needed;
@@ -59,7 +59,7 @@ class Tiler {
   }
 
   /// The share of each tile in a nest's rows, if those are in proportion to the last nest's.
-  std::optional<Slide> own_share(const IntExpr& extent) {
+  std::optional<TileRange> own_share(const IntExpr& extent) {
     const IntExpr& last = nests_.back().axis.value().extent();
     const int64_t common = std::gcd(estimate(extent), estimate(last));
     if (common == 0) return std::nullopt;
@@ -67,7 +67,7 @@ class Tiler {
     const int64_t fewer = estimate(last) / common;
     if (extent * fewer != last * more || more > kLargestStep || !divides(fewer, step_))
       return std::nullopt;
-    return Slide{step_ / fewer * more, 0, step_ / fewer * more};
+    return TileRange{step_ / fewer * more, 0, step_ / fewer * more};
   }
 
   bool place(int index) {
@@ -75,7 +75,7 @@ class Tiler {
     const IntExpr& axis = nest.axis.value();
     const auto is_own = [&](const Reach& write) { return is_private(write.buffer); };
     const bool is_shared = !all_of(nest.writes, is_own) || index + 1 == std::ssize(nests_);
-    std::optional<Slide> rows = is_shared ? own_share(axis.extent()) : std::nullopt;
+    std::optional<TileRange> rows = is_shared ? own_share(axis.extent()) : std::nullopt;
     if (is_shared && !rows) return false;
 
     for (const Reach& write : nest.writes) {
@@ -96,7 +96,7 @@ class Tiler {
     for (const Reach& write : nest.writes) {
       const int64_t size = write.stride;
       if (!is_private(write.buffer)) continue;
-      const Slide elements{rows->step * size, rows->begin * size, rows->end * size};
+      const TileRange elements{rows->step * size, rows->begin * size, rows->end * size};
       const int last_reader = std::max(index, last_readers_[write.buffer] - first_);
       group_.windows.insert(group_.windows.begin(), {write.buffer, elements, index, last_reader});
     }
@@ -143,9 +143,9 @@ std::optional<Group> smallest_tiling(std::span<const Footprint> nests, int first
 }
 
 Group with_larger_tiles(Group group, int64_t factor) {
-  const auto enlarge = [&](Slide& slide) {
-    slide.end += slide.step * (factor - 1);
-    slide.step *= factor;
+  const auto enlarge = [&](TileRange& range) {
+    range.end += range.step * (factor - 1);
+    range.step *= factor;
   };
   for (Group::Member& member : group.members) enlarge(member.rows);
   for (Group::Window& window : group.windows) enlarge(window.elements);

@@ -21,7 +21,7 @@ bool is_runtime_symbol(const Atom& atom) {
          atom.name.starts_with(kRuntimePrefix);
 }
 
-/// The greatest value of `expr` in any trip of the loops whose counters it has.
+/// The greatest value of `expr` in any iteration of the loops whose counters it has.
 IntExpr greatest(IntExpr expr) {
   while (depends_on_run(expr)) {
     // An inner loop's extent may have the counter of an outer one.
@@ -45,7 +45,7 @@ bool is_always_negative(const IntExpr& expr) {
   if (decide_less(greatest(expr), 0)) return true;
   require<Undecided>(!decide_less(0, greatest(-expr)), "{}",
                      is_data_size(expr) ? "it needs a size that depends on the data"
-                                        : "the answer differs between a loop's trips");
+                                        : "the answer differs between a loop's iterations");
   return false;
 }
 

@@ -15,7 +15,7 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """PyTorch 2.16 has no `torch.jit.script` and its kin. A test that asks for one is skipped."""
+    """PyTorch 2.16 has no `torch.jit.script` and the like. A test that asks for one is skipped."""
     try:
         return (yield)
     except AttributeError as error:
@@ -58,17 +58,17 @@ def each_isa(request, monkeypatch):
 @pytest.fixture
 def dynamo(monkeypatch):
     """`torch.compile` with this backend and no earlier graphs. `.programs` are those it makes."""
-    from fuseline._dynamo.traced import Traced
+    from fuseline._dynamo.traced import TracedGraph
 
     def compile(source, **arguments):
         return torch.compile(source, backend="fuseline", **arguments)
 
-    def keeping(self, *arguments, make=Traced._program):
+    def keeping(self, *arguments, make=TracedGraph._program):
         compile.programs.append(make(self, *arguments))
         return compile.programs[-1]
 
     compile.programs = []
-    monkeypatch.setattr(Traced, "_program", keeping)
+    monkeypatch.setattr(TracedGraph, "_program", keeping)
     torch.compiler.reset()
     return compile
 

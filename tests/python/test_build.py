@@ -1,4 +1,4 @@
-"""Built libraries against eager PyTorch: kinds of arguments, open sizes, state and targets."""
+"""Built libraries against eager PyTorch: kinds of arguments, dynamic sizes, state and targets."""
 
 import itertools
 import sys
@@ -329,7 +329,7 @@ def test_bounds_that_cannot_work_are_refused(tmp_path, options, message):
 @pytest.mark.parametrize("bound", ["min", "max"])
 def test_a_bound_without_an_open_size_is_reported(tmp_path, bound):
     built = fuseline.compile(torch.relu, sample(4, 3)).build(tmp_path, **{bound: 64})
-    assert ["no size is open" in note for note in built.notes] == [True]
+    assert ["no size is dynamic" in note for note in built.notes] == [True]
 
 
 def test_what_is_not_one_plan_is_refused(tmp_path):

@@ -18,13 +18,13 @@ def branches(x: Tensor, count: int, extra: Tensor | None) -> tuple[Tensor, list[
         history.append(x)
     if extra is not None:
         x = x + extra
-    trips = 0
-    while bool(x.abs().max() < 100) and trips < 50:
+    iterations = 0
+    while bool(x.abs().max() < 100) and iterations < 50:
         x = x * 2
-        trips += 1
+        iterations += 1
     if count == 7:
         raise ValueError('not "seven"\té')
-    return x.view([1, -1]), history, trips + len(history) + x.size(0)
+    return x.view([1, -1]), history, iterations + len(history) + x.size(0)
 
 
 def writes(x: Tensor, y: Tensor) -> Tensor:

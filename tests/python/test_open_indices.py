@@ -1,4 +1,4 @@
-"""The loops of a plan for open sizes are as simple as those for fixed ones."""
+"""The loops of a plan for dynamic sizes are as simple as those for fixed ones."""
 
 import re
 
@@ -9,7 +9,7 @@ from support import assert_same, cases, function_of, plan_of, sample
 
 
 def dividing_accesses(plan):
-    """Lines whose lanes divide, or that divide an innermost loop's variable by an open size."""
+    """Lines whose lanes divide, or that divide an innermost loop's variable by a dynamic size."""
     found, loops = [], []
     for line in plan.splitlines():
         if line.endswith("{"):

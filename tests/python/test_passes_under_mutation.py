@@ -52,7 +52,7 @@ class Writer:
         else:
             first = self.random.choice(tensors)
             self.lines.append(f"{result} : Tensor = prim::Loop(%two, %true, {first})")
-            self.lines.append(f"block0(%trip{start} : int, %carried{start} : Tensor):")
+            self.lines.append(f"block0(%iteration{start} : int, %carried{start} : Tensor):")
             inner, _ = self.block([*tensors, f"%carried{start}"], lists, calls, depth + 1)
             self.lines.append(f"-> (%true, {self.random.choice(inner)})")
         return result

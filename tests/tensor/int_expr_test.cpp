@@ -30,7 +30,7 @@ TEST(IntExpr, RangesRemoveDivisions) {
   EXPECT_EQ(floor_div(row * n + open, n), row);
 }
 
-TEST(IntExpr, OpenSizesLeaveNoDivisions) {
+TEST(IntExpr, DynamicSizesLeaveNoDivisions) {
   const IntExpr height = IntExpr::symbol("h") - 2;
   const IntExpr width = floor_div(IntExpr::symbol("w") + 1, 2) - 4;
   const Layout image = Layout::row_major({IntExpr::symbol("n"), height, width, 24});
@@ -43,7 +43,7 @@ TEST(IntExpr, OpenSizesLeaveNoDivisions) {
   EXPECT_EQ(recombined(image.address(image.coordinates(row * 24 + place[3]))), row * 24 + place[3]);
 }
 
-/// Random expressions beside their values, with operands of both signs and divisors that are open.
+/// Random expressions beside their values, with operands of both signs and divisors that are dynamic.
 TEST(IntExpr, SimplifyingKeepsTheValue) {
   std::mt19937 engine(0);
   const auto between = [&](int64_t low, int64_t high) {

@@ -196,10 +196,10 @@ class _Reference:
 
     def _excuses(self, aspect: str, is_compiled: bool) -> bool:
         """Whether the outputs' strides or sharing may differ here. It counts each time they do."""
-        if self._depends_on_open_strides(aspect):
+        if self._depends_on_dynamic_strides(aspect):
             excuse = "strides or sharing follow from those of a dimension of size 1"
         elif is_compiled and self._has_open_size_of_one():
-            excuse = "strides or sharing follow from a copy at an open size of 1"
+            excuse = "strides or sharing follow from a copy at a dynamic size of 1"
         else:
             return False
         self._coverage.counts[f"times that {excuse}"] += 1
@@ -211,7 +211,7 @@ class _Reference:
                 return True
         return False
 
-    def _depends_on_open_strides(self, aspect: str) -> bool:
+    def _depends_on_dynamic_strides(self, aspect: str) -> bool:
         """Whether eager's own answer changes with the strides of dimensions of size 1."""
         random = Random(0)
 

@@ -81,11 +81,11 @@ class _Writer:
 
         self._loops += 1
         name = f"i{self._loops}"
-        trips = self._pick("2", "0", "I % 4", "x.size(0)", *["11", "40"] * (not self._counters))
-        head = [f"for {name} in range({trips}):"]
+        iterations = self._pick("2", "0", "I % 4", "x.size(0)", *["11", "40"] * (not self._counters))
+        head = [f"for {name} in range({iterations}):"]
         if self._random.random() < 0.35:
             more = self._random.choice(["", f" and {self._condition()}"])
-            head = [f"{name} = 0", f"while {name} < {trips}{more}:", f"  {name} += 1"]
+            head = [f"{name} = 0", f"while {name} < {iterations}{more}:", f"  {name} += 1"]
             head[1] = head[1].replace("m % 4", "3").replace("n % 4", "3")
         self._counters.append(name)
         body = self._inner(depth)

@@ -44,7 +44,7 @@ std::vector<Given> givens(const Case& example);
 /// Replaces the leaves of `givens(example)`, and fits the declared types to them.
 void set_givens(Case& example, const std::vector<Datum>& leaves);
 
-/// `type`, saying of `contents` what it said of an earlier value. Open sizes stay open.
+/// `type`, saying of `contents` what it said of an earlier value. Dynamic sizes stay dynamic.
 Type refitted(const Type& type, const Datum& contents);
 
 /// How much there is of a graph. The fields weigh in their order.

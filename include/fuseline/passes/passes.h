@@ -21,7 +21,7 @@ bool rewrite_idioms(Graph& graph);
 /// Makes a loop write rows of one tensor, where it appended to a list that is then stacked.
 bool stack_in_place(Graph& graph);
 
-/// Moves out of loops what gives the same result in each trip, and cannot fail.
+/// Moves out of loops what gives the same result in each iteration, and cannot fail.
 bool hoist_invariants(Graph& graph);
 
 /// Gives each value outside branches and loops the type that follows from the types of the graph's

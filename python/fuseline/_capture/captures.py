@@ -1,6 +1,6 @@
 """Turns a recorded call into the most general capture that is known to agree with it.
 
-The call is first recorded with its own sizes. If some are to be open, it is recorded again with
+The call is first recorded with its own sizes. If some are to be dynamic, it is recorded again with
 symbolic ones. Where nobody has declared those, the second recording must do what the first did.
 """
 

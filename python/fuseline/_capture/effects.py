@@ -5,7 +5,7 @@ import torch
 from fuseline._core import Recorder
 
 
-class Effects:
+class CallEffects:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.written: list[

@@ -20,7 +20,7 @@ class Inputs:
         given = [leaves[place] for place in self.places]
         values = add_inputs(recording.recorder, call, sizes, self.places, given)
         if values is None:
-            raise Unsupported("the sizes of a tensor that only PyTorch can use cannot be open")
+            raise Unsupported("the sizes of a tensor that only PyTorch can use cannot be dynamic")
 
         # A real call must be able to change the objects that it is passed, so those are not copied
         # and the tensors within them stay.

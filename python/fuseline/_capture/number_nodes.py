@@ -91,7 +91,7 @@ class Node:
             return self.constant(hint)
         value = self.recorder.number(name, [operand.operand for operand in operands])
         if self.recorder.example(value) != hint and hint == hint:
-            raise Unsupported(f"{name} of open numbers would not give Python's result")
+            raise Unsupported(f"{name} of dynamic numbers would not give Python's result")
         return Node(self.recorder, value, hint)
 
     def _has_node(self, name: str, operands: tuple["Node", ...], hint: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What Python code gets for an open size, or for a number that it reads from a tensor.
+"""What Python code gets for a dynamic size, or for a number that it reads from a tensor.
 
 Arithmetic on such a number adds nodes to the graph. A comparison, and any use that needs a plain
 number, is answered as in this call, and adds an assertion that later calls give the same answer.

@@ -15,7 +15,7 @@ import torch
 from fuseline import _torch_private as private
 from fuseline._aten import TORCH_FOLDER, memory_of
 from fuseline._capture.dispatch import DirectCall, Dispatch
-from fuseline._capture.effects import Effects
+from fuseline._capture.effects import CallEffects
 from fuseline._capture.frames import CallSite, call_recorded, present_line, present_place
 from fuseline._capture.number_nodes import Node, NumberRecorder
 from fuseline._capture.numbers import number_of
@@ -77,7 +77,7 @@ class Recording:
         self.own = resources.own
         self.recorder: NumberRecorder = NumberRecorder(earlier.recorder if earlier else None)
         self.tensors = Tensors(self, self.recorder, resources, None if is_standalone else state)
-        self.effects = Effects(self.recorder)
+        self.effects = CallEffects(self.recorder)
         self.dispatch = Dispatch(self)
         self.watcher = Watcher(self, state)
 
@@ -89,7 +89,7 @@ class Recording:
         self.obstacle: str | None = None  # Why the Python must run in each call.
         self.output: str | None = None  # What it prints or logs, which a graph could leave out.
         self.foreign: dict[str, str] = {}  # The operators that have run in PyTorch, with a line.
-        self.literals: list[torch.Tensor] = []  # What `torch.tensor` and its kin have made.
+        self.literals: list[torch.Tensor] = []  # What `torch.tensor` and the like have made.
         self.exposed: set[object] = set()  # The storages that Python can read and write directly.
 
         # The last error of an operator that ran in PyTorch, and the class to report it as.

@@ -63,7 +63,7 @@ class Template:
         self._has_arguments = any(type(value) is _Argument for value in self._kept)
 
     def take_holes(self) -> list[Any]:
-        """The tensors and open numbers within the result. A call takes a value for each."""
+        """The tensors and dynamic numbers within the result. A call takes a value for each."""
         holes, self._holes = self._holes, []
         return holes
 
@@ -92,7 +92,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def computed_in(result: object) -> list[Any]:
-    """The tensors and open numbers within a result, in the order of a graph's outputs."""
+    """The tensors and dynamic numbers within a result, in the order of a graph's outputs."""
     found: list[Any] = []
     form_of(result, found, set())
     return found

@@ -129,7 +129,7 @@ for _op in private.enter_profiled_range, private.exit_profiled_range:
 
 @_handles(_aten.lift_fresh.default)
 def _literal(recording: "Recording", x: Any) -> Any:
-    """`torch.tensor` and its kin make a real tensor. Each call of the graph gets a copy of it."""
+    """`torch.tensor` and the like make a real tensor. Each call of the graph gets a copy of it."""
     if type(x) is StandIn:
         return x
     if not is_plain(x):
@@ -148,7 +148,7 @@ def _literal(recording: "Recording", x: Any) -> Any:
 
 
 def _fill_in(recording: "Recording", made: StandIn, elements: list[Any], parts: list[Node]) -> None:
-    """Writes the open numbers `parts` into a literal that has been made from their values."""
+    """Writes the dynamic numbers `parts` into a literal that has been made from their values."""
     hints = [part.hint for part in parts]
     places = [place for place, element in enumerate(elements) if element in hints]
     if [elements[place] for place in places] != hints:  # A constant has the value of one of them.

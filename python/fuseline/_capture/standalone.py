@@ -89,7 +89,7 @@ class _Capturer:
                 if not self._sizes:
                     return recorded
                 reason = str(failure) or "it needs the data of a tensor"
-                raise Unsupported(f"the declared sizes cannot stay open: {reason}") from failure
+                raise Unsupported(f"the declared sizes cannot stay dynamic: {reason}") from failure
 
     def _settle(self, trial: RecordedCall) -> None:
         """The first call may fill a cache. It is then recorded again, with that in place."""

@@ -17,7 +17,7 @@ from fuseline._dynamo.inference import compile_inference, is_plain_inference
 from fuseline._dynamo.nearest import ORIGINALS, disguise_nearest
 from fuseline._dynamo.overlaps import for_traced_overlaps
 from fuseline._dynamo.partition import partition
-from fuseline._dynamo.traced import Boxed, Traced, all_nodes, report_refusal
+from fuseline._dynamo.traced import Boxed, TracedGraph, all_nodes, report_refusal
 from fuseline._program.options import Options
 from fuseline.fx import FxGraph
 
@@ -133,11 +133,11 @@ def backend(
         return _left_to_pytorch(module, devices)
 
     def inference(graph: fx.GraphModule) -> Boxed:
-        traced = Traced(graph, settings)
+        traced = TracedGraph(graph, settings)
         return Frozen(traced) if freezes else traced.compile()
 
     def backward(graph: fx.GraphModule) -> Boxed:
-        return Traced(graph, settings).compile()
+        return TracedGraph(graph, settings).compile()
 
     def forward(graph: fx.GraphModule) -> Boxed:
         if freezes:
@@ -145,7 +145,7 @@ def backend(
             warnings.warn(message, stacklevel=1)
         # No kernel reuses a saved tensor's memory, so any backward pass may retain its graph.
         private.TracingContext.get().fw_metadata.bw_donated_idxs = []
-        return _with_own_results(Traced(graph, settings).compile())
+        return _with_own_results(TracedGraph(graph, settings).compile())
 
     try:
         _respell_data(module)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuseline._aten import is_plain
-from fuseline._dynamo.traced import Boxed, Traced, picker
+from fuseline._dynamo.traced import Boxed, TracedGraph, picker
 
 # A buffer up to this size, such as a norm's statistics, is frozen, and compared with its copy at
 # each call. Its version would not do: batch norms, `.data` and NumPy write without changing that.
@@ -71,7 +71,7 @@ class Frozen:
     A module may write its buffers between its graphs, so they are constants only until then.
     """
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: TracedGraph) -> None:
         self._traced, self._written = traced, set[int]()
         self._places: list[int] = []
         self._pick_owners = picker([])  # The parameters, or without any, the first buffer.

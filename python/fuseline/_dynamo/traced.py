@@ -57,7 +57,7 @@ def report_refusal(obstacle: Exception, *, strict: bool) -> None:
 
 def _respell(node: fx.Node) -> None:
     if str(node.target) == "prims.fma.default":
-        # Dynamo writes `addcmul_` and its kin with an operator of Inductor's.
+        # Dynamo writes `addcmul_` and the like with an operator of Inductor's.
         term, factor, total = node.args
         if isinstance(factor, fx.Node) and isinstance(example_of(factor), torch.Tensor):
             node.target, node.args = torch.addcmul, (total, term, factor)
@@ -65,7 +65,7 @@ def _respell(node: fx.Node) -> None:
             node.target, node.args, node.kwargs = torch.add, (total, term), {"alpha": factor}
 
 
-class Traced:
+class TracedGraph:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self._module, self._options = module, options._replace(threads=torch.get_num_threads())
         self._inputs = list(module.graph.find_nodes(op="placeholder"))

@@ -306,7 +306,7 @@ def capture(
     graph, calling = _as_graph(source, 1) or (None, None)
     if graph and isinstance(calling, ScriptCalling):
         if dynamic_shapes is not None:
-            raise InvalidProgram("a script takes no dynamic_shapes; without examples all are open")
+            raise InvalidProgram("a script takes no dynamic_shapes; without examples all are dynamic")
         if example_inputs is not None:
             graph = calling.narrowed(graph, *_as_call(example_inputs))
         follow_default_dtype(graph)

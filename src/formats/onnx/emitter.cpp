@@ -10,7 +10,7 @@
 namespace fuseline::onnx {
 namespace {
 
-thread_local Emitter* current_emitter = nullptr;
+thread_local NodeEmitter* current_emitter = nullptr;
 
 /// A call counts as this many elements.
 constexpr int64_t kWorkOfCall = 32;
@@ -89,11 +89,11 @@ Type result_type(const Type& declared, const std::vector<Value*>& operands) {
 
 }  // namespace
 
-Emitter::Emitter() { current_emitter = this; }
-Emitter::~Emitter() { current_emitter = nullptr; }
-Emitter& Emitter::current() { return *current_emitter; }
+NodeEmitter::NodeEmitter() { current_emitter = this; }
+NodeEmitter::~NodeEmitter() { current_emitter = nullptr; }
+NodeEmitter& NodeEmitter::current() { return *current_emitter; }
 
-std::optional<Term> Emitter::evaluate(std::string_view name, const Terms& operands) {
+std::optional<Term> NodeEmitter::evaluate(std::string_view name, const Terms& operands) {
   if (!all_of(operands, is_small_constant)) return std::nullopt;
   try {
     TypeTracer types;
@@ -118,7 +118,7 @@ std::optional<Term> Emitter::evaluate(std::string_view name, const Terms& operan
   }
 }
 
-Term Emitter::call(std::string_view name, const Terms& operands) {
+Term NodeEmitter::call(std::string_view name, const Terms& operands) {
   throw_if_interrupted();
   work_ += kWorkOfCall;
   require(work_ <= kMostWork, "reading it takes more than {} operators", kMostWork / kWorkOfCall);
@@ -127,7 +127,7 @@ Term Emitter::call(std::string_view name, const Terms& operands) {
   return insert(name, operands);
 }
 
-Term Emitter::insert(std::string_view name, const Terms& operands) {
+Term NodeEmitter::insert(std::string_view name, const Terms& operands) {
   const std::vector<Value*> inputs = values_of(operands);
   Node* node = builder.insert(ops::qualified(name), inputs, {});
   const Operator* op = find_operator(*node);
@@ -144,7 +144,7 @@ Term Emitter::insert(std::string_view name, const Terms& operands) {
   return results.size() == 1 ? results[0] : results;
 }
 
-Value* Emitter::value_of(const Term& term) {
+Value* NodeEmitter::value_of(const Term& term) {
   if (term.value) return term.value;
   if (term.constant) return builder.constant(*term.constant);
   if (term.kind == Term::Kind::kList) return builder.list(values_of(term.items));
@@ -152,11 +152,11 @@ Value* Emitter::value_of(const Term& term) {
   return insert("reshape", {flat, term.facts.fixed_sizes().value()}).value;
 }
 
-std::vector<Value*> Emitter::values_of(const Terms& terms) {
+std::vector<Value*> NodeEmitter::values_of(const Terms& terms) {
   return mapped(terms, [&](const Term& term) { return value_of(term); });
 }
 
-Terms Emitter::branch(const Term& condition, const Side& when_true, const Side& when_false) {
+Terms NodeEmitter::branch(const Term& condition, const Side& when_true, const Side& when_false) {
   if (condition.integer()) return condition.is(0) ? when_false() : when_true();
   Terms sides[2];
   const std::vector<Value*> values = builder.branch(
@@ -174,7 +174,7 @@ Terms Emitter::branch(const Term& condition, const Side& when_true, const Side& 
   return results;
 }
 
-Terms Emitter::loop(const Term& count, const Term& condition, const Terms& first,
+Terms NodeEmitter::loop(const Term& count, const Term& condition, const Terms& first,
                     const Step& step) {
   std::vector<Value*> inputs = values_of({count, condition});
   const std::vector<Value*> carried = values_of(first);

@@ -14,15 +14,15 @@ namespace fuseline::onnx {
 /// Tensors of up to this many elements are computed while the model is read, if they can be.
 inline constexpr int64_t kMostFoldedElements = 4096;
 
-class Emitter {
+class NodeEmitter {
  public:
   /// While it lives, it is the one that the functions of `notation.h` use on this thread.
-  Emitter();
-  ~Emitter();
-  Emitter(const Emitter&) = delete;
-  Emitter& operator=(const Emitter&) = delete;
+  NodeEmitter();
+  ~NodeEmitter();
+  NodeEmitter(const NodeEmitter&) = delete;
+  NodeEmitter& operator=(const NodeEmitter&) = delete;
 
-  static Emitter& current();
+  static NodeEmitter& current();
 
   /// The result of an operator without effects, which needs no node if it is known now. A `name`
   /// without a namespace is ATen's. Several results come as a list.

@@ -154,7 +154,7 @@ void Importer::require_translations(const std::vector<Message>& nodes) const {
 void Importer::import_nodes(const std::vector<Message>& nodes, Scope& scope) {
   require(++depth_ <= kMostDepth, "its graphs and calls nest more than {} deep", kMostDepth);
   require_translations(nodes);
-  Source& source = Emitter::current().builder.source;
+  Source& source = NodeEmitter::current().builder.source;
   const Source around = source;
   for (const Message& node : nodes) {
     spend(node.size());
@@ -217,7 +217,7 @@ Term Importer::look_up(std::string_view name, Scope& scope) {
   }
   try {
     Term weight = tensors_.read(unread->second);
-    weight.value = Emitter::current().builder.weight(*weight.tensor(), shortened(name));
+    weight.value = NodeEmitter::current().builder.weight(*weight.tensor(), shortened(name));
     return scope.values[name] = weight;
   } catch (Error& error) {
     error.add_context(fmt::format("the weight '{}': ", shortened(name)));

@@ -41,7 +41,7 @@ Term holds(std::string_view comparison, const Term& a, const Term& b) {
 
 Term choose(const Term& condition, const std::function<Term()>& when_true,
             const std::function<Term()>& when_false) {
-  return Emitter::current().branch(
+  return NodeEmitter::current().branch(
       condition, [&] { return Terms{when_true()}; }, [&] { return Terms{when_false()}; })[0];
 }
 
@@ -153,7 +153,7 @@ Term along(const Term& vector, const Term& x, int64_t axis) {
 }
 
 Term sequence_of(const Terms& tensors) {
-  Emitter& emitter = Emitter::current();
+  NodeEmitter& emitter = NodeEmitter::current();
   const auto values = mapped(tensors, [&](const Term& x) { return emitter.value_of(x); });
   Facts facts = tensors.empty() ? Facts() : tensors[0].facts.without_sizes();
   for (const Term& tensor : tensors) facts = facts.shared_with(tensor.facts);

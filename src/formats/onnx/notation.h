@@ -9,13 +9,13 @@ namespace fuseline::onnx {
 
 template <class... Operands>
 Term aten(std::string_view name, const Operands&... operands) {
-  return Emitter::current().call(name, Terms{Term(operands)...});
+  return NodeEmitter::current().call(name, Terms{Term(operands)...});
 }
 
 /// For an operator that draws numbers, makes or writes a sequence, or raises an error.
 template <class... Operands>
 Term with_effect(std::string_view name, const Operands&... operands) {
-  return Emitter::current().insert(name, Terms{Term(operands)...});
+  return NodeEmitter::current().insert(name, Terms{Term(operands)...});
 }
 
 Term operator+(const Term& a, const Term& b);

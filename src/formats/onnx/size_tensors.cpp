@@ -37,7 +37,7 @@ std::optional<Term> move_sizes(std::string_view name, Terms operands) {
     source = Tensor::from(DType::kInt64, source.facts.fixed_sizes().value(), places);
   }
   operands[0] = is_list ? sources : sources[0];
-  const Term moved = Emitter::current().call(name, operands);
+  const Term moved = NodeEmitter::current().call(name, operands);
   if (!has_known_elements(moved)) return std::nullopt;
   return tensor_of_sizes(dtype, moved.tensor()->sizes(),
                          mapped(moved.tensor()->values(),
@@ -59,7 +59,7 @@ OnSizes meaning_on_sizes(std::string_view name, const Terms& operands) {
   };
   using X = const Terms&;
   if (is({"add", "sub", "mul", "neg", "remainder"}))
-    return [=](X x) { return Emitter::current().call(name, x); };
+    return [=](X x) { return NodeEmitter::current().call(name, x); };
   if (is({"eq", "lt", "le", "gt", "ge"})) return [=](X x) { return holds(name, x[0], x[1]); };
   if (is({"abs"})) return [](X x) { return aten("prim::abs", x[0]); };
   if (is({"div"})) return [](X x) { return truncated_quotient(x[0], x[1]); };
@@ -86,7 +86,7 @@ std::optional<Term> map_sizes(std::string_view name, const Terms& operands) {
                        : operand);
     if (operand.is_tensor() || operand.integer()) numbers.push_back(operand);
   }
-  const Term model = Emitter::current().call(name, ones);
+  const Term model = NodeEmitter::current().call(name, ones);
   if (!has_known_elements(model)) return std::nullopt;
 
   // The arithmetic of narrower dtypes would wrap around at sizes that do occur.

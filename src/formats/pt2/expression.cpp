@@ -42,9 +42,9 @@ std::string first_argument(Scanner& scanner) {
   return name;
 }
 
-class Parser {
+class ExpressionParser {
  public:
-  Parser(std::string_view text, const Names& names, GraphBuilder& builder)
+  ExpressionParser(std::string_view text, const Names& names, GraphBuilder& builder)
       : scanner_(text, "an expression of its sizes"), names_(names), builder_(builder) {}
 
   Value* whole() {
@@ -175,7 +175,7 @@ std::optional<IntExpr> parse_linear(Scanner& scanner) {
 }  // namespace
 
 Value* import_expression(std::string_view text, const Names& names, GraphBuilder& builder) {
-  return Parser(text, names, builder).whole();
+  return ExpressionParser(text, names, builder).whole();
 }
 
 std::optional<IntExpr> linear_size(std::string_view text) {

@@ -150,7 +150,7 @@ class Declarer {
     attributes.insert(attributes.begin(), {"size", IntExpr::symbol(name)});
   }
 
-  /// With a range, even an unbounded one, an int is open from the first call.
+  /// With a range, even an unbounded one, an int is dynamic from the first call.
   void declare_integer(const SymbolicInput& measure) {
     IntExpr::Range range{INT64_MIN, INT64_MAX};
     if (const std::optional<LinearSize> size = new_symbol(measure);

@@ -28,7 +28,7 @@ class Archive {
     Archive& archive_;
   };
 
-  Code code;
+  ScriptCode code;
   Unpickler pickles;
   SourceMarks marks;
 

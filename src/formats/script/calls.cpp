@@ -32,7 +32,7 @@ bool is_reserved(std::string_view kind) {
 
 }  // namespace
 
-Compiler::Meaning Compiler::call(const Function& function, const Meanings& arguments,
+Compiler::Meaning Compiler::call(const ScriptFunction& function, const Meanings& arguments,
                                  const Scope* outer) {
   const Archive::Effort effort(archive_, arguments.size());
   const Statement& definition = *function.definition;
@@ -146,7 +146,7 @@ Compiler::Meaning Compiler::call_name(const std::string& name, const Meanings& a
     return archive_.code.find_class(scope) ? add("prim::CreateObject", {}, type)
                                            : unknown("prim::CreateNativeObject", {});
   }
-  if (const Function function = archive_.code.find_function(name); function.definition)
+  if (const ScriptFunction function = archive_.code.find_function(name); function.definition)
     return call(function, arguments);
   const Class* named = archive_.code.find_class(name);
   require(named && named->kind == Class::Kind::kNamedTuple, "it lacks the function {:.200}", name);

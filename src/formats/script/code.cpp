@@ -47,7 +47,7 @@ Class class_defined_by(const Statement& definition, const SourceFile& file) {
 
 }  // namespace
 
-const SourceFile& Code::read(const std::string& entry) {
+const SourceFile& ScriptCode::read(const std::string& entry) {
   const auto [place, is_new] = files_.try_emplace(entry);
   SourceFile& file = place->second;
   if (!is_new) return file;
@@ -58,7 +58,7 @@ const SourceFile& Code::read(const std::string& entry) {
   return file;
 }
 
-void Code::load_scope_of(const std::string& name) {
+void ScriptCode::load_scope_of(const std::string& name) {
   const std::string scope = name.substr(0, name.rfind('.'));
   std::string entry = "code/" + scope;
   std::ranges::replace(entry, '.', '/');
@@ -74,19 +74,19 @@ void Code::load_scope_of(const std::string& name) {
   }
 }
 
-const Class* Code::find_class(const std::string& name) {
+const Class* ScriptCode::find_class(const std::string& name) {
   if (!classes_.contains(name)) load_scope_of(name);
   const auto found = classes_.find(name);
   return found == classes_.end() ? nullptr : &found->second;
 }
 
-Function Code::find_function(const std::string& name) {
+ScriptFunction ScriptCode::find_function(const std::string& name) {
   load_scope_of(name);
   const auto found = functions_.find(name);
-  return found == functions_.end() ? Function() : found->second;
+  return found == functions_.end() ? ScriptFunction() : found->second;
 }
 
-std::string Code::add_module_class(const std::string& entry) {
+std::string ScriptCode::add_module_class(const std::string& entry) {
   std::string name = "__torch__.module of " + entry;
   if (classes_.contains(name)) return name;
   Class& added = classes_[name] = {Class::Kind::kModule};
@@ -94,11 +94,11 @@ std::string Code::add_module_class(const std::string& entry) {
   return name;
 }
 
-const Class* Code::class_of(const Type& type) {
+const Class* ScriptCode::class_of(const Type& type) {
   return type.is(Type::Kind::kOther) ? find_class(type.str()) : nullptr;
 }
 
-Type Code::type_of(const Expression& annotation) {
+Type ScriptCode::type_of(const Expression& annotation) {
   using enum Type::Kind;
   if (annotation.is(Expression::Kind::kConstant)) return kNone;
   if (!annotation.is(Expression::Kind::kIndex)) {
@@ -127,7 +127,7 @@ Type Code::type_of(const Expression& annotation) {
   return is("Future", 1) || is("Await", 1) ? parts[0] : kUntyped;
 }
 
-std::optional<std::vector<Type>> Code::item_types(const Type& type) {
+std::optional<std::vector<Type>> ScriptCode::item_types(const Type& type) {
   if (type.is(Type::Kind::kTuple)) return type.elements();
   const Class* named = class_of(type);
   if (!named || named->kind != Class::Kind::kNamedTuple) return std::nullopt;
@@ -135,7 +135,7 @@ std::optional<std::vector<Type>> Code::item_types(const Type& type) {
                 [&](const std::string& field) { return type_of(*named->types.at(field)); });
 }
 
-Type Code::in_graph(const Type& type, int depth) {
+Type ScriptCode::in_graph(const Type& type, int depth) {
   using enum Type::Kind;
   require(depth < kMaxNesting / 2 && ++type_parts_ <= kMostTypeParts, "its types are too large");
   const auto inner = [&](const Type& part) { return in_graph(part, depth + 1); };

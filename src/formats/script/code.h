@@ -18,7 +18,7 @@ struct SourceFile {
   std::vector<Statement> statements;
 };
 
-struct Function {
+struct ScriptFunction {
   const Statement* definition = nullptr;
   const SourceFile* file = nullptr;
 };
@@ -30,19 +30,19 @@ struct Class {
   std::vector<std::string> fields;  ///< In order.
   std::map<std::string, const Expression*, std::less<>> types;
   std::map<std::string, const Expression*, std::less<>> constants;  ///< An enum's members too.
-  std::map<std::string_view, Function> methods;
+  std::map<std::string_view, ScriptFunction> methods;
   bool has_hooks = false;
 };
 
-class Code {
+class ScriptCode {
  public:
   /// `root` is the archive's one folder.
-  Code(ZipArchive& archive, std::string root) : archive_(archive), root_(std::move(root)) {}
+  ScriptCode(ZipArchive& archive, std::string root) : archive_(archive), root_(std::move(root)) {}
 
   /// These take a full name, as in `__torch__.models.Net`. They give nothing if the archive lacks
   /// it, as it does a class that is written in C++.
   const Class* find_class(const std::string& name);
-  Function find_function(const std::string& name);
+  ScriptFunction find_function(const std::string& name);
 
   /// In the first format, the methods of a module are the functions of a file, if it has any.
   /// Returns the name of its class.
@@ -69,7 +69,7 @@ class Code {
   int64_t type_parts_ = 0;
   std::map<std::string, SourceFile> files_;
   std::map<std::string, Class> classes_;
-  std::map<std::string, Function> functions_;
+  std::map<std::string, ScriptFunction> functions_;
 };
 
 }  // namespace fuseline::script

@@ -26,7 +26,7 @@ class Compiler {
     Type type;  ///< That of a value, as the script has it.
     const Pickled* module = nullptr;
     std::string name;
-    Function closure;
+    ScriptFunction closure;
     const Scope* closure_scope = nullptr;
 
     std::string_view keyword;  ///< If it is an argument that has one.
@@ -44,7 +44,7 @@ class Compiler {
   Compiler(Archive& archive, Overloads& overloads) : archive_(archive), overloads_(overloads) {}
 
   Meaning module_of(const Pickled& object, const std::string& path);
-  Meaning call(const Function& function, const Meanings& arguments, const Scope* outer = nullptr);
+  Meaning call(const ScriptFunction& function, const Meanings& arguments, const Scope* outer = nullptr);
   Value* value_of(const Meaning& meaning);
 
   /// The value of a parameter's default.

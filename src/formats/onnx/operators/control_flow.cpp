@@ -13,7 +13,7 @@ Term truth_of(const Term& x) {
 Term branch(Operation& op) {
   const Message when_true = op.graph("then_branch");
   const Message when_false = op.graph("else_branch");
-  return Emitter::current().branch(
+  return NodeEmitter::current().branch(
       truth_of(op.input(0)), [&] { return op.import_graph(when_true, {}); },
       [&] { return op.import_graph(when_false, {}); });
 }
@@ -91,7 +91,7 @@ Term loop(Operation& op) {
     next[0] = given.is_none() ? true : truth_of(next[0]);
     return next;
   };
-  Terms results = Emitter::current().loop(count, starts, first, step);
+  Terms results = NodeEmitter::current().loop(count, starts, first, step);
   const Term is_skipped = aten("__or__", aten("le", count, 0), aten("__not__", starts));
   for (const Term& list : collected.lists()) results.push_back(Collected::stack(list, is_skipped));
   return results;
@@ -117,7 +117,7 @@ Term scan(Operation& op) {
   const Dims reversed = for_each("scan_input_directions", scanned);
   const Term length = size(scanned[0], axes[0]);
   Terms results =
-      Emitter::current().loop(length, true, states, [&](const Term& number, Terms inputs) {
+      NodeEmitter::current().loop(length, true, states, [&](const Term& number, Terms inputs) {
         for (int64_t index = 0; index < count; ++index)
           inputs.push_back(
               select(scanned[index], axes[index], reversed[index] ? -1 - number : number));

@@ -160,7 +160,7 @@ class RecurrentLayer {
     const Term lengths = op_.optional_input(4);
     const Term outputs = sequence_of({});
     const Terms last =
-        Emitter::current().loop(steps, true, first, [&](const Term& count, const Terms& states) {
+        NodeEmitter::current().loop(steps, true, first, [&](const Term& count, const Terms& states) {
           const Term time = is_reversed ? steps - 1 - count : count;
           Terms next = step_(cell, select(inputs, 0, time), states);
           Term output = next[0];

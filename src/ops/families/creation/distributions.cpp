@@ -90,7 +90,7 @@ Sym normal_around(Tracer& tracer, const Arg& mean, const Arg& deviation) {
 }
 
 /// The order of random keys, which have so many bits that they hardly ever tie.
-Sym randperm(Tracer& tracer, const IntExpr& count, Options options) {
+Sym randperm(Tracer& tracer, const IntExpr& count, FactoryOptions options) {
   const DType dtype = options.dtype.value_or(DType::kInt64);
   require(dtype != DType::kBool, "it is not defined for bool");
   const Sym keys = draw("rand", tracer.literal(0.0).expand({count}));
@@ -151,7 +151,7 @@ void add_distributions(Table& table) {
       "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> "
       "Tensor",
       [](Tracer& tracer, double mean, double deviation, const Shape& sizes, const Arg&,
-         Options options) {
+         FactoryOptions options) {
         const Sym like = tracer.literal(Scalar(0).to(options.dtype.value_or(tracer.default_float)));
         return normal_like(like.expand(sizes), mean, deviation).to(like.dtype());
       },

@@ -15,32 +15,32 @@ Sym filled(Tracer& tracer, const Layout& layout, const Arg& value, DType dtype) 
   return cast_for_filling(tracer, value, dtype, layout).copy(dtype, layout);
 }
 
-Sym filled_with(Tracer& tracer, const Shape& sizes, const Arg& value, Options options) {
+Sym filled_with(Tracer& tracer, const Shape& sizes, const Arg& value, FactoryOptions options) {
   return filled(tracer, Layout::row_major(sizes), value,
                 options.dtype.value_or(result_type({value}, tracer.default_float)));
 }
 
-Sym full_like(const Sym& x, const Arg& value, Options options, MemoryFormat format) {
+Sym full_like(const Sym& x, const Arg& value, FactoryOptions options, MemoryFormat format) {
   return filled(x.tracer(), formatted(x.layout(), format), value,
                 options.dtype.value_or(x.dtype()));
 }
 
-Sym new_full(const Sym& x, const Shape& sizes, const Arg& value, Options options) {
+Sym new_full(const Sym& x, const Shape& sizes, const Arg& value, FactoryOptions options) {
   return filled_with(x.tracer(), sizes, value, {options.dtype.value_or(x.dtype())});
 }
 
-/// `zeros`, `zeros_like` and `new_zeros`, and their kin.
+/// `zeros`, `zeros_like` and `new_zeros`, and the like.
 template <int value>
 void add_filled_with(Table& table, const std::string& name, const std::string& plain) {
-  table.add(plain, [](Tracer& tracer, const Shape& sizes, Options options) {
+  table.add(plain, [](Tracer& tracer, const Shape& sizes, FactoryOptions options) {
     return filled_with(tracer, sizes, double{value}, options);
   });
   table.add(factory(name + "_like", "Tensor self", true),
-            [](const Sym& x, Options options, MemoryFormat format) {
+            [](const Sym& x, FactoryOptions options, MemoryFormat format) {
               return full_like(x, double{value}, options, format);
             });
   table.add(factory("new_" + name, "Tensor self, SymInt[] size"),
-            [](const Sym& x, const Shape& sizes, Options options) {
+            [](const Sym& x, const Shape& sizes, FactoryOptions options) {
               return new_full(x, sizes, double{value}, options);
             });
 }
@@ -58,7 +58,7 @@ IntExpr count_steps(const Arg& start, const Arg& end, const Arg& step) {
   return static_cast<int64_t>(std::ceil(count));
 }
 
-Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, Options options) {
+Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, FactoryOptions options) {
   const DType dtype = options.dtype.value_or(result_type({start, end, step}, tracer.default_float));
   require(dtype != DType::kBool, "it is not defined for bool");
   require(is_floating(dtype) || !step.is<Real>() || std::isfinite(step.number().real()),
@@ -75,7 +75,7 @@ Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, Op
 }
 
 /// Each half counts from its own end, so that both ends are exact.
-Sym linspace(const Sym& first, const Sym& last, const IntExpr& steps, Options options) {
+Sym linspace(const Sym& first, const Sym& last, const IntExpr& steps, FactoryOptions options) {
   require(first.rank() == 0 && last.rank() == 0, "the ends must have no dimensions");
   Tracer& tracer = first.tracer();
   const DType dtype = options.dtype.value_or(tracer.default_float);
@@ -94,7 +94,7 @@ Sym linspace(const Sym& first, const Sym& last, const IntExpr& steps, Options op
       .to(dtype);
 }
 
-Sym eye(Tracer& tracer, const IntExpr& rows, const IntExpr& columns, Options options) {
+Sym eye(Tracer& tracer, const IntExpr& rows, const IntExpr& columns, FactoryOptions options) {
   return equal(tracer.iota(rows).unsqueeze(1), tracer.iota(columns))
       .to(options.dtype.value_or(tracer.default_float));
 }
@@ -146,12 +146,12 @@ void add_factories(Table& table) {
   add_filled_with<1>(table, "ones", factory("ones", "SymInt[] size"));
   add_filled_with<0>(table, "empty", "");
   table.add(factory("empty.memory_format", "SymInt[] size", true),
-            [](Tracer& tracer, const Shape& sizes, Options options, MemoryFormat format) {
+            [](Tracer& tracer, const Shape& sizes, FactoryOptions options, MemoryFormat format) {
               require(format != kPreserveFormat, "there is no memory format to preserve");
               return full_like(filled_with(tracer, sizes, 0.0, options), 0.0, options, format);
             });
   table.add(factory("scalar_tensor", "Scalar s"),
-            [](Tracer& tracer, const Arg& value, Options options) {
+            [](Tracer& tracer, const Arg& value, FactoryOptions options) {
               return filled(tracer, {}, value, options.dtype.value_or(tracer.default_float));
             });
   table.add(
@@ -159,17 +159,17 @@ void add_factories(Table& table) {
       "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor",
       [](const Sym& x, const Arg& value) { return full_like(x, value, {}, {}); });
 
-  table.add(factory("arange", "Scalar end"), [](Tracer& tracer, const Arg& end, Options options) {
+  table.add(factory("arange", "Scalar end"), [](Tracer& tracer, const Arg& end, FactoryOptions options) {
     return arange(tracer, int64_t{0}, end, int64_t{1}, options);
   });
   table.add(factory("arange.start", "Scalar start, Scalar end"),
-            [](Tracer& tracer, const Arg& start, const Arg& end, Options options) {
+            [](Tracer& tracer, const Arg& start, const Arg& end, FactoryOptions options) {
               return arange(tracer, start, end, int64_t{1}, options);
             });
   table.add(factory("arange.start_step", "Scalar start, Scalar end, Scalar step=1"), arange);
   table.add(between_ends("linspace"), linspace);
 
-  table.add(factory("eye", "SymInt n"), [](Tracer& tracer, const IntExpr& size, Options options) {
+  table.add(factory("eye", "SymInt n"), [](Tracer& tracer, const IntExpr& size, FactoryOptions options) {
     return eye(tracer, size, size, options);
   });
   table.add(factory("eye.m", "SymInt n, SymInt m"), eye);

@@ -73,14 +73,14 @@ template <auto distribution>
 void add_distribution(Table& table, const std::string& name) {
   table.add(
       factory(name, "SymInt[] size"),
-      [](Tracer& tracer, const Shape& sizes, Options options) {
+      [](Tracer& tracer, const Shape& sizes, FactoryOptions options) {
         const DType dtype = options.dtype.value_or(tracer.default_float);
         return distribution(tracer, sizes, dtype).copy(dtype, Layout::row_major(sizes));
       },
       kRandom);
   table.add(
       factory(name + "_like", "Tensor self", true),
-      [](const Sym& x, Options options, MemoryFormat format) {
+      [](const Sym& x, FactoryOptions options, MemoryFormat format) {
         const DType dtype = options.dtype.value_or(x.dtype());
         return distribution(x.tracer(), x.sizes(), dtype)
             .copy(dtype, formatted(x.layout(), format));
@@ -88,12 +88,12 @@ void add_distribution(Table& table, const std::string& name) {
       kRandom);
 }
 
-Sym randint(Tracer& tracer, int64_t low, int64_t high, const Shape& sizes, Options options) {
+Sym randint(Tracer& tracer, int64_t low, int64_t high, const Shape& sizes, FactoryOptions options) {
   const DType dtype = options.dtype.value_or(tracer.default_float);
   return integers(tracer, sizes, low, high, dtype).copy(dtype, Layout::row_major(sizes));
 }
 
-Sym randint_like(const Sym& x, int64_t low, int64_t high, Options options, MemoryFormat format) {
+Sym randint_like(const Sym& x, int64_t low, int64_t high, FactoryOptions options, MemoryFormat format) {
   const DType dtype = options.dtype.value_or(x.dtype());
   return integers(x.tracer(), x.sizes(), low, high, dtype)
       .copy(dtype, formatted(x.layout(), format));
@@ -122,7 +122,7 @@ void add_random(Table& table) {
             kRandom);
   table.add(
       of_integers(factory("randint", "SymInt high, SymInt[] size")),
-      [](Tracer& tracer, int64_t high, const Shape& sizes, Options options) {
+      [](Tracer& tracer, int64_t high, const Shape& sizes, FactoryOptions options) {
         return randint(tracer, 0, high, sizes, options);
       },
       kRandom);
@@ -130,7 +130,7 @@ void add_random(Table& table) {
             randint_like, kRandom);
   table.add(
       factory("randint_like", "Tensor self, SymInt high", true),
-      [](const Sym& x, int64_t high, Options options, MemoryFormat format) {
+      [](const Sym& x, int64_t high, FactoryOptions options, MemoryFormat format) {
         return randint_like(x, 0, high, options, format);
       },
       kRandom);

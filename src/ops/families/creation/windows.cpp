@@ -51,13 +51,13 @@ Sym kaiser(const Sym& phase, const Parameters& given) {
 template <auto shape>
 Sym window(const IntExpr& length, Invocation& call) {
   constexpr int kOptions = 4;
-  Reader reader(call);
-  reader.read(Reader::As<Arg>());
+  ArgumentReader reader(call);
+  reader.read(ArgumentReader::As<Arg>());
   const int64_t count = std::ssize(call.arguments) - kOptions;
-  const bool is_periodic = count < 2 || reader.read(Reader::As<bool>());
+  const bool is_periodic = count < 2 || reader.read(ArgumentReader::As<bool>());
   std::vector<double> given;
-  while (std::ssize(given) + 2 < count) given.push_back(reader.read(Reader::As<double>()));
-  const DType dtype = reader.read(Reader::As<Options>()).dtype.value_or(call.tracer.default_float);
+  while (std::ssize(given) + 2 < count) given.push_back(reader.read(ArgumentReader::As<double>()));
+  const DType dtype = reader.read(ArgumentReader::As<FactoryOptions>()).dtype.value_or(call.tracer.default_float);
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
 
   const Sym last = call.tracer.size(length - 1).to(DType::kFloat64);
@@ -71,7 +71,7 @@ std::string window_schemas(const std::string& name) {
 }
 
 template <bool is_real>
-Sym frequencies(Tracer& tracer, const IntExpr& length, double spacing, Options options) {
+Sym frequencies(Tracer& tracer, const IntExpr& length, double spacing, FactoryOptions options) {
   const DType dtype = options.dtype.value_or(tracer.default_float);
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
   require(!decide_less(length, 0), "the length cannot be negative");
@@ -82,7 +82,7 @@ Sym frequencies(Tracer& tracer, const IntExpr& length, double spacing, Options o
 }
 
 Sym logspace(const Sym& first, const Sym& last, const IntExpr& steps, double base,
-             Options options) {
+             FactoryOptions options) {
   const DType dtype = options.dtype.value_or(first.tracer().default_float);
   const bool has_steps = decide_less(1, steps);
   require_kernel(dtype != DType::kBool || !has_steps, dtype);

@@ -63,9 +63,9 @@ Sym correlation(const Sym& images, const Sym& outputs, const Shape& sizes,
   }
   const IntExpr places = product({factors.sizes().begin(), factors.sizes().end() - 1});
   const IntExpr filters = floor_div(sizes[0], geometry.groups);
-  const IntExpr depth = product({sizes.begin() + 1, sizes.end()});
+  const IntExpr k = product({sizes.begin() + 1, sizes.end()});
   const Sym left = factors.reshape({places, geometry.groups, filters}).permute({1, 2, 0});
-  const Sym right = patches.reshape({places, geometry.groups, depth}).transpose(0, 1);
+  const Sym right = patches.reshape({places, geometry.groups, k}).transpose(0, 1);
   return matmul(left, right).reshape(result).permute(channels_second);
 }
 

@@ -12,7 +12,7 @@ using OptionalSym = std::optional<Sym>;
 /// What a cell carries from step to step: its output, and for an LSTM also its memory.
 using State = std::vector<Sym>;
 
-/// A longer sequence, or one of an open length, is a loop in the plan.
+/// A longer sequence, or one of a dynamic length, is a loop in the plan.
 constexpr int64_t kMostUnrolledSteps = 8;
 
 enum class Kind : uint8_t { kTanh, kRelu, kGru, kLstm };

@@ -48,17 +48,17 @@ Arg multi_head_attention(const Sym& query, const Sym& key, const Sym& value, con
           "the first weight and bias must have {} rows", (width * 3).str());
   require(heads > 0 && pin(width) % heads == 0, "{} heads do not divide {}", heads, width.str());
 
-  const int64_t depth = pin(width) / heads;
+  const int64_t head_size = pin(width) / heads;
   const auto by_head = [&](const Sym& x, int64_t part) {
     return aten("linear", x, in_weight.narrow(0, width * part, width),
                 in_bias.narrow(0, width * part, width))
-        .reshape({x.size(0), x.size(1), heads, depth})
+        .reshape({x.size(0), x.size(1), heads, head_size})
         .transpose(1, 2);
   };
   const Sym queries = by_head(query, 0);
   const Sym keys = by_head(key, 1);
   const Sym values = by_head(value, 2);
-  Sym scores = widened_float(matmul(queries, keys.transpose(2, 3))) * (1 / std::sqrt(depth));
+  Sym scores = widened_float(matmul(queries, keys.transpose(2, 3))) * (1 / std::sqrt(head_size));
   if (mask) scores = hide(scores, *mask, type);
 
   const Sym weights = softmax(scores, 3, false).contiguous();

@@ -107,14 +107,14 @@ Dims chained(Dims dims, const Dims& second, const Dims& third) {
   return dims;
 }
 
-/// The product of two aligned tensors, summed over `depth`, which both have.
-Sym contract(Sym a, Sym b, const Dims& depth) {
-  if (depth.empty()) return aten("mul", a, b);
+/// The product of two aligned tensors, summed over `contracted`, which both have.
+Sym contract(Sym a, Sym b, const Dims& contracted) {
+  if (contracted.empty()) return aten("mul", a, b);
   Dims batch;
   Dims rows;
   Dims columns;
   for (int64_t dim = 0; dim < a.rank(); ++dim) {
-    if (!contains(depth, dim))
+    if (!contains(contracted, dim))
       (has_dim(a, dim) ? (has_dim(b, dim) ? batch : rows) : columns).push_back(dim);
   }
   if (!rows.empty() && !columns.empty() && columns.back() < rows.front()) {
@@ -130,10 +130,10 @@ Sym contract(Sym a, Sym b, const Dims& depth) {
     append(sizes, Shape{product(sizes_of(x, outer)), product(sizes_of(x, inner))});
     return x.permute(chained(batch, outer, inner)).reshape(sizes);
   };
-  const Sym result = matmul(matrices(a, rows, depth), matrices(b, depth, columns)).to(a.dtype());
+  const Sym result = matmul(matrices(a, rows, contracted), matrices(b, contracted, columns)).to(a.dtype());
   Shape sizes = broadcast_sizes(a.sizes(), b.sizes());
-  for (const int64_t dim : depth) sizes[dim] = 1;
-  return result.view(Layout::dense(sizes, chained(batch, rows, chained(depth, columns, {}))));
+  for (const int64_t dim : contracted) sizes[dim] = 1;
+  return result.view(Layout::dense(sizes, chained(batch, rows, chained(contracted, columns, {}))));
 }
 
 /// Sums each label from `kept` on that no tensor among `others` still needs.

@@ -68,15 +68,15 @@ Sym mixed_matmul(const Sym& a, const Sym& b) {
     const Sym column = mixed_matmul(a, b.unsqueeze(1));
     return column.drop({column.rank() - 1});
   }
-  const IntExpr depth = a.size(-1);
-  require(decide_equal(depth, b.size(-2)), "the inner sizes {} and {} differ", depth.str(),
+  const IntExpr k = a.size(-1);
+  require(decide_equal(k, b.size(-2)), "the inner sizes {} and {} differ", k.str(),
           b.size(-2).str());
 
   // With one matrix on the right, all rows on the left make one matrix. If that takes a copy, it
   // pays only for batches of few rows.
   constexpr int64_t kFewRows = 8;
   const Shape rows = leading(a, 1);
-  const Shape flat{product(rows), depth};
+  const Shape flat{product(rows), k};
   if (b.rank() == 2 && a.rank() != 2 &&
       (a.layout().reshaped(flat) || estimate(rows.back()) < kFewRows)) {
     return mixed_matmul(a.reshape(flat), b).reshape(followed_by(rows, {b.size(-1)}));
@@ -85,7 +85,7 @@ Sym mixed_matmul(const Sym& a, const Sym& b) {
 
   const Shape batch = broadcast_sizes(leading(a, 2), leading(b, 2));
   return a.tracer().emit({Primitive::Kind::kMatmul},
-                         {a.widened().expand(followed_by(batch, {a.size(-2), depth})),
+                         {a.widened().expand(followed_by(batch, {a.size(-2), k})),
                           b.expand(followed_by(batch, {b.size(-2), b.size(-1)}))},
                          computation_dtype(a.dtype()),
                          Layout::row_major(followed_by(batch, {a.size(-2), b.size(-1)})));

@@ -21,14 +21,14 @@ Sym tensordot(Sym a, Sym b, const Dims& given_left, const Dims& given_right) {
   const auto summed = [](const Sym& x, int64_t dim) {
     return aten("sum", x, Dims{dim}, true, x.dtype());
   };
-  IntExpr depth = 1;
+  IntExpr k = 1;
   for (size_t pair = 0; pair < left.size(); ++pair) {
     if (!decide_equal(a.size(left[pair]), b.size(right[pair]))) {
       broadcast_sizes({a.size(left[pair])}, {b.size(right[pair])});
       a = summed(a, left[pair]);
       b = summed(b, right[pair]);
     }
-    depth *= a.size(left[pair]);
+    k *= a.size(left[pair]);
   }
 
   Shape sizes;
@@ -40,7 +40,7 @@ Sym tensordot(Sym a, Sym b, const Dims& given_left, const Dims& given_right) {
     const Shape outer = x.permute(order).sizes();
     append(sizes, outer);
     append(order, inner);
-    return x.permute(order).reshape({product(outer), depth});
+    return x.permute(order).reshape({product(outer), k});
   };
   const Sym rows = as_rows(a, left);
   return matmul(rows, as_rows(b, right).transpose(0, 1)).to(a.dtype()).reshape(sizes);
@@ -107,9 +107,9 @@ Sym addbmm(const Sym& bias, const Sym& a, const Sym& b, const Arg& beta, const A
           aten("addmm", sum, left[index], right[index], index == 0 ? beta : Arg(int64_t{1}), alpha);
     return sum;
   }
-  const IntExpr depth = a.size(0) * a.size(2);
-  return aten("addmm", bias, a.transpose(0, 1).reshape({a.size(1), depth}),
-              b.reshape({depth, b.size(2)}), beta, alpha);
+  const IntExpr k = a.size(0) * a.size(2);
+  return aten("addmm", bias, a.transpose(0, 1).reshape({a.size(1), k}),
+              b.reshape({k, b.size(2)}), beta, alpha);
 }
 
 /// Multiplies in the order that takes the fewest operations.

@@ -112,7 +112,7 @@ void add_copies(Table& table) {
       "aten::to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, "
       "Device? device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, "
       "MemoryFormat? memory_format=None) -> Tensor(a)",
-      [](const Arg& x, Options options, bool, bool copy, MemoryFormat format) {
+      [](const Arg& x, FactoryOptions options, bool, bool copy, MemoryFormat format) {
         return convert(x, options.dtype, false, copy, format);
       });
   table.add(
@@ -125,7 +125,7 @@ void add_copies(Table& table) {
       "aten::_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, "
       "Device? device=None, bool? pin_memory=None, bool non_blocking=False, "
       "MemoryFormat? memory_format=None) -> Tensor",
-      [](const Arg& x, Options options, bool, MemoryFormat format) {
+      [](const Arg& x, FactoryOptions options, bool, MemoryFormat format) {
         return convert(x, options.dtype, false, true, format);
       });
   table.add(

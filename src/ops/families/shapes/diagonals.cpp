@@ -61,7 +61,7 @@ Sym fill_diagonal(const Sym& x, const Arg& given, bool wraps) {
 /// The rows and the columns of a triangle's elements.
 template <bool upper>
 Sym triangle_indices(Tracer& tracer, int64_t rows, int64_t columns, int64_t offset,
-                     Options options) {
+                     FactoryOptions options) {
   check_sizes({rows, columns});
   offset = std::clamp(offset, -rows, columns);
   const Sym inside =

@@ -68,13 +68,13 @@ Arg as_strided_in_place(const Arg& self, const Shape& sizes, const Shape& stride
   return self;
 }
 
-Sym empty_strided(Tracer& tracer, const Shape& sizes, const Shape& strides, Options options) {
+Sym empty_strided(Tracer& tracer, const Shape& sizes, const Shape& strides, FactoryOptions options) {
   const Layout layout = given_layout(sizes, strides, 0);
   const Layout memory = layout.dense_order() ? layout : Layout::row_major({span_of(layout)});
   return tracer.literal(0).copy(options.dtype.value_or(tracer.default_float), memory).view(layout);
 }
 
-Sym empty_permuted(Tracer& tracer, const Shape& sizes, const Dims& order, Options options) {
+Sym empty_permuted(Tracer& tracer, const Shape& sizes, const Dims& order, FactoryOptions options) {
   Dims sorted = order;
   std::ranges::sort(sorted);
   require(order.size() == sizes.size() && std::ranges::adjacent_find(sorted) == sorted.end() &&
@@ -189,7 +189,7 @@ void add_strided(Table& table) {
   table.add(factory("empty_strided", "SymInt[] size, SymInt[] stride"), empty_strided);
   table.add(factory("empty_permuted", "SymInt[] size, int[] physical_layout"), empty_permuted);
   table.add(factory("new_empty_strided", "Tensor self, SymInt[] size, SymInt[] stride"),
-            [](const Sym& x, const Shape& sizes, const Shape& strides, Options options) {
+            [](const Sym& x, const Shape& sizes, const Shape& strides, FactoryOptions options) {
               return empty_strided(x.tracer(), sizes, strides, {options.dtype.value_or(x.dtype())});
             });
 

@@ -10,13 +10,13 @@ namespace {
 Shape complete_sizes(Tracer& tracer, Shape sizes, const IntExpr& count) {
   sizes = settled(std::move(sizes));
   const Shape given = sizes;
-  const auto open = std::find(sizes.begin(), sizes.end(), IntExpr(-1));
-  if (open != sizes.end()) *open = 1;
+  const auto inferred = std::find(sizes.begin(), sizes.end(), IntExpr(-1));
+  if (inferred != sizes.end()) *inferred = 1;
   check_sizes(sizes);
-  if (open != sizes.end()) {
+  if (inferred != sizes.end()) {
     tracer.require_less(0, product(sizes),
                         fmt::format("the -1 in {} could be any size", to_string(given)));
-    *open = floor_div(count, product(sizes));
+    *inferred = floor_div(count, product(sizes));
   }
   require(decide_equal(product(sizes), count), "the sizes {} do not suit {} elements",
           to_string(given), count.str());
@@ -308,7 +308,7 @@ void add_slicing(Table& table) {
 }  // namespace
 
 void add_views(Table& table) {
-  // The first give a new object, and the others `self`, which `t_` and its kin would show.
+  // The first give a new object, and the others `self`, which `t_` and the like would show.
   constexpr std::string_view kIdentity = "aten::{0}(Tensor(a) self) -> Tensor(a)";
   table.add(for_each_name("alias detach", kIdentity), [](const Sym& x) { return x; });
   table.add(for_each_name("lift_fresh resolve_neg", kIdentity), [](const Arg& x) { return x; });

@@ -15,7 +15,7 @@ namespace {
 
 using enum Filter;
 
-/// The factor of `stretch`, if it is a small power of two. Then no rounding can move an element.
+/// The factor of `resize`, if it is a small power of two. Then no rounding can move an element.
 std::optional<int64_t> repeats_of(const IntExpr& size, const Resize& resize) {
   for (int64_t times = 1; times <= 16; times *= 2) {
     const auto factor = static_cast<double>(times);
@@ -122,7 +122,7 @@ Sym resample(const Invocation& call, const Sym& x, std::vector<Resize> resizes, 
 }
 
 /// The output's sizes, each with its factor from the end of the call's arguments.
-std::vector<Resize> stretches_of(const Invocation& call, const Shape& sizes, int count) {
+std::vector<Resize> resizes_of(const Invocation& call, const Shape& sizes, int count) {
   require(std::ssize(sizes) == count, "it needs {} output sizes", count);
   std::vector<Resize> resizes;
   for (int dim = 0; dim < count; ++dim) {
@@ -135,14 +135,14 @@ std::vector<Resize> stretches_of(const Invocation& call, const Shape& sizes, int
 
 template <Mode mode, int count>
 Sym to_sizes(Invocation& call, const Sym& x, const Shape& sizes) {
-  return resample(call, x, stretches_of(call, sizes, count), mode);
+  return resample(call, x, resizes_of(call, sizes, count), mode);
 }
 
 /// Whichever kernel eager took on the way forward, it goes back by the places of the one that
 /// copies channels.
 template <Mode mode, int count>
 Sym nearest_gradient(Invocation& call, const Sym& grad, const Shape& sizes, const Shape& input) {
-  const std::vector<Resize> resizes = stretches_of(call, sizes, count);
+  const std::vector<Resize> resizes = resizes_of(call, sizes, count);
   require(input.size() == count + 2, "it needs {} input sizes", count + 2);
   Shape expected{input[0], input[1]};
   append(expected, sizes);

@@ -32,7 +32,7 @@ Sym reduce_taps(ScalarOp op, const Sym& windows, int64_t rank) {
 }
 
 /// Where windows lie along one dimension.
-struct Slide {
+struct WindowAxis {
   int64_t dim;
   int64_t taps;
   int64_t stride;
@@ -42,40 +42,40 @@ struct Slide {
   int64_t overhang;  ///< How far the last window may reach past the input.
 };
 
-std::vector<Slide> slides_of(const Sym& x, int64_t count, const Dims& kernel, const Dims& stride,
+std::vector<WindowAxis> window_axes(const Sym& x, int64_t count, const Dims& kernel, const Dims& stride,
                              const Dims& padding, const Dims& dilation, bool rounds_up) {
-  std::vector<Slide> slides;
+  std::vector<WindowAxis> axes;
   for (const int64_t dim : spatial_dims(x, count)) {
     const auto of = [&](const Dims& given, std::string_view what, int64_t least) {
       return per_dimension(given, count, what, least)[dim - (x.rank() - count)];
     };
-    Slide slide{dim, of(kernel, "kernel size", 1),
+    WindowAxis axis{dim, of(kernel, "kernel size", 1),
                 of(stride.empty() ? kernel : stride, "stride", 1), of(padding, "padding", 0),
                 of(dilation, "dilation", 1)};
-    require(slide.padding <= slide.taps / 2, "the padding must be at most half the kernel size");
+    require(axis.padding <= axis.taps / 2, "the padding must be at most half the kernel size");
 
     // Rounding up adds a window only if that starts before the padding at the end.
-    const int64_t reach = (slide.taps - 1) * slide.dilation + 1;
-    slide.overhang = rounds_up ? std::min(slide.padding + slide.stride, reach) - 1 : slide.padding;
-    const IntExpr slack = x.size(dim) + slide.padding + slide.overhang - reach;
+    const int64_t reach = (axis.taps - 1) * axis.dilation + 1;
+    axis.overhang = rounds_up ? std::min(axis.padding + axis.stride, reach) - 1 : axis.padding;
+    const IntExpr slack = x.size(dim) + axis.padding + axis.overhang - reach;
     require(!decide_less(slack, 0), "the kernel is larger than the padded input");
-    slide.outputs = floor_div(slack, slide.stride) + 1;
+    axis.outputs = floor_div(slack, axis.stride) + 1;
     if (slack.is_constant())
-      slide.overhang = std::max<int64_t>(slide.overhang - slack.constant_term() % slide.stride, 0);
-    slides.push_back(slide);
+      axis.overhang = std::max<int64_t>(axis.overhang - slack.constant_term() % axis.stride, 0);
+    axes.push_back(axis);
   }
-  return slides;
+  return axes;
 }
 
-Sym windows_of(Sym x, const std::vector<Slide>& slides, const Scalar& fill) {
-  for (const Slide& slide : slides)
-    x = padded(x, slide.dim, slide.padding, slide.overhang, x.like(fill));
+Sym windows_of(Sym x, const std::vector<WindowAxis>& axes, const Scalar& fill) {
+  for (const WindowAxis& axis : axes)
+    x = padded(x, axis.dim, axis.padding, axis.overhang, x.like(fill));
   Layout layout = x.layout();
-  for (const Slide& slide : slides) {
-    layout.sizes.emplace_back(slide.taps);
-    layout.strides.push_back(layout.strides[slide.dim] * slide.dilation);
-    layout.sizes[slide.dim] = slide.outputs;
-    layout.strides[slide.dim] *= slide.stride;
+  for (const WindowAxis& axis : axes) {
+    layout.sizes.emplace_back(axis.taps);
+    layout.strides.push_back(layout.strides[axis.dim] * axis.dilation);
+    layout.sizes[axis.dim] = axis.outputs;
+    layout.strides[axis.dim] *= axis.stride;
   }
   return x.view(layout);
 }
@@ -100,13 +100,13 @@ Arg greatest(const Sym& x, int64_t count, const Sym& windows, const Sym& places)
 
 /// The index that eager gives a window whose taps all miss the input: that of its first tap with no
 /// negative coordinate, as if the input went on.
-Sym first_places(const Sym& x, const std::vector<Slide>& slides) {
+Sym first_places(const Sym& x, const std::vector<WindowAxis>& axes) {
   Tracer& tracer = x.tracer();
   Sym places = tracer.literal(0);
-  for (const Slide& slide : slides) {
-    const Sym start = tracer.iota(slide.outputs) * Scalar(slide.stride) - Scalar(slide.padding);
-    const Sym first = where(start < 0, aten("remainder", start, slide.dilation), start);
-    places = places * tracer.size(x.size(slide.dim)) + lying_along(first, slide.dim, x.rank());
+  for (const WindowAxis& axis : axes) {
+    const Sym start = tracer.iota(axis.outputs) * Scalar(axis.stride) - Scalar(axis.padding);
+    const Sym first = where(start < 0, aten("remainder", start, axis.dilation), start);
+    places = places * tracer.size(x.size(axis.dim)) + lying_along(first, axis.dim, x.rank());
   }
   return places;
 }
@@ -114,13 +114,13 @@ Sym first_places(const Sym& x, const std::vector<Slide>& slides) {
 template <int count>
 Arg max_pool(const Sym& x, const Dims& kernel, const Dims& stride, const Dims& padding,
              const Dims& dilation, bool rounds_up) {
-  const auto slides = slides_of(x, count, kernel, stride, padding, dilation, rounds_up);
+  const auto axes = window_axes(x, count, kernel, stride, padding, dilation, rounds_up);
   const Sym wide = x.widened();
-  const Arg found = greatest(x, count, windows_of(wide, slides, Scalar::lowest(wide.dtype())),
-                             windows_of(flat_positions(x, count), slides, INT64_MAX));
-  if (any_of(slides, [](const Slide& slide) { return slide.padding > 0 && slide.dilation > 1; })) {
+  const Arg found = greatest(x, count, windows_of(wide, axes, Scalar::lowest(wide.dtype())),
+                             windows_of(flat_positions(x, count), axes, INT64_MAX));
+  if (any_of(axes, [](const WindowAxis& axis) { return axis.padding > 0 && axis.dilation > 1; })) {
     const Sym places = found.items()[1].tensor();
-    found.items()[1] = where(equal(places, Scalar(INT64_MAX)), first_places(x, slides), places)
+    found.items()[1] = where(equal(places, Scalar(INT64_MAX)), first_places(x, axes), places)
                            .copy(DType::kInt64, places.layout());
   }
   return found;
@@ -129,30 +129,30 @@ Arg max_pool(const Sym& x, const Dims& kernel, const Dims& stride, const Dims& p
 template <int count>
 Sym average_pool(Invocation& call, const Sym& x, const Dims& kernel, const Dims& stride,
                  const Dims& padding, bool rounds_up, bool counts_padding) {
-  const auto slides = slides_of(x, count, kernel, stride, padding, {1}, rounds_up);
+  const auto axes = window_axes(x, count, kernel, stride, padding, {1}, rounds_up);
   require_kernel(
       x.dtype() == DType::kInt64 || (is_floating(x.dtype()) && (count < 3 || !is_half(x.dtype()))),
       x.dtype());
-  for (const Slide& slide : slides) {
-    require(count < 3 || !decide_less(x.size(slide.dim), slide.taps),
+  for (const WindowAxis& axis : axes) {
+    require(count < 3 || !decide_less(x.size(axis.dim), axis.taps),
             "the kernel is larger than the volume");
   }
-  const Sym sum = reduce_taps(kAdd, windows_of(x.widened(), slides, 0), x.rank());
+  const Sym sum = reduce_taps(kAdd, windows_of(x.widened(), axes, 0), x.rank());
 
   Tracer& tracer = call.tracer;
   int64_t whole = 1;
   std::optional<Sym> clipped;
-  for (const Slide& slide : slides) {
-    const int64_t margin = counts_padding ? slide.padding : 0;
-    if (std::max(slide.padding, slide.overhang) <= margin) {
-      whole *= slide.taps;
+  for (const WindowAxis& axis : axes) {
+    const int64_t margin = counts_padding ? axis.padding : 0;
+    if (std::max(axis.padding, axis.overhang) <= margin) {
+      whole *= axis.taps;
       continue;
     }
-    const Sym start = tracer.iota(slide.outputs) * Scalar(slide.stride) - Scalar(slide.padding);
+    const Sym start = tracer.iota(axis.outputs) * Scalar(axis.stride) - Scalar(axis.padding);
     const Sym length =
-        smaller(start + Scalar(slide.taps), tracer.size(x.size(slide.dim) + margin)) -
+        smaller(start + Scalar(axis.taps), tracer.size(x.size(axis.dim) + margin)) -
         larger(start, Scalar(-margin));
-    const Sym factor = lying_along(length, slide.dim, x.rank());
+    const Sym factor = lying_along(length, axis.dim, x.rank());
     clipped = clipped ? *clipped * factor : factor;
   }
   Sym divisor = clipped ? *clipped * Scalar(whole) : tracer.literal(whole);
@@ -164,16 +164,16 @@ Sym average_pool(Invocation& call, const Sym& x, const Dims& kernel, const Dims&
 }
 
 /// Windows that divide each dimension into a given number of parts, as evenly as can be.
-struct Parts {
+struct AdaptiveWindows {
   Sym windows;  ///< One that is shorter than the others repeats its last element.
   Sym is_new;   ///< False for those repeats.
   Sym sizes;
 };
 
-Parts parts_of(const Sym& x, const Dims& dims, const Shape& outputs) {
+AdaptiveWindows adaptive_windows(const Sym& x, const Dims& dims, const Shape& outputs) {
   Tracer& tracer = x.tracer();
   const int64_t rank = x.rank() + std::ssize(dims);
-  Parts parts{x, tracer.literal(true), tracer.literal(1)};
+  AdaptiveWindows parts{x, tracer.literal(true), tracer.literal(1)};
   for (const int64_t dim : dims) {
     const int64_t count = pin(outputs[dim - dims[0]]);
     require(count >= 0, "an output size must not be negative");
@@ -218,7 +218,7 @@ Sym adaptive_average_pool(const Sym& x, const Arg& sizes_given) {
   Sym sum = x.widened();
   Sym divisor = x.tracer().literal(1);
   const auto add_up = [&](const Dims& along, const Shape& parts) {
-    const auto [windows, is_new, sizes] = parts_of(sum, along, parts);
+    const auto [windows, is_new, sizes] = adaptive_windows(sum, along, parts);
     sum = reduce_taps(kAdd, is_new.literal() ? windows : where(is_new, windows, 0), x.rank());
     divisor = divisor * sizes;
   };
@@ -256,8 +256,8 @@ Arg adaptive_max_pool(const Sym& x, const Arg& sizes_given) {
   const Shape outputs = exactly(sizes_given, count, "output size");
   const Dims dims = spatial_dims(x, count, x.rank() == count + 2);
   require_kernel(is_floating(x.dtype()), x.dtype());
-  const Arg found = greatest(x, count, parts_of(x.widened(), dims, outputs).windows,
-                             parts_of(flat_positions(x, count), dims, outputs).windows);
+  const Arg found = greatest(x, count, adaptive_windows(x.widened(), dims, outputs).windows,
+                             adaptive_windows(flat_positions(x, count), dims, outputs).windows);
   for (Arg& result : found.items()) {
     if (count == 3) result = result.tensor().contiguous();
   }

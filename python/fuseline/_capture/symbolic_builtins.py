@@ -35,15 +35,15 @@ def _extreme(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _square_root(*args: Any, **kwargs: Any) -> Any:
-    is_open = len(args) == 1 and type(args[0]) in (Int, Float) and not kwargs
-    if is_open and args[0] >= 0:
+    is_dynamic = len(args) == 1 and type(args[0]) in (Int, Float) and not kwargs
+    if is_dynamic and args[0] >= 0:
         return number_of(args[0].node.apply("sqrt"))
     return math.sqrt(*args, **kwargs)
 
 
 def _power(*args: Any, **kwargs: Any) -> Any:
-    is_open = len(args) == 2 and type(args[0]) in (Int, Float) and not kwargs
-    if is_open and type(args[1]) in (int, float) and args[0] > 0:
+    is_dynamic = len(args) == 2 and type(args[0]) in (Int, Float) and not kwargs
+    if is_dynamic and type(args[1]) in (int, float) and args[0] > 0:
         return torch.sym_float(args[0]) ** float(args[1])
     return math.pow(*args, **kwargs)
 

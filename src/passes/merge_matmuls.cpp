@@ -97,7 +97,7 @@ void merge(PrimitiveEditor& editor, const std::vector<Projection>& siblings) {
 
 }  // namespace
 
-bool merge_products(Graph& graph) {
+bool merge_matmuls(Graph& graph) {
   PrimitiveEditor editor(graph);
   std::vector<std::vector<Projection>> groups;
   std::map<const Value*, size_t> open;
