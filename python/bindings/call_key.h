@@ -33,7 +33,7 @@ inline Modes present_modes() {
 
 /// Everything about a call that a capture may have baked in.
 struct Key {
-  /// A capture with symbolic sizes leaves the tensors' layouts open, and perhaps some ints.
+  /// A capture with symbolic sizes takes any layouts of the tensors, and perhaps any value of some ints.
   enum class Role : uint8_t { kStructure, kLayout, kInteger, kDynamic };
 
   struct Word {
@@ -63,7 +63,7 @@ struct Key {
 
   std::vector<Word> words;
   std::vector<nb::object> objects;  ///< Compared by type and `==`.
-  size_t hash = 0;                  ///< Of the structure.
+  size_t hash = 0;  ///< The hash of the structure alone.
 };
 
 /// Takes a call's arguments apart into its key and its tensors. It meets the leaves in the order
@@ -122,7 +122,7 @@ class Flattener {
 
   Key key;
   std::vector<Datum> tensors;
-  std::vector<nb::object> objects;  ///< Those of `tensors`. Another thread may drop them.
+  std::vector<nb::object> objects;  ///< The owners of `tensors`, which another thread may drop.
 
  private:
   void add_parts(nb::handle object, int depth) {

@@ -83,7 +83,9 @@ class Capture {
 
   nb::handle held_;
   std::vector<Type> layouts_;
-  std::vector<std::pair<size_t, int>> dynamic_integers_;  ///< Its word, and its place as an input.
+
+  /// For each such int, its word in the key, and its place as an input.
+  std::vector<std::pair<size_t, int>> dynamic_integers_;
 };
 
 /// The GIL guards it. Python code can run at many points and let another thread change the
@@ -207,9 +209,9 @@ class Dispatcher {
 
   std::shared_ptr<Program> last;  ///< The program that ran last.
   nb::object parts_of;            ///< See `Flattener`.
-  bool tells_twins = true;        ///< Likewise.
+  bool tells_twins = true;  ///< See `Flattener`.
   bool takes_foreign = false;     ///< Its programs have a fallback.
-  bool shares_threads = false;    ///< With PyTorch.
+  bool shares_threads = false;  ///< Whether its programs run on PyTorch's threads.
 
  private:
   using Captures = std::vector<std::shared_ptr<Capture>>;
@@ -296,7 +298,7 @@ class Dispatcher {
 
   std::shared_ptr<Program> only_;
   size_t arity_ = 0;
-  std::optional<Modes> modes_;  ///< Those that a script has been compiled for.
+  std::optional<Modes> modes_;  ///< The modes that a script has been compiled for.
 
   Captures captures_;
   int64_t clock_ = 0;

@@ -145,5 +145,10 @@ NB_MODULE(_core, module) {
     return find_schema(name, overload) != nullptr;
   });
   module.def("schemas", describe_operators);
+  module.def("families", [] {
+    nb::dict families;
+    for (const Operator* op : all_operators()) families[op->schema.text.c_str()] = op->family;
+    return families;
+  });
   module.def("fence_buffers", BufferPool::fence_new_blocks);
 }

@@ -245,7 +245,7 @@ class FlatGraph::Builder {
   Identifiers identifiers_;
   std::map<std::string, int64_t> typical_;
   std::map<std::string, IntExpr> known_;  ///< The dynamic sizes, and those that their bounds fix.
-  std::set<std::string> symbols_;         ///< Those of them that the types name.
+  std::set<std::string> symbols_;  ///< The names among those that appear in the inputs' types.
 };
 
 FlatGraph::FlatGraph(const Graph& source, const BuildOptions& options)

@@ -11,7 +11,7 @@ namespace fuseline::aot {
 /// A number that a run is given: a dynamic size, an int or a bool.
 struct DynamicSize {
   std::string name;
-  std::string identifier;  ///< In C.
+  std::string identifier;  ///< Its name in C.
   IntExpr::Range range;
   int64_t typical;
 };
@@ -19,7 +19,7 @@ struct DynamicSize {
 /// A buffer that a run is given. A number that is not a dynamic size has no dimensions.
 struct Port {
   std::string name;
-  std::string identifier;  ///< In C.
+  std::string identifier;  ///< Its name in C.
   DType dtype;
   Shape sizes;  ///< An output's are those that it has at the typical sizes.
   bool is_float_input = false;

@@ -68,7 +68,7 @@ class SizeRegion {
     return mapped(shape, [&](const IntExpr& size) { return translate(size); });
   }
 
-  /// With all that has been assumed so far.
+  /// The conditions, with all that has been assumed so far.
   Conditions conditions() {
     for (size_t index = 0; guards_ && index < guards_->size(); ++index)
       add({translate((*guards_)[index].expr), (*guards_)[index].relation});

@@ -26,7 +26,7 @@ struct Variant {
   Shape symbols;  ///< What the entry point takes as its sizes.
   bool needs_seed = false;
   std::vector<Tensor> constants;
-  std::vector<Shape> output_sizes;  ///< For one that depends on the data, its bound.
+  std::vector<Shape> output_sizes;  ///< A size that depends on the data is given by its bound.
 
   /// After the outputs, the entry point takes this many int64s that it measures. For each of the
   /// outputs' sizes in turn, this has the number of the one that holds it, or -1.
@@ -50,7 +50,7 @@ struct BuiltModel {
   std::vector<Variant> variants;
   std::vector<Refusal> refusals;
   int64_t arena_bytes = 0;
-  int64_t scratch_bytes = 0;  ///< For each thread.
+  int64_t scratch_bytes = 0;  ///< The scratch memory that each thread needs.
   Dims first_point;           ///< The sizes that the first variant was made for.
 
   /// False if there may be sizes that neither a variant nor a refusal covers.

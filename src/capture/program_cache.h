@@ -37,7 +37,7 @@ class ProgramCache {
   struct Entry {
     std::shared_ptr<Program> program;
     std::vector<Datum> first;    ///< Each use of a constant that may differ, in the first graph.
-    std::vector<bool> is_input;  ///< Likewise.
+    std::vector<bool> is_input;  ///< For each of those uses, whether it has become an input.
     int64_t used_at = 0;
   };
 

@@ -166,7 +166,7 @@ class Recorder {
     bool is_held = false;   ///< The caller has its elements, so pieces take it as an input.
     bool is_pinned = false;
     Value* rank = nullptr;            ///< The last answer to that question.
-    std::map<int64_t, Value*> sizes;  ///< Likewise, by dimension.
+    std::map<int64_t, Value*> sizes;  ///< The last answer about the size of each dimension.
   };
 
   Known& known(const Value* value);
@@ -194,7 +194,7 @@ class Recorder {
 
   std::map<std::string, IntExpr> symbols_;
   std::shared_ptr<std::vector<Guard>> asked_ = std::make_shared<std::vector<Guard>>();
-  std::vector<Guard> equalities_;  ///< Those among all the guards so far.
+  std::vector<Guard> equalities_;  ///< The equalities among all the guards so far.
 
   bool is_symbolic_;
   std::vector<std::pair<std::string, std::vector<Datum>>> answers_;  ///< Kinds and results.

@@ -95,7 +95,7 @@ int64_t Recorder::rank(Value* tensor) {
     run(*node);
     const int64_t numbers = late_numbers_;
     pin(node->output());
-    late_numbers_ = numbers;  // A symbolic recording could not leave it open.
+    late_numbers_ = numbers;  // A symbolic recording could not keep it dynamic.
     known(tensor).rank = node->output();
   }
   return arg(tensor).tensor().rank();

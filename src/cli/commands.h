@@ -39,7 +39,7 @@ std::pair<std::string, std::string> split_assignment(std::string_view text);
 /// The arguments that `request` gives, and the defaults of the others, by their inputs.
 std::map<const Value*, Datum> given_arguments(const Model& model, const Request& request);
 
-/// Those arguments, and seeded random ones for the rest.
+/// The arguments that the request gives, and seeded random ones for the rest.
 std::vector<Datum> gather_arguments(const Model& model, const Request& request);
 
 /// The request's graph, with its weights mapped. If their file fails later, so does the command.

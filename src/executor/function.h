@@ -28,7 +28,8 @@ class Function {
     return use(*find_or_compile(conformed, binding), binding, conformed);
   }
 
-  /// The same if there is a plan for `given` as it is. Otherwise nothing is compiled or returned.
+  /// Calls `use` only if there is a plan for `given` as it is. Otherwise nothing is compiled or
+  /// returned.
   template <class Use>
   std::optional<std::vector<Datum>> with_existing_plan(const std::vector<Datum>& given, Use use) {
     BorrowedBinding binding;
@@ -82,8 +83,11 @@ class Function {
 
   LongMutex compiling_;
   Variation variation_;      ///< Needs the lock.
-  bool takes_zeros_ = true;  ///< Likewise: no attempt at a plan for sizes of 0 too has failed.
-  std::map<Splitting, Regions> splits_;  ///< Likewise.
+
+  /// No attempt at a plan that also serves sizes of 0 has failed. It needs the lock.
+  bool takes_zeros_ = true;
+
+  std::map<Splitting, Regions> splits_;  ///< It needs the lock.
   PlanCache plans_;
 };
 

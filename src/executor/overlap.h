@@ -9,7 +9,7 @@ namespace fuseline {
 /// Where a tensor starts within a run of tensors whose spans of memory overlap.
 struct Placement {
   int first;     ///< The tensor that starts the run; itself if it overlaps none.
-  int64_t byte;  ///< From the start of that one.
+  int64_t byte;  ///< The distance from the start of that tensor.
 
   bool operator==(const Placement&) const = default;
 };

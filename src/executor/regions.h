@@ -27,12 +27,13 @@ class Regions {
   /// The kernels of each region that the call reaches, once. It writes only to copies.
   Profile profile(const std::vector<Datum>& arguments, double seconds) const;
 
-  /// Adds those of the plan that each region used last.
+  /// Adds the figures of the plan that each region used last.
   void add_stats(Stats& stats) const;
 
  private:
   class Call;
 
+  /// A run of nodes that is compiled as a function, with its values in the graph around it.
   struct Region {
     std::unique_ptr<Function> function;
     std::vector<const Value*> inputs;
@@ -41,7 +42,7 @@ class Regions {
 
   struct Step {
     enum class Kind : uint8_t {
-      kRegion,    ///< The one of `regions` runs.
+      kRegion,    ///< The step's only region runs.
       kHost,      ///< `node` runs in the interpreter.
       kOperator,  ///< `node` runs as a region for each size that it reads, and one for its result.
       kForeign,   ///< `node` runs in the fallback.
@@ -51,9 +52,10 @@ class Regions {
     Kind kind;
     const Node* node = nullptr;
     std::vector<std::vector<Step>> blocks;
-    std::vector<const Value*> spent;  ///< No later step needs them.
+    std::vector<const Value*> spent;  ///< The values that no later step needs.
 
-    /// For `kOperator`, by the number of answers. They are made when they are first needed.
+    /// For `kOperator`, a region for each number of sizes that have been read so far. Each is made
+    /// when it is first needed.
     mutable std::vector<std::shared_ptr<const Region>> regions;
   };
 
@@ -69,14 +71,22 @@ class Regions {
   const Node* obstacle_;
   ProgramContext& program_;
   Splitting splitting_;
-  bool compares_tensors_;  ///< Then no block is compiled, since its results would be copies.
 
-  std::vector<bool> is_written_;  ///< By `Value::id()`: its elements may be written.
-  std::vector<bool> is_shared_;   ///< Likewise: it is a container that may be written.
+  /// Whether the graph compares tensors by identity. Then no branch or loop is compiled, since its
+  /// results would be copies.
+  bool compares_tensors_;
+
+  /// For each `Value::id()`, whether the tensor's elements may be written.
+  std::vector<bool> is_written_;
+
+  /// For each `Value::id()`, whether it is a container that may be written.
+  std::vector<bool> is_shared_;
+
   std::vector<Tensor> constants_;
   std::vector<Step> steps_;
 
-  mutable std::mutex mutex_;  ///< Needs a `ForkGuard`. For `Step::regions`, and the list of all.
+  /// It guards `Step::regions` and `regions_`, and is taken under a `ForkGuard`.
+  mutable std::mutex mutex_;
   mutable std::vector<std::shared_ptr<const Region>> regions_;
 };
 

@@ -14,7 +14,7 @@ namespace fuseline {
 /// What one call gives a plan.
 struct Binding {
   std::vector<void*> arguments;        ///< The data of each tensor and float among the arguments.
-  std::vector<const Tensor*> tensors;  ///< Likewise; null for a float.
+  std::vector<const Tensor*> tensors;  ///< The tensor at each of those places, or null for a float.
   Dims integers;                       ///< Each int among the arguments.
   Dims sizes;                          ///< The value of each symbol.
 };
@@ -32,7 +32,7 @@ class MixedOverlap : public Unsupported {
 class Signature {
  public:
   /// Starts from one call. A size stays symbolic where `graph` names it or leaves the outermost one
-  /// open, and so does any size, stride or int that has varied. Makes the inputs of `decomposer`.
+  /// dynamic, and so does any size, stride or int that has varied. Makes the inputs of `decomposer`.
   Signature(const Graph& graph, const std::vector<Datum>& arguments, const Variation& variation,
             Decomposer& decomposer);
 

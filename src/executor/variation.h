@@ -20,8 +20,8 @@ struct Measure {
   auto operator<=>(const Measure&) const = default;
 };
 
-/// Which measures differed between the calls that a program was compiled for. The next plan leaves
-/// those open, and so does the next capture of Python code. Once one size of a tensor has varied,
+/// Which measures differed between the calls that a program was compiled for. The next plan makes
+/// those dynamic, and so does the next capture of Python code. Once one size of a tensor has varied,
 /// its outermost size counts too; and for indices and masks, all sizes do.
 class Variation {
  public:

@@ -23,13 +23,13 @@ class GraphBuilder {
 
   Graph graph;
   std::string_view origin = "captured";  ///< For messages: how the graph came to be.
-  Source source;                         ///< For the nodes that follow.
+  Source source;  ///< It is given to the nodes that are inserted from now on.
   std::vector<Node*> inserted;           ///< In order, without the constants.
 
   Node* insert(std::string_view kind, const std::vector<Value*>& inputs,
                const std::vector<Type>& types);
 
-  /// One for each value, outside all blocks.
+  /// Equal values share one constant, which lies outside all blocks.
   Value* constant(const Datum& value);
   Value* weight(const Tensor& tensor, const std::string& name);
   Value* list(const std::vector<Value*>& items);

@@ -54,7 +54,7 @@ class InputFile {
   std::string_view bytes_;
 };
 
-/// As `load_model`.
+/// Does what `load_model` does, for a file that has been opened.
 Model read_model(const InputFile& file, const ForeignSchemas& foreign = {});
 
 }  // namespace fuseline

@@ -9,10 +9,10 @@
 
 namespace fuseline {
 
-/// By the first bytes of a file.
+/// Throws if the first bytes show a known kind of file that holds no program.
 void refuse_other_file(std::string_view bytes);
 
-/// By the names in a zip archive.
+/// Throws if the names in a zip archive show a known kind that holds no program.
 void refuse_other_archive(const std::vector<std::string>& names);
 
 /// Says that a `.pt2` is from before its weights were stored without pickle.

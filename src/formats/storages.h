@@ -25,7 +25,7 @@ class Storages {
   struct Storage {
     Tensor bytes;
 
-    /// By their first bytes, dtypes, sizes and strides.
+    /// The tensors that have been made, by their first bytes, dtypes, sizes and strides.
     std::map<std::tuple<int64_t, DType, Dims, Dims>, Tensor> windows;
   };
 

@@ -76,7 +76,8 @@ void Fuser::place_sort(const Node& node, const Primitive& primitive) {
       positions.sizes[dim]};
 }
 
-/// So does a Fourier transform. It can still share its tiles with its neighbours in a group.
+/// A Fourier transform also goes from memory to memory. It can still share its tiles with its
+/// neighbours in a group.
 void Fuser::place_fourier(const Node& node, const Primitive& primitive) {
   const int buffer = buffer_of(node.output());
   for (const ElementUse& use : facts(node.output()).uses) load(use, buffer);

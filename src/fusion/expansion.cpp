@@ -1,4 +1,4 @@
-// A primitive's element at an address, as expressions and uses on its operands. See `fuser.h`.
+// A primitive's element at an address, as expressions and uses of its operands. See `fuser.h`.
 
 #include "fuseline/support/ranges.h"
 #include "fusion/fuser.h"

@@ -1,9 +1,10 @@
 #pragma once
 
-// Fusion walks the graph from its outputs back. Each consumer leaves a use on its operands:
-// "this nest needs your element at this address". When a value's turn comes, all its uses are
-// known, and it is either computed in place of each, or stored and loaded. `fusion.cpp` makes that
-// choice, and `expansion.cpp` turns a primitive at an address into expressions and further uses.
+// Fusion walks the graph from its outputs back. For each operand, a consumer records a use: "this
+// nest needs your element at this address". When a value's turn comes, all its uses are known. It
+// is then either inlined, which computes it at each use, or stored once and loaded at each use.
+// `fusion.cpp` makes that choice, and the `*expansion.cpp` files turn a primitive at an address
+// into expressions, and into further uses of its own operands.
 
 #include <deque>
 #include <map>
@@ -27,12 +28,13 @@ class Fuser {
   /// Each piece of a nest is a loop of its own in the generated code.
   static constexpr int64_t kMaxPieces = 32;
 
+  /// A nest's need for one element of a value.
   struct ElementUse {
     int nest;
-    int expr;  ///< A placeholder, until the value's turn comes.
+    int expr;  ///< The expression for the element. It is a placeholder until the value's turn.
     IntExpr address;
     double runs;  ///< How often the consumer is evaluated.
-    int depth;    ///< Of expressions between a store and this one.
+    int depth;    ///< How many expressions lie between a store and this one.
   };
 
   /// An interval of an axis that one part of a cat covers. Its own variable has the tighter range
@@ -43,15 +45,17 @@ class Fuser {
     IntExpr start;
   };
 
-  /// A nest in the making.
+  /// A nest that is still being built.
   struct Draft {
     Nest nest;
-    Layout layout;      ///< Of the value that it was started for.
-    Shape coordinates;  ///< Of that value's element.
-    Shape spare_axes;   ///< Bound by reductions alone.
+    Layout layout;      ///< The layout of the value that the nest was started for.
+    Shape coordinates;  ///< The coordinates of that value's element, in terms of the nest's axes.
+    Shape spare_axes;   ///< The loop variables that only reductions bind.
     std::vector<Interval> intervals;
-    std::vector<std::pair<IntExpr, IntExpr>> gemm_axes;  ///< Each axis in a GEMM's terms.
-    Shape new_axes;                                      ///< The GEMM's own axes.
+
+    /// Once the nest has a GEMM: each of its earlier axes, as an expression of the GEMM's axes.
+    std::vector<std::pair<IntExpr, IntExpr>> gemm_axes;
+    Shape new_axes;  ///< The GEMM's own axes, which replace the earlier ones.
 
     /// The layout of attention's scores. Its offset is the address of the score at hand.
     Layout scores;
@@ -68,14 +72,16 @@ class Fuser {
     int buffer = -1;
     int first_reader = -1;  ///< The earliest nest that needs it in memory.
     int overwriter = -1;    ///< The nest that writes the next version of its memory.
-    int cost = 1;           ///< Of computing an element from the graph's inputs.
+    int cost = 1;           ///< The cost of computing an element from the graph's inputs.
     bool follows_reduction = false;
     bool follows_gemm = false;
     bool follows_row_gather = false;
     bool is_overwritten = false;
-    bool is_output = false;  ///< Of the segment.
+    bool is_output = false;  ///< Whether it is an output of the segment.
   };
 
+  // Whether to store or to inline, in `fusion.cpp`. `survey` gathers a node's facts on the way
+  // forward, and `decide` meets its uses on the way back.
   Facts& facts(const Value* value);
   void survey(const Node& node);
   void decide(const Node& node);
@@ -92,6 +98,8 @@ class Fuser {
   void load(const ElementUse& use, int buffer);
   Nest finish(Draft& draft);
 
+  // Inlining, in `expansion.cpp`. An operand is needed either as an element, which records a use of
+  // it, or as memory, which makes it a stored value.
   bool can_expand(const Node& node, const Primitive& primitive, const ElementUse& use);
   void expand(const Node& node, const Primitive& primitive, ElementUse use);
   int require_element(const ElementUse& consumer, const Value* operand, const IntExpr& address);
@@ -102,6 +110,7 @@ class Fuser {
   int indexed_offset(const Node& node, const Primitive& primitive, const ElementUse& use,
                      const Layout& layout, size_t first);
 
+  // Primitives whose order matters, in `effect_expansion.cpp`.
   void place_write(const Node& node, const Primitive& primitive);
   void place_sort(const Node& node, const Primitive& primitive);
   void place_fourier(const Node& node, const Primitive& primitive);
@@ -112,6 +121,7 @@ class Fuser {
 
   Expr expand_gather(const Node& node, const Primitive& primitive, const ElementUse& use);
 
+  // Cats, at whose seams loops are split, and padding.
   Shape coordinates_of(const Layout& layout, const ElementUse& use) const;
   std::optional<Interval> interval_of(const ElementUse& use, const IntExpr& coordinate) const;
   static IntExpr interval_variable(Draft& draft, const IntExpr& axis, const IntExpr& start,
@@ -123,6 +133,8 @@ class Fuser {
   void place_wide_cat(const Node& node, int64_t dim);
   bool can_clamp(const Node& node, int64_t dim, const ElementUse& use) const;
   Expr expand_padding(const Node& node, int64_t dim, const ElementUse& use);
+
+  // What gives a nest rows, in `reduction_expansion.cpp`.
 
   /// A reduction over one operand, or over the product of two.
   struct Reduction {
@@ -148,6 +160,7 @@ class Fuser {
   std::optional<IntExpr> rotated_axis(const Node& node, const ElementUse& use) const;
   Expr expand_rotation(const Node& node, const ElementUse& use);
 
+  // GEMMs, attention and convolutions, in `gemm_expansion.cpp`.
   bool is_weight(const Value* value);
   std::optional<Weights> weights_of(const Value* operand, const Shape& position, const Shape& axes);
   Gemm::Matrix matrix_of(int nest, const Value* operand, const Shape& position, bool is_left);
@@ -159,6 +172,7 @@ class Fuser {
   Expr expand_gemm(const Node& node, const ElementUse& use);
   Expr expand_convolution(const Node& node, const Primitive& primitive, const ElementUse& use);
 
+  /// Equal uses are recorded once. They are found by their nest, their value and their address.
   struct UseOrder {
     using Key = std::tuple<int, uint32_t, IntExpr>;
     bool operator()(const Key& a, const Key& b) const;

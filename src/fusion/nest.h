@@ -41,7 +41,7 @@ struct Expr {
   Shape cuts;
   bool wraps = false;
   bool is_second_stage = false;  ///< It reduces the results of chunks, so it stands for a long sum.
-  const Node* origin = nullptr;  ///< For the message, if it can fail.
+  const Node* origin = nullptr;  ///< The node that an error names, if this can fail.
 };
 
 /// In a nest with rows, one whose address varies along those alone is made once for each.
@@ -88,7 +88,7 @@ struct Convolution {
     int64_t stride;
     int64_t dilation;
     int64_t padding;
-    bool is_padded;  ///< At either end.
+    bool is_padded;  ///< Whether either end has padding.
 
     IntExpr place(const IntExpr& output, const IntExpr& tap) const {
       return output * stride + tap * dilation - padding;
@@ -163,7 +163,7 @@ struct Nest {
   std::optional<Convolution> convolution;
   std::optional<Attention> attention;
   std::optional<Sorting> sorting;  ///< Such a nest does nothing else.
-  std::optional<Fourier> fourier;  ///< Likewise.
+  std::optional<Fourier> fourier;  ///< A nest with a transform does nothing else either.
 
   /// Runtime symbols that its addresses use, and the values that they get before it runs.
   using Assignments = std::vector<std::pair<IntExpr, IntExpr>>;

@@ -121,7 +121,10 @@ class Outliner {
 
   const SegmentCutter cutter_;
   Outline& outline_;
-  std::map<const Value*, int> buffers_;  ///< By the first version of their memory.
+
+  /// The buffer of each memory, by the first version of that memory.
+  std::map<const Value*, int> buffers_;
+
   int labels_ = 0;
 };
 

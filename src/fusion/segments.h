@@ -33,7 +33,9 @@ class SegmentCutter {
 
   std::vector<const Value*> memories_;
   std::set<const Value*> written_;
-  std::multimap<const Value*, const Node*> users_;  ///< Of each memory, but for views.
+
+  /// The nodes that use each memory, other than views.
+  std::multimap<const Value*, const Node*> users_;
 };
 
 }  // namespace fuseline::backend

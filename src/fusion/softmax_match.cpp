@@ -1,3 +1,6 @@
+// Recognises a softmax among the primitives. This must follow the way in which `softmax` in
+// `ops/families/layers/softmax.cpp` writes one.
+
 #include "fusion/softmax_match.h"
 
 #include <cmath>

@@ -25,7 +25,7 @@ std::string name_of(const Value* value) {
   return "%" + (value->name.empty() ? std::to_string(value->id()) : value->name);
 }
 
-/// Without the strides and the device.
+/// The type's text, without the strides and the device.
 std::string type_of(const Value* value) {
   if (!value->type.is(Type::Kind::kTensor)) return value->type.str();
   const TensorType& details = value->type.details();
@@ -121,7 +121,7 @@ class GraphView {
     y_ += kGapHeight;
   }
 
-  /// For the row that comes next.
+  /// Adds the dot of the row that comes next.
   void add_dot(const std::vector<Value*>& inputs, const std::vector<Value*>& outputs,
                const std::string& colour) {
     Dot dot{y_ + kRowHeight / 2, colour, {}, dots_.size()};

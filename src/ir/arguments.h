@@ -20,7 +20,9 @@ struct DeclaredRanges {
   IntExpr::Range of(const std::string& name) const;
 
   std::map<std::string, IntExpr::Range> sizes;
-  std::map<const Value*, IntExpr::Range> integers;  ///< Of the graph's inputs.
+
+  /// The range of each int among the graph's inputs.
+  std::map<const Value*, IntExpr::Range> integers;
 };
 
 /// A size as `factor * symbol + rest`.

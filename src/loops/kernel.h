@@ -84,11 +84,11 @@ struct Instruction {
   DotProduct::Kind dot = DotProduct::Kind::kMultiplyAdd;
   MemoryUse use = MemoryUse::kRead;
   Scalar literal;
-  int memory = -1;  ///< For a check, its number.
+  int memory = -1;  ///< The memory that is accessed, or the number of a check.
   IntExpr index;
   IntExpr start;
   Lanes lanes;
-  int rows = 1;  ///< Of a block.
+  int rows = 1;  ///< The number of rows of a block.
   std::vector<int> picks;
   Register pointer;  ///< If it is set, the index of a load or a store counts from there.
   std::vector<Bound> bounds;
@@ -108,7 +108,7 @@ struct Memory {
 struct Kernel {
   std::vector<Memory> memories;
   std::vector<Instruction> body;
-  int64_t scratch_bytes = 0;  ///< For each thread.
+  int64_t scratch_bytes = 0;  ///< The scratch memory that each thread needs.
   IntExpr items;
   int64_t grain = 1;  ///< The fewest items that are worth handing to another thread.
 

@@ -91,8 +91,8 @@ class KernelBuilder {
   void items(const IntExpr& count, const LoopBody& body);
 
   Kernel kernel;
-  std::vector<int> buffers;         ///< For each parameter, in order.
-  std::vector<const Node*> checks;  ///< For each check, in order.
+  std::vector<int> buffers;  ///< The buffer that each parameter stands for, in order.
+  std::vector<const Node*> checks;  ///< The node that each check was made for, in order.
 
  private:
   Register emit(Instruction instruction, DType dtype, int lanes);

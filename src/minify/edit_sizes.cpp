@@ -202,7 +202,7 @@ void shrink_sizes(Search& search) {
   shrink_each(search);
 }
 
-void close_sizes(Search& search) {
+void fix_dynamic_sizes(Search& search) {
   search.exhaust([](const Subject& base) {
     // The search skips those that change nothing, as cases that it has seen.
     Search::Moves moves{[&base] { return closed(base, [](size_t, size_t) { return true; }); }};

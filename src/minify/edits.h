@@ -33,8 +33,8 @@ void bypass_operators(Search& search);
 /// Makes tensors smaller, and with them the whole numbers that operators take.
 void shrink_sizes(Search& search);
 
-/// Gives the sizes that the inputs' types leave open their present values.
-void close_sizes(Search& search);
+/// Gives the inputs' dynamic sizes their present values.
+void fix_dynamic_sizes(Search& search);
 
 /// Zeroes tensors of integers, which as indices would keep other tensors large.
 void clear_indices(Search& search);

@@ -12,7 +12,7 @@ namespace fuseline::minify {
 
 /// What the values of a case held in one run.
 struct Trace {
-  /// By `Value::id()`, as each was first defined. Some may never have been.
+  /// The first contents of each value, by `Value::id()`. Some may never have been defined.
   std::vector<std::optional<Datum>> contents;
 
   /// What a node read of a value that had been written since.
@@ -56,7 +56,7 @@ class InterpreterHost : public Host {
   /// Is told of a value each time that it is defined.
   std::function<void(const Value&, const Datum&)> on_result;
 
-  /// For random operators.
+  /// The seed of the random operators.
   uint64_t seed = 0;
 
   Trace trace(const Case& example) override;

@@ -27,7 +27,7 @@ constexpr Edit kDataEdits[] = {
     {"clearing indices", clear_indices},
     {"shrinking sizes", shrink_sizes},
     {"simplifying values", simplify_values},
-    {"closing sizes", close_sizes},
+    {"closing sizes", fix_dynamic_sizes},
 };
 
 /// Returns whether any of `edits` made the case smaller.

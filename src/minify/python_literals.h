@@ -19,7 +19,7 @@ std::string python_tuple(const std::vector<std::string>& items);
 /// Writes data with the strides that they have, and the memory that they share.
 class PythonLiterals {
  public:
-  /// Of all that will be written.
+  /// `data` has all the values that will be written.
   explicit PythonLiterals(const std::vector<Datum>& data);
 
   std::string text(const Datum& datum) const;

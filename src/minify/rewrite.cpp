@@ -21,7 +21,7 @@ std::optional<std::optional<IntExpr>> dynamic_size_like(const Case& example, int
   return found;
 }
 
-/// A failure may need a size to be dynamic, so a new input leaves open those that seem to follow one.
+/// A failure may need a size to be dynamic, so a new input keeps those dynamic that seem to follow one.
 Type input_type(const Case& example, const Type& declared, const Tensor& tensor) {
   TensorType details = Type::of(tensor).details();
   const std::optional<PartialShape>& known = declared.details().sizes;
@@ -86,7 +86,7 @@ class RewriteCopier {
     return left;
   }
 
-  /// The same for the inputs of a node or its blocks, which only a loop pairs with its results.
+  /// The inputs of a node or of its blocks that stay. Only a loop pairs those with its results.
   std::vector<Value*> carried(const Node& node, const std::vector<Value*>& values) const {
     return node.kind == kLoop ? remaining(node, values) : values;
   }

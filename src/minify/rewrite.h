@@ -9,7 +9,7 @@ namespace fuseline::minify {
 
 /// A change to a graph's structure, which is carried out on a copy.
 struct Rewrite {
-  /// At first it changes nothing.
+  /// A new rewrite changes nothing.
   explicit Rewrite(const Subject& base)
       : base(base), outputs(base.graph.outputs().begin(), base.graph.outputs().end()) {}
 

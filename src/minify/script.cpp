@@ -37,7 +37,7 @@ const std::map<std::string_view, std::string_view> kSyntax{
     {"prim::RaiseException", "raise RuntimeError({})"},
 };
 
-/// Those that are, if they are given no tensor.
+/// These operators are written as Python's operators if none of their operands is a tensor.
 const std::map<std::string_view, std::string_view> kArithmetic{
     {"aten::add", "{} + {}"},     {"aten::sub", "{} - {}"},         {"aten::mul", "{} * {}"},
     {"aten::div", "{} / {}"},     {"aten::floordiv", "{} // {}"},   {"aten::remainder", "{} % {}"},
@@ -53,7 +53,7 @@ constexpr std::string_view kReserved =
     "with yield torch inf nan int float bool len min max range getattr call RuntimeError FAILURE "
     "forward make_inputs print any results bytearray ";
 
-/// For an operator whose schema only PyTorch knows.
+/// The script calls this helper for an operator whose schema only PyTorch knows.
 constexpr std::string_view kCallHelper = R"(def call(operator, *arguments):
     pairs = list(zip(operator._schema.arguments, arguments))
     named = {parameter.name: value for parameter, value in pairs if parameter.kwarg_only}

@@ -38,7 +38,7 @@ struct Layer {
   Sym multiply(PrimitiveEditor& editor, const Sym& x, const std::vector<Tensor>& right,
                DType sums) const;
 
-  /// The same for integers `x` that stand for their difference from `zero`.
+  /// The layer on integers `x` that stand for their difference from `zero`.
   Sym multiply(PrimitiveEditor& editor, Sym x, int zero, const QuantizedWeights& right) const;
 };
 

@@ -100,7 +100,7 @@ class Arg {
   const Real& real() const;
   const std::string& text() const;  ///< A string, or a device's name.
   std::vector<Arg>& items() const;
-  IntExpr integer() const;  ///< Of an int or a bool.
+  IntExpr integer() const;  ///< The value of an int or a bool.
   const Sym& element() const { return std::get<Element>(value_).tensor; }
   Value* unknown() const { return std::get<Unknown>(value_).value; }
 
@@ -124,7 +124,7 @@ class Arg {
   Type type() const;
   Type erased_type() const;
 
-  /// For messages.
+  /// A short description, for messages.
   std::string str() const;
 
  private:

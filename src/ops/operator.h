@@ -43,7 +43,9 @@ struct Invocation {
   Tracer& tracer;
   const Node& node;
   std::vector<Arg> arguments;
-  DType promoted = DType::kFloat32;  ///< Of an element-wise operator's operands, before widening.
+
+  /// The dtype that an element-wise operator's operands promote to, before it is widened.
+  DType promoted = DType::kFloat32;
 };
 
 struct Operator {
@@ -52,6 +54,9 @@ struct Operator {
 
   /// Several results come as a tuple.
   std::function<Arg(Invocation&)> body;
+
+  /// The file of `ops/families/` that declares it, as in `elementwise/math`.
+  std::string_view family;
 
   /// Some operators have effects that their schemas and traits leave out, as a batch norm writes
   /// only if it trains. This is the operator with those, and the parameter, if any, that turns them

@@ -94,7 +94,7 @@ Scalar identity_of(ScalarOp op, DType dtype);
 inline constexpr int kNibbleZero = 8;
 inline constexpr int kNibbleGroup = 32;
 
-/// As `FuselineSortMethod`.
+/// These have the values of the runtime's `FuselineSortMethod`.
 enum class SortMethod : uint8_t { kStable, kUnstable, kTop, kUnorderedTop, kSelect };
 
 /// One of the few operations that all operators decompose into, without its operands. The

@@ -15,7 +15,7 @@ Sym writable(const Sym& x);
 /// `[..., rows, columns]` as such a tensor, in memory of its own.
 Sym batch_last(const Sym& x);
 
-/// The reverse, with LAPACK's strides: each matrix is column-major.
+/// The inverse of `batch_last`, with LAPACK's strides: each matrix is column-major.
 Sym batch_first(const Sym& x, const Shape& batch);
 
 /// `[count, 1, batch]` as a row-major `[..., count]`.
@@ -75,7 +75,7 @@ struct Spectral {
   Sym right;
 };
 
-/// Of a symmetric matrix, in ascending order. Both sets of vectors are the same.
+/// The eigenvalues of a symmetric matrix in ascending order. Both sets of vectors are the same.
 Spectral eigenvectors(const Sym& a, bool has_vectors);
 
 /// Of a matrix that is at least as tall as it is wide, in descending order. Without

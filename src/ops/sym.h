@@ -39,7 +39,7 @@ class Sym {
   /// The whole of the storage.
   Sym base() const;
 
-  /// The same as a vector of this tensor's dtype, with any gaps.
+  /// The whole of the storage as a vector of this tensor's dtype, with any gaps.
   Sym memory() const;
 
   DType dtype() const { return dtype_; }
@@ -71,7 +71,7 @@ class Sym {
   /// Its memory as the `stored_dtype`. The parts of a complex number make a further dimension.
   Sym stored() const;
 
-  /// The reverse.
+  /// The inverse of `stored`: this memory as a tensor of `dtype`.
   Sym seen_as(DType dtype) const;
 
   /// Without `dims`, of each of which the first element is kept.
@@ -89,7 +89,8 @@ class Sym {
   /// A number of this tensor's dtype.
   Sym like(const Scalar& value) const;
 
-  /// As `Provenance::object`. Each `Arg` that is made of a tensor is a new object.
+  /// The identity of the Python object (see `Provenance::object`). Each `Arg` that is made of a
+  /// tensor is a new object.
   uint64_t object = 0;
 
  private:
@@ -133,10 +134,10 @@ class Tracer {
   /// The one element of an int64 `tensor`, for arithmetic. In a plan it is a runtime symbol.
   virtual IntExpr read_integer(const Sym& tensor);
 
-  /// Likewise, for a size that the body knows to lie from 0 to `most`: see `data_size`.
+  /// Reads a size that the body knows to lie from 0 to `most`. See `data_size`.
   virtual IntExpr read_bounded(const Sym& tensor, const IntExpr& most);
 
-  /// Likewise, for the size of a result. The operator needs the trait `kReadsData`, and must write
+  /// Reads the size of a result. The operator needs the trait `kReadsData`, and must write
   /// nothing before. Unless the size has a bound and the tracer `bounds_sizes`, the operator runs
   /// in a plan for each call of this: see `kAnswers`.
   IntExpr read_size(const Sym& tensor, const std::optional<IntExpr>& most = std::nullopt);

@@ -1,6 +1,5 @@
 #include "ops/table.h"
 
-#include <array>
 #include <map>
 #include <ranges>
 
@@ -8,149 +7,11 @@
 
 namespace fuseline::ops {
 
-// Each is a file of `families/`. They are declared here, so that a new one rebuilds little.
-void add_activations(Table& table);
-void add_arithmetic(Table& table);
-void add_arranging(Table& table);
-void add_attention(Table& table);
-void add_batch_norm(Table& table);
-void add_class_losses(Table& table);
-void add_comparisons(Table& table);
-void add_complex(Table& table);
-void add_containers(Table& table);
-void add_data_sizes(Table& table);
-void add_dicts(Table& table);
-void add_number_functions(Table& table);
-void add_strings(Table& table);
-void add_tensor_queries(Table& table);
-void add_convolution(Table& table);
-void add_copies(Table& table);
-void add_ctc_loss(Table& table);
-void add_detection(Table& table);
-void add_diagonals(Table& table);
-void add_distances(Table& table);
-void add_dropout(Table& table);
-void add_einsum(Table& table);
-void add_embedding_bag(Table& table);
-void add_factories(Table& table);
-void add_fft(Table& table);
-void add_floats(Table& table);
-void add_gamma(Table& table);
-void add_grid_sampling(Table& table);
-void add_indexing(Table& table);
-void add_joining(Table& table);
-void add_factorizations(Table& table);
-void add_losses(Table& table);
-void add_math(Table& table);
-void add_matmuls(Table& table);
-void add_normalization(Table& table);
-void add_vector_norms(Table& table);
-void add_numbers(Table& table);
-void add_padding(Table& table);
-void add_patches(Table& table);
-void add_pooling(Table& table);
-void add_primitives(Table& table);
-void add_products(Table& table);
-void add_quantized(Table& table);
-void add_random(Table& table);
-void add_recurrent(Table& table);
-void add_reductions(Table& table);
-void add_interpolation(Table& table);
-void add_distributions(Table& table);
-void add_scans(Table& table);
-void add_scatters(Table& table);
-void add_searching(Table& table);
-void add_windows(Table& table);
-void add_sorting(Table& table);
-void add_special(Table& table);
-void add_strided(Table& table);
-void add_synonyms(Table& table);
-void add_transformer(Table& table);
-void add_uneven_pooling(Table& table);
-void add_views(Table& table);
-
-void add_activation_gradients(Table& table);
-void add_attention_gradients(Table& table);
-void add_convolution_gradients(Table& table);
-void add_distance_gradients(Table& table);
-void add_indexing_gradients(Table& table);
-void add_loss_gradients(Table& table);
-void add_norm_gradients(Table& table);
-void add_pooling_gradients(Table& table);
+#define FAMILY(folder, name) void add_##name(Table& table);
+#include "ops/families/list.inc"
+#undef FAMILY
 
 namespace {
-
-// clang-format off
-constexpr std::array kFamilies = {
-    add_activations,
-    add_arithmetic,
-    add_arranging,
-    add_attention,
-    add_batch_norm,
-    add_class_losses,
-    add_comparisons,
-    add_convolution,
-    add_copies,
-    add_ctc_loss,
-    add_detection,
-    add_diagonals,
-    add_distances,
-    add_dropout,
-    add_einsum,
-    add_embedding_bag,
-    add_factories,
-    add_fft,
-    add_floats,
-    add_gamma,
-    add_grid_sampling,
-    add_indexing,
-    add_joining,
-    add_factorizations,
-    add_losses,
-    add_math,
-    add_matmuls,
-    add_normalization,
-    add_vector_norms,
-    add_padding,
-    add_patches,
-    add_pooling,
-    add_primitives,
-    add_products,
-    add_quantized,
-    add_random,
-    add_recurrent,
-    add_reductions,
-    add_interpolation,
-    add_distributions,
-    add_scans,
-    add_scatters,
-    add_searching,
-    add_windows,
-    add_sorting,
-    add_special,
-    add_strided,
-    add_synonyms,
-    add_transformer,
-    add_uneven_pooling,
-    add_views,
-    add_numbers,
-    add_number_functions,
-    add_tensor_queries,
-    add_containers,
-    add_activation_gradients,
-    add_attention_gradients,
-    add_convolution_gradients,
-    add_distance_gradients,
-    add_indexing_gradients,
-    add_loss_gradients,
-    add_norm_gradients,
-    add_pooling_gradients,
-    add_dicts,
-    add_strings,
-    add_data_sizes,
-    add_complex,  // It marks operators of the others.
-};
-// clang-format on
 
 /// `aten::add` becomes `aten::add_`, and `aten::__and__` becomes `aten::__iand__`.
 std::string in_place_name(std::string name) {
@@ -188,9 +49,11 @@ void require_promotion(DType a, DType b) {
 }  // namespace
 
 Table::Table() {
-  for (const auto add_family : kFamilies) {
-    add_family(*this);
-  }
+#define FAMILY(folder, name) \
+  family_ = folder #name;    \
+  add_##name(*this);
+#include "ops/families/list.inc"
+#undef FAMILY
 }
 
 void Table::insert(std::string_view schemas, const Body& body, Traits traits) {
@@ -208,7 +71,7 @@ void Table::insert(std::string_view schemas, const Body& body, Traits traits) {
                          (!schema.writes() || traits & kResizes);
     std::vector<Operator>& overloads = operators_[schema.name];
     overloads.push_back({std::move(schema), is_view ? traits | kTakesAllDTypes : traits,
-                         returns_self ? returning_self : body});
+                         returns_self ? returning_self : body, family_});
   }
 }
 

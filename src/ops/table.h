@@ -190,6 +190,7 @@ class Table {
             std::string_view condition);
 
   std::map<std::string, std::vector<Operator>, std::less<>> operators_;
+  std::string_view family_;  ///< The family that is being added.
 };
 
 /// The schema `aten::NAME(Tensor self) -> Tensor`, for each of the space-separated `names`.
@@ -249,7 +250,7 @@ Dims per_dimension(const Dims& given, int64_t count, std::string_view what, int6
 /// `torch.matmul`, with a result in the dtype of the computation.
 Sym matmul(const Sym& a, const Sym& b);
 
-/// The same, where `a` may be wider than `b`, which is then not converted in memory.
+/// A matmul in which `a` may be wider than `b`, which is then not converted in memory.
 Sym mixed_matmul(const Sym& a, const Sym& b);
 
 }  // namespace fuseline::ops

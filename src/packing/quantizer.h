@@ -32,7 +32,9 @@ struct QuantizedWeights {
   /// They are row-major, and of the weights' sizes. With 4 bits there are half as many channels, as
   /// `kNibbleGroup` explains.
   Tensor values;
-  Tensor group_scales;  ///< With 4 bits, the int8 `[outputs, groups]`. Values count times these.
+
+  /// With 4 bits, the int8 `[outputs, groups]` by which the values are multiplied.
+  Tensor group_scales;
 
   // For integers, these have an element for each output.
   Tensor scales;  ///< A float32, by which the values give the weights. NaN if one is not finite.

@@ -18,7 +18,7 @@ class AliasAnalysis {
   /// Any write, or only one that changes sizes, strides or the items of a list.
   enum class Change : uint8_t { kWrite, kResize };
 
-  /// At any time.
+  /// Whether any node of the graph may write it.
   bool may_be_written(const Value* value) const;
   bool may_be_resized(const Value* value) const;
 
@@ -65,8 +65,8 @@ class AliasAnalysis {
 
   MemoryFlow flow_;
   std::vector<History> histories_;
-  std::vector<uint32_t> history_of_;  ///< By `Value::id()`.
-  std::vector<bool> is_read_;         ///< By class.
+  std::vector<uint32_t> history_of_;  ///< It is indexed by `Value::id()`.
+  std::vector<bool> is_read_;  ///< It is indexed by alias class.
 };
 
 }  // namespace fuseline

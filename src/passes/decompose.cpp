@@ -196,13 +196,13 @@ Arg Decomposer::publish(const Arg& result) {
     tensor = whole.copy(whole.dtype(), whole.layout()).view(tensor.layout());
   }
   const int place = add_output(tensor);
-  if (const auto found = stands_.find(tensor.storage().value); found != stands_.end()) {
-    const Stand& stand = found->second;
+  if (const auto found = slot_aliases_.find(tensor.storage().value); found != slot_aliases_.end()) {
+    const SlotAliases& entry = found->second;
     const auto is_input = [&](const Value* memory) {
       return memory->node() == primitives.body().head();
     };
-    if (stand.tag && any_of(stand.memories, is_input))
-      tagged_outputs.emplace_back(place, add_output(*stand.tag));
+    if (entry.tag && any_of(entry.memories, is_input))
+      tagged_outputs.emplace_back(place, add_output(*entry.tag));
   }
   return tensor;
 }
@@ -238,7 +238,7 @@ void Decomposer::run_operator(const Node& node) {
         "{} changes a container that must exist while the program runs{}", node.kind,
         whereabouts(node.source));
   }
-  require<Undecided>(stands_.empty() || !compares_tensors(node),
+  require<Undecided>(slot_aliases_.empty() || !compares_tensors(node),
                      "which tensor it is depends on the path taken");
   try {
     define(node.outputs(), invoke(*this, node, current_inputs_));

@@ -53,10 +53,12 @@ class Decomposer : public Tracer {
   void loop(const IntExpr& count, const LoopBody& iteration, const std::optional<Sym>& goes_on) override;
 
   Graph primitives;
-  bool has_control = false;  ///< Of the kinds in `ops/control.h`.
+  bool has_control = false;  ///< Whether `primitives` has any of the nodes of `ops/control.h`.
 
-  /// The places of each output that may be a mere copy of an input, and of its tag. That is
-  /// negative, or the input's place plus `kTagBase` times the offset within it.
+  /// A branch or a loop copies its results. Where the program would return an input itself, the
+  /// caller must get that input and not the copy, so such an output has a further int64 output, its
+  /// tag. After a run, a negative tag says that the output is new. Any other tag is the number of
+  /// the input, plus `kTagBase` times the offset within it. Each pair has the places of both.
   std::vector<std::pair<int, int>> tagged_outputs;
   static constexpr int64_t kTagBase = 1 << 14;
 
@@ -77,14 +79,14 @@ class Decomposer : public Tracer {
   using Args = std::vector<Arg>;
   using Memories = std::set<const Value*>;
 
-  /// Memory that has been written.
+  /// Memory that has been written. The last write is held back, so that it may never be needed.
   struct Written {
-    const Value* first;
-    Value* version;  ///< Its contents, but for what is held back.
+    const Value* first;  ///< The version before any write, by which the memory is known.
+    Value* version;      ///< The present contents, without the write that is held back.
 
-    Value* held = nullptr;
-    Layout held_at;
-    bool holds_all = false;
+    Value* held = nullptr;   ///< The value of that write, if there is one.
+    Layout held_at;          ///< The elements that it goes to.
+    bool holds_all = false;  ///< Whether those are all of the memory.
   };
 
   /// The memory for a result of a branch, or for a value that a loop carries.
@@ -93,15 +95,16 @@ class Decomposer : public Tracer {
     Sym memory;
   };
 
-  /// What is known of the slot of a tensor.
-  struct Stand {
-    Memories memories;  ///< Those that it may stand for.
-    std::optional<Sym> tag;
-    const Node* node = nullptr;
+  /// A slot holds a copy, where the program only gave a tensor another name.
+  struct SlotAliases {
+    Memories memories;           ///< The tensors that the slot may be, in the program's view.
+    std::optional<Sym> tag;      ///< See `tagged_outputs`.
+    const Node* node = nullptr;  ///< The outermost branch or loop that the slot belongs to.
   };
 
-  /// Two memories that may be one in the program, from a time on.
-  struct Twins {
+  /// Two memories that the program may take for one, from the time `since` of `clock_` on. If
+  /// either is written after that, the copy would show, so the graph cannot be one plan.
+  struct PossibleAlias {
     const Value* copy;
     const Value* original;
     int64_t since;
@@ -137,7 +140,7 @@ class Decomposer : public Tracer {
   Sym tag_of(const Sym& tensor);
   std::vector<Memories> fill(const std::vector<Slot>& slots, const Args& values,
                              const std::vector<bool>& are_disposable = {});
-  void let_stand_for(const Slot& slot, const Memories& memories);
+  void note_aliases(const Slot& slot, const Memories& memories);
   void forget_literals(const Node& loop);
   void require_unseen_copies(const Args& results);
 
@@ -148,7 +151,7 @@ class Decomposer : public Tracer {
   void flush(Written& memory);
   Arg publish(const Arg& result);
 
-  std::map<const Value*, Written*> written_;  ///< By the first version.
+  std::map<const Value*, Written*> written_;  ///< The key is `Written::first`.
   std::list<Written> in_order_;
   std::multimap<const void*, Sym> constants_;
   std::map<const Value*, int> places_;
@@ -156,14 +159,14 @@ class Decomposer : public Tracer {
   const Node* current_ = nullptr;
   int current_place_ = -1;
   std::vector<Arg> current_inputs_;
-  std::map<int, std::vector<Node*>> checks_;  ///< Those of each operator's data, by its place.
+  std::map<int, std::vector<Node*>> checks_;  ///< Each operator's checks of data, by its place.
   int floats_ = 0;
   uint64_t pinned_ = 0;
 
   Block* block_ = &primitives.body();
   Args values_;
   std::set<const void*> given_containers_;
-  std::optional<AliasAnalysis> aliases_;  ///< Only for a graph with blocks.
+  std::optional<AliasAnalysis> aliases_;  ///< It is made only for a graph with blocks.
   const Node* outermost_ = nullptr;
   const Node* last_reader_ = nullptr;  ///< The last outermost node with a runtime symbol.
   size_t symbols_ = 0;
@@ -172,8 +175,8 @@ class Decomposer : public Tracer {
   /// The sizes that have been read since memory last changed within a block, with their tensors.
   std::vector<std::pair<const Value*, IntExpr>> sizes_read_;
 
-  std::map<const Value*, Stand> stands_;
-  std::vector<Twins> twins_;
+  std::map<const Value*, SlotAliases> slot_aliases_;
+  std::vector<PossibleAlias> possible_aliases_;
   std::map<const Value*, int64_t> last_writes_;
   int64_t clock_ = 0;                  ///< Counts the program's writes.
   std::optional<int64_t> loop_start_;  ///< The clock at the start of the outermost loop.

@@ -128,10 +128,10 @@ Decomposer::Slot Decomposer::slot_for(const Value& value, const Value& result) {
                          !(aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)),
                      "%{} is complex, and may be returned", value.name);
   Slot slot{Type::Kind::kTensor, empty(dtype_of(value), *layout)};
-  Stand& stand = stands_[slot.memory.storage().value];
-  stand.node = outermost_;
+  SlotAliases& entry = slot_aliases_[slot.memory.storage().value];
+  entry.node = outermost_;
   if (!copies_results && (aliases_->may_be_returned(&value) || aliases_->may_be_returned(&result)))
-    stand.tag = empty(DType::kInt64, {});
+    entry.tag = empty(DType::kInt64, {});
   return slot;
 }
 
@@ -149,8 +149,8 @@ Sym Decomposer::tag_of(const Sym& tensor) {
     require<Undecided>(places_.at(memory) < kTagBase, "there are too many inputs");
     return size(offset + places_.at(memory));
   }
-  const auto stand = stands_.find(memory);
-  const std::optional<Sym> tag = stand == stands_.end() ? std::nullopt : stand->second.tag;
+  const auto entry = slot_aliases_.find(memory);
+  const std::optional<Sym> tag = entry == slot_aliases_.end() ? std::nullopt : entry->second.tag;
   if (!tag) return literal(int64_t{-1});
   using namespace ops;  // NOLINT(google-build-using-namespace)
   return offset == 0 ? *tag : where(*tag < 0, *tag, *tag + size(offset));
@@ -175,11 +175,11 @@ std::vector<Decomposer::Memories> Decomposer::fill(const std::vector<Slot>& slot
       writes.emplace_back(memory, value.copy(memory.dtype(), memory.layout()));
     if (slots[index].kind != Type::Kind::kTensor) continue;
 
-    if (const std::optional<Sym> tag = stands_.at(memory.storage().value).tag)
+    if (const std::optional<Sym> tag = slot_aliases_.at(memory.storage().value).tag)
       writes.emplace_back(*tag, tag_of(value).copy(DType::kInt64, {}));
     const Value* source = value.storage().value;
-    if (const auto stand = stands_.find(source); stand != stands_.end())
-      sources[index] = stand->second.memories;
+    if (const auto entry = slot_aliases_.find(source); entry != slot_aliases_.end())
+      sources[index] = entry->second.memories;
     const bool is_spent = are_disposable.empty() ? source->node()->owner() == block_ &&
                                                        source->node()->kind != kConstant
                                                  : are_disposable[index];
@@ -192,12 +192,12 @@ std::vector<Decomposer::Memories> Decomposer::fill(const std::vector<Slot>& slot
   return sources;
 }
 
-void Decomposer::let_stand_for(const Slot& slot, const Memories& memories) {
+void Decomposer::note_aliases(const Slot& slot, const Memories& memories) {
   const Value* own = slot.memory.storage().value;
   for (const Value* memory : memories) {
     if (memory == own) continue;
-    stands_.at(own).memories.insert(memory);
-    twins_.push_back({own, memory, loop_start_.value_or(clock_), outermost_});
+    slot_aliases_.at(own).memories.insert(memory);
+    possible_aliases_.push_back({own, memory, loop_start_.value_or(clock_), outermost_});
   }
 }
 
@@ -215,7 +215,7 @@ void Decomposer::run_if(const Node& node) {
     });
   }
   for (const std::vector<Memories>& side : sources) {
-    for (size_t index = 0; index < side.size(); ++index) let_stand_for(slots[index], side[index]);
+    for (size_t index = 0; index < side.size(); ++index) note_aliases(slots[index], side[index]);
   }
   current_ = &node;
   define(node.outputs(), mapped(slots, [&](const Slot& slot) { return contents(slot); }));
@@ -249,7 +249,7 @@ void Decomposer::run_loop(const Node& node) {
       fill(slots, read(firsts),
            mapped(firsts, [&](const Value* first) { return is_disposable(*first, node); }));
   for (size_t index = 0; index < slots.size(); ++index)
-    let_stand_for(slots[index], at_first[index]);
+    note_aliases(slots[index], at_first[index]);
   forget_literals(node);
   settle();
 
@@ -276,8 +276,8 @@ void Decomposer::run_loop(const Node& node) {
     const auto is_passed = [&](const Slot& other) {
       return &other != &slots[index] && at_last[index].contains(other.memory.storage().value);
     };
-    if (runs_once && slots[index].kind == Type::Kind::kTensor) stands_.at(own).memories.clear();
-    let_stand_for(slots[index], any_of(slots, is_passed) ? all : at_last[index]);
+    if (runs_once && slots[index].kind == Type::Kind::kTensor) slot_aliases_.at(own).memories.clear();
+    note_aliases(slots[index], any_of(slots, is_passed) ? all : at_last[index]);
   }
   loop_start_ = outer_start;
   current_ = &node;
@@ -303,26 +303,26 @@ void Decomposer::require_unseen_copies(const Args& results) {
     const auto last = last_writes_.find(memory);
     return last != last_writes_.end() && last->second >= time;
   };
-  for (const Twins& twins : twins_) {
-    outermost_ = twins.node;
-    require<Undecided>(!is_written_since(twins.copy, twins.since) &&
-                           !is_written_since(twins.original, twins.since),
+  for (const PossibleAlias& alias : possible_aliases_) {
+    outermost_ = alias.node;
+    require<Undecided>(!is_written_since(alias.copy, alias.since) &&
+                           !is_written_since(alias.original, alias.since),
                        "a tensor that is written may or may not be another, by the path taken");
   }
-  if (copies_results || stands_.empty()) return;
+  if (copies_results || slot_aliases_.empty()) return;
 
   std::map<const Value*, const Value*> holders;
   const auto visit = [&](const Arg& leaf) {
     if (!leaf.is<Sym>()) return false;
     const Value* own = leaf.tensor().storage().value;
-    const auto stand = stands_.find(own);
-    Memories memories = stand == stands_.end() ? Memories() : stand->second.memories;
+    const auto entry = slot_aliases_.find(own);
+    Memories memories = entry == slot_aliases_.end() ? Memories() : entry->second.memories;
     memories.insert(own);
     return any_of(memories, [&](const Value* memory) {
       if (memory->node() == primitives.body().head() || memory->node()->kind == kConstant)
         return false;
       const Value* holder = holders.try_emplace(memory, own).first->second;
-      if (holder != own) outermost_ = stands_.at(stand == stands_.end() ? holder : own).node;
+      if (holder != own) outermost_ = slot_aliases_.at(entry == slot_aliases_.end() ? holder : own).node;
       return holder != own;
     });
   };

@@ -68,7 +68,7 @@ void Decomposer::note_possible_view(const Node& node) {
   const Sym& result = values_[node.output()->id()].tensor();
   if (has_data_size(source.sizes()) && result.dtype() == source.dtype() &&
       !result.shares_storage(source))
-    twins_.push_back(
+    possible_aliases_.push_back(
         {result.storage().value, source.storage().value, loop_start_.value_or(clock_), outermost_});
 }
 

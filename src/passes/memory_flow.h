@@ -21,12 +21,12 @@ class MemoryFlow {
 
   struct Facts {
     uint32_t parent = 0;
-    uint32_t position = 0;  ///< Of its definition.
+    uint32_t position = 0;  ///< Where the value is defined.
     bool is_mutable : 1 = false;
     bool is_exact : 1 = false;
     bool is_computed : 1 = false;  ///< It comes from an operator without effects, or is a constant.
     bool is_returned : 1 = false;  ///< It, or a view or holder of it, may reach the caller.
-    bool persists : 1 = false;     ///< Of a class: its memory outlives a call.
+    bool persists : 1 = false;  ///< Whether the memory of its alias class outlives a call.
     bool stores : 1 = false;       ///< Of a class: a write may make one member refer to another.
   };
 
@@ -74,7 +74,7 @@ class MemoryFlow {
   uint32_t position_ = 0;
   std::vector<std::pair<uint32_t, uint32_t>> sources_;  ///< Results, and what they derive from.
   std::unordered_map<const void*, uint32_t> constants_;
-  std::vector<const Value*> compared_;  ///< By identity.
+  std::vector<const Value*> compared_;  ///< The values that are compared by identity.
 };
 
 /// Whether `node` only puts values into a list or a tuple.

@@ -27,7 +27,7 @@ bool is_reshape(const Node& node) {
   return layout.is_row_major() && layout.numel() == layout_of(*node.inputs()[0]).numel();
 }
 
-/// Such a map is free in the product's own kernel, which a merged product cannot offer.
+/// Such a map is free in the matmul's own kernel, which a merged matmul cannot offer.
 bool is_mapped_in_order(const Value* value) {
   return any_of(value->uses(), [](const Use& use) {
     const Node& user = *use.user;

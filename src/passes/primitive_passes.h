@@ -26,7 +26,7 @@ bool move_weight_scales(Graph& graph);
 /// factor on its weights and one bias. This changes the rounding.
 bool fold_norms(Graph& graph);
 
-/// Makes one product of those that multiply one matrix by several weights, as the projections
+/// Makes one matmul of those that multiply one matrix by several weights, as the projections
 /// before attention do.
 bool merge_matmuls(Graph& graph);
 

@@ -118,7 +118,10 @@ class Specializer {
   Knowledge tracer_;
   Residual residual_;
   Args values_;
-  std::map<const Storage*, Sym> input_memories_;  ///< By the patterns'.
+
+  /// The memory of each input, by that of its pattern.
+  std::map<const Storage*, Sym> input_memories_;
+
   std::unordered_map<const void*, Origin> origins_;
   std::set<const void*> merged_;  ///< Containers whose items a branch has passed on.
 

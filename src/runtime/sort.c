@@ -190,7 +190,7 @@ static inline void order_ranked(Ranked* a, Ranked* b) {
   if (b->key < a->key) swap_ranked(a, b);
 }
 
-/// Likewise, but each round puts its pivot in its place.
+/// Selects as `select_by_splitting` does, but each round puts its pivot in its final place.
 static void select_by_pivots(Ranked* first, const Ranked* place, Ranked* last) {
   for (int rounds = 2 * fair_rounds(last - first); last - first > 2 && rounds > 0; --rounds) {
     Ranked* low = first + 1;

@@ -47,7 +47,7 @@ int64_t max_block_rows(const Target& target, const Tile& tile, int64_t k, bool p
 
 struct RowBlocks {
   int64_t size;    ///< A multiple of the tile's rows.
-  int64_t cycles;  ///< Until the last of the target's cores has ended.
+  int64_t cycles;  ///< The estimated time until the last of the target's cores has ended.
 };
 
 /// The blocks of rows with which the target's cores end soonest.

@@ -146,7 +146,7 @@ class Emitter {
   Sequence& program;
   const Target& target;
   const bool exact;            ///< No rewrite may change the rounding.
-  const int64_t weight_bytes;  ///< Of all the program's GEMMs.
+  const int64_t weight_bytes;  ///< The size of the weights of all the program's GEMMs.
   const std::vector<Shape> varying_axes;
   KernelBuilder& builder;
   std::vector<Finished> kernels;

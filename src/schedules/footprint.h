@@ -30,7 +30,7 @@ struct Footprint {
   std::vector<Reach> writes;  ///< With an `axis`, each fills its buffer row by row.
 
   double row_cycles = 0;
-  int64_t weight_bytes = 0;  ///< Each part reads all of them.
+  int64_t weight_bytes = 0;  ///< The weights, all of which each part reads.
 };
 
 /// Where the rows of a convolution may be cut. A run of lines needs some inputs that its neighbours

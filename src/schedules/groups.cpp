@@ -52,7 +52,8 @@ class CostModel {
     return std::ceil(count(last.axis.extent()) / number(last.rows.step));
   }
 
-  /// One by one, each nest ends at a barrier. This leaves out the traffic between them.
+  /// The cost of running the nests one by one, each up to a barrier, without the traffic between
+  /// them.
   double apart() const {
     double cycles = 0;
     for (const Footprint& nest : nests_)
@@ -227,7 +228,10 @@ class Grouper {
 
   const FusedProgram& program_;
   const Target& target_;
-  std::vector<std::vector<Footprint>> footprints_;  ///< Those of all nests, for each grain.
+
+  /// For each grain, the footprints of all nests.
+  std::vector<std::vector<Footprint>> footprints_;
+
   std::vector<int> last_readers_;
 };
 

@@ -143,7 +143,7 @@ class ReductionSchedule {
       passes_.push_back({index, expr.axes, expr.operands});
   }
 
-  /// Of several, the first.
+  /// If several passes are equally long, this is the first.
   const Pass& longest_pass() const {
     return *std::ranges::max_element(passes_, {}, [](const Pass& pass) {
       return pass.axes.empty() ? -1 : estimate(count_points(pass.axes));

@@ -147,7 +147,7 @@ class Scheduler {
   std::set<int> loop_heads_;  ///< The labels that loops go back to.
   int open_loops_ = 0;
 
-  std::vector<Kernel> pending_;  ///< Those of the steps since the last control flow.
+  std::vector<Kernel> pending_;  ///< The kernels of the steps since the last branch or loop.
   double pending_cycles_ = 0;
   std::unordered_map<std::string, int> numbers_;  ///< The number of each kernel, by its text.
 };

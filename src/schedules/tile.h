@@ -49,9 +49,9 @@ enum class PanelFetch : uint8_t {
 /// A block of rows, times a block of K, for the width of one tile.
 struct BlockGemm {
   IntExpr rows;
-  IntExpr all_rows;  ///< Of the whole matrix.
+  IntExpr all_rows;  ///< The number of rows in the whole matrix.
 
-  /// Those that were cut into blocks, if not all. Only their last block may end in a part of a
+  /// The rows that were cut into blocks, if those are not all. Only their last block may end in a part of a
   /// tile.
   std::optional<IntExpr> cut_rows;
 

@@ -13,7 +13,9 @@ struct TileRows {
   IntExpr first;
   IntExpr first_sum;  ///< Where that one lies among the sums.
   int count;          ///< How many the registers hold.
-  IntExpr used;       ///< Only with a matrix instruction may these be fewer.
+
+  /// How many of those exist. Only a matrix instruction may have fewer than `count`.
+  IntExpr used;
 };
 
 /// The sums start as zeros.

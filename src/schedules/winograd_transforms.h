@@ -9,11 +9,11 @@
 
 namespace fuseline::backend {
 
-/// From `method.side()` neighbouring inputs to the values at the points.
+/// Transforms `method.side()` neighbouring inputs into the values at the points.
 std::vector<Register> transform_inputs(KernelBuilder& builder, const Winograd& method,
                                        const std::vector<Register>& inputs);
 
-/// From the products at the points to the outputs.
+/// Transforms the element-wise products at the points into the outputs.
 std::vector<Register> transform_products(KernelBuilder& builder, const Winograd& method,
                                          const std::vector<Register>& products);
 

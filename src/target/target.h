@@ -24,7 +24,8 @@ struct Caches {
   int64_t l3_bytes;
   int64_t line_bytes = 64;
 
-  /// Those of this machine's first processor. What Linux does not report is taken from `typical`.
+  /// The caches of this machine's first processor. What Linux does not report is taken from
+  /// `typical`.
   static Caches of_host(const Caches& typical);
 };
 
@@ -49,7 +50,8 @@ struct Target {
   /// The number of threads that work is cut for. No result depends on it.
   int cores;
 
-  /// Its rows for narrow operands, the faster first. Every target also has a plain multiply-add.
+  /// The instructions for narrow operands, the faster first. Every target also has a plain
+  /// multiply-add.
   std::vector<DotProduct> dot_products;
 
   /// If this is not 0, all tiles on narrow weights are so wide, whatever would suit the registers.

@@ -10,7 +10,7 @@ namespace fuseline {
 /// Streaming weights from small pages loses a quarter of the bandwidth to the TLB.
 class Slabs {
  public:
-  /// As `Tensor::empty`. The tensor may outlive this object.
+  /// Allocates as `Tensor::empty` does. The tensor may outlive this object.
   Tensor empty(DType dtype, const Dims& sizes);
 
  private:

@@ -1,4 +1,4 @@
-"""One plan for every value of a size that the graph's text leaves open."""
+"""One plan for every value of a dynamic size in a graph's text."""
 
 import functools
 import subprocess

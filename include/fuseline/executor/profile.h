@@ -38,7 +38,7 @@ struct KernelProfile {
   std::string schedule;                   ///< As in `matmul`, or `kForeignSchedule`.
   std::vector<SourceOperator> operators;  ///< Those that it computes some of, in the graph's order.
   double seconds = 0;                     ///< The median over many calls.
-  int64_t operations = 0;                 ///< Of arithmetic; a multiply-add counts as two.
+  int64_t operations = 0;  ///< Its arithmetic, in which a multiply-add counts as two.
   int64_t bytes = 0;                      ///< Of all that it reads and writes, each counted once.
 
   double gflops() const;

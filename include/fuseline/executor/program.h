@@ -56,7 +56,7 @@ struct Options {
 
 struct Stats {
   int64_t kernels = 0;      ///< Launched by the last call.
-  int64_t arena_bytes = 0;  ///< For the intermediate results of the last call.
+  int64_t arena_bytes = 0;  ///< The memory for the intermediate results of the last call.
   int64_t compilations = 0;
   double compile_seconds = 0;
   int64_t weight_bytes = 0;  ///< Of the constants that the last call's kernels take, as packed.

@@ -49,7 +49,7 @@ class Value {
   /// Small and unique within the graph, for tables indexed by value.
   uint32_t id() const { return id_; }
 
-  /// In no particular order.
+  /// The uses are in no particular order.
   const std::vector<Use>& uses() const { return uses_; }
   void replace_all_uses_with(Value* other);
 
@@ -81,7 +81,7 @@ struct Attribute {
 struct Source {
   std::string mark;   ///< As in `model.py:12:4`.
   std::string scope;  ///< The module path that the tracer recorded.
-  int line = 0;       ///< In the text that was parsed, if any.
+  int line = 0;  ///< Its line in the text that was parsed, if any.
 };
 
 class Node {

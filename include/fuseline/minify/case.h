@@ -51,7 +51,7 @@ Type refitted(const Type& type, const Datum& contents);
 struct Size {
   size_t operators = 0;
   size_t weights = 0;
-  size_t outputs = 0;  ///< Of branches and loops too.
+  size_t outputs = 0;  ///< The outputs of branches and loops count too.
   size_t inputs = 0;
   size_t nodes = 0;
 

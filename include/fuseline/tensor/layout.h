@@ -27,7 +27,7 @@ struct Layout {
   IntExpr numel() const { return product(sizes); }
   bool is_empty() const;
 
-  /// For a shortcut that need not be taken: it leaves a size that `may_be_zero` open.
+  /// For a shortcut that need not be taken: it adds no guard on a size that `may_be_zero`.
   bool is_surely_empty() const;
 
   bool is_constant() const;

@@ -38,6 +38,6 @@ class Shared:
                 runner.drop_outdated()
 
     def release_if_written(self) -> None:
-        """Likewise, but cheap enough for each step of training."""
+        """Lets go of weights that were written. It is cheap enough for each step of training."""
         if self.weights.is_any_touched():
             self.release_old_weights()

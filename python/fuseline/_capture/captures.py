@@ -24,7 +24,7 @@ class Family:
     """What is known of calls that differ only in sizes, strides and values that are no tensors."""
 
     variation: Variation = dataclasses.field(default_factory=Variation)
-    refusals: int = 0  # How often sizes could not be left open.
+    refusals: int = 0  # How often sizes could not be made dynamic.
     data_misses: int = 0  # How often a call has had other data than the code of a capture read.
     calls_with_python: int = 0  # How many calls in a row could not become a capture.
 
@@ -99,7 +99,7 @@ def generalize(
 def _tries(
     concrete: RecordedCall, declared: Sizes, expected: Sizes, family: Family
 ) -> list[tuple[Sizes, bool]]:
-    """The sets of sizes to leave open, best first, each with whether it needs evidence."""
+    """The sets of sizes to make dynamic, best first, each with whether it needs evidence."""
     call, varied = concrete.call, Sizes()
     if not concrete.source.is_trusted:  # Otherwise Dynamo decides.
         names: dict[int, str] = {}  # Sizes that have always been equal are in one group.
@@ -111,8 +111,8 @@ def _tries(
     varied.update(expected)
     stated = {key: size for key, size in declared.items() if not size.is_fixed}
 
-    # Ints steer Python code more often than sizes do, so they are given up first. Even with no open
-    # size, a symbolic recording keeps the numbers that are read from tensors open.
+    # Ints steer Python code more often than sizes do, so they are given up first. Even with no
+    # dynamic size, a symbolic recording keeps the numbers that are read from tensors dynamic.
     without_ints = {key: size for key, size in varied.items() if key[0] in call.tensors}
     tries = [{**stated, **varied}, {**stated, **without_ints}, stated]
     if expected:  # At a size of 1, eager leaves out copies that a symbolic recording makes.

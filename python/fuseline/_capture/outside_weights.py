@@ -46,7 +46,7 @@ class OutsideWeights:
     def __init__(self, owned: Container[int] = ()) -> None:
         self._owned = owned
         self._watched: dict[int, _Watched] = {}  # By the tensor's id.
-        self._inputs: dict[int, torch.Tensor] = {}  # Likewise, those that stay inputs.
+        self._inputs: dict[int, torch.Tensor] = {}  # Those that stay inputs, by their ids.
         self.unwatched: set[int] = set()  # The ids of those whose writes could not be noticed.
 
     def weight_of(self, tensor: torch.Tensor, state: State) -> Weight | None:

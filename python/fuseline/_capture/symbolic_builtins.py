@@ -1,6 +1,6 @@
 """What a symbolic recording calls in place of the built-in functions that insist on plain numbers.
 
-Each keeps a size open where the original would tie the graph to its value, or to a comparison.
+Each keeps a size dynamic where the original would tie the graph to its value, or to a comparison.
 """
 
 import functools

@@ -138,7 +138,7 @@ class Program(Dispatcher):
             raise InvalidProgram(
                 "a graph takes no dynamic_shapes; its inputs' types name its sizes"
                 if not is_script
-                else "a script takes no dynamic_shapes; its sizes open up as they vary"
+                else "a script takes no dynamic_shapes; its sizes turn dynamic as they vary"
             )
         else:
             super().__init__(takes_foreign=is_script and not strict, shares_threads=False)
@@ -306,7 +306,7 @@ def capture(
     graph, calling = _as_graph(source, 1) or (None, None)
     if graph and isinstance(calling, ScriptCalling):
         if dynamic_shapes is not None:
-            raise InvalidProgram("a script takes no dynamic_shapes; without examples all are dynamic")
+            raise InvalidProgram("a script takes no dynamic_shapes; omit the examples instead")
         if example_inputs is not None:
             graph = calling.narrowed(graph, *_as_call(example_inputs))
         follow_default_dtype(graph)

@@ -28,7 +28,7 @@ class NodeEmitter {
   /// without a namespace is ATen's. Several results come as a list.
   Term call(std::string_view name, const Terms& operands);
 
-  /// The same, but it always adds a node.
+  /// Like `call`, but it always adds a node.
   Term insert(std::string_view name, const Terms& operands);
 
   Value* value_of(const Term& term);

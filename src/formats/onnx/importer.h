@@ -21,8 +21,8 @@ class Importer {
  private:
   /// What the nodes of the main graph, or of one call of a function, have in common.
   struct Frame {
-    int64_t version;        ///< That of ONNX's own operator set.
-    Attributes attributes;  ///< Those of the call.
+    int64_t version;  ///< The version of ONNX's own operator set.
+    Attributes attributes;  ///< The attributes with which the function was called.
   };
 
   /// The names of one graph. It also sees those of the graphs around it.

@@ -25,7 +25,7 @@ class Operation {
   Operation(Terms inputs, std::vector<std::string_view> outputs, Attributes attributes,
             int64_t version, Surroundings surroundings);
 
-  /// That of the operator set.
+  /// The version of the operator set.
   int64_t version() const { return version_; }
 
   Term input(size_t index);

@@ -229,7 +229,7 @@ class NodeReader {
     return arguments;
   }
 
-  /// For an operator that will not run.
+  /// The arguments that can be read, of an operator that will not run.
   Values known_arguments(const Json& node) {
     Values arguments = mapped(items_of(node.at("inputs")), [&](const Json& given) {
       return find_value(Tagged(given.at("arg")));

@@ -30,7 +30,7 @@ const std::string* name_of(const Tagged& argument);
 /// The items of an argument that is a list, each as an argument of its own.
 std::optional<Json::array_t> list_items(const Tagged& argument);
 
-/// The type of a `TensorMeta`. A symbolic size is left open.
+/// The type of a `TensorMeta`. A symbolic size becomes a `*`.
 TensorType tensor_type(const Json& meta);
 
 /// The line and the module that made a node.

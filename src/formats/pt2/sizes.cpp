@@ -34,7 +34,7 @@ struct SymbolicInput {
   Value* input;
   size_t dim;
   std::string text;
-  std::optional<IntExpr> linear;  ///< Of the archive's symbols.
+  std::optional<IntExpr> linear;  ///< It is an expression of the archive's symbols.
 
   bool is_size() const { return input->type.is(Kind::kTensor); }
 };
@@ -75,7 +75,7 @@ class Declarer {
     const SymbolicInput* measure;
     int64_t factor;
     int64_t rest;
-    std::string name;  ///< In the types; empty for an int.
+    std::string name;  ///< Its name in the types; empty for an int.
     Value* value = nullptr;
   };
 
@@ -254,7 +254,10 @@ class Declarer {
   GraphBuilder& builder_;
   std::vector<SymbolicInput> measures_;
   std::map<std::string, Definition> symbols_;
-  std::map<std::string, int64_t> least_;  ///< Of each symbol, by the sizes derived from it.
+
+  /// The least value of each symbol, as the sizes derived from it require.
+  std::map<std::string, int64_t> least_;
+
   std::map<std::string, Value*> by_path_;
   std::set<std::string> names_;
 };

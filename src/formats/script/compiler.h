@@ -23,7 +23,7 @@ class Compiler {
   /// What an expression stands for: a value, a module, a function, or a name such as `torch.add`.
   struct Meaning {
     Value* value = nullptr;
-    Type type;  ///< That of a value, as the script has it.
+    Type type;  ///< The type of a value, as the script has it.
     const Pickled* module = nullptr;
     std::string name;
     ScriptFunction closure;
@@ -56,8 +56,8 @@ class Compiler {
   /// An attribute of an object, which is a module or else a constant.
   struct Field {
     const Pickled* pickled = nullptr;
-    Datum restored;   ///< Without that, it is what `__setstate__` has assigned.
-    Meaning initial;  ///< In the graph, once it has been read.
+    Datum restored;  ///< If nothing was pickled for it, this is what `__setstate__` has assigned.
+    Meaning initial;  ///< Its first value in the graph, once it has been read.
   };
   using Fields = std::map<std::string, Field, std::less<>>;
 

@@ -30,7 +30,7 @@ struct Expression {
   std::string dotted() const;
 
   Kind kind = Kind::kConstant;
-  uint32_t offset = 0;  ///< In its file.
+  uint32_t offset = 0;  ///< Where it starts in its file.
   std::string_view name;
   std::string_view keyword;  ///< If it is an argument that has one.
   Datum constant;
@@ -51,7 +51,7 @@ struct Statement {
 
   Kind kind = Kind::kAssign;
   int line = 0;
-  std::string_view name;  ///< Of a function or a class.
+  std::string_view name;  ///< The name of a function or a class.
   std::vector<Expression> targets;
   bool unpacks = false;  ///< The targets are followed by a comma, or there are several.
   std::optional<Expression> type;

@@ -29,7 +29,7 @@ void add_special_names(Table& table) {
             same_as<"log_softmax">);
 }
 
-/// Those that skip a check, or autograd's bookkeeping, in eager.
+/// Declares the operators that skip a check, or autograd's bookkeeping, in eager.
 void add_unsafe_names(Table& table) {
   table.add("aten::unsafe_chunk(Tensor self, int chunks, int dim=0) -> Tensor[]", same_as<"chunk">,
             kMayAlias);

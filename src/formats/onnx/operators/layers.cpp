@@ -1,4 +1,4 @@
-// Matrix products, losses, and sampling at a grid.
+// Matmuls, losses, and sampling at a grid.
 
 #include "formats/onnx/operators/reductions.h"
 #include "formats/onnx/translations.h"

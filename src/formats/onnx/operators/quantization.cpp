@@ -30,7 +30,8 @@ Term per_channel(const Term& given, const Term& x, int64_t axis) {
   return given.rank() == 1 ? along(given, x, axis) : given;
 }
 
-/// The same, by the attributes of `op`. There may be one for each block along the axis.
+/// A scale or a zero point, broadcast as the attributes of `op` say. There may be one for each
+/// block along the axis.
 Term per_element(Operation& op, const Term& given, const Term& x) {
   const int64_t axis = op.integer("axis", 1);
   const int64_t block = op.integer("block_size", 0);

@@ -20,7 +20,7 @@ Sym draw(std::string_view name, const Sym& x) {
       .tensor();
 }
 
-/// Never 0 or infinite, so that it can divide.
+/// An exponential draw that is never 0 or infinite, so that it can be a divisor.
 Sym standard_exponential(const Sym& x) {
   const double half_a_step = x.dtype() == DType::kFloat64 ? 0x1p-54 : 0x1p-25;
   return -log1p(-larger(draw("rand", x), half_a_step));
@@ -79,7 +79,7 @@ void add_fill(Table& table, std::string_view in_place, std::string_view function
       kRandom);
 }
 
-/// Around means, or with deviations, that are tensors.
+/// Normal numbers whose means or deviations are tensors.
 Sym normal_around(Tracer& tracer, const Arg& mean, const Arg& deviation) {
   const DType dtype = (mean.is<Sym>() ? mean : deviation).tensor().dtype();
   const Sym centre = mean.as_tensor(tracer).to(computation_dtype(dtype));
@@ -114,7 +114,7 @@ Sym multinomial(const Sym& given, const IntExpr& count, bool replaces) {
         .contiguous();
   };
   if (!replaces) {
-    // The weights run a race of exponential times.
+    // The largest ratios of a weight to an exponential draw are a sample without replacement.
     const Sym speeds = weights / most / standard_exponential(weights);
     return if_valid(aten_results("topk", speeds, count)[1]);
   }

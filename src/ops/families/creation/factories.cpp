@@ -1,3 +1,5 @@
+// Operators that make a tensor from numbers: filled ones, ranges and the identity.
+
 #include "ops/families/creation/factories.h"
 
 #include <cmath>
@@ -99,14 +101,6 @@ Sym eye(Tracer& tracer, const IntExpr& rows, const IntExpr& columns, FactoryOpti
       .to(options.dtype.value_or(tracer.default_float));
 }
 
-template <bool upper>
-Sym triangle(const Sym& x, const IntExpr& diagonal) {
-  require(x.rank() >= 2, "it needs at least two dimensions");
-  const Sym above = positions(x, -1) - positions(x, -2);
-  const Sym limit = x.tracer().size(diagonal);
-  return where(upper ? above >= limit : above <= limit, x, 0).contiguous();
-}
-
 }  // namespace
 
 Sym cast_for_filling(Tracer& tracer, const Arg& value, DType dtype, const Layout& layout) {
@@ -173,10 +167,6 @@ void add_factories(Table& table) {
     return eye(tracer, size, size, options);
   });
   table.add(factory("eye.m", "SymInt n, SymInt m"), eye);
-  table.add("aten::tril(Tensor self, SymInt diagonal=0) -> Tensor", triangle<false>);
-  table.add("aten::triu(Tensor self, SymInt diagonal=0) -> Tensor", triangle<true>);
-  table.add_in_place("aten::tril");
-  table.add_in_place("aten::triu");
 }
 
 }  // namespace fuseline::ops

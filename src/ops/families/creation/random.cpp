@@ -34,7 +34,7 @@ Sym random_bits(Tracer& tracer, const Shape& sizes) {
   return scramble(stream, tracer.iota(product(sizes)).view(Layout::row_major(sizes)));
 }
 
-/// In `[0, 1)`, on a grid that `dtype` holds exactly; the result is of its computation dtype.
+/// Numbers in `[0, 1)`, on a grid that `dtype` holds exactly; the result is of its computation dtype.
 Sym uniform(Tracer& tracer, const Shape& sizes, DType dtype) {
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
   int digits = dtype == DType::kFloat64 ? 53 : 24;
@@ -44,7 +44,7 @@ Sym uniform(Tracer& tracer, const Shape& sizes, DType dtype) {
          std::ldexp(1, -digits);
 }
 
-/// By the method of Box and Muller.
+/// Normal numbers, by the Box-Muller transform.
 Sym normal(Tracer& tracer, const Shape& sizes, DType dtype) {
   const Sym radius = sqrt(-2 * log(1 - uniform(tracer, sizes, computation_dtype(dtype))));
   const Sym angle = uniform(tracer, sizes, radius.dtype()) * (2 * std::numbers::pi);

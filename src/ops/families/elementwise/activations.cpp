@@ -1,3 +1,5 @@
+// The activation functions of neural networks.
+
 #include <numbers>
 
 #include "ops/compose.h"

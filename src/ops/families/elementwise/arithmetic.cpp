@@ -1,3 +1,5 @@
+// Arithmetic, rounding and bit operations.
+
 #include <cmath>
 
 #include "ops/table.h"

@@ -19,7 +19,7 @@ DType integer_as_wide_as(DType dtype) {
 Sym nextafter(const Sym& x, const Sym& goal, const Invocation& call) {
   const Sym size = bit_cast(abs(x).to(call.promoted), integer_as_wide_as(call.promoted));
   const Sym sign = where(equal(x, 0), goal, x);
-  const Sym grows = where(sign < 0, goal<x, goal> x);
+  const Sym grows = where(sign < 0, (goal < x), (goal > x));
   const Sym next = bit_cast(where(grows, size + 1, size - 1), call.promoted).widened();
   return where(isnan(x) | isnan(goal), NAN, where(equal(x, goal), goal, copysign(next, sign)));
 }

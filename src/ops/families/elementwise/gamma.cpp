@@ -6,6 +6,7 @@
 
 #include "ops/families/checks.h"
 #include "ops/families/elementwise/special.h"
+#include "ops/families/axes.h"
 
 namespace fuseline::ops {
 namespace {
@@ -30,9 +31,7 @@ Sym is_whole(const Sym& x) { return equal(floor(x), x); }
 Sym log_gamma(const Sym& x, DType /*dtype*/) { return apply(kLgamma, {x}); }
 
 /// The sum of `terms` along their last dimension.
-Sym sum_of_terms(const Sym& terms) {
-  return reduce(kAdd, terms, {terms.rank() - 1}).drop({terms.rank() - 1});
-}
+Sym sum_of_terms(const Sym& terms) { return summed(terms, {terms.rank() - 1}); }
 
 Sym multivariate_log_gamma(const Sym& x, int64_t count) {
   require(count >= 1, "p must be at least 1");

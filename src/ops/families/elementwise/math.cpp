@@ -1,3 +1,5 @@
+// Exponentials, logarithms, and trigonometric and hyperbolic functions.
+
 #include <cmath>
 #include <numbers>
 

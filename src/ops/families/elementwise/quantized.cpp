@@ -1,4 +1,4 @@
-// Operators on quantised tensors: PyTorch's own products of int8, and the pairs that PT2E inserts.
+// Operators on quantised tensors: PyTorch's own matmuls of int8, and the pairs that PT2E inserts.
 
 #include "ops/compose.h"
 

@@ -56,7 +56,7 @@ Sym correlation(const Sym& images, const Sym& outputs, const Shape& sizes,
   channels_second[0] = 0;
   channels_second[1] = rank - 1;
 
-  // With one filter in each group, a matrix product would have no use for its tile.
+  // With one filter in each group, a matmul would have no use for its tile.
   if (sizes[0] == geometry.groups) {
     factors = extended(factors, patches.rank());
     return summed(patches * factors, dims_between(0, rank - 1)).permute(channels_second);

@@ -4,22 +4,16 @@
 #include "ops/families/indexing/data_sizes.h"
 
 #include "ops/compose.h"
+#include "ops/families/indexing/selection.h"
 
 namespace fuseline::ops {
 namespace {
-
-Sym flat(const Sym& x) { return x.reshape({x.layout().numel()}); }
-
-Sym call(std::string_view name, const Sym& x, std::vector<Arg> more = {}) {
-  more.insert(more.begin(), x);
-  return call_aten(x.tracer(), name, more).tensor();
-}
 
 Sym zero_vector(const Sym& like, const IntExpr& count, DType dtype = DType::kInt64) {
   return like.tracer().literal(Scalar().to(dtype)).copy(dtype, Layout::row_major({count}));
 }
 
-Sym running_sum(const Sym& x) { return call("cumsum", x, {int64_t{0}}); }
+Sym running_sum(const Sym& x) { return aten("cumsum", x, 0); }
 Sym total(const Sym& x) { return reduce(ScalarOp::kAdd, x.to(DType::kInt64), {0}); }
 
 /// The positions at which the one-dimensional `mask` holds: `count` of them, and then `fill`.
@@ -28,7 +22,7 @@ Sym true_positions(const Sym& mask, const IntExpr& count, int64_t fill = 0) {
   const Sym spare = mask.tracer().size(count);
   const Sym places = where(mask, minimum(running_sum(mask) - 1, spare), spare);
   const Sym start = zero_vector(mask, count + 1) + Scalar(fill);
-  return call("index_copy_", start, {int64_t{0}, places, positions(mask, 0)}).narrow(0, 0, count);
+  return aten("index_copy_", start, 0, places, positions(mask, 0)).narrow(0, 0, count);
 }
 
 Sym true_positions(const Sym& mask) {
@@ -46,7 +40,7 @@ std::vector<Sym> coordinates(const Sym& x, Sym places) {
   return result;
 }
 
-Sym as_mask(const Sym& x) { return flat(x.to(DType::kBool)); }
+Sym as_mask(const Sym& x) { return flattened(x.to(DType::kBool)); }
 
 Sym as_columns(const Sym& x, const Sym& places) {
   const Layout layout = Layout::dense({places.size(0), x.rank()}, {1, 0});
@@ -68,7 +62,7 @@ Sym nonzero_static(const Sym& x, const IntExpr& count, int64_t fill) {
 Sym masked_select(const Sym& x, const Sym& mask) {
   require(mask.dtype() == DType::kBool, "the mask must be a bool tensor");
   const Shape sizes = broadcast_sizes(x.sizes(), mask.sizes());
-  return pick(flat(x.expand(sizes)), 0, true_positions(flat(mask.expand(sizes))));
+  return pick(flattened(x.expand(sizes)), 0, true_positions(flattened(mask.expand(sizes))));
 }
 
 /// Each position of `counts`, as often as it says; `known` is their sum, if the caller has it.
@@ -86,14 +80,13 @@ Sym repeated_positions(const Sym& counts, const std::optional<IntExpr>& known) {
                           "output_size is not the sum of the repeats");
 
   // The position goes up by one wherever a run ends.
-  const Sym steps = call("index_add_", zero_vector(wide, size + 1),
-                         {int64_t{0}, running_sum(wide), wide.like(1).expand(wide.sizes())});
+  const Sym steps = aten("index_add_", zero_vector(wide, size + 1), 0, running_sum(wide), wide.like(1).expand(wide.sizes()));
   return running_sum(steps.narrow(0, 0, size)).to(counts.dtype());
 }
 
 Sym repeat_by_tensor(const Sym& x, const Sym& counts, std::optional<int64_t> given,
                      const std::optional<IntExpr>& known) {
-  const Sym source = given ? x : flat(x);
+  const Sym source = given ? x : flattened(x);
   const int64_t dim = source.wrap(given.value_or(0));
   require(counts.rank() <= 1 && source.rank() > 0, "the repeats must have at most one dimension");
   return pick(source, dim, repeated_positions(counts.expand({source.size(dim)}), known));
@@ -112,8 +105,7 @@ Sym bincount(const Sym& x, const std::optional<Sym>& weights, const IntExpr& lea
   Sym amounts = bins.like(1).expand(x.sizes());
   if (weights)
     amounts = weights->dtype() == DType::kFloat32 ? *weights : weights->to(DType::kFloat64);
-  return call("index_add_", zero_vector(x, max(needed, least), amounts.dtype()),
-              {int64_t{0}, bins, amounts});
+  return aten("index_add_", zero_vector(x, max(needed, least), amounts.dtype()), 0, bins, amounts);
 }
 
 /// The runs of equal slices along the first dimension: where each starts, which one each slice is
@@ -125,7 +117,7 @@ struct Runs {
     const Sym rows =
         x.reshape({count, product({x.sizes().begin() + 1, x.sizes().end()})}).widened();
     const Sym changes = differ(rows.narrow(0, 1, count - 1), rows.narrow(0, 0, count - 1));
-    const Sym any = call("any", changes, {int64_t{1}});
+    const Sym any = aten("any", changes, 1);
     const Sym is_first = padded(any, 0, 1, 0, any.like(true));
     starts = true_positions(is_first);
     numbers = running_sum(is_first) - 1;
@@ -141,7 +133,7 @@ Arg unique_consecutive(const Sym& x, bool with_inverse, bool with_counts,
                        std::optional<int64_t> dim) {
   require(!dim || x.rank() > 0, "the tensor has no dimensions");
   if (dim == 0 && x.rank() == 1) dim.reset();
-  const Sym slices = dim ? aten("movedim", x, *dim, 0) : flat(x);
+  const Sym slices = dim ? aten("movedim", x, *dim, 0) : flattened(x);
   require(!dim || std::ranges::count(slices.sizes(), 0) == int{slices.size(0) == 0},
           "only the dimension of the slices may be empty");
   const Runs runs(slices);
@@ -153,11 +145,10 @@ Arg unique_consecutive(const Sym& x, bool with_inverse, bool with_counts,
 }
 
 Arg unique(const Sym& x, bool /*is_sorted*/, bool with_inverse, bool with_counts) {
-  const Arg sorted = call_aten(x.tracer(), "sort", {flat(x), true, int64_t{0}, false});
+  const Arg sorted = call_aten(x.tracer(), "sort", {flattened(x), true, int64_t{0}, false});
   const Sym& values = sorted.items()[0].tensor();
   const Runs runs(values);
-  const Sym inverse = call("index_copy_", zero_vector(x, values.size(0)),
-                           {int64_t{0}, sorted.items()[1], runs.numbers});
+  const Sym inverse = aten("index_copy_", zero_vector(x, values.size(0)), 0, sorted.items()[1], runs.numbers);
   return Arg::tuple({pick(values, 0, runs.starts),
                      with_inverse ? inverse.reshape(x.sizes()) : zero_vector(x, 0),
                      with_counts ? runs.lengths : zero_vector(x, 0)});

@@ -171,17 +171,6 @@ Arg renormalize(const Arg& self, const Sym& indices, double limit, const Arg& or
   return self;
 }
 
-Sym one_hot(const Sym& x, const IntExpr& given) {
-  require(x.dtype() == DType::kInt64, "it needs an int64 tensor");
-  Tracer& tracer = x.tracer();
-  const IntExpr count = decide_equal(given, -1) ? tracer.read(aten("max", x)).integer() + 1 : given;
-  require(decide_less(0, count), "the number of classes must be positive");
-  const Sym classes = checked(x, (x < 0) | (x >= tracer.size(count)),
-                              "a class must be at least 0, and less than the number of classes");
-  const Sym is_hot = equal(classes.unsqueeze(-1), tracer.iota(count));
-  return is_hot.copy(DType::kInt64, Layout::row_major(is_hot.sizes()));
-}
-
 }  // namespace
 
 void add_embedding_bag(Table& table) {
@@ -230,7 +219,6 @@ void add_embedding_bag(Table& table) {
   table.add_on_a_copy("aten::embedding_renorm_", false);
   table.mark_writes("aten::_no_grad_embedding_renorm_", {"weight"});
 
-  table.add("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", one_hot);
 }
 
 }  // namespace fuseline::ops

@@ -4,6 +4,7 @@
 #include "ops/families/checks.h"
 #include "ops/families/indexing/data_sizes.h"
 #include "ops/families/indexing/selection.h"
+#include "ops/compose.h"
 
 namespace fuseline::ops {
 namespace {
@@ -83,6 +84,17 @@ Sym index_put(Invocation& call, const Sym& x, const Arg& list, const Sym& values
   return x;
 }
 
+Sym one_hot(const Sym& x, const IntExpr& given) {
+  require(x.dtype() == DType::kInt64, "it needs an int64 tensor");
+  Tracer& tracer = x.tracer();
+  const IntExpr count = decide_equal(given, -1) ? tracer.read(aten("max", x)).integer() + 1 : given;
+  require(decide_less(0, count), "the number of classes must be positive");
+  const Sym classes = checked(x, (x < 0) | (x >= tracer.size(count)),
+                              "a class must be at least 0, and less than the number of classes");
+  const Sym is_hot = equal(classes.unsqueeze(-1), tracer.iota(count));
+  return is_hot.copy(DType::kInt64, Layout::row_major(is_hot.sizes()));
+}
+
 }  // namespace
 
 Sym pick(const Sym& x, int64_t dim, const Sym& index) {
@@ -118,6 +130,7 @@ void add_indexing(Table& table) {
       "-> Tensor(a!)",
       index_put, kReadsData);
   table.add_on_a_copy("aten::index_put_", false);
+  table.add("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", one_hot);
 }
 
 }  // namespace fuseline::ops

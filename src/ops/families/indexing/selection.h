@@ -45,7 +45,7 @@ Selection elements(const Sym& x, int64_t dim, const Sym& index);
 /// An int32 or int64 tensor as an int64 one.
 Sym as_index(const Sym& index);
 
-/// The same, for the operators that take no int32.
+/// An int64 tensor of indices, for the operators that take no int32.
 Sym as_long_index(const Sym& index);
 
 inline Sym with_a_dimension(const Sym& x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }

@@ -1,3 +1,6 @@
+// Scaled dot-product attention, written as two matmuls and a softmax. Fusion makes one kernel of
+// them, as it does where a model spells them out.
+
 #include "ops/families/layers/attention.h"
 
 #include <cmath>
@@ -28,7 +31,7 @@ bool eager_fuses(const Sym& query, const Sym& key, const Sym& value, const std::
          (!mask || mask->rank() == 2 || mask->rank() == 4);
 }
 
-/// Only eager's fused kernel takes both.
+/// Only eager's fused kernel takes a mask together with `is_causal`.
 void require_one_mask(const std::optional<Sym>& mask, bool causal) {
   require(!mask || !causal, "it takes either a mask or is_causal for these tensors");
 }

@@ -1,5 +1,5 @@
-// Recurrent cells and layers. A layer projects its inputs of all steps in one product, so that a
-// step is left with the product of the state, and the gates.
+// Recurrent cells and layers. A layer projects its inputs of all steps in one matmul, so that a
+// step is left with the matmul of the state, and the gates.
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"

@@ -28,7 +28,7 @@ Sym cosine_similarity(const Sym& first, const Sym& second, int64_t dim, double e
   return (direction(first) * direction(second)).then("sum", Dims{dim});
 }
 
-/// Between all rows of one matrix, each with those after it.
+/// The distances from each row of a matrix to the rows after it.
 Sym distances_within(const Sym& x, double order) {
   require(x.rank() == 2 && order >= 0, "it needs a matrix, and an order that is not negative");
   Tracer& tracer = x.tracer();
@@ -45,8 +45,8 @@ Sym distances_within(const Sym& x, double order) {
   return length_of(widened_float(first) - second.widened(), order).to(x.dtype());
 }
 
-/// Two more columns bring the squares of the rows' lengths into the product.
-Sym euclidean_by_product(const Sym& a, const Sym& b) {
+/// Two more columns bring the squares of the rows' lengths into the matmul.
+Sym euclidean_by_matmul(const Sym& a, const Sym& b) {
   const auto extended = [](const Sym& x, bool is_left) {
     const int64_t last = x.rank() - 1;
     const Sym square = reduce(ScalarOp::kAdd, x * x, {last});
@@ -59,7 +59,7 @@ Sym euclidean_by_product(const Sym& a, const Sym& b) {
   return sqrt(larger(0, square)).to(a.dtype());
 }
 
-/// Between each row of `a` and each of `b`. Like eager, it takes a product for many rows.
+/// The distances from each row of `a` to each of `b`. Like eager, it takes a matmul for many rows.
 Sym distances_between(const Sym& a, const Sym& b, double order, std::optional<int64_t> given_mode) {
   require(a.rank() >= 2 && b.rank() >= 2 && decide_equal(a.size(-1), b.size(-1)) &&
               a.dtype() == b.dtype(),
@@ -71,7 +71,7 @@ Sym distances_between(const Sym& a, const Sym& b, double order, std::optional<in
   constexpr int64_t kFewRows = 25;
   if (order == 2 && mode != 2 &&
       (mode == 1 || decide_less(kFewRows, a.size(-2)) || decide_less(kFewRows, b.size(-2))))
-    return euclidean_by_product(a, b);
+    return euclidean_by_matmul(a, b);
   require_kernel(!is_half(a.dtype()) || a.layout().is_empty() || b.layout().is_empty(), a.dtype());
   return length_of(widened_float(a).unsqueeze(-2) - b.widened().unsqueeze(-3), order).to(a.dtype());
 }

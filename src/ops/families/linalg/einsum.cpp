@@ -1,6 +1,6 @@
 // Einstein's summation. Each operand is viewed with a dimension for every label, those of the
-// result first, and pairs of them are contracted by matrix products. The order of the pairs and of
-// each product's dimensions is eager's, which gives the result its strides.
+// result first, and pairs of them are contracted by matmuls. The order of the pairs and of
+// each matmul's dimensions is eager's, which gives the result its strides.
 
 #include <cctype>
 #include <map>

@@ -301,7 +301,7 @@ void add_determinants(Table& table) {
   });
 }
 
-void add_factorisations(Table& table) {
+void add_decompositions(Table& table) {
   table.add(
       "aten::linalg_lu_factor_ex(Tensor A, *, bool pivot=True, bool check_errors=False) -> (Tensor "
       "LU, Tensor pivots, Tensor info)",
@@ -350,7 +350,7 @@ void add_factorisations(Table& table) {
 void add_factorizations(Table& table) {
   add_solvers(table);
   add_determinants(table);
-  add_factorisations(table);
+  add_decompositions(table);
 }
 
 }  // namespace fuseline::ops

@@ -1,3 +1,5 @@
+// `matmul`, `linear`, and the forms for fixed ranks, with or without a bias.
+
 #include "ops/families/checks.h"
 #include "ops/table.h"
 
@@ -14,7 +16,7 @@ Shape followed_by(Shape sizes, const Shape& more) {
 }
 
 template <int left_rank, int right_rank>
-Sym exact_product(const Sym& a, const Sym& b) {
+Sym matmul_of_ranks(const Sym& a, const Sym& b) {
   require(a.rank() == left_rank && b.rank() == right_rank,
           "it needs tensors of {} and {} dimensions", left_rank, right_rank);
   require(left_rank < 3 || decide_equal(a.size(0), b.size(0)), "the batch sizes differ");
@@ -23,7 +25,7 @@ Sym exact_product(const Sym& a, const Sym& b) {
 
 template <int left_rank, int right_rank>
 Sym multiply_matrices(const Sym& a, const Sym& b) {
-  return exact_product<left_rank, right_rank>(a, b).to(a.dtype());
+  return matmul_of_ranks<left_rank, right_rank>(a, b).to(a.dtype());
 }
 
 /// `beta * bias + alpha * product`, rounded once to the bias's dtype.
@@ -42,7 +44,7 @@ Sym add_bias(const Sym& product, const Sym& bias, const Sym& beta, const Sym& al
 template <int left_rank, int right_rank>
 Sym multiply_add(const Sym& bias, const Sym& a, const Sym& b, const Sym& beta, const Sym& alpha) {
   require(bias.dtype() == a.dtype(), "the tensors must have one dtype");
-  return add_bias(exact_product<left_rank, right_rank>(a, b), bias, beta, alpha);
+  return add_bias(matmul_of_ranks<left_rank, right_rank>(a, b), bias, beta, alpha);
 }
 
 Sym linear(const Sym& x, const Sym& weight, const std::optional<Sym>& bias) {

@@ -1,3 +1,5 @@
+// Sums, means, extremes, variances and norms over some dimensions.
+
 #include <cmath>
 #include <numeric>
 

@@ -27,7 +27,7 @@ void add_at_least(Table& table) {
             with_rank_at_least<rank>, kMayAlias);
 }
 
-/// A number of parts, of which the first may be longer by one, or the places to cut at.
+/// `how` is a number of parts, of which the first may be longer by one, or the places to cut at.
 Tensors tensor_split(const Sym& x, const Arg& how, int64_t dim) {
   constexpr int64_t kMaxParts = 1 << 20;
   require(x.rank() > 0, "the tensor has no dimensions");

@@ -58,6 +58,14 @@ Sym fill_diagonal(const Sym& x, const Arg& given, bool wraps) {
   return write(line, value);
 }
 
+template <bool upper>
+Sym triangle(const Sym& x, const IntExpr& diagonal) {
+  require(x.rank() >= 2, "it needs at least two dimensions");
+  const Sym above = positions(x, -1) - positions(x, -2);
+  const Sym limit = x.tracer().size(diagonal);
+  return where(upper ? above >= limit : above <= limit, x, 0).contiguous();
+}
+
 /// The rows and the columns of a triangle's elements.
 template <bool upper>
 Sym triangle_indices(Tracer& tracer, int64_t rows, int64_t columns, int64_t offset,
@@ -103,6 +111,10 @@ void add_diagonals(Table& table) {
       "aten::fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)",
       fill_diagonal);
 
+  table.add("aten::tril(Tensor self, SymInt diagonal=0) -> Tensor", triangle<false>);
+  table.add("aten::triu(Tensor self, SymInt diagonal=0) -> Tensor", triangle<true>);
+  table.add_in_place("aten::tril");
+  table.add_in_place("aten::triu");
   constexpr std::string_view kCorner = "int row, int col, int offset=0";
   table.add(of_integers(factory("tril_indices", kCorner)), triangle_indices<false>);
   table.add(of_integers(factory("triu_indices", kCorner)), triangle_indices<true>);

@@ -1,7 +1,8 @@
-#include <numeric>
+// Operators that only give the same memory other sizes and strides.
 
 #include "ops/families/creation/factories.h"
 #include "ops/table.h"
+#include "ops/families/axes.h"
 
 namespace fuseline::ops {
 namespace {
@@ -69,12 +70,6 @@ Sym expand(const Sym& x, Shape sizes) {
   return x.expand(sizes);
 }
 
-Dims all_dims(const Sym& x) {
-  Dims dims(x.rank());
-  std::iota(dims.begin(), dims.end(), 0);
-  return dims;
-}
-
 Sym squeeze(const Sym& x, const Dims& dims) {
   Dims dropped = wrap_dims(x, dims);
   std::erase_if(dropped, [&](int64_t dim) { return !decide_equal(x.size(dim), 1); });
@@ -90,7 +85,7 @@ Sym movedim(const Sym& x, const Dims& sources, const Dims& destinations) {
   require(sources.size() == destinations.size(), "it needs as many sources as destinations");
   const Dims from = wrap_dims(x, sources);
   const Dims to = wrap_dims(x, destinations);
-  Dims order = all_dims(x);
+  Dims order = dims_between(0, x.rank());
   std::erase_if(order, [&](int64_t dim) { return contains(from, dim); });
   for (int64_t place = 0; place < x.rank(); ++place) {
     const auto moved = std::find(to.begin(), to.end(), place);
@@ -252,7 +247,7 @@ void add_reshaping(Table& table) {
   table.add("aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)",
             [](const Sym& x, int64_t dim) { return x.unsqueeze(dim); });
   table.add("aten::squeeze(Tensor(a) self) -> Tensor(a)",
-            [](const Sym& x) { return squeeze(x, all_dims(x)); });
+            [](const Sym& x) { return squeeze(x, dims_between(0, x.rank())); });
   table.add(
       "aten::squeeze.dim(Tensor(a) self, int dim) -> Tensor(a) "
       "aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)",
@@ -272,7 +267,7 @@ void add_permuting(Table& table) {
   table.add("aten::mT(Tensor(a) self) -> Tensor(a)",
             [](const Sym& x) { return x.rank() == 0 ? x : x.transpose(-2, -1); });
   table.add("aten::numpy_T(Tensor(a) self) -> Tensor(a)", [](const Sym& x) {
-    const Dims dims = all_dims(x);
+    const Dims dims = dims_between(0, x.rank());
     return x.permute({dims.rbegin(), dims.rend()});
   });
   table.add(for_each_name("movedim moveaxis",
@@ -308,7 +303,7 @@ void add_slicing(Table& table) {
 }  // namespace
 
 void add_views(Table& table) {
-  // The first give a new object, and the others `self`, which `t_` and the like would show.
+  // `alias` and `detach` give a new object, and the others `self`. A later `t_` would show which.
   constexpr std::string_view kIdentity = "aten::{0}(Tensor(a) self) -> Tensor(a)";
   table.add(for_each_name("alias detach", kIdentity), [](const Sym& x) { return x; });
   table.add(for_each_name("lift_fresh resolve_neg", kIdentity), [](const Arg& x) { return x; });

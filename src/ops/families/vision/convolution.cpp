@@ -1,3 +1,6 @@
+// The convolutions of 1 to 3 dimensions. Transposed ones are computed in
+// `transposed_convolution.cpp`.
+
 #include "ops/families/vision/convolution.h"
 
 #include "ops/families/axes.h"
@@ -45,7 +48,7 @@ Sym batched(const Sym& x, const Sym& weight, const OptionalSym& bias, const Geom
   for (const Sym& operand : {x, weight}) {
     if (may_follow && layout.is_row_major()) layout = suggested_layout({operand}, result.sizes());
   }
-  // It takes a line for an image of one row, after making the input row-major.
+  // Eager treats a 1-d signal as an image of one row, after making the input row-major.
   if (x.rank() == 3 && !suggested_layout({weight.unsqueeze(2)}, {2, 2, 2, 2}).is_row_major())
     layout = Layout::channels_last(result.sizes());
   return result.copy(x.dtype(), layout);
@@ -92,7 +95,7 @@ Sym with_named_padding(const Sym& x, const Sym& weight, const OptionalSym& bias,
       x, count, [&](const Sym& input) { return batched(input, weight, bias, geometry, false); });
 }
 
-/// Of an input `[time, batch, channels]`, with a weight `[taps, channels, filters]`.
+/// The convolution of an input `[time, batch, channels]`, with a weight `[taps, channels, filters]`.
 Sym with_time_first(const Sym& x, const Sym& weight, const Sym& bias, int64_t padding) {
   require(x.rank() == 3 && weight.rank() == 3, "the input and the weight need three dimensions");
   // A negative padding cuts both ends off.

@@ -4,13 +4,10 @@
 
 #include "ops/compose.h"
 #include "ops/families/indexing/selection.h"
+#include "ops/families/axes.h"
 
 namespace fuseline::ops {
 namespace {
-
-Sym element_at(const Sym& x, const IntExpr& place) {
-  return x.narrow(-1, place, 1).drop({x.rank() - 1});
-}
 
 /// `[count, coordinates]` as a row for each coordinate.
 std::vector<Sym> coordinate_rows(const Sym& boxes) {
@@ -37,15 +34,15 @@ Sym survivors(const Sym& boxes, const Sym& rivals, const Sym& threshold) {
   Tracer& tracer = boxes.tracer();
   tracer.loop(count, [&](const IntExpr& box) {
     const IntExpr reach =
-        tracer.read_bounded(maximum(element_at(left, box), 0).to(DType::kInt64), count);
+        tracer.read_bounded(maximum(slice_at(left, 0, box), 0).to(DType::kInt64), count);
     const auto later = [&](const Sym& x) { return x.narrow(0, box + 1, reach); };
     const auto overlap = [&](const Sym& low, const Sym& high) {
       return larger(
-          smaller(later(high), element_at(high, box)) - larger(later(low), element_at(low, box)),
+          smaller(later(high), slice_at(high, 0, box)) - larger(later(low), slice_at(low, 0, box)),
           0);
     };
     const Sym shared = overlap(sides[0], sides[2]) * overlap(sides[1], sides[3]);
-    const Sym ratio = shared / (element_at(areas, box) + later(areas) - shared);
+    const Sym ratio = shared / (slice_at(areas, 0, box) + later(areas) - shared);
     write(later(left), where(ratio > threshold, -1, later(left)));
   });
   return left >= 0;

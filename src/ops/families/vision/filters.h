@@ -29,7 +29,7 @@ std::vector<Sym> cubic_slopes(const Sym& share);
 /// Resamples `dim` by a linear or a cubic filter. `x` is of float32, float64 or uint8.
 Sym filtered(const Sym& x, int64_t dim, const Resize& resize, Filter filter);
 
-/// Likewise, by a filter that is widened as much as the dimension shrinks.
+/// Resamples `dim` by a filter that is widened as much as the dimension shrinks.
 Sym antialiased(const Sym& x, int64_t dim, const Resize& resize, Filter filter);
 
 }  // namespace fuseline::ops

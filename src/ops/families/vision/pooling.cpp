@@ -1,4 +1,4 @@
-// Pooling is a reduction over a view of the padded input, with a dimension for each window's taps.
+// Pooling is a reduction over a view of the padded input, with further dimensions for the taps, which are the elements of a window.
 
 #include <cmath>
 #include <numeric>
@@ -16,7 +16,7 @@ using enum ScalarOp;
 /// `result`, whose leading sizes are those of the pooled `x`, with the strides that eager gives it.
 Sym laid_out_like(const Sym& x, int64_t count, const Sym& result, DType dtype) {
   require(x.dtype() != DType::kBool, "it is not defined for bool");
-  // It takes a line for an image of one row.
+  // Eager treats a 1-d signal as an image of one row.
   const Sym image = count == 1 ? x.unsqueeze(-2) : x;
   const bool is_channels_last =
       x.rank() == count + 2 && !suggested_layout({image}, Shape(image.rank(), 2)).is_row_major();

@@ -1,3 +1,5 @@
+// A transposed convolution, as ordinary ones whose results are interleaved.
+
 #include <numeric>
 
 #include "ops/families/vision/convolution.h"
