@@ -117,14 +117,14 @@ fuzz-parser: sanitizer-packages
 
 fuzz-formats: build sanitizer-packages
 	cmake --build $(BUILD) --target $(FORMATS:=_fuzzer) --parallel $(shell nproc)
-	PYTHONPATH=tests/python:tools $(PYTHON) tests/formats/make_seeds.py build/corpus
+	PYTHONPATH=tests/helpers:tools $(PYTHON) tests/formats/make_seeds.py build/corpus
 	printf '%s\n' $(FORMATS) | xargs -P 0 -I @ env $(BUILD)/tests/@_fuzzer build/corpus/@ \
 		-seed=$(SEED) -max_total_time=$(SECONDS) -timeout=30 -verbosity=0 -print_final_stats=1 -print_funcs=0 \
 		-artifact_prefix=build/@-
 
 cross: build
 	FUSELINE_BUILT_FOR=aarch64-linux-gnu $(PYTHON) -m pytest -q -n auto \
-		$(CROSS_TESTS:%=tests/python/test_%.py)
+		$(wildcard $(CROSS_TESTS:%=tests/*/test_%.py))
 
 sanitize: sanitizer-packages
 	cmake --preset sanitize --log-level=WARNING

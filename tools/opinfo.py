@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import fuseline
 from fuseline._dynamo.backend import backend
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/python"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/helpers"))
 from support import TOLERANCES, sharing
 
 VERDICTS = ["skipped", "native", "fallback", "refused", "WRONG"]

@@ -51,7 +51,7 @@ def write_archives(folder):
     scripted = torch.jit.script(Everything().eval())
     scripted.save(folder / "script.pt")
     write_forms(folder / "script.pt", folder / "script")
-    for path in Path(__file__).parents[1].glob("python/old_archives/*.pt"):
+    for path in Path(__file__).parent.glob("old_archives/*.pt"):
         write_forms(path, folder / path.stem)
 
 

@@ -45,7 +45,7 @@ def test_no_other_file_names_one():
 
 
 def test_each_function_is_tried_here():
-    here = (ROOT / "tests/python/test_private_names.py").read_text()
+    here = (ROOT / "tests/python/capture/test_private_names.py").read_text()
     source = (ROOT / "python/fuseline/_torch_private.py").read_text()
     for name in re.findall(r"(?m)^(?:def |class )?([a-zA-Z]\w+)(?:\(| = )", source):
         assert f"private.{name}" in here
