@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import fuseline
-from race import BURST_SECONDS, ROUNDS, burst, print_row, settle
+from race import BURST_SECONDS, ROUNDS, burst, settle
+from results import Cell, Table
 
 
 class Lstm(nn.Module):
@@ -45,7 +46,7 @@ class Kepler(nn.Module):
         return angle
 
 
-def race(name: str, module: nn.Module, inputs: tuple[object, ...], threads: int) -> None:
+def race(module: nn.Module, inputs: tuple[object, ...], threads: int) -> dict[str, Cell]:
     script = torch.jit.script(module.eval())
     program = fuseline.compile(script, inputs, threads=threads, strict=True)
     torch.testing.assert_close(program(*inputs), module(*inputs), rtol=1e-4, atol=1e-4)
@@ -58,10 +59,10 @@ def race(name: str, module: nn.Module, inputs: tuple[object, ...], threads: int)
             settle()
             times.append(burst(call, BURST_SECONDS))
     # In the first round, TorchScript profiles and optimises.
-    *peers, ours = [statistics.median(times[1:]) for times in rounds]
-    cells = [f"{seconds * 1e6:.0f}" for seconds in (*peers, ours)]
-    compiling = f"{program.stats.compile_seconds * 1e3:.0f} ms"
-    print_row([name, *cells, f"{min(peers[1:]) / ours:.1f}x", compiling])
+    medians = [statistics.median(times[1:]) * 1e6 for times in rounds]
+    cells = dict(zip(["Eager", "TorchScript", "Frozen", "Fuseline"], medians, strict=True))
+    lead = min(cells["TorchScript"], cells["Frozen"]) / cells["Fuseline"]
+    return {**cells, "Lead": lead, "Compile, s": program.stats.compile_seconds}
 
 
 def main() -> None:
@@ -71,12 +72,11 @@ def main() -> None:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
 
-    print_row(["µs a call", "Eager", "TorchScript", "Frozen", "Fuseline", "Lead", "Compile"])
-    print_row(["---", *["--:"] * 6])
     sequence = torch.randn(200, 1, 64), torch.zeros(1, 64), torch.zeros(1, 64)
-    race("LSTM, 200 steps of width 64", Lstm(64), sequence, threads)
     orbits = torch.rand(1000) * 6, torch.rand(1000) * 0.9, 1e-5
-    race("Until a tolerance, 1,000 elements", Kepler(), orbits, threads)
+    with Table("control flow", "µs a call") as table:
+        table.add("LSTM, 200 steps of width 64", race(Lstm(64), sequence, threads))
+        table.add("Until a tolerance is met, on 1,000 elements", race(Kepler(), orbits, threads))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ import transformers
 
 import fuseline
 from pretrained import paragraphs
-from race import print_row, settle
+from race import settle
+from results import Table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = {
@@ -154,11 +155,11 @@ def race(is_large: bool, count: int, folder: Path) -> None:
         for name, one_round in rounds.items():
             settle()
             rates[name].append(one_round())
-    print_row(["Tokens a second", "Prompt", "Decoding", "Divergence"])
-    print_row(["---", *["--:"] * 3])
-    for name, samples in rates.items():
-        cells = [f"{statistics.median(each):.1f}" for each in zip(*samples, strict=True)]
-        print_row([name, *cells, f"{divergences[name]:.4f}" if name in divergences else ""])
+    with Table("decode large" if is_large else "decode", "Tokens a second", ("transformers",)) as table:
+        for name, samples in rates.items():
+            prompts, steps = map(statistics.median, zip(*samples, strict=True))
+            cells = {"Prompt": prompts, "Decoding": steps}
+            table.add(name, cells if is_large else {**cells, "Divergence": divergences.get(name)})
 
 
 def main() -> None:

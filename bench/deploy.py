@@ -3,7 +3,7 @@
 Then it measures the library's size, its speed beside the JIT's on the same instruction set, and the
 time to its first result beside creating an ONNX Runtime session and running it.
 
-usage: deploy.py [NAME ...] [--cpus avx2,avx512] [--threads 2] [--rounds 7] [--folder FOLDER]
+usage: deploy.py [NAME ...] [--cpus avx2] [--threads 2] [--rounds 7] [--folder FOLDER]
 """
 
 import argparse
@@ -18,6 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+
+from results import Cell, Table
 
 LENGTHS = {"minilm": (32, 7, 200)}  # One library serves them all.
 UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1}
@@ -129,7 +131,7 @@ def start_up(case: Case, cpu: str, threads: int, rounds: int) -> list[float]:
     return list(np.min(times, axis=0))
 
 
-def measure(args: argparse.Namespace, case: Case, cpu: str, is_first: bool) -> list[str]:
+def measure(args: argparse.Namespace, case: Case, cpu: str, is_first: bool) -> dict[str, Cell]:
     want = np.load(case.file("eager.npy")).ravel()
     got = np.frombuffer(case.run(cpu, args.threads, 0), want.dtype)
     error = np.abs(got - want).max() / np.abs(want).max()
@@ -139,16 +141,17 @@ def measure(args: argparse.Namespace, case: Case, cpu: str, is_first: bool) -> l
     for _ in range(args.rounds):
         built.append(float(case.run(cpu, args.threads, SECONDS)))
         jit.append(jit_seconds(args.command, case, cpu, args.threads))
-    cells = [f"{min(built) * 1e6:.1f}", f"{min(jit) * 1e6:.1f}", f"{min(built) / min(jit):.2f}"]
+    cells: dict[str, Cell] = {"Built, µs": min(built) * 1e6, "JIT, µs": min(jit) * 1e6}
+    columns = ["Beyond its weights, KB", "Start, ms", "ONNX Runtime's", "Its second", "Lead"]
     if not is_first:
-        return [f"{error:.0e}", *cells, *[""] * 6]
+        return cells | dict.fromkeys(columns)
 
     report = (case.folder / cpu / "report").read_text()
-    weights, stack = map(int, re.findall(r"(\d+) bytes of (?:weights|stack)", report))
+    weights = int(re.findall(r"(\d+) bytes of weights", report)[0])
     rest = (case.folder / cpu / "libmodel.so").stat().st_size - weights
-    times = start_up(case, cpu, args.threads, args.rounds)
-    cells += [f"{rest / 1e3:.0f}", f"{stack / 1e3:.0f}", *(f"{each * 1e3:.2f}" for each in times)]
-    return [f"{error:.0e}", *cells, f"{times[1] / times[0]:.1f}x"]
+    ours, first, second = start_up(case, cpu, args.threads, args.rounds)
+    figures = rest / 1e3, ours * 1e3, first * 1e3, second * 1e3, first / ours
+    return cells | dict(zip(columns, figures, strict=True))
 
 
 def main() -> None:
@@ -157,16 +160,13 @@ def main() -> None:
         "names", nargs="*", default=["policy_mlp", "audio_tcn", "resnet18", "minilm"]
     )
     parser.add_argument("--command", default=str(Path(__file__).parents[1] / "build/dev/fuseline"))
-    parser.add_argument("--cpus", default="avx2,avx512")
+    parser.add_argument("--cpus", default="avx2", help="with commas between them")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", help="keeps the exports and the libraries for the next time")
     args = parser.parse_args()
 
-    print("| | `--cpu` | Error | Built, µs | JIT, µs | Ratio | Beyond weights, KB | Stack, KB "
-          "| Start, ms | First session, ms | Second, ms | Lead |")  # fmt: skip
-    print("| --- | --- |" + " --: |" * 10)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, Table("deploy", "Model", ("onnxruntime",)) as table:
         for name in args.names:
             folder = Path(args.folder or scratch, name)
             cases = [Case(folder, length) for length in LENGTHS.get(name, [None])]
@@ -177,8 +177,7 @@ def main() -> None:
                     build(args.command, folder, cpu)
                 for case in cases:
                     label = f"`{name}`" + (f", {case.length} tokens" if case.length else "")
-                    cells = [label, cpu, *measure(args, case, cpu, case is cases[0])]
-                    print(f"| {' | '.join(cells)} |", flush=True)
+                    table.add(f"{label}, `{cpu}`", measure(args, case, cpu, case is cases[0]))
 
 
 if __name__ == "__main__":

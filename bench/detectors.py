@@ -19,7 +19,8 @@ from torchvision.models import get_model
 
 import fuseline
 from engines import Call
-from race import in_turns, print_row
+from race import in_turns
+from results import Cell, Table
 
 SMALL = {"min_size": 320, "max_size": 640}
 DETECTORS = {
@@ -71,6 +72,27 @@ def from_c(program: fuseline.Program, picture: Tensor, folder: Path, threads: in
     return call
 
 
+def race(name: str, threads: int) -> dict[str, Cell]:
+    torch.manual_seed(0)
+    coarse = torch.rand(1, 3, 15, 20)
+    picture = nn.functional.interpolate(coarse, (360, 480), mode="bilinear")[0]
+    model = OnePicture(name, picture)
+    program = fuseline.compile(model, picture, threads=threads, strict=True)
+    with tempfile.TemporaryDirectory() as folder:
+        calls = {
+            "Eager": lambda: model(picture),
+            "ONNX Runtime": from_onnx(model, picture, Path(folder), threads),
+            "From Python": lambda: program(picture),
+            "From C": from_c(program, picture, Path(folder), threads),
+        }
+    scores = [torch.as_tensor(call()[0]) for call in calls.values()]
+    for ours in scores[2:]:
+        torch.testing.assert_close(ours, scores[0], rtol=1e-2, atol=0)
+    times = [seconds * 1e3 for seconds in in_turns(list(calls.values()))]
+    lead = min(times[:2]) / max(times[2:])
+    return {"Boxes": len(scores[0]), **dict(zip(calls, times, strict=True)), "Lead": lead}
+
+
 @torch.no_grad()
 def main() -> None:
     warnings.simplefilter("ignore")
@@ -80,29 +102,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
-    print_row(["ms a call", "Boxes", "Eager", "ONNX Runtime", "From Python", "From C", "Lead"])
-    print_row(["---", *["--:"] * 6])
-    for name in args.names:
-        torch.manual_seed(0)
-        picture = nn.functional.interpolate(torch.rand(1, 3, 15, 20), (360, 480), mode="bilinear")[
-            0
-        ]
-        model = OnePicture(name, picture)
-        program = fuseline.compile(model, picture, threads=args.threads, strict=True)
-        with tempfile.TemporaryDirectory() as folder:
-            calls = [
-                lambda model=model, picture=picture: model(picture),
-                from_onnx(model, picture, Path(folder), args.threads),
-                lambda program=program, picture=picture: program(picture),
-                from_c(program, picture, Path(folder), args.threads),
-            ]
-        scores = [torch.as_tensor(call()[0]) for call in calls]
-        for ours in scores[2:]:
-            torch.testing.assert_close(ours, scores[0], rtol=1e-2, atol=0)
-        times = in_turns(calls)
-        lead = min(times[:2]) / max(times[2:])
-        cells = [f"{seconds * 1e3:.1f}" for seconds in times]
-        print_row([f"`{name}`", str(len(scores[0])), *cells, f"{lead:.2f}x"])
+    with Table("detectors", "ms a call", ("torchvision", "onnxruntime")) as table:
+        for name in args.names:
+            table.add(f"`{name}`", race(name, args.threads))
 
 
 if __name__ == "__main__":

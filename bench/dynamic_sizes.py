@@ -1,5 +1,5 @@
-"""Times `minilm` over many batch sizes and lengths: with dynamic sizes, with a plan for each pair of
-sizes, and in ONNX Runtime with dynamic axes.
+"""Times `minilm` over many batch sizes and lengths: with dynamic sizes, with a plan for each pair
+of sizes, and in ONNX Runtime with dynamic axes.
 
 usage: dynamic_sizes.py [--shapes 50] [--fixed 10] [--threads 2]
 """
@@ -21,7 +21,8 @@ from torch.export import Dim
 
 import fuseline
 import workloads
-from race import OWN_ERROR, PEER_ERROR, burst, error, print_row, settle
+from race import OWN_ERROR, PEER_ERROR, burst, error, settle
+from results import Table
 
 MOST_ROWS, LONGEST = 8, 128
 ROUNDS, BURST_SECONDS = 3, 0.1
@@ -75,12 +76,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         peer = onnxruntime(module, args.threads, scratch)
 
-    print_row(["ms a call", "dynamic sizes", "ONNX Runtime", "fixed sizes"])
-    print_row(["---", *["--:"] * 3])
     rows = []
     for index, inputs in enumerate(batches):
         calls: dict[str, Callable[[], object]] = {
-            "open": functools.partial(program, *inputs),
+            "dynamic": functools.partial(program, *inputs),
             "peer": functools.partial(peer, *(tensor.numpy() for tensor in inputs)),
         }
         # The first call of `program` has a fixed plan itself.
@@ -92,17 +91,14 @@ def main() -> None:
             limit = PEER_ERROR if name == "peer" else OWN_ERROR
             assert error(call(), want) < limit, f"{name} is wrong at {inputs[0].shape}"
         rows.append(time_in_turns(calls))
-        cells = [
-            f"{rows[-1][name] * 1e3:.2f}" if name in calls else ""
-            for name in ("open", "peer", "fixed")
-        ]
-        print_row(["{} x {}".format(*inputs[0].shape), *cells])
 
-    print(f"\n{program.stats.compilations} compilations for {args.shapes} pairs of sizes")
-    for name, label in ("fixed", "a fixed plan's"), ("peer", "ONNX Runtime's"):
-        if ratios := [row["open"] / row[name] for row in rows if name in row]:
-            mean = statistics.geometric_mean(ratios)
-            print(f"{mean:.2f} of {label} time in geometric mean, at most {max(ratios):.2f}")
+    print(f"{program.stats.compilations} compilations for {args.shapes} pairs of sizes")
+    with Table("dynamic sizes", "Time with dynamic sizes", ("onnxruntime",)) as table:
+        for name, label in ("fixed", "Over a fixed plan's"), ("peer", "Over ONNX Runtime's"):
+            if ratios := [row["dynamic"] / row[name] for row in rows if name in row]:
+                mean = statistics.geometric_mean(ratios)
+                cells = {"Pairs of sizes": len(ratios), "Geometric mean": mean, "Most": max(ratios)}
+                table.add(label, cells)
 
 
 if __name__ == "__main__":

@@ -91,3 +91,5 @@ ENGINES = {
     engine.__name__: engine
     for engine in (eager, torchscript, inductor, onnxruntime, openvino, fuseline)
 }
+NAMES = "Eager", "TorchScript", "Inductor", "ONNX Runtime", "OpenVINO", "Fuseline"
+TITLES = dict(zip(ENGINES, NAMES, strict=True))

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fuseline
-from race import burst, error, print_row, settle
+from race import burst, error, settle
+from results import Cell, Table
 
 ROUNDS, BURST_SECONDS = 3, 0.03
 
@@ -217,7 +218,7 @@ def compare(family: Family, sizes: Sizes, variants: int) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def sweep(families: dict[str, Family], description: str | None) -> None:
+def sweep(title: str, families: dict[str, Family], description: str | None) -> None:
     warnings.simplefilter("ignore")
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("which", nargs="*", metavar="NAME", help="a part of a family's name")
@@ -225,24 +226,17 @@ def sweep(families: dict[str, Family], description: str | None) -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
-    print_row(["µs a call", "Small, eager", "Fuseline", "Lead", "Large, eager", "Fuseline", "Lead"])
-    print_row(["---", *["--:"] * 6])
-    leads = {}
-    for name, family in families.items():
-        if args.which and not any(part in name for part in args.which):
-            continue
-        cells = [name]
-        for size, sizes in ("small", family.small), ("large", family.large):
-            eager, ours = compare(family, sizes, VARIANTS if size == "small" else 1)
-            leads[f"{name}, {size}"] = eager / ours
-            cells += [f"{eager * 1e6:.1f}", f"{ours * 1e6:.1f}", f"{eager / ours:.2f}x"]
-        print_row(cells)
-
-    print(f"\n{statistics.geometric_mean(leads.values()):.2f}x in geometric mean")
-    for name in sorted(leads, key=leads.__getitem__):
-        if leads[name] < 1:
-            print(f"slower than eager: {name}, {leads[name]:.2f}x")
+    with Table(title, "µs a call") as table:
+        for name, family in families.items():
+            if args.which and not any(part in name for part in args.which):
+                continue
+            cells: dict[str, Cell] = {}
+            for size, sizes in ("small", family.small), ("large", family.large):
+                eager, ours = compare(family, sizes, VARIANTS if size == "small" else 1)
+                cells |= {f"Eager, {size}": eager * 1e6, f"Fuseline, {size}": ours * 1e6}
+                cells[f"Lead, {size}"] = eager / ours
+            table.add(name, cells)
 
 
 if __name__ == "__main__":
-    sweep(FAMILIES, __doc__)
+    sweep("families", FAMILIES, __doc__)

@@ -10,6 +10,8 @@ import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+from results import Table
+
 
 def graph_text(nodes: int, writes: bool) -> str:
     """A chain in steps of ten nodes, of which two repeat others and one may be a write."""
@@ -65,16 +67,15 @@ def main() -> None:
     options = parser.parse_args()
     nodes, rounds = options.nodes, options.rounds
 
-    print(f"| Writes | Fuseline, {nodes:,} nodes | TorchScript | Fuseline, {10 * nodes:,} nodes |")
-    print("|---|---|---|---|")
-    for writes in False, True:
-        ours, left = best(rounds, "fuseline", nodes, writes)
-        assert left == nodes * 8 // 10 + 1, "CSE missed a repeated node"
-        theirs, _ = best(rounds, "torch", nodes, writes)
-        peer = f"{theirs * 1e3:.0f} ms ({theirs / ours:.1f}x)"
-        large, _ = best(rounds, "fuseline", 10 * nodes, writes)
-        cells = [f"{ours * 1e3:.0f} ms", peer, f"{large * 1e3:.0f} ms ({large / ours:.1f}x)"]
-        print(f"| {'every tenth node' if writes else 'none'} | {' | '.join(cells)} |", flush=True)
+    with Table("graph passes", "ms") as table:
+        for label, writes in ("No writes", False), ("A write in every ten nodes", True):
+            ours, left = best(rounds, "fuseline", nodes, writes)
+            assert left == nodes * 8 // 10 + 1, "CSE missed a repeated node"
+            theirs, _ = best(rounds, "torch", nodes, writes)
+            large, _ = best(rounds, "fuseline", 10 * nodes, writes)
+            cells = {f"TorchScript, {nodes:,} nodes": theirs * 1e3, "Fuseline": ours * 1e3}
+            cells |= {"Lead": theirs / ours, f"Fuseline, {10 * nodes:,} nodes": large * 1e3}
+            table.add(label, cells)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ import torch
 import transformers
 
 import fuseline
-from race import print_row, settle
+from race import settle
+from results import Table
 
 ENCODER, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
 SENTENCES, TOKENS = 1000, 100
@@ -137,11 +138,10 @@ def race_encode(rounds: int) -> None:
         for _ in range(rounds):
             for engine, samples in results.items():
                 samples.append(json.loads(in_new_process(engine, folder).splitlines()[-1]))
-    print_row(["`encode`", "Cold, s", "Warm, s", "Least cosine"])
-    print_row(["---", *["--:"] * 3])
-    for engine, samples in results.items():
-        cold, warm, cosine = map(statistics.median, zip(*samples, strict=True))
-        print_row([engine, f"{cold:.2f}", f"{warm:.2f}", f"{cosine:.4f}"])
+    with Table("encode", "Seconds", ("sentence-transformers", "onnxruntime", "openvino")) as table:
+        for engine, samples in results.items():
+            cold, warm, cosine = map(statistics.median, zip(*samples, strict=True))
+            table.add(engine, {"Cold": cold, "Warm": warm, "1 − least cosine": f"{1 - cosine:.4f}"})
 
 
 def race_whisper(rounds: int) -> None:
@@ -162,12 +162,10 @@ def race_whisper(rounds: int) -> None:
         for engine, call in calls.items():
             settle()
             times.setdefault(engine, []).append(timeit.timeit(call, number=1))
-    print_row(["Whisper", "s", "Lead", "Same tokens"])
-    print_row(["---", *["--:"] * 3])
-    for engine, call in calls.items():
-        seconds, plain = statistics.median(times[engine]), statistics.median(times["PyTorch"])
-        is_same = torch.equal(call(), calls["PyTorch"]())
-        print_row([engine, f"{seconds:.2f}", f"{plain / seconds:.2f}x", "yes" if is_same else "no"])
+    with Table("whisper", "Whisper-tiny", ("transformers",)) as table:
+        for engine, call in calls.items():
+            is_same = "yes" if torch.equal(call(), calls["PyTorch"]()) else "no"
+            table.add(engine, {"Seconds": statistics.median(times[engine]), "Same tokens": is_same})
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from torch import fx
 from torch._functorch.fx_minifier import minifier as functorch_minifier
 
 from fuseline.fx import minifier as fuseline_minifier
+from results import Table
 
 aten = torch.ops.aten
 Fails = Callable[[fx.GraphModule, list[torch.Tensor]], bool]
@@ -114,20 +115,16 @@ def main() -> None:
     for minifier in quietly:
         measure(minifier, "first_nan", 20)  # Pays for imports.
 
-    print("| Fuseline / functorch | Queries | Seconds | CPU seconds | Nodes left |")
-    print("|---|--:|--:|--:|--:|")
-    for name in options.failures:
-        ours, theirs = (
-            min(measure(minifier, name, options.nodes) for _ in range(options.rounds))
-            for minifier in quietly
-        )
-        cells = [
-            f"{ours.queries} / {theirs.queries}",
-            f"{ours.seconds:.2f} / {theirs.seconds:.1f}",
-            f"{ours.cpu_seconds:.2f} / {theirs.cpu_seconds:.1f}",
-            f"{ours.nodes} / {theirs.nodes}",
-        ]
-        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+    with Table("minifier", "Failure") as table:
+        for name in options.failures:
+            ours, theirs = (
+                min(measure(minifier, name, options.nodes) for _ in range(options.rounds))
+                for minifier in quietly
+            )
+            cells = {"Queries": ours.queries, "functorch's queries": theirs.queries}
+            cells |= {"Seconds": ours.seconds, "functorch's seconds": theirs.seconds}
+            cells |= {"Nodes left": ours.nodes, "functorch's nodes": theirs.nodes}
+            table.add(f"`{name}`", cells)
 
 
 if __name__ == "__main__":

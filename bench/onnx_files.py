@@ -5,6 +5,7 @@ usage: onnx_files.py published | GROUP|NAME ... [--threads 2]
 
 import argparse
 import functools
+import itertools
 import logging
 import tempfile
 import time
@@ -19,7 +20,8 @@ from huggingface_hub import hf_hub_download
 
 import fuseline
 import workloads
-from race import error, in_turns, print_row
+from race import OWN_ERROR, error, in_turns
+from results import Cell, Table
 
 Feeds = dict[str, np.ndarray]
 
@@ -38,22 +40,21 @@ def exported(
     return True
 
 
-def race_exports(names: list[str], threads: int, folder: Path) -> None:
-    print_row(["Of the module's time", "Legacy exporter", "Error", "New exporter", "Error"])
-    print_row(["---", *["--:"] * 4])
-    for name in names:
-        module, inputs = workloads.build(name)
-        own, cells = fuseline.compile(module, inputs, threads=threads), [f"`{name}`"]
-        for is_new in (False, True):
-            path = folder / f"{name}_{is_new}.onnx"
-            if not exported(module, inputs, path, is_new):
-                cells += ["not exported", ""]
-                continue
-            program = fuseline.compile(path, threads=threads)
-            difference = error(program(*inputs), module(*inputs))
-            times = in_turns([functools.partial(each, *inputs) for each in (own, program)])
-            cells += [f"{times[1] / times[0]:.2f}", f"{difference:.0e}"]
-        print_row(cells)
+def race_exports(name: str, threads: int, folder: Path) -> dict[str, Cell]:
+    """The time of each exporter's file, over that of the compiled module."""
+    module, inputs = workloads.build(name)
+    own = fuseline.compile(module, inputs, threads=threads)
+    cells: dict[str, Cell] = {}
+    for exporter, is_new in ("TorchScript exporter", False), ("Dynamo exporter", True):
+        path = folder / f"{name}_{is_new}.onnx"
+        if not exported(module, inputs, path, is_new):
+            cells[exporter] = "not exported"
+            continue
+        program = fuseline.compile(path, threads=threads)
+        assert error(program(*inputs), module(*inputs)) < OWN_ERROR, f"{path.name} is wrong"
+        times = in_turns([functools.partial(each, *inputs) for each in (own, program)])
+        cells[exporter] = times[1] / times[0]
+    return cells
 
 
 def published() -> Iterator[tuple[str, str, dict[str, Feeds]]]:
@@ -76,9 +77,7 @@ def published() -> Iterator[tuple[str, str, dict[str, Feeds]]]:
     yield "Piper", hf_hub_download("rhasspy/piper-voices", voice), speech
 
 
-def race_published(threads: int) -> None:
-    print_row(["ms a call", "ONNX Runtime", "Fuseline", "Lead", "Difference", "First call"])
-    print_row(["---", *["--:"] * 5])
+def race_published(table: Table, threads: int) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     for label, path, calls in published():
@@ -92,8 +91,9 @@ def race_published(threads: int) -> None:
             theirs, ours = in_turns(
                 [functools.partial(session.run, None, feeds), functools.partial(program, **feeds)]
             )
-            times = [f"{theirs * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{theirs / ours:.2f}x"]
-            print_row([f"{label}, {size}", *times, f"{difference:.0e}", f"{first:.2f} s"])
+            cells = {"ONNX Runtime": theirs * 1e3, "Fuseline": ours * 1e3, "Lead": theirs / ours}
+            more = {"Difference": f"{difference:.0e}", "First call, s": first}
+            table.add(f"{label}, {size}", cells | more)
             start = time.perf_counter()
 
 
@@ -105,13 +105,12 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="keeps the exported files for the next run")
     args = parser.parse_args()
     if "published" in args.which:
-        race_published(args.threads)
-    names = [
-        name for name, (group, _) in workloads.WORKLOADS.items() if {name, group} & {*args.which}
-    ]
-    if names:
-        with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-            race_exports(names, args.threads, args.folder or Path(scratch))
+        with Table("onnx", "ms a call", ("onnxruntime",)) as table:
+            race_published(table, args.threads)
+    exports = Table("onnx exports", "Of the module's time")
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), exports:
+        for name in itertools.chain(*workloads.chosen(args.which).values()):
+            exports.add(f"`{name}`", race_exports(name, args.threads, args.folder or Path(scratch)))
 
 
 if __name__ == "__main__":

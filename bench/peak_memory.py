@@ -16,15 +16,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from results import Table
+
 MEGABYTE = 1e6
+COLUMNS = "File", "Packed", "Arena", "Command", "Python", "Bound"
 
 
 def save_workloads(names: list[str], folder: str) -> None:
     import fuseline
     import workloads
 
-    models = [name for name, (group, _) in workloads.WORKLOADS.items() if group == "models"]
-    for name in names or models:
+    for name in names or workloads.chosen(["models"])["models"]:
         fuseline.capture(*workloads.build(name)).save(f"{folder}/{name}.ir")
 
 
@@ -69,7 +71,7 @@ def main() -> None:
     parser.add_argument("--threads", default="2")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Table("memory", "MB") as table:
         # A child's peak starts at its parent's, so PyTorch stays out of this process.
         saver = multiprocessing.Process(target=save_workloads, args=(args.names, folder))
         saver.start()
@@ -77,7 +79,6 @@ def main() -> None:
         if saver.exitcode != 0:
             sys.exit(1)
 
-        print("| MB | File | Packed | Arena | Command | Python | Bound |\n|---|" + "--:|" * 6)
         for path in sorted(Path(folder).glob("*.ir")):
             command = [args.command, "run", str(path), "--threads", args.threads]
             output, peak = run(command, path.with_suffix(".kernels"))
@@ -87,8 +88,8 @@ def main() -> None:
             with multiprocessing.Pool(1) as pool:
                 growth = pool.apply(growth_in_python, (path.stem, int(args.threads)))
             figures = stored, packed, arena, peak, growth, 1.3 * packed + arena + 100 * MEGABYTE
-            cells = [f"`{path.stem}`", *(f"{figure / MEGABYTE:.0f}" for figure in figures)]
-            print("| " + " | ".join(cells) + " |", flush=True)
+            megabytes = (figure / MEGABYTE for figure in figures)
+            table.add(f"`{path.stem}`", dict(zip(COLUMNS, megabytes, strict=True)))
 
 
 if __name__ == "__main__":

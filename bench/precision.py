@@ -24,7 +24,8 @@ from torch import Tensor, nn
 import fuseline
 from engines import Setup, onnx_file
 from pretrained import MODELS, Calls
-from race import BURST_SECONDS, ROUNDS, burst, print_row, settle
+from race import BURST_SECONDS, ROUNDS, burst, settle
+from results import Cell, Table
 
 CALIBRATION_CALLS = 16
 Runner = Callable[..., object]
@@ -100,7 +101,8 @@ def agreement(got: Tensor, want: Tensor) -> str:
     return f"{torch.cosine_similarity(got.mean(1), want.mean(1)).min():.4f}"
 
 
-def race(name: str, threads: int, scratch: str) -> list[str]:
+def race(name: str, threads: int, scratch: str) -> tuple[dict[str, Cell], dict[str, Cell]]:
+    """The model's rows in the table of times, and in that of errors."""
     module, calls = MODELS[name]()
     setup = Setup(module.eval().requires_grad_(False), calls[0], threads, scratch)
     tests = calls[CALIBRATION_CALLS:]
@@ -119,8 +121,8 @@ def race(name: str, threads: int, scratch: str) -> list[str]:
 
     ms = {engine: statistics.median(samples) * 1e3 for engine, samples in times.items()}
     lead = min(ms[peer] for peer in PEERS) / ms['`"int8"`']
-    cells = [f"{ms[engine]:.1f}, {errors[engine]:.3f}" for engine in ENGINES]
-    return [f"`{name}`", *cells, f"{lead:.2f}x", agreement(got, want)]
+    del errors["Float32"]
+    return {**ms, "Lead": lead}, {**errors, "Agreement": agreement(got, want)}
 
 
 def main() -> None:
@@ -128,11 +130,16 @@ def main() -> None:
     parser.add_argument("which", nargs="*", metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--threads", default=2, type=int)
     args = parser.parse_args()
-    print_row(["ms, error", *ENGINES, "Lead", "Agreement"])
-    print_row(["---", *["--:"] * (len(ENGINES) + 2)])
-    for name in args.which or MODELS:
-        with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-            print_row(race(name, args.threads, scratch))
+    peers = "onnxruntime", "openvino"
+    errors = {}
+    with Table("precision", "ms a call", peers) as table:
+        for name in args.which or MODELS:
+            with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+                times, errors[name] = race(name, args.threads, scratch)
+            table.add(f"`{name}`", times)
+    with Table("precision errors", "Error", peers) as table:
+        for name, cells in errors.items():
+            table.add(f"`{name}`", cells)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import workloads
-from engines import ENGINES, Call, Setup
+from engines import ENGINES, TITLES, Call, Setup
+from results import Cell, Table
 
 ROUNDS, BURST_SECONDS = 7, 0.2
 
@@ -93,19 +94,28 @@ def race(name: str, setup: Setup, engines: list[str]) -> dict[str, Entry]:
     return entries
 
 
-def lead(entries: dict[str, Entry]) -> float:
-    """How many times as fast as the fastest peer; 0 where Fuseline failed or is wrong."""
+def lead(entries: dict[str, Entry]) -> float | None:
+    """How many times as fast as the fastest peer. Fuseline must not fail, or be wrong."""
     ours = entries.get("fuseline")
+    if ours is None or not ours.error < OWN_ERROR:
+        return None
     peers = [
         entry.seconds
         for entry in entries.values()
         if entry is not ours and entry.error < PEER_ERROR
     ]
-    return min(peers) / ours.seconds if peers and ours and ours.error < OWN_ERROR else 0.0
+    return min(peers) / ours.seconds if peers else None
 
 
-def print_row(cells: list[str]) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
+def cells_of(setup: Setup, engines: list[str], entries: dict[str, Entry]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {
+        TITLES[engine]: entries[engine].seconds * 1e6 if engine in entries else "failed"
+        for engine in engines
+    }
+    cells |= {"Lead": lead(entries), "Compile, s": setup.compile_seconds}
+    if "inductor" in engines:
+        cells["Inductor's, s"] = entries["inductor"].first_seconds if "inductor" in entries else ""
+    return cells
 
 
 def main() -> None:
@@ -117,41 +127,18 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
-    print_row(["µs a call", *args.engines, "lead", "compile", "with capture", "Inductor's"])
-    print_row(["---", *["--:"] * (len(args.engines) + 4)])
-    leads: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch  # So that every compilation is cold.
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
-        for name, (group, _) in workloads.WORKLOADS.items():
-            if name not in args.which and group not in args.which:
-                continue
-            os.environ["FUSELINE_CACHE_DIR"] = f"{scratch}/kernels of {name}"
-            setup = Setup(*workloads.build(name, args.batch), args.threads, scratch)
-            entries = race(name, setup, args.engines)
-            leads.setdefault(group, []).append(lead(entries))
-            times = [
-                f"{entries[e].seconds * 1e6:.1f}" if e in entries else "failed"
-                for e in args.engines
-            ]
-            firsts = [
-                f"{entries[e].first_seconds:.2f} s" if e in entries else ""
-                for e in ("fuseline", "inductor")
-            ]
-            print_row(
-                [
-                    f"`{name}`",
-                    *times,
-                    f"{leads[group][-1]:.2f}x",
-                    f"{setup.compile_seconds * 1e3:.0f} ms",
-                    *firsts,
-                ]
-            )
-
-    for group, values in leads.items():
-        if all(values):
-            mean = statistics.geometric_mean(values)
-            print(f"\n{group}: {mean:.2f}x in geometric mean, least {min(values):.2f}x")
+        peers = tuple(each for each in ("onnxruntime", "openvino") if each in args.engines)
+        for group, names in workloads.chosen(args.which).items():
+            title = group if args.batch == 1 else f"{group} at batch {args.batch}"
+            with Table(title, "µs a call", peers) as table:
+                for name in names:
+                    os.environ["FUSELINE_CACHE_DIR"] = f"{scratch}/kernels of {name}"
+                    setup = Setup(*workloads.build(name, args.batch), args.threads, scratch)
+                    entries = race(name, setup, args.engines)
+                    table.add(f"`{name}`", cells_of(setup, args.engines, entries))
 
 
 if __name__ == "__main__":

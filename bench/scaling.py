@@ -8,7 +8,7 @@ usage: scaling.py GROUP|NAME ... [--threads 16,64] [--barrier 1.0] [--steps]
 """
 
 import argparse
-import statistics
+import itertools
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ import torch
 
 import fuseline
 import workloads
+from results import Table
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build/dev/bench/scaling"
 
@@ -65,27 +66,19 @@ def main() -> None:
     args = parser.parse_args()
     counts = [1, *map(int, args.threads.split(","))]
 
-    speed_ups = [f"Speed-up on {count}" for count in counts[1:]]
-    reads = [f"MB a thread, of {count}" for count in counts]
-    print("| " + " | ".join(["Model", "ms on 1", *speed_ups, *reads]) + " |")
-    print("|---|" + "--:|" * (2 * len(counts)))
-    gains = []
-    for name, (group, _) in workloads.WORKLOADS.items():
-        if name not in args.which and group not in args.which:
-            continue
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            plans = time_plans(save(name, Path(folder)), counts, args.barrier)
-        times = [total_time(plan) for plan in plans]
-        gains.append([times[0] / time for time in times[1:]])
-        cells = [f"`{name}`", f"{times[0] / 1e3:.1f}"]
-        cells += [f"{gain:.1f}x" for gain in gains[-1]]
-        cells += [f"{sum(step.bytes_read for step in plan) / 1e6:.1f}" for plan in plans]
-        print("| " + " | ".join(cells) + " |", flush=True)
-        for step in plans[-1] if args.steps else []:
-            print(f"  {step.schedule:20}{step.threads:4}{step.microseconds:9.1f} µs")
-
-    means = [f"{statistics.geometric_mean(column):.1f}x" for column in zip(*gains, strict=True)]
-    print(f"\nIn geometric mean: {' and '.join(means)}")
+    with Table("scaling", "Model") as table:
+        for name in itertools.chain(*workloads.chosen(args.which).values()):
+            with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+                plans = time_plans(save(name, Path(folder)), counts, args.barrier)
+            alone = total_time(plans[0])
+            cells = {"ms on 1": alone / 1e3}
+            for count, plan in zip(counts[1:], plans[1:], strict=True):
+                cells[f"Speed-up on {count}"] = alone / total_time(plan)
+            for count, plan in zip(counts, plans, strict=True):
+                cells[f"MB a thread, of {count}"] = sum(step.bytes_read for step in plan) / 1e6
+            table.add(f"`{name}`", cells)
+            for step in plans[-1] if args.steps else []:
+                print(f"  {step.schedule:20}{step.threads:4}{step.microseconds:9.1f} µs")
 
 
 if __name__ == "__main__":

@@ -110,4 +110,4 @@ FAMILIES = {
 }
 
 if __name__ == "__main__":
-    sweep(FAMILIES, __doc__)
+    sweep("science", FAMILIES, __doc__)

@@ -15,6 +15,7 @@ import time
 import torch
 
 import workloads
+from results import Table
 
 NAMES = ["policy_mlp", "minilm", "resnet50", "bert_base"]
 RUNS = ["eager", "cold", "warm"]
@@ -55,20 +56,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
-    columns = [f"{figure}, {run}" for figure in ("First", "Sizes") for run in RUNS]
-    print(f"| Seconds | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    for name in options.names:
-        times: dict[str, list[tuple[float, float]]] = {run: [] for run in RUNS}
-        for _ in range(options.rounds):
-            with tempfile.TemporaryDirectory() as cache:
-                for run in RUNS:
-                    times[run].append(in_new_process(name, run, cache, options.threads))
-        medians = [
-            statistics.median(pair[figure] for pair in times[run])
-            for figure in (0, 1)
-            for run in RUNS
-        ]
-        print(f"| `{name}` | {' | '.join(f'{each:.3f}' for each in medians)} |", flush=True)
+    with Table("start", "Seconds") as table:
+        for name in options.names:
+            times: dict[str, list[tuple[float, float]]] = {run: [] for run in RUNS}
+            for _ in range(options.rounds):
+                with tempfile.TemporaryDirectory() as cache:
+                    for run in RUNS:
+                        times[run].append(in_new_process(name, run, cache, options.threads))
+            cells = {
+                f"{figure}, {run}": statistics.median(pair[index] for pair in times[run])
+                for index, figure in enumerate(["First", "Sizes"])
+                for run in RUNS
+            }
+            table.add(f"`{name}`", cells)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.cpu_vec_isa import valid_vec_isa_list
 
+from results import Cell, Table
+
 ENGINES = ("eager", "inductor", "fuseline")
 ROUND_SECONDS = 0.15
 
@@ -100,7 +102,7 @@ def seconds_of(step: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def race(name: str, rounds: int) -> None:
+def race(name: str, rounds: int) -> dict[str, Cell]:
     torch.compiler.reset()
     workload = MODELS[name]()
     steps = {engine: make_step(workload, engine) for engine in ENGINES}
@@ -114,9 +116,8 @@ def race(name: str, rounds: int) -> None:
         for engine, step in steps.items():
             step()
             times[engine].append(seconds_of(step, count))
-    medians = {engine: statistics.median(each) for engine, each in times.items()}
-    cells = " | ".join(f"{1e3 * median:.2f}" for median in medians.values())
-    print(f"| {name} | {cells} | {medians['inductor'] / medians['fuseline']:.2f}x |", flush=True)
+    ms = {engine.title(): statistics.median(each) * 1e3 for engine, each in times.items()}
+    return {**ms, "Lead": min(ms["Eager"], ms["Inductor"]) / ms["Fuseline"]}
 
 
 def main() -> None:
@@ -129,9 +130,9 @@ def main() -> None:
     # Where its probe fails to load, Inductor silently emits scalar code, and is no fair peer.
     assert valid_vec_isa_list(), "Inductor found no vector instruction set"
     torch.set_num_threads(arguments.threads)
-    print(f"| Model | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | Against Inductor |")
-    for name in arguments.models or MODELS:
-        race(name, arguments.rounds)
+    with Table("training", "ms a step") as table:
+        for name in arguments.models or MODELS:
+            table.add(f"`{name}`", race(name, arguments.rounds))
 
 
 if __name__ == "__main__":

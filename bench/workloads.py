@@ -261,3 +261,12 @@ def whisper_encoder() -> Case:
 
     model = FirstOutput(WhisperModel(WhisperConfig()).encoder, "input_features")
     return model, (torch.randn(1, 80, 3000),)
+
+
+def chosen(which: list[str]) -> dict[str, list[str]]:
+    """The workloads that `which` names, singly or by their group, listed under their groups."""
+    groups: dict[str, list[str]] = {}
+    for name, (group, _) in WORKLOADS.items():
+        if name in which or group in which:
+            groups.setdefault(group, []).append(name)
+    return groups

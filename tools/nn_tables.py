@@ -21,6 +21,9 @@ from torch.testing._internal import jit_metaprogramming_utils as tables
 
 import fuseline
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
+from results import Table
+
 COUNTS = ["cases", "failed", "clean", "native", "ifs_loops", "non_tensor_ops"]
 
 
@@ -84,7 +87,8 @@ def main() -> int:
         for name, make in rows()[:: options.every]:
             if (name in options.names or not options.names) and (case := make()):
                 totals.update(judge(name, *case, folder if options.saved else None))
-    print(*(f"{key}={int(totals[key])}" for key in COUNTS))
+    with Table("saved nn tables" if options.saved else "nn tables", "Scripts") as table:
+        table.add("files" if options.saved else "objects", {key: totals[key] for key in COUNTS})
     return 1 if totals["failed"] else 0
 
 

@@ -22,6 +22,9 @@ from onnx.reference import ReferenceEvaluator
 
 import fuseline
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
+from results import Table
+
 # As given; with all sizes of the floats unknown; and with the inputs but the first as weights.
 FORMS = ("declared", "dynamic", "constant")
 
@@ -149,7 +152,7 @@ def main() -> int:
     arguments = parser.parse_args()
     chosen = [case for case in cases() if re.search(arguments.pattern, case.name)]
     wrong = 0
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Table("onnx nodes", "Form", ("onnx",)) as table:
         for form in arguments.form or FORMS:
             counts: collections.Counter[str] = collections.Counter()
             for case in chosen:
@@ -157,9 +160,9 @@ def main() -> int:
                 counts[outcome] += 1
                 if outcome == "wrong" or (outcome != "passed" and arguments.verbose):
                     print(f"{outcome} {case.name}: {' '.join(reason.split())[:300]}", flush=True)
-            share = counts["passed"] / len(chosen)
-            print(f"{form}: {dict(counts)} of {len(chosen)}; {share:.1%} pass")
-            wrong += counts["wrong"]
+            cells = {each.title(): counts.pop(each, 0) for each in ("passed", "refused", "wrong")}
+            table.add(form, {"Tests": len(chosen), **cells, "Set aside": counts.total()})
+            wrong += cells["Wrong"]
     return int(wrong > 0)
 
 

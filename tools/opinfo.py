@@ -24,7 +24,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import fuseline
 from fuseline._dynamo.backend import backend
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/helpers"))
+sys.path += [str(Path(__file__).resolve().parents[1] / each) for each in ("bench", "tests/helpers")]
+from results import Table
 from support import TOLERANCES, sharing
 
 VERDICTS = ["skipped", "native", "fallback", "refused", "WRONG"]
@@ -232,13 +233,12 @@ def main() -> int:
     wrong = 0
     interfaces = [options.through] if options.through else INTERFACES
     runs = itertools.product(interfaces, options.dtypes.split(","))
-    for turn, (interface, name) in enumerate(runs):
-        chosen = ops[turn % options.every :: options.every]
-        with torch.no_grad():
+    with Table("opinfo", "Operators") as table, torch.no_grad():
+        for turn, (interface, name) in enumerate(runs):
+            chosen = ops[turn % options.every :: options.every]
             totals = sweep(chosen, getattr(torch, name), options.samples, interface)
-        counts = (f"{verdict}={totals[verdict]}" for verdict in VERDICTS)
-        print(f"{name} through {interface}:", *counts, flush=True)
-        wrong += totals["WRONG"]
+            table.add(f"{name}, `{interface}`", {each.title(): totals[each] for each in VERDICTS})
+            wrong += totals["WRONG"]
     return 1 if wrong else 0
 
 

@@ -34,12 +34,12 @@ def run_tool(name, *arguments):
 def test_a_slice_of_opinfo_matches_eager():
     dtypes = "float32,float64,int64,bool,bfloat16"
     report = run_tool("opinfo.py", "--dtypes", dtypes, "--every", "30", "--samples", "2")
-    natives = re.findall(r"native=(\d+) .* WRONG=0", report)
+    natives = re.findall(r"` \| \d+ \| (\d+) \| \d+ \| \d+ \| 0 \|", report)  # With none wrong.
     assert len(natives) == 15 and sum(map(int, natives)) > 120, report
 
 
 @needs_torchscript
 def test_a_slice_of_the_scripted_nn_tables_leaves_only_tensor_work():
     report = run_tool("nn_tables.py", "--every", "7")
-    counts = {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", report)}
-    assert counts["cases"] == counts["clean"] == counts["native"] > 35, report
+    cases, failed, clean, native = map(int, re.findall(r"\d+", report.splitlines()[-1])[:4])
+    assert cases == clean == native > 35 and failed == 0, report
