@@ -155,7 +155,9 @@ def race(is_large: bool, count: int, folder: Path) -> None:
         for name, one_round in rounds.items():
             settle()
             rates[name].append(one_round())
-    with Table("decode large" if is_large else "decode", "Tokens a second", ("transformers",)) as table:
+    with Table(
+        "decode large" if is_large else "decode", "Tokens a second", ("transformers",)
+    ) as table:
         for name, samples in rates.items():
             prompts, steps = map(statistics.median, zip(*samples, strict=True))
             cells = {"Prompt": prompts, "Decoding": steps}

@@ -166,7 +166,10 @@ def main() -> None:
     parser.add_argument("--folder", help="keeps the exports and the libraries for the next time")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch, Table("deploy", "Model", ("onnxruntime",)) as table:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Table("deploy", "Model", ("onnxruntime",)) as table,
+    ):
         for name in args.names:
             folder = Path(args.folder or scratch, name)
             cases = [Case(folder, length) for length in LENGTHS.get(name, [None])]

@@ -1,4 +1,4 @@
-"""Expands the special functions in Chebyshev series, and prints `src/ops/families/elementwise/series.h`.
+"""Expands the special functions in Chebyshev series, and prints a header with their terms.
 
 Each function is first divided by its rough shape. What is left varies little, so that the series's
 absolute error is also a relative one. Less precision takes only the first terms of the same series.

@@ -33,7 +33,8 @@ inline Modes present_modes() {
 
 /// Everything about a call that a capture may have baked in.
 struct Key {
-  /// A capture with symbolic sizes takes any layouts of the tensors, and perhaps any value of some ints.
+  /// A capture with symbolic sizes takes any layouts of the tensors, and perhaps any value of some
+  /// ints.
   enum class Role : uint8_t { kStructure, kLayout, kInteger, kDynamic };
 
   struct Word {
@@ -63,7 +64,7 @@ struct Key {
 
   std::vector<Word> words;
   std::vector<nb::object> objects;  ///< Compared by type and `==`.
-  size_t hash = 0;  ///< The hash of the structure alone.
+  size_t hash = 0;                  ///< The hash of the structure alone.
 };
 
 /// Takes a call's arguments apart into its key and its tensors. It meets the leaves in the order

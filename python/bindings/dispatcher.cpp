@@ -209,9 +209,9 @@ class Dispatcher {
 
   std::shared_ptr<Program> last;  ///< The program that ran last.
   nb::object parts_of;            ///< See `Flattener`.
-  bool tells_twins = true;  ///< See `Flattener`.
+  bool tells_twins = true;        ///< See `Flattener`.
   bool takes_foreign = false;     ///< Its programs have a fallback.
-  bool shares_threads = false;  ///< Whether its programs run on PyTorch's threads.
+  bool shares_threads = false;    ///< Whether its programs run on PyTorch's threads.
 
  private:
   using Captures = std::vector<std::shared_ptr<Capture>>;

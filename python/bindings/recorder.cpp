@@ -122,7 +122,8 @@ nb::list observe(Variation& self, const nb::tuple& leaves) {
   int integers = 0;
   for (size_t leaf = 0; leaf < arguments.size(); ++leaf) {
     const auto add = [&](const Measure& measure) {
-      if (self.varies(measure)) dynamic.append(nb::make_tuple(leaf, measure.dim, self.group(measure)));
+      if (self.varies(measure))
+        dynamic.append(nb::make_tuple(leaf, measure.dim, self.group(measure)));
     };
     if (arguments[leaf].is<int64_t>()) add({Measure::Kind::kInteger, integers++});
     if (!arguments[leaf].is<Tensor>()) continue;

@@ -327,7 +327,8 @@ class Coverer {
 
 }  // namespace
 
-BuiltModel::BuiltModel(FlatGraph graph, const std::vector<Backend>& backends, const std::string& name)
+BuiltModel::BuiltModel(FlatGraph graph, const std::vector<Backend>& backends,
+                       const std::string& name)
     : flat(std::move(graph)) {
   for (size_t machine = 0; machine < backends.size(); ++machine) {
     refusals.clear();  // Each back end meets the same.

@@ -16,8 +16,8 @@ using Box = std::vector<IntExpr::Range>;
 /// All must hold. One that divides by a size comes after those that keep the divisor positive.
 using Conditions = std::vector<Guard>;
 
-/// The dynamic size number `index`, or its opposite, as a symbol of that range. The expressions here
-/// are made of these alone.
+/// The dynamic size number `index`, or its opposite, as a symbol of that range. The expressions
+/// here are made of these alone.
 struct Coordinate {
   size_t index;
   bool is_negated = false;

@@ -92,7 +92,8 @@ class Recorder {
   /// The items of a list that an operator has returned.
   Values unpack(Value* list);
 
-  /// These throw `Unsupported` unless both sides, or all iterations, give tensors of the same types.
+  /// These throw `Unsupported` unless both sides, or all iterations, give tensors of the same
+  /// types.
   Values branch(Value* condition, const GraphBuilder::Body& when_true,
                 const GraphBuilder::Body& when_false);
   Values loop(const Values& first, const GraphBuilder::Body& goes_on,
@@ -155,7 +156,7 @@ class Recorder {
     kVaries = 1,      ///< It derives from a dynamic size or int.
     kDecided = 2,     ///< An operator has asked about those, so even a constant size may change.
     kRankVaries = 4,  ///< It derives from a `squeeze` of dynamic sizes.
-    kAllDynamic = 8,     ///< No expression describes its sizes.
+    kAllDynamic = 8,  ///< No expression describes its sizes.
     kLate = 16,       ///< It is known only when the program runs.
   };
 

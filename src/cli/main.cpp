@@ -103,7 +103,8 @@ CLI::App* add_build_command(CLI::App& app, BuildRequest& request) {
       add_command(app, "build",
                   "Write a C library that holds a model, with its header and an example", request);
   command->remove_option(command->get_option("--seed"));
-  command->get_option("--size")->description("Fix a size: NAME=SIZE, or SIZE for every dynamic size");
+  command->get_option("--size")->description(
+      "Fix a size: NAME=SIZE, or SIZE for every dynamic size");
   command->get_option("--threads")->description("How many threads the work is cut up for");
   command->add_option("-o,--output", request.output, "The folder to write to")->required();
   command->add_option("--name", request.name, "Starts the names of the files and the functions");

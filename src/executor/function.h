@@ -82,7 +82,7 @@ class Function {
   Splitting splitting_;
 
   LongMutex compiling_;
-  Variation variation_;      ///< Needs the lock.
+  Variation variation_;  ///< Needs the lock.
 
   /// No attempt at a plan that also serves sizes of 0 has failed. It needs the lock.
   bool takes_zeros_ = true;

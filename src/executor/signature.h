@@ -32,7 +32,8 @@ class MixedOverlap : public Unsupported {
 class Signature {
  public:
   /// Starts from one call. A size stays symbolic where `graph` names it or leaves the outermost one
-  /// dynamic, and so does any size, stride or int that has varied. Makes the inputs of `decomposer`.
+  /// dynamic, and so does any size, stride or int that has varied. Makes the inputs of
+  /// `decomposer`.
   Signature(const Graph& graph, const std::vector<Datum>& arguments, const Variation& variation,
             Decomposer& decomposer);
 

@@ -67,7 +67,8 @@ void Variation::observe(const std::vector<Datum>& arguments) {
     if (history.varies && measure.kind == kSize) resized.insert(measure.place);
   }
 
-  // A dynamic outermost size costs little speed, and saves the compilation that is likely to be next.
+  // A dynamic outermost size costs little speed, and saves the compilation that is likely to be
+  // next.
   for (const auto& [measure, value] : measurer.values) {
     if (measure.kind == kSize && resized.contains(measure.place))
       histories_.at(measure).varies |=

@@ -21,8 +21,8 @@ struct Measure {
 };
 
 /// Which measures differed between the calls that a program was compiled for. The next plan makes
-/// those dynamic, and so does the next capture of Python code. Once one size of a tensor has varied,
-/// its outermost size counts too; and for indices and masks, all sizes do.
+/// those dynamic, and so does the next capture of Python code. Once one size of a tensor has
+/// varied, its outermost size counts too; and for indices and masks, all sizes do.
 class Variation {
  public:
   /// One under which nothing is dynamic, not even what the graph declares so.

@@ -23,8 +23,8 @@ class GraphBuilder {
 
   Graph graph;
   std::string_view origin = "captured";  ///< For messages: how the graph came to be.
-  Source source;  ///< It is given to the nodes that are inserted from now on.
-  std::vector<Node*> inserted;           ///< In order, without the constants.
+  Source source;                ///< It is given to the nodes that are inserted from now on.
+  std::vector<Node*> inserted;  ///< In order, without the constants.
 
   Node* insert(std::string_view kind, const std::vector<Value*>& inputs,
                const std::vector<Type>& types);

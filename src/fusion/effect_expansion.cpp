@@ -38,17 +38,17 @@ void Fuser::place_write(const Node& node, const Primitive& primitive) {
       return add(use, {.kind = Expr::Kind::kApply, .dtype = to, .operands = {value}});
     };
     const int before = add(use, {.kind = Expr::Kind::kLoad,
-                                    .dtype = dtype,
-                                    .operands = store.offset,
-                                    .index = store.address,
-                                    .buffer = store.buffer});
+                                 .dtype = dtype,
+                                 .operands = store.offset,
+                                 .index = store.address,
+                                 .buffer = store.buffer});
     ScalarOp op = primitive.op;
     if (dtype == DType::kBool && op == ScalarOp::kAdd) op = ScalarOp::kOr;
     if (dtype == DType::kBool && op == ScalarOp::kMul) op = ScalarOp::kAnd;
     const int combined = add(use, {.kind = Expr::Kind::kApply,
-                                      .dtype = wide,
-                                      .op = op,
-                                      .operands = {cast(before, wide), cast(store.value, wide)}});
+                                   .dtype = wide,
+                                   .op = op,
+                                   .operands = {cast(before, wide), cast(store.value, wide)}});
     store.value = cast(combined, dtype);
   }
   draft.nest.stores.push_back(store);

@@ -20,7 +20,8 @@ bool Fuser::UseOrder::operator()(const Key& a, const Key& b) const {
   return a_address.compare(b_address) < 0;
 }
 
-int Fuser::require_element(const ElementUse& consumer, const Value* operand, const IntExpr& address) {
+int Fuser::require_element(const ElementUse& consumer, const Value* operand,
+                           const IntExpr& address) {
   std::vector<ElementUse>& uses = facts(operand).uses;
   const auto [place, is_new] =
       use_places_.try_emplace({consumer.nest, root_of(operand)->id(), address}, uses.size());
@@ -57,8 +58,7 @@ void Fuser::expand(const Node& node, const Primitive& primitive, ElementUse use)
   } else if (primitive.kind == Primitive::Kind::kMap) {
     expr = {.kind = Expr::Kind::kApply, .op = primitive.op, .origin = &node};
     for (const Value* operand : node.inputs()) {
-      expr.operands.push_back(
-          require_element(use, operand, operand_address(node, operand, use)));
+      expr.operands.push_back(require_element(use, operand, operand_address(node, operand, use)));
     }
     drafts_[use.nest].operations += 1 + info(primitive.op).cost / 8;
   } else if (primitive.kind == Primitive::Kind::kScan) {
@@ -71,8 +71,7 @@ void Fuser::expand(const Node& node, const Primitive& primitive, ElementUse use)
     expr = expand_gather(node, primitive, use);
   } else if (primitive.kind == Primitive::Kind::kCat) {
     const int64_t dim = primitive.dims[0];
-    expr = can_clamp(node, dim, use) ? expand_padding(node, dim, use)
-                                        : expand_cat(node, dim, use);
+    expr = can_clamp(node, dim, use) ? expand_padding(node, dim, use) : expand_cat(node, dim, use);
   } else if (primitive.kind == Primitive::Kind::kMatmul) {
     expr = expand_gemm(node, use);
   } else if (primitive.kind == Primitive::Kind::kConvolution) {
@@ -99,8 +98,7 @@ int Fuser::indexed_offset(const Node& node, const Primitive& primitive, const El
   int offset = -1;
   for (int64_t dim = layout.rank(); dim < source.rank(); ++dim) {
     const Value* index = node.inputs()[first + dim - layout.rank()];
-    const int given =
-        require_element(use, index, layout.translate(use.address, layout_of(*index)));
+    const int given = require_element(use, index, layout.translate(use.address, layout_of(*index)));
     const int position = add_index({.kind = Expr::Kind::kChecked,
                                     .operands = {given},
                                     .index = source.sizes[dim],

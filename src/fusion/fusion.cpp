@@ -194,8 +194,8 @@ bool Fuser::repeats_reductions(const Node& node, const ElementUse& use) {
     if (!facts(operand).follows_reduction) continue;
     ++dependent;
     const Layout source = layout_of(*operand);
-    is_broadcast |= contains(source.strides, 0) &&
-                   !rows_at(use.nest, layout.translate(use.address, source));
+    is_broadcast |=
+        contains(source.strides, 0) && !rows_at(use.nest, layout.translate(use.address, source));
   }
   return dependent > 1 && is_broadcast;
 }
@@ -223,8 +223,7 @@ bool Fuser::is_worth_inlining(const Node& node, const Primitive& primitive) {
   bool is_covered = false;
   for (const ElementUse& use : own.uses) {
     if (!can_expand(node, primitive, use)) return false;
-    if (primitive.kind == Primitive::Kind::kMap && crosses_gathered_rows(node, use))
-      return false;
+    if (primitive.kind == Primitive::Kind::kMap && crosses_gathered_rows(node, use)) return false;
     runs += count_runs(node, use);
     is_covered |= estimated_points(use.address.variables()) >= elements;
   }
@@ -337,9 +336,9 @@ Fuser::ElementUse Fuser::placeholder(int nest, DType dtype) {
 
 void Fuser::load(const ElementUse& use, int buffer) {
   drafts_[use.nest].nest.exprs[use.expr] = {.kind = Expr::Kind::kLoad,
-                                                  .dtype = buffers_[buffer].dtype,
-                                                  .index = use.address,
-                                                  .buffer = buffer};
+                                            .dtype = buffers_[buffer].dtype,
+                                            .index = use.address,
+                                            .buffer = buffer};
 }
 
 Nest Fuser::finish(Draft& draft) {

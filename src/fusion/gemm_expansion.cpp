@@ -236,7 +236,8 @@ Expr Fuser::expand_gemm(const Node& node, const ElementUse& use) {
   return {.kind = Expr::Kind::kGemm};
 }
 
-Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive, const ElementUse& use) {
+Expr Fuser::expand_convolution(const Node& node, const Primitive& primitive,
+                               const ElementUse& use) {
   const Layout result = layout_of(*node.output());
   const Layout input = layout_of(*node.inputs()[0]);
   const Layout weight = layout_of(*node.inputs()[1]);

@@ -51,9 +51,9 @@ Expr Fuser::expand_padding(const Node& node, int64_t dim, const ElementUse& use)
     return add(use, {.kind = Expr::Kind::kIndex, .dtype = DType::kInt64, .index = value});
   };
   const int is_inside = add(use, {.kind = Expr::Kind::kApply,
-                                     .dtype = DType::kBool,
-                                     .op = ScalarOp::kEqual,
-                                     .operands = {index(position[dim]), index(wanted)}});
+                                  .dtype = DType::kBool,
+                                  .op = ScalarOp::kEqual,
+                                  .operands = {index(position[dim]), index(wanted)}});
   drafts_[use.nest].operations += 4;
   return {.kind = Expr::Kind::kApply,
           .op = ScalarOp::kWhere,

@@ -150,12 +150,11 @@ int Fuser::reduced_element(const Reduction& reduction, const ElementUse& use,
   }
   if (factors.size() == 1) return factors[0];
   for (int& factor : factors)
-    factor =
-        add(use, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factor}});
+    factor = add(use, {.kind = Expr::Kind::kApply, .dtype = reduction.dtype, .operands = {factor}});
   return add(use, {.kind = Expr::Kind::kApply,
-                      .dtype = reduction.dtype,
-                      .op = ScalarOp::kMul,
-                      .operands = factors});
+                   .dtype = reduction.dtype,
+                   .op = ScalarOp::kMul,
+                   .operands = factors});
 }
 
 /// Variables for a reduction to bind. It takes those of earlier loops over a row where it can.
@@ -193,8 +192,8 @@ Expr Fuser::expand_reduction(const Reduction& reduction, ElementUse use) {
     Expr total{.dtype = reduction.dtype, .literal = identity_of(reduction.op, reduction.dtype)};
     use.depth += kMaxUnrolled;
     for (int64_t index = 0; index < count; ++index) {
-      const int element = reduced_element(reduction, use,
-                                          Layout::row_major(reduction.extents).coordinates(index));
+      const int element =
+          reduced_element(reduction, use, Layout::row_major(reduction.extents).coordinates(index));
       total = {.kind = Expr::Kind::kApply,
                .dtype = reduction.dtype,
                .op = reduction.op,
@@ -224,8 +223,7 @@ Expr Fuser::expand_segment_sum(const Node& node, ElementUse use) {
   draft.nest.row_axes = draft.nest.axes;
 
   const Layout bounds = layout_of(*node.inputs()[1]);
-  const int begin =
-      require_element(use, node.inputs()[1], bounds.address({draft.coordinates[0]}));
+  const int begin = require_element(use, node.inputs()[1], bounds.address({draft.coordinates[0]}));
   const int end =
       require_element(use, node.inputs()[1], bounds.address({draft.coordinates[0] + 1}));
   Shape position = draft.coordinates;
@@ -283,9 +281,9 @@ Expr Fuser::reduce_in_two_stages(const Reduction& reduction, const ElementUse& u
 
   const Shape part = bind_axes(use, {chunks});
   const int partial = add(use, {.kind = Expr::Kind::kLoad,
-                                   .dtype = reduction.dtype,
-                                   .index = part[0] * chunk_stride + use.address * result_stride,
-                                   .buffer = buffer});
+                                .dtype = reduction.dtype,
+                                .index = part[0] * chunk_stride + use.address * result_stride,
+                                .buffer = buffer});
   return {.kind = Expr::Kind::kReduce,
           .op = reduction.op,
           .operands = {partial},

@@ -18,7 +18,7 @@ struct PrecisionErrors {
   /// Runs the call with and without the precision, on copies of the arguments and the state.
   PrecisionErrors(const Program& program, const std::vector<Datum>& arguments);
 
-  double error = 0;  ///< The error of all floats among the results together.
+  double error = 0;           ///< The error of all floats among the results together.
   std::vector<Layer> layers;  ///< The operators outside blocks that take a matrix of weights.
 
   std::string str() const;

@@ -91,7 +91,7 @@ class KernelBuilder {
   void items(const IntExpr& count, const LoopBody& body);
 
   Kernel kernel;
-  std::vector<int> buffers;  ///< The buffer that each parameter stands for, in order.
+  std::vector<int> buffers;         ///< The buffer that each parameter stands for, in order.
   std::vector<const Node*> checks;  ///< The node that each check was made for, in order.
 
  private:

@@ -21,7 +21,8 @@ std::optional<std::optional<IntExpr>> dynamic_size_like(const Case& example, int
   return found;
 }
 
-/// A failure may need a size to be dynamic, so a new input keeps those dynamic that seem to follow one.
+/// A failure may need a size to be dynamic, so a new input keeps those dynamic that seem to follow
+/// one.
 Type input_type(const Case& example, const Type& declared, const Tensor& tensor) {
   TensorType details = Type::of(tensor).details();
   const std::optional<PartialShape>& known = declared.details().sizes;

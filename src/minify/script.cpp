@@ -94,7 +94,8 @@ std::optional<std::string> enumerator(const std::string& parameter, const Datum*
 
 class ScriptWriter {
  public:
-  explicit ScriptWriter(const Case& example) : example_(example), names_(example.graph.value_count()) {}
+  explicit ScriptWriter(const Case& example)
+      : example_(example), names_(example.graph.value_count()) {}
 
   std::string run() {
     const Graph& graph = example_.graph;

@@ -59,8 +59,8 @@ bool is_grid_of_bytes(const NarrowSource& source) {
 }
 
 /// The bytes are shifted, with their zero, into the range of the row's left operand.
-Sym multiply_bytes(PrimitiveEditor& editor, const Layer& layer, const NarrowSource& source, DType left,
-                   const QuantizedWeights& weights) {
+Sym multiply_bytes(PrimitiveEditor& editor, const Layer& layer, const NarrowSource& source,
+                   DType left, const QuantizedWeights& weights) {
   const auto zero = static_cast<int>(source.zero);
   const auto lowest = [](DType dtype) { return static_cast<int>(Scalar::lowest(dtype).integer()); };
   const int shift = size_of(left) > 1 ? -zero : lowest(left) - lowest(source.values.dtype());

@@ -13,8 +13,8 @@ namespace fuseline::control {
 /// Runs its first block if its operand, a bool without dimensions, holds, and else its second.
 inline constexpr std::string_view kIf = "fl::if";
 
-/// Runs its block with the runtime symbol `counter` at 0, 1, 2, ... below the size `iterations`. If it
-/// has an operand, only while that memory holds true.
+/// Runs its block with the runtime symbol `counter` at 0, 1, 2, ... below the size `iterations`. If
+/// it has an operand, only while that memory holds true.
 inline constexpr std::string_view kLoop = "fl::loop";
 
 /// Gives the runtime symbol `size` the value of its operand, an int64 without dimensions.

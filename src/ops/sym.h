@@ -155,10 +155,11 @@ class Tracer {
   void require_less(const IntExpr& a, const IntExpr& b, const std::string& message);
 
   /// Runs `iteration` for each number below `count`. It may be traced only once, so
-  /// iterations pass values on by writing them, to tensors whose `literal` is not set. If there is such
-  /// a bool `goes_on`, an iteration runs only while that holds.
+  /// iterations pass values on by writing them, to tensors whose `literal` is not set. If there is
+  /// such a bool `goes_on`, an iteration runs only while that holds.
   using LoopBody = std::function<void(const IntExpr&)>;
-  virtual void loop(const IntExpr& count, const LoopBody& iteration, const std::optional<Sym>& goes_on = {});
+  virtual void loop(const IntExpr& count, const LoopBody& iteration,
+                    const std::optional<Sym>& goes_on = {});
 
   /// An int64 that is new in each call, and the number of random draws so far.
   virtual Sym seed();

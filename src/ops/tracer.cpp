@@ -269,7 +269,8 @@ void Tracer::check(const Sym& condition, const std::string& message) {
   require<ExecutionError>(read(condition).integer() != 0, "{}", message);
 }
 
-void Tracer::loop(const IntExpr& count, const LoopBody& iteration, const std::optional<Sym>& goes_on) {
+void Tracer::loop(const IntExpr& count, const LoopBody& iteration,
+                  const std::optional<Sym>& goes_on) {
   if (!has_data()) return iteration(0);
   for (int64_t number = 0; number < pin(count); ++number) {
     if (goes_on && read(*goes_on).integer() == 0) return;

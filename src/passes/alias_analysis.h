@@ -66,7 +66,7 @@ class AliasAnalysis {
   MemoryFlow flow_;
   std::vector<History> histories_;
   std::vector<uint32_t> history_of_;  ///< It is indexed by `Value::id()`.
-  std::vector<bool> is_read_;  ///< It is indexed by alias class.
+  std::vector<bool> is_read_;         ///< It is indexed by alias class.
 };
 
 }  // namespace fuseline

@@ -50,7 +50,8 @@ class Decomposer : public Tracer {
   IntExpr read_integer(const Sym& tensor) override;
   IntExpr read_bounded(const Sym& tensor, const IntExpr& most) override;
   void check(const Sym& condition, const std::string& message) override;
-  void loop(const IntExpr& count, const LoopBody& iteration, const std::optional<Sym>& goes_on) override;
+  void loop(const IntExpr& count, const LoopBody& iteration,
+            const std::optional<Sym>& goes_on) override;
 
   Graph primitives;
   bool has_control = false;  ///< Whether `primitives` has any of the nodes of `ops/control.h`.

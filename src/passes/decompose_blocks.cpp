@@ -59,7 +59,8 @@ void Decomposer::check(const Sym& condition, const std::string& message) {
   within(*primitives.add_block(branch), [&] { raise(message + whereabouts(current_->source)); });
 }
 
-void Decomposer::loop(const IntExpr& count, const LoopBody& iteration, const std::optional<Sym>& goes_on) {
+void Decomposer::loop(const IntExpr& count, const LoopBody& iteration,
+                      const std::optional<Sym>& goes_on) {
   settle();
   // Sizes may depend on the counter, unless its loop has no bound.
   const bool is_bounded = !depends_on_run(count) || is_data_size(count);
@@ -227,8 +228,8 @@ void Decomposer::run_loop(const Node& node) {
   const IntExpr iterations = arguments[0].integer();
   const bool is_counted =
       is_constant(node.inputs()[1], true) && is_constant(body.outputs()[0], true);
-  const bool runs_once =
-      is_constant(node.inputs()[1], true) && !depends_on_run(iterations) && decide_less(0, iterations);
+  const bool runs_once = is_constant(node.inputs()[1], true) && !depends_on_run(iterations) &&
+                         decide_less(0, iterations);
 
   // The condition, unless it always holds, is carried like the rest.
   const ptrdiff_t skipped = is_counted ? 1 : 0;
@@ -248,8 +249,7 @@ void Decomposer::run_loop(const Node& node) {
   const auto at_first =
       fill(slots, read(firsts),
            mapped(firsts, [&](const Value* first) { return is_disposable(*first, node); }));
-  for (size_t index = 0; index < slots.size(); ++index)
-    note_aliases(slots[index], at_first[index]);
+  for (size_t index = 0; index < slots.size(); ++index) note_aliases(slots[index], at_first[index]);
   forget_literals(node);
   settle();
 
@@ -276,7 +276,8 @@ void Decomposer::run_loop(const Node& node) {
     const auto is_passed = [&](const Slot& other) {
       return &other != &slots[index] && at_last[index].contains(other.memory.storage().value);
     };
-    if (runs_once && slots[index].kind == Type::Kind::kTensor) slot_aliases_.at(own).memories.clear();
+    if (runs_once && slots[index].kind == Type::Kind::kTensor)
+      slot_aliases_.at(own).memories.clear();
     note_aliases(slots[index], any_of(slots, is_passed) ? all : at_last[index]);
   }
   loop_start_ = outer_start;
@@ -322,7 +323,8 @@ void Decomposer::require_unseen_copies(const Args& results) {
       if (memory->node() == primitives.body().head() || memory->node()->kind == kConstant)
         return false;
       const Value* holder = holders.try_emplace(memory, own).first->second;
-      if (holder != own) outermost_ = slot_aliases_.at(entry == slot_aliases_.end() ? holder : own).node;
+      if (holder != own)
+        outermost_ = slot_aliases_.at(entry == slot_aliases_.end() ? holder : own).node;
       return holder != own;
     });
   };

@@ -26,7 +26,7 @@ class MemoryFlow {
     bool is_exact : 1 = false;
     bool is_computed : 1 = false;  ///< It comes from an operator without effects, or is a constant.
     bool is_returned : 1 = false;  ///< It, or a view or holder of it, may reach the caller.
-    bool persists : 1 = false;  ///< Whether the memory of its alias class outlives a call.
+    bool persists : 1 = false;     ///< Whether the memory of its alias class outlives a call.
     bool stores : 1 = false;       ///< Of a class: a write may make one member refer to another.
   };
 

@@ -10,8 +10,8 @@ namespace {
 using Change = Specializer::Lessons::Change;
 using Form = Specializer::Lessons::Form;
 
-/// A loop with tensor work is unrolled up to the first number of iterations, or up to the second if its
-/// body would else leave types unknown.
+/// A loop with tensor work is unrolled up to the first number of iterations, or up to the second if
+/// its body would else leave types unknown.
 constexpr int64_t kShortLoop = 8;
 constexpr int64_t kLongestUnrolled = 32;
 
@@ -189,7 +189,8 @@ bool Specializer::run_loop(const Node& node) {
   const bool is_idle = truth_of(state[0]) == false || is_below(0, iterations) == false;
   const bool is_short = is_counted && (count <= kShortLoop || count == INT64_MAX ||
                                        !has_tensor_work(*node.blocks()[0]));
-  if (!is_idle && (form == Form::kRolled || !is_counted || (form == Form::kUndecided && !is_short))) {
+  if (!is_idle &&
+      (form == Form::kRolled || !is_counted || (form == Form::kUndecided && !is_short))) {
     const bool may_unroll = form == Form::kUndecided && is_counted && count <= kLongestUnrolled;
     const int64_t unknowns = unknowns_;
     try {
@@ -208,7 +209,8 @@ bool Specializer::run_loop(const Node& node) {
   return true;
 }
 
-/// `state` is the condition, and then the carried values. Returns false if an iteration always raises.
+/// `state` is the condition, and then the carried values. Returns false if an iteration always
+/// raises.
 bool Specializer::unroll(const Node& node, Args& state) {
   const Block& body = *node.blocks()[0];
   const int64_t iterations = values_[node.inputs()[0]->id()].integer().constant_term();
@@ -222,7 +224,8 @@ bool Specializer::unroll(const Node& node, Args& state) {
 
   const int64_t nodes = tensor_nodes_;
   bool returns = true;
-  for (int64_t iteration = 0; returns && iteration < iterations && truth_of(state[0]) != false; ++iteration) {
+  for (int64_t iteration = 0; returns && iteration < iterations && truth_of(state[0]) != false;
+       ++iteration) {
     const int64_t most = iterations == INT64_MAX || lessons_.loops[&node].form == Form::kUnrolled
                              ? kLongestUnrolled
                              : kShortLoop;

@@ -248,8 +248,8 @@ std::string GroupedProgram::str() const {
     for (int nest = group.first_nest; const Group::Member& member : group.members)
       text += fmt::format("  nest{} for the rows {}\n", nest++, tile_range_text(member.rows));
     for (const Group::Window& window : group.windows)
-      text +=
-          fmt::format("  {} only at {}\n", buffer_name(window.buffer), tile_range_text(window.elements));
+      text += fmt::format("  {} only at {}\n", buffer_name(window.buffer),
+                          tile_range_text(window.elements));
   }
   return text;
 }

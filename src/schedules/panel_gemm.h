@@ -22,7 +22,8 @@ class PanelGemm {
   /// Each block of K is summed from zero, and then added to the sums of the blocks before it.
   IntExpr count_k_blocks() const { return product(k_blocks_); }
 
-  /// Sets `sums` to the result over all of K. Only with a single block of K may there be an `around`.
+  /// Sets `sums` to the result over all of K. Only with a single block of K may there be an
+  /// `around`.
   void multiply(const Scope& scope, const Span& rows, const Span& columns, const Strip& sums,
                 const BlockGemm::Around& around = {});
 

@@ -18,7 +18,7 @@ struct CheckMessage {
 
 /// What a step does, for profiles and reports.
 struct Work {
-  std::string schedule;  ///< The name of the schedule, as in `matmul`.
+  std::string schedule;    ///< The name of the schedule, as in `matmul`.
   std::vector<int> nodes;  ///< The places of the ATen nodes that it computes some of, in order.
   IntExpr operations;      ///< Its arithmetic, in which a multiply-add counts as two.
   Shape bytes;             ///< How much of each parameter it reads or writes.

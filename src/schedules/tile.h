@@ -51,8 +51,8 @@ struct BlockGemm {
   IntExpr rows;
   IntExpr all_rows;  ///< The number of rows in the whole matrix.
 
-  /// The rows that were cut into blocks, if those are not all. Only their last block may end in a part of a
-  /// tile.
+  /// The rows that were cut into blocks, if those are not all. Only their last block may end in a
+  /// part of a tile.
   std::optional<IntExpr> cut_rows;
 
   /// The extents of the loops over K, outermost first.

@@ -49,9 +49,10 @@ class Tiler {
     if (!divides(write.stride, step)) return false;
     const int64_t first = rounded_down(reader.begin, read.unit) / read.unit;
     const int64_t last = rounded_up(reader.end, read.unit) / read.unit - 1;
-    const TileRange needed{step / write.stride,
-                       rounded_down(first * read.stride + read.begin, write.stride) / write.stride,
-                       rounded_up(last * read.stride + read.end, write.stride) / write.stride};
+    const TileRange needed{
+        step / write.stride,
+        rounded_down(first * read.stride + read.begin, write.stride) / write.stride,
+        rounded_up(last * read.stride + read.end, write.stride) / write.stride};
     if (!rows) rows = needed;
     rows->begin = std::min(rows->begin, needed.begin);
     rows->end = std::max(rows->end, needed.end);

@@ -74,7 +74,7 @@ inline constexpr int kWeightBound = 128;
 
 /// A row that the processors of an instruction set have, or may have.
 struct Extension {
-  std::string_view set;  ///< The instruction set, named as `Target::name` is.
+  std::string_view set;      ///< The instruction set, named as `Target::name` is.
   std::string_view name;     ///< As in `avx512+vnni`. It is empty if all those processors have it.
   std::string_view feature;  ///< LLVM's name for the processor's feature.
   DotProduct dot;

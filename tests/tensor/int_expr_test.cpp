@@ -43,7 +43,8 @@ TEST(IntExpr, DynamicSizesLeaveNoDivisions) {
   EXPECT_EQ(recombined(image.address(image.coordinates(row * 24 + place[3]))), row * 24 + place[3]);
 }
 
-/// Random expressions beside their values, with operands of both signs and divisors that are dynamic.
+/// Random expressions beside their values, with operands of both signs and divisors that are
+/// dynamic.
 TEST(IntExpr, SimplifyingKeepsTheValue) {
   std::mt19937 engine(0);
   const auto between = [&](int64_t low, int64_t high) {

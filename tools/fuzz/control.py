@@ -81,7 +81,9 @@ class _Writer:
 
         self._loops += 1
         name = f"i{self._loops}"
-        iterations = self._pick("2", "0", "I % 4", "x.size(0)", *["11", "40"] * (not self._counters))
+        iterations = self._pick(
+            "2", "0", "I % 4", "x.size(0)", *["11", "40"] * (not self._counters)
+        )
         head = [f"for {name} in range({iterations}):"]
         if self._random.random() < 0.35:
             more = self._random.choice(["", f" and {self._condition()}"])

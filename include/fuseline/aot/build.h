@@ -15,14 +15,14 @@ struct BuildOptions {
   /// Starts the names of the files and of all that they declare, so it must suit C.
   std::string name = "model";
 
-  /// Bounds of dynamic sizes and ints, by name, within those that the graph declares. The empty name
-  /// stands for all the others. Equal bounds fix the value.
+  /// Bounds of dynamic sizes and ints, by name, within those that the graph declares. The empty
+  /// name stands for all the others. Equal bounds fix the value.
   std::map<std::string, int64_t> min;
   std::map<std::string, int64_t> max;
 
   /// By the inputs' names. A tensor gives the dtype and the sizes that its type lacks, and the
-  /// value of a dynamic size that the code is tuned for. Any other value is built in, but for an int
-  /// that has a range.
+  /// value of a dynamic size that the code is tuned for. Any other value is built in, but for an
+  /// int that has a range.
   std::map<std::string, Datum> examples;
 
   /// `x86_64-linux-gnu` or `aarch64-linux-gnu`; by default this machine's.

@@ -39,7 +39,7 @@ struct KernelProfile {
   std::vector<SourceOperator> operators;  ///< Those that it computes some of, in the graph's order.
   double seconds = 0;                     ///< The median over many calls.
   int64_t operations = 0;  ///< Its arithmetic, in which a multiply-add counts as two.
-  int64_t bytes = 0;                      ///< Of all that it reads and writes, each counted once.
+  int64_t bytes = 0;       ///< Of all that it reads and writes, each counted once.
 
   double gflops() const;
   double gigabytes_per_second() const;

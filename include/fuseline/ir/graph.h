@@ -81,7 +81,7 @@ struct Attribute {
 struct Source {
   std::string mark;   ///< As in `model.py:12:4`.
   std::string scope;  ///< The module path that the tracer recorded.
-  int line = 0;  ///< Its line in the text that was parsed, if any.
+  int line = 0;       ///< Its line in the text that was parsed, if any.
 };
 
 class Node {

@@ -172,7 +172,7 @@ class Declaration:
 def add_inputs(
     recorder: Recorder, call: Call, sizes: Sizes, places: list[int], leaves: list[Any]
 ) -> Any:
-    """Gives a graph the inputs at `places`. Returns them, unless an opaque one has dynamic sizes."""
+    """Gives a graph the inputs at `places`. Returns them, unless an opaque one is dynamic."""
     measures, declared = call.measures() if sizes else {}, set()
     for (place, dim), size in sizes.items():
         if place in call.tensors and size.name not in declared:

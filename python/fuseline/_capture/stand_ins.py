@@ -79,7 +79,7 @@ def _dims_indexed_by(item: Any) -> int:
 
 
 def _selected(tensor: Any, index: Any) -> tuple[torch.Tensor, Any]:
-    """Applies the indices that are dynamic ints or tensors of no dimensions, and returns the others.
+    """Applies the indices that are dynamic ints or 0-d tensors, and returns the others.
     PyTorch would ask those for plain ints, and so tie the graph to their values."""
     items = index if type(index) is tuple else (index,)
     if any(map(_has_tensor_bound, items)):

@@ -21,8 +21,8 @@ from fuseline._aten import TORCH_FOLDER
 from fuseline._capture import batched_nms
 from fuseline._capture.frames import LOGGING_FOLDER, Owner, owner_of, present_line
 from fuseline._capture.names import Names, names_in
-from fuseline._capture.symbolic_builtins import REPLACEMENTS
 from fuseline._capture.outside_state import OutsideState
+from fuseline._capture.symbolic_builtins import REPLACEMENTS
 from fuseline._core import Unsupported
 
 if TYPE_CHECKING:

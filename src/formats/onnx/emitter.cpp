@@ -175,7 +175,7 @@ Terms NodeEmitter::branch(const Term& condition, const Side& when_true, const Si
 }
 
 Terms NodeEmitter::loop(const Term& count, const Term& condition, const Terms& first,
-                    const Step& step) {
+                        const Step& step) {
   std::vector<Value*> inputs = values_of({count, condition});
   const std::vector<Value*> carried = values_of(first);
   append(inputs, carried);

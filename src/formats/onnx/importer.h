@@ -21,7 +21,7 @@ class Importer {
  private:
   /// What the nodes of the main graph, or of one call of a function, have in common.
   struct Frame {
-    int64_t version;  ///< The version of ONNX's own operator set.
+    int64_t version;        ///< The version of ONNX's own operator set.
     Attributes attributes;  ///< The attributes with which the function was called.
   };
 

@@ -44,7 +44,8 @@ class Compiler {
   Compiler(Archive& archive, Overloads& overloads) : archive_(archive), overloads_(overloads) {}
 
   Meaning module_of(const Pickled& object, const std::string& path);
-  Meaning call(const ScriptFunction& function, const Meanings& arguments, const Scope* outer = nullptr);
+  Meaning call(const ScriptFunction& function, const Meanings& arguments,
+               const Scope* outer = nullptr);
   Value* value_of(const Meaning& meaning);
 
   /// The value of a parameter's default.
@@ -56,7 +57,7 @@ class Compiler {
   /// An attribute of an object, which is a module or else a constant.
   struct Field {
     const Pickled* pickled = nullptr;
-    Datum restored;  ///< If nothing was pickled for it, this is what `__setstate__` has assigned.
+    Datum restored;   ///< If nothing was pickled for it, this is what `__setstate__` has assigned.
     Meaning initial;  ///< Its first value in the graph, once it has been read.
   };
   using Fields = std::map<std::string, Field, std::less<>>;

@@ -159,8 +159,8 @@ class RecurrentLayer {
     const Term steps = size(x_, 0);
     const Term lengths = op_.optional_input(4);
     const Term outputs = sequence_of({});
-    const Terms last =
-        NodeEmitter::current().loop(steps, true, first, [&](const Term& count, const Terms& states) {
+    const Terms last = NodeEmitter::current().loop(
+        steps, true, first, [&](const Term& count, const Terms& states) {
           const Term time = is_reversed ? steps - 1 - count : count;
           Terms next = step_(cell, select(inputs, 0, time), states);
           Term output = next[0];

@@ -60,7 +60,8 @@ IntExpr count_steps(const Arg& start, const Arg& end, const Arg& step) {
   return static_cast<int64_t>(std::ceil(count));
 }
 
-Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step, FactoryOptions options) {
+Sym arange(Tracer& tracer, const Arg& start, const Arg& end, const Arg& step,
+           FactoryOptions options) {
   const DType dtype = options.dtype.value_or(result_type({start, end, step}, tracer.default_float));
   require(dtype != DType::kBool, "it is not defined for bool");
   require(is_floating(dtype) || !step.is<Real>() || std::isfinite(step.number().real()),
@@ -153,9 +154,10 @@ void add_factories(Table& table) {
       "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor",
       [](const Sym& x, const Arg& value) { return full_like(x, value, {}, {}); });
 
-  table.add(factory("arange", "Scalar end"), [](Tracer& tracer, const Arg& end, FactoryOptions options) {
-    return arange(tracer, int64_t{0}, end, int64_t{1}, options);
-  });
+  table.add(factory("arange", "Scalar end"),
+            [](Tracer& tracer, const Arg& end, FactoryOptions options) {
+              return arange(tracer, int64_t{0}, end, int64_t{1}, options);
+            });
   table.add(factory("arange.start", "Scalar start, Scalar end"),
             [](Tracer& tracer, const Arg& start, const Arg& end, FactoryOptions options) {
               return arange(tracer, start, end, int64_t{1}, options);
@@ -163,9 +165,10 @@ void add_factories(Table& table) {
   table.add(factory("arange.start_step", "Scalar start, Scalar end, Scalar step=1"), arange);
   table.add(between_ends("linspace"), linspace);
 
-  table.add(factory("eye", "SymInt n"), [](Tracer& tracer, const IntExpr& size, FactoryOptions options) {
-    return eye(tracer, size, size, options);
-  });
+  table.add(factory("eye", "SymInt n"),
+            [](Tracer& tracer, const IntExpr& size, FactoryOptions options) {
+              return eye(tracer, size, size, options);
+            });
   table.add(factory("eye.m", "SymInt n, SymInt m"), eye);
 }
 

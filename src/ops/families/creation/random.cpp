@@ -34,7 +34,8 @@ Sym random_bits(Tracer& tracer, const Shape& sizes) {
   return scramble(stream, tracer.iota(product(sizes)).view(Layout::row_major(sizes)));
 }
 
-/// Numbers in `[0, 1)`, on a grid that `dtype` holds exactly; the result is of its computation dtype.
+/// Numbers in `[0, 1)`, on a grid that `dtype` holds exactly; the result is of its computation
+/// dtype.
 Sym uniform(Tracer& tracer, const Shape& sizes, DType dtype) {
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
   int digits = dtype == DType::kFloat64 ? 53 : 24;
@@ -93,7 +94,8 @@ Sym randint(Tracer& tracer, int64_t low, int64_t high, const Shape& sizes, Facto
   return integers(tracer, sizes, low, high, dtype).copy(dtype, Layout::row_major(sizes));
 }
 
-Sym randint_like(const Sym& x, int64_t low, int64_t high, FactoryOptions options, MemoryFormat format) {
+Sym randint_like(const Sym& x, int64_t low, int64_t high, FactoryOptions options,
+                 MemoryFormat format) {
   const DType dtype = options.dtype.value_or(x.dtype());
   return integers(x.tracer(), x.sizes(), low, high, dtype)
       .copy(dtype, formatted(x.layout(), format));

@@ -57,7 +57,8 @@ Sym window(const IntExpr& length, Invocation& call) {
   const bool is_periodic = count < 2 || reader.read(ArgumentReader::As<bool>());
   std::vector<double> given;
   while (std::ssize(given) + 2 < count) given.push_back(reader.read(ArgumentReader::As<double>()));
-  const DType dtype = reader.read(ArgumentReader::As<FactoryOptions>()).dtype.value_or(call.tracer.default_float);
+  const DType dtype =
+      reader.read(ArgumentReader::As<FactoryOptions>()).dtype.value_or(call.tracer.default_float);
   require(is_floating(dtype), "it needs a floating-point dtype, not {}", name_of(dtype));
 
   const Sym last = call.tracer.size(length - 1).to(DType::kFloat64);
@@ -120,7 +121,6 @@ void add_windows(Table& table) {
   table.add(factory("fft_fftfreq", "int n, float d=1."), frequencies<false>);
   table.add(factory("fft_rfftfreq", "int n, float d=1."), frequencies<true>);
   table.add(between_ends("logspace", ", float base=10."), logspace);
-
 }
 
 }  // namespace fuseline::ops

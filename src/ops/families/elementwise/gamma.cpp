@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/families/axes.h"
 #include "ops/families/checks.h"
 #include "ops/families/elementwise/special.h"
-#include "ops/families/axes.h"
 
 namespace fuseline::ops {
 namespace {

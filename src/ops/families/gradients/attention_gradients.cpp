@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "ops/families/layers/attention.h"
 #include "ops/families/gradients/gradients.h"
+#include "ops/families/layers/attention.h"
 
 namespace fuseline::ops {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "ops/compose.h"
 #include "ops/families/axes.h"
-#include "ops/families/vision/convolution.h"
 #include "ops/families/gradients/gradients.h"
+#include "ops/families/vision/convolution.h"
 
 namespace fuseline::ops {
 namespace {

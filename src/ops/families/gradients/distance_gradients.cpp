@@ -27,7 +27,8 @@ Sym cdist_gradient(const Sym& grad, const Sym& a, const Sym& b, double order,
   return summed(terms, {terms.rank() - 2}).to(a.dtype()).contiguous();
 }
 
-/// Each pair adds to the gradients of both its rows. A row's difference from itself is 0, and adds nothing.
+/// Each pair adds to the gradients of both its rows. A row's difference from itself is 0, and adds
+/// nothing.
 Sym pdist_gradient(const Sym& grad, const Sym& x, double order, const Sym& distances) {
   require(x.rank() == 2 && distances.rank() == 1, "it needs a matrix and its distances");
   if (distances.layout().is_empty()) return x.like(0).copy(x.dtype(), Layout::row_major(x.sizes()));

@@ -26,7 +26,8 @@ struct Norm {
     return (scaled - mean_over(scaled, dims) - standardized() * along) * inverse_deviation;
   }
 
-  /// The gradient of the input, with those of the weight and the bias. These two are summed over `dims`, and have `sizes`.
+  /// The gradient of the input, with those of the weight and the bias. These two are summed over
+  /// `dims`, and have `sizes`.
   Arg gradients(const Dims& mask, const std::function<Sym()>& input, const Dims& dims,
                 const Shape& sizes, DType dtype) const {
     const auto total = [&](const Sym& values) {

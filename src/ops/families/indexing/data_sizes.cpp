@@ -80,7 +80,8 @@ Sym repeated_positions(const Sym& counts, const std::optional<IntExpr>& known) {
                           "output_size is not the sum of the repeats");
 
   // The position goes up by one wherever a run ends.
-  const Sym steps = aten("index_add_", zero_vector(wide, size + 1), 0, running_sum(wide), wide.like(1).expand(wide.sizes()));
+  const Sym steps = aten("index_add_", zero_vector(wide, size + 1), 0, running_sum(wide),
+                         wide.like(1).expand(wide.sizes()));
   return running_sum(steps.narrow(0, 0, size)).to(counts.dtype());
 }
 
@@ -148,7 +149,8 @@ Arg unique(const Sym& x, bool /*is_sorted*/, bool with_inverse, bool with_counts
   const Arg sorted = call_aten(x.tracer(), "sort", {flattened(x), true, int64_t{0}, false});
   const Sym& values = sorted.items()[0].tensor();
   const Runs runs(values);
-  const Sym inverse = aten("index_copy_", zero_vector(x, values.size(0)), 0, sorted.items()[1], runs.numbers);
+  const Sym inverse =
+      aten("index_copy_", zero_vector(x, values.size(0)), 0, sorted.items()[1], runs.numbers);
   return Arg::tuple({pick(values, 0, runs.starts),
                      with_inverse ? inverse.reshape(x.sizes()) : zero_vector(x, 0),
                      with_counts ? runs.lengths : zero_vector(x, 0)});

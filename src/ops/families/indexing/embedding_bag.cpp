@@ -218,7 +218,6 @@ void add_embedding_bag(Table& table) {
       renormalize);
   table.add_on_a_copy("aten::embedding_renorm_", false);
   table.mark_writes("aten::_no_grad_embedding_renorm_", {"weight"});
-
 }
 
 }  // namespace fuseline::ops

@@ -1,10 +1,10 @@
 // Reading and writing elements by tensors of indices.
 
+#include "ops/compose.h"
 #include "ops/families/axes.h"
 #include "ops/families/checks.h"
 #include "ops/families/indexing/data_sizes.h"
 #include "ops/families/indexing/selection.h"
-#include "ops/compose.h"
 
 namespace fuseline::ops {
 namespace {

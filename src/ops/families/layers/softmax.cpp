@@ -50,7 +50,6 @@ void add_softmax(Table& table) {
             along_dim_from_half<softmax>);
   table.add("aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor",
             along_dim_from_half<log_softmax>);
-
 }
 
 }  // namespace fuseline::ops

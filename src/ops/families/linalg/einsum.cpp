@@ -130,7 +130,8 @@ Sym contract(Sym a, Sym b, const Dims& contracted) {
     append(sizes, Shape{product(sizes_of(x, outer)), product(sizes_of(x, inner))});
     return x.permute(chained(batch, outer, inner)).reshape(sizes);
   };
-  const Sym result = matmul(matrices(a, rows, contracted), matrices(b, contracted, columns)).to(a.dtype());
+  const Sym result =
+      matmul(matrices(a, rows, contracted), matrices(b, contracted, columns)).to(a.dtype());
   Shape sizes = broadcast_sizes(a.sizes(), b.sizes());
   for (const int64_t dim : contracted) sizes[dim] = 1;
   return result.view(Layout::dense(sizes, chained(batch, rows, chained(contracted, columns, {}))));

@@ -108,8 +108,8 @@ Sym addbmm(const Sym& bias, const Sym& a, const Sym& b, const Arg& beta, const A
     return sum;
   }
   const IntExpr k = a.size(0) * a.size(2);
-  return aten("addmm", bias, a.transpose(0, 1).reshape({a.size(1), k}),
-              b.reshape({k, b.size(2)}), beta, alpha);
+  return aten("addmm", bias, a.transpose(0, 1).reshape({a.size(1), k}), b.reshape({k, b.size(2)}),
+              beta, alpha);
 }
 
 /// Multiplies in the order that takes the fewest operations.

@@ -2,8 +2,8 @@
 
 #include "ops/families/axes.h"
 #include "ops/families/checks.h"
-#include "ops/families/losses/losses.h"
 #include "ops/families/layers/standardization.h"
+#include "ops/families/losses/losses.h"
 
 namespace fuseline::ops {
 namespace {

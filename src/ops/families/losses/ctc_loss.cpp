@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "ops/families/axes.h"
-#include "ops/families/losses/losses.h"
 #include "ops/families/layers/standardization.h"
+#include "ops/families/losses/losses.h"
 
 namespace fuseline::ops {
 namespace {

@@ -1,4 +1,5 @@
-// Python's `math`, and its bit operations on ints. A plan holds only for the present values of their arguments.
+// Python's `math`, and its bit operations on ints. A plan holds only for the present values of
+// their arguments.
 
 #include <cmath>
 #include <numbers>

@@ -130,7 +130,6 @@ void add_joining(Table& table) {
       });
   table.add("aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", roll);
   table.add("aten::flip(Tensor self, int[] dims) -> Tensor", flip);
-
 }
 
 }  // namespace fuseline::ops

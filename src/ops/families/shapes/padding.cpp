@@ -3,8 +3,8 @@
 #include <array>
 
 #include "ops/compose.h"
-#include "ops/families/vision/pooling.h"
 #include "ops/families/checks.h"
+#include "ops/families/vision/pooling.h"
 
 namespace fuseline::ops {
 namespace {

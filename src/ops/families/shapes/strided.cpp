@@ -68,7 +68,8 @@ Arg as_strided_in_place(const Arg& self, const Shape& sizes, const Shape& stride
   return self;
 }
 
-Sym empty_strided(Tracer& tracer, const Shape& sizes, const Shape& strides, FactoryOptions options) {
+Sym empty_strided(Tracer& tracer, const Shape& sizes, const Shape& strides,
+                  FactoryOptions options) {
   const Layout layout = given_layout(sizes, strides, 0);
   const Layout memory = layout.dense_order() ? layout : Layout::row_major({span_of(layout)});
   return tracer.literal(0).copy(options.dtype.value_or(tracer.default_float), memory).view(layout);

@@ -1,8 +1,8 @@
 // Operators that only give the same memory other sizes and strides.
 
+#include "ops/families/axes.h"
 #include "ops/families/creation/factories.h"
 #include "ops/table.h"
-#include "ops/families/axes.h"
 
 namespace fuseline::ops {
 namespace {

@@ -95,7 +95,8 @@ Sym with_named_padding(const Sym& x, const Sym& weight, const OptionalSym& bias,
       x, count, [&](const Sym& input) { return batched(input, weight, bias, geometry, false); });
 }
 
-/// The convolution of an input `[time, batch, channels]`, with a weight `[taps, channels, filters]`.
+/// The convolution of an input `[time, batch, channels]`, with a weight `[taps, channels,
+/// filters]`.
 Sym with_time_first(const Sym& x, const Sym& weight, const Sym& bias, int64_t padding) {
   require(x.rank() == 3 && weight.rank() == 3, "the input and the weight need three dimensions");
   // A negative padding cuts both ends off.

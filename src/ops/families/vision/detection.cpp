@@ -3,8 +3,8 @@
 #include <array>
 
 #include "ops/compose.h"
-#include "ops/families/indexing/selection.h"
 #include "ops/families/axes.h"
+#include "ops/families/indexing/selection.h"
 
 namespace fuseline::ops {
 namespace {

@@ -71,8 +71,8 @@ Sym weighted_sum(const Sym& x, int64_t dim, const std::vector<Sym>& places,
   return sum;
 }
 
-/// The weighted sum, for places and weights as `[taps, outputs]`. A reduction would gather even where whole rows are read, so it
-/// is left to the widest filters.
+/// The weighted sum, for places and weights as `[taps, outputs]`. A reduction would gather even
+/// where whole rows are read, so it is left to the widest filters.
 Sym weighted_sum(const Sym& x, int64_t dim, const Sym& places, const Sym& weights) {
   constexpr int64_t kMostUnrolledTaps = 24;
   const int64_t count = pin(places.size(0));

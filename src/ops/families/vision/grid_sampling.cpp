@@ -1,10 +1,10 @@
 // `grid_sample`, which reads images at places from -1 to 1, and `affine_grid`, which makes those.
 
 #include "ops/compose.h"
-#include "ops/families/vision/filters.h"
 #include "ops/families/gradients/gradients.h"
 #include "ops/families/indexing/selection.h"
 #include "ops/families/layers/standardization.h"
+#include "ops/families/vision/filters.h"
 
 namespace fuseline::ops {
 namespace {

@@ -6,8 +6,8 @@
 #include "ops/compose.h"
 #include "ops/families/axes.h"
 #include "ops/families/checks.h"
-#include "ops/families/vision/filters.h"
 #include "ops/families/gradients/gradients.h"
+#include "ops/families/vision/filters.h"
 #include "ops/real.h"
 
 namespace fuseline::ops {
@@ -192,7 +192,8 @@ Sym to_sizes_or_by_factors(Invocation& call, const Sym& x, const std::optional<S
 /// `interpolate` as TorchScript from old releases has it. That follows a factor only if it is told
 /// not to recompute it from the sizes.
 Sym interpolate(const Sym& x, const Arg& size, const Arg& factor, const std::string& mode,
-                std::optional<bool> aligns_corners, std::optional<bool> recomputes, bool antialiases) {
+                std::optional<bool> aligns_corners, std::optional<bool> recomputes,
+                bool antialiases) {
   require(!antialiases, "this form of interpolate cannot antialias");
   const int64_t count = x.rank() - 2;
   require(count > 0 && size.is<None>() != factor.is<None>(),
@@ -238,10 +239,11 @@ void add_old_forms(Table& table) {
   table.add(schemas("__interpolate", "float", true,
                     mode + ", bool? recompute_scale_factor=None, bool antialias=False"),
             interpolate);
-  table.add(
-      schemas("__upsample", "int", false, mode),
-      [](const Sym& x, const Arg& size, const Arg& factor, const std::string& name,
-         std::optional<bool> aligns) { return interpolate(x, size, factor, name, aligns, {}, false); });
+  table.add(schemas("__upsample", "int", false, mode),
+            [](const Sym& x, const Arg& size, const Arg& factor, const std::string& name,
+               std::optional<bool> aligns) {
+              return interpolate(x, size, factor, name, aligns, {}, false);
+            });
   table.add(schemas("__upsample_nearest", "int", false, ""),
             [](const Sym& x, const Arg& size, const Arg& factor) {
               return interpolate(x, size, factor, "nearest", {}, {}, false);

@@ -1,4 +1,5 @@
-// Pooling is a reduction over a view of the padded input, with further dimensions for the taps, which are the elements of a window.
+// Pooling is a reduction over a view of the padded input, with further dimensions for the taps,
+// which are the elements of a window.
 
 #include <cmath>
 #include <numeric>
@@ -42,16 +43,17 @@ struct WindowAxis {
   int64_t overhang;  ///< How far the last window may reach past the input.
 };
 
-std::vector<WindowAxis> window_axes(const Sym& x, int64_t count, const Dims& kernel, const Dims& stride,
-                             const Dims& padding, const Dims& dilation, bool rounds_up) {
+std::vector<WindowAxis> window_axes(const Sym& x, int64_t count, const Dims& kernel,
+                                    const Dims& stride, const Dims& padding, const Dims& dilation,
+                                    bool rounds_up) {
   std::vector<WindowAxis> axes;
   for (const int64_t dim : spatial_dims(x, count)) {
     const auto of = [&](const Dims& given, std::string_view what, int64_t least) {
       return per_dimension(given, count, what, least)[dim - (x.rank() - count)];
     };
     WindowAxis axis{dim, of(kernel, "kernel size", 1),
-                of(stride.empty() ? kernel : stride, "stride", 1), of(padding, "padding", 0),
-                of(dilation, "dilation", 1)};
+                    of(stride.empty() ? kernel : stride, "stride", 1), of(padding, "padding", 0),
+                    of(dilation, "dilation", 1)};
     require(axis.padding <= axis.taps / 2, "the padding must be at most half the kernel size");
 
     // Rounding up adds a window only if that starts before the padding at the end.
@@ -149,9 +151,8 @@ Sym average_pool(Invocation& call, const Sym& x, const Dims& kernel, const Dims&
       continue;
     }
     const Sym start = tracer.iota(axis.outputs) * Scalar(axis.stride) - Scalar(axis.padding);
-    const Sym length =
-        smaller(start + Scalar(axis.taps), tracer.size(x.size(axis.dim) + margin)) -
-        larger(start, Scalar(-margin));
+    const Sym length = smaller(start + Scalar(axis.taps), tracer.size(x.size(axis.dim) + margin)) -
+                       larger(start, Scalar(-margin));
     const Sym factor = lying_along(length, axis.dim, x.rank());
     clipped = clipped ? *clipped * factor : factor;
   }

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "ops/families/vision/convolution.h"
 #include "ops/families/indexing/selection.h"
+#include "ops/families/vision/convolution.h"
 
 namespace fuseline::ops {
 namespace {
