@@ -30,7 +30,7 @@ Model import_onnx(const onnx::Message& model, onnx::TensorReader& tensors) {
   const std::optional<Message> graph = model.message(model_field::kGraph);
   if (!graph) fail("it is cut short, or has no graph");
 
-  Emitter emitter;
+  NodeEmitter emitter;
   const Terms inputs = declare_inputs(*graph, emitter.builder);
   const Terms outputs = Importer(model, tensors).import_main(*graph, inputs);
 

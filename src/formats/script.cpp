@@ -11,11 +11,11 @@ namespace fuseline {
 namespace {
 
 using script::Class;
-using script::Code;
+using script::ScriptCode;
 
 /// Null if Python has the values of `type` as a graph does. Else a list of its kind, its name, its
 /// fields and the same for its parts.
-Json recipe_for(const Type& type, Code& code) {
+Json recipe_for(const Type& type, ScriptCode& code) {
   const Class* named = code.class_of(type);
   const auto parts = mapped(code.item_types(type).value_or(type.elements()),
                             [&](const Type& part) { return recipe_for(part, code); });
@@ -39,7 +39,7 @@ Model compile_forward(script::Archive& archive, const ForeignSchemas& foreign) {
   require<Unsupported>(!of.has_hooks,
                        "the module has hooks of its own; save a module that holds it");
   require<Unsupported>(of.methods.contains("forward"), "the module has no forward");
-  const script::Function& forward = of.methods.at("forward");
+  const script::ScriptFunction& forward = of.methods.at("forward");
 
   Model model;
   Json::array_t names;

@@ -23,7 +23,7 @@ def python(*arguments):
 
 
 def test_random_programs_match_eager(tmp_path):
-    run = python("-m", "fuzz", "--programs", "450", "--output", tmp_path)
+    run = python("-m", "fuzz", "--programs", "520", "--output", tmp_path)
     reports = re.findall(r"(?m)^seed \d+: (?!minified)(.*)", run.stdout)
     is_about_refusals = reports and all(re.search(": (refuses|accepts) ", x) for x in reports)
     assert run.returncode == 0 or (is_about_refusals and not IS_REFERENCE_TORCH), (
@@ -35,7 +35,7 @@ def test_random_programs_match_eager(tmp_path):
     assert "calls that both refuse" in run.stdout
 
 
-def test_a_seed_gives_one_program_and_some_have_open_sizes():
+def test_a_seed_gives_one_program_and_some_have_dynamic_sizes():
     texts = [str(generate(seed).graph) for seed in range(12)]
     assert texts == [str(generate(seed).graph) for seed in range(12)]
     assert any(", n0" in text for text in texts)
