@@ -24,7 +24,7 @@ SANITIZER_PACKAGES := libclang-rt-22-dev libgtest-dev llvm-19-tools
 # Python keeps what it compiles, since many tests start a process that imports PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench architectures operators onnx-nodes opinfo nn-tables cross torch-versions \
+.PHONY: demo test bench docs architectures onnx-nodes opinfo nn-tables cross torch-versions \
 	fuzz fuzz-python fuzz-parser fuzz-formats sanitize race lint format core build packages \
 	test-packages sanitizer-packages wheel check-install
 .NOTPARALLEL:
@@ -37,10 +37,16 @@ demo: core
 test: build lint
 	ctest --test-dir $(BUILD) --output-on-failure
 	$(PYTHON) -m pytest -q -n auto
+	tools/build_site.sh $(PYTHON)
+
+# These targets record their tables, from which `make docs` takes the manual's figures.
+bench onnx-nodes opinfo nn-tables: export RESULTS := bench/results.json
 
 bench: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) bench/race.py fused small models
+	$(PYTHON) bench/race.py others --engines onnxruntime,openvino,fuseline
+	$(PYTHON) bench/race.py resnet18 mobilenet_v2 minilm --engines onnxruntime,openvino,fuseline --batch 8
 	$(PYTHON) bench/families.py
 	$(PYTHON) bench/science.py
 	$(PYTHON) bench/detectors.py
@@ -48,17 +54,22 @@ bench: build
 	$(PYTHON) bench/libraries.py
 	test -d build/llama/bin || tools/build_llama.sh build/llama
 	PATH="$(CURDIR)/build/llama/bin:$$PATH" $(PYTHON) bench/decode.py
+	PATH="$(CURDIR)/build/llama/bin:$$PATH" $(PYTHON) bench/decode.py --large --rounds 3
 	$(PYTHON) bench/precision.py
 	$(PYTHON) bench/onnx_files.py published
 	$(PYTHON) bench/scaling.py models
 	$(BUILD)/bench/barrier
-	$(PYTHON) bench/graph_passes.py
+	$(PYTHON) bench/graph_passes.py --rounds 3
 	$(PYTHON) bench/minifier.py early_operator middle_operator late_operator first_nan wrong_fusion
 	$(PYTHON) bench/dynamic_sizes.py
 	$(PYTHON) bench/control_flow.py
 	$(PYTHON) bench/training.py
-	$(PYTHON) bench/deploy.py
-	$(PYTHON) bench/peak_memory.py minilm resnet18
+	$(PYTHON) bench/deploy.py --rounds 5
+	$(PYTHON) bench/peak_memory.py
+
+docs: build
+	PYTHONPATH=tools:bench $(PYTHON) -m manual
+	tools/build_site.sh $(PYTHON)
 
 wheel: packages $(VENV)/ready
 	$(PYTHON) -m pip install --quiet --group wheel
@@ -76,14 +87,11 @@ architectures: build
 	$(PYTHON) -m pip install --quiet --group bench
 	$(PYTHON) tools/check_architectures.py
 
-operators: build
-	$(PYTHON) tools/list_operators.py
-
 onnx-nodes: build
 	$(PYTHON) tools/onnx_nodes.py
 
 opinfo: build
-	$(PYTHON) tools/opinfo.py --dtypes float32,float64,int64,bool,bfloat16
+	$(PYTHON) tools/opinfo.py --dtypes float32,float64,int64,bool,bfloat16,complex64,complex128
 
 nn-tables: build
 	$(PYTHON) tools/nn_tables.py

@@ -56,18 +56,8 @@ def check_without_tools(folder: Path) -> None:
     assert "passed" in run(folder / "fuseline", "run", "linear.pt2", "--check", PATH=str(folder))
 
 
-def run_readme() -> None:
-    """Each block in turn, but for those that build or install."""
-    shutil.copytree(ROOT / "examples", "examples")
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
-    python = ""
-    for language, text in blocks:
-        if language == "python":
-            python += text  # A block goes on from the one before.
-            run("python", "-c", python)
-        elif language == "sh" and not re.search(r"^(make|pip) ", text, re.M):
-            run("bash", "-euo", "pipefail", "-c", text)
-    assert python
+def run_tutorial() -> None:
+    run("python", ROOT / "tests/docs/run_page.py", ROOT / "docs/tutorial.md")
 
 
 def main(source: str) -> None:
@@ -86,7 +76,7 @@ def main(source: str) -> None:
         (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
         check_files(packages / "fuseline", is_portable)
         check_without_tools(home / "bin")
-        run_readme()
+        run_tutorial()
     print(f"{source} works")
 
 

@@ -13,21 +13,36 @@ PRINT_RESULTS: str
 ABSENT: Any
 DTYPES: list[tuple[str, str, int]]
 
-class Error(RuntimeError): ...
-class InvalidProgram(Error): ...
-class Unsupported(Error): ...
-class ExecutionError(Error): ...
-class InternalError(Error): ...
+class Error(RuntimeError):
+    """The base of all of Fuseline's errors."""
+
+class InvalidProgram(Error):
+    """Malformed text, a missing or damaged file, or wrong shapes or dtypes."""
+
+class Unsupported(Error):
+    """An operator, dtype, device or Python construct that Fuseline lacks."""
+
+class ExecutionError(Error):
+    """An index out of range, an integer division by zero, or no memory or disk."""
+
+class InternalError(Error):
+    """A bug in Fuseline."""
 
 class PassError(Error):
+    """A pass has failed under a manager. `earlier` has the passes before it in that step."""
+
     pass_name: str
     earlier: list[str]
 
 class Type:
+    """The type of a value. `str` gives its text, as in `Float(*, 3)`."""
+
     @property
     def holds_tensor(self) -> bool: ...
 
 class Value:
+    """An input of a block, or a result of a node."""
+
     name: str
     @property
     def type(self) -> Type: ...
@@ -37,10 +52,13 @@ class Value:
     def node(self) -> Node: ...
     @property
     def users(self) -> list[Node]: ...
-    def replace_all_uses_with(self, other: Value) -> None: ...
+    def replace_all_uses_with(self, other: Value) -> None:
+        """Makes every user of this value use `other`."""
     def _constant(self) -> Any: ...
 
 class Node:
+    """One use of an operator. `source` is its line of Python, and `scope` its module."""
+
     kind: str
     source: str
     scope: str
@@ -50,11 +68,15 @@ class Node:
     def outputs(self) -> list[Value]: ...
     @property
     def blocks(self) -> list[Block]: ...
-    def set_input(self, index: int, value: Value) -> None: ...
-    def erase(self) -> None: ...
+    def set_input(self, index: int, value: Value) -> None:
+        """Replaces one of its inputs."""
+    def erase(self) -> None:
+        """Removes it from its graph. Its results must have no uses."""
     def _schema(self) -> str | None: ...
 
 class Block:
+    """The body of a branch or a loop."""
+
     @property
     def inputs(self) -> list[Value]: ...
     @property
@@ -63,6 +85,8 @@ class Block:
     def nodes(self) -> list[Node]: ...
 
 class Graph:
+    """A program in TorchScript's form, with its weights. `str` gives its text."""
+
     @property
     def inputs(self) -> list[Value]: ...
     @property
@@ -71,10 +95,14 @@ class Graph:
     def nodes(self) -> list[Node]: ...
     def _with_constant_inputs(self, values: dict[str, Any], /) -> Graph: ...
     def _set_default_dtype(self, code: int) -> None: ...
-    def lint(self) -> None: ...
-    def save(self, path: str | os.PathLike[str]) -> None: ...
-    def add_input(self, name: str, type: str = "Tensor") -> Value: ...
-    def add_output(self, value: Value) -> None: ...
+    def lint(self) -> None:
+        """Raises an error unless the graph is well formed."""
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the text to `path`, and any weights to a safetensors file beside it."""
+    def add_input(self, name: str, type: str = "Tensor") -> Value:
+        """Adds an input after the others."""
+    def add_output(self, value: Value) -> None:
+        """Adds an output after the others."""
     def insert(
         self,
         kind: str,
@@ -82,8 +110,10 @@ class Graph:
         types: Sequence[str] = ("Tensor",),
         *,
         before: Node | None = None,
-    ) -> Node: ...
-    def constant(self, value: object, *, before: Node | None = None) -> Value: ...
+    ) -> Node:
+        """Adds a node with results of these `types`, at the end or `before` another."""
+    def constant(self, value: object, *, before: Node | None = None) -> Value:
+        """Adds a constant, at the end or `before` a node."""
 
 class GraphBuilder:
     @property
@@ -104,11 +134,18 @@ class GraphBuilder:
     ) -> None: ...
 
 class FileCheck:
-    def check(self, text: str) -> FileCheck: ...
-    def check_not(self, text: str) -> FileCheck: ...
-    def check_next(self, text: str) -> FileCheck: ...
-    def check_count(self, text: str, count: int, exactly: bool = False) -> FileCheck: ...
-    def run(self, input: object) -> None: ...
+    """Checks on a graph's text. Each matches literal text after the match before it."""
+
+    def check(self, text: str) -> FileCheck:
+        """The text must appear."""
+    def check_not(self, text: str) -> FileCheck:
+        """The text must not appear before the next match, or the end."""
+    def check_next(self, text: str) -> FileCheck:
+        """The text must appear on the line after the previous match."""
+    def check_count(self, text: str, count: int, exactly: bool = False) -> FileCheck:
+        """The text must appear `count` times, and with `exactly`, no more."""
+    def run(self, input: object) -> None:
+        """Checks a graph or a string, and raises an `Error` at the first failure."""
 
 class Lease:
     def __init__(self, weight: Weight, /) -> None: ...
@@ -305,6 +342,8 @@ class Case:
     def first_faulty_pass(self, check: object, test_after: Callable[[int], object], /) -> str: ...
 
 class SourceOperator:
+    """A node of the program's graph, as a profile names it."""
+
     @property
     def kind(self) -> str: ...
     @property
@@ -315,6 +354,8 @@ class SourceOperator:
     def source(self) -> str: ...
 
 class KernelProfile:
+    """What one kernel of a call has done, and how long that took."""
+
     @property
     def schedule(self) -> str: ...
     @property
@@ -331,6 +372,8 @@ class KernelProfile:
     def gigabytes_per_second(self) -> float: ...
 
 class Profile:
+    """The kernels of one call, in order. `str` gives a table."""
+
     @property
     def kernels(self) -> list[KernelProfile]: ...
     @property
@@ -339,13 +382,19 @@ class Profile:
 def profile(program: Compiled, arguments: tuple[Any, ...], /) -> Profile: ...
 def explain(program: Compiled, arguments: tuple[Any, ...], /) -> str: ...
 def write_file(path: str | os.PathLike[str], text: str, /) -> None: ...
-def parse(text: str) -> Graph: ...
-def load(path: str | os.PathLike[str]) -> Graph: ...
+def parse(text: str) -> Graph:
+    """Reads a graph from its text."""
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """Reads a `.pt2`, `.onnx`, `.pt` or `.ir` file, with a copy of its weights."""
+
 def load_model(
     path: str | os.PathLike[str], foreign_schemas: Callable[[str], list[tuple[str, bool]]], /
 ) -> tuple[Graph, str, dict[str, Any]]: ...
 def lower_script(graph: Graph, /) -> None: ...
-def interpret(graph: Graph, *args: Any) -> Any: ...
+def interpret(graph: Graph, *args: Any) -> Any:
+    """Runs a graph in the slow reference interpreter."""
+
 def run_pass(name: str, graph: Graph) -> bool: ...
 def run_passes(
     unit: Any,

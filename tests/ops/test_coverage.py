@@ -4,7 +4,6 @@ import re
 
 import torch
 
-import list_operators
 from fuseline import _core
 from support import ROOT, needs_torchscript, run_python
 
@@ -19,10 +18,6 @@ def test_core_aten_is_in_the_table():
     core = set(filter(is_core, names))
     assert len(core) > 150
     assert core <= {schema.partition("(")[0] for schema in _core.schemas()}
-
-
-def test_the_documented_list_is_current():
-    assert list_operators.PAGE.read_text() == list_operators.current_page(), "run `make operators`"
 
 
 def run_tool(name, *arguments):

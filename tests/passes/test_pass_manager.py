@@ -1,13 +1,11 @@
 """`fuseline.PassManager` and its hooks."""
 
-import re
 
 import numpy as np
 import pytest
 
 import fuseline
 from fuseline import Hooks, PassError, PassManager, PassResult, passes
-from support import ROOT
 
 TEXT = """
 graph(%x : Tensor):
@@ -162,9 +160,3 @@ def test_lower_tuples_follows_a_long_chain():
     graph = fuseline.parse("\n".join(["graph(%t0):", *lines, "  return (%t50000)"]))
     assert passes.lower_tuples(graph) and graph.outputs == graph.inputs and not graph.nodes
     assert not passes.lower_tuples(graph)
-
-
-def test_the_documented_example_runs():
-    scope = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/passes.md").read_text(), re.S)[0], scope)
-    assert scope["modified"]
