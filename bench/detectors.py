@@ -25,9 +25,9 @@ from results import Cell, Table
 SMALL = {"min_size": 320, "max_size": 640}
 DETECTORS = {
     "ssdlite320_mobilenet_v3_large": {"score_thresh": 0.05},
-    "fasterrcnn_mobilenet_v3_large_320_fpn": {"box_score_thresh": 0.03},
+    "fasterrcnn_mobilenet_v3_large_320_fpn": {"box_score_thresh": 0.014},
     "fasterrcnn_resnet50_fpn": {"box_score_thresh": 0.03, "rpn_post_nms_top_n_test": 300, **SMALL},
-    "retinanet_resnet50_fpn": {"score_thresh": 0.02, **SMALL},
+    "retinanet_resnet50_fpn": {"score_thresh": 0.0108, **SMALL},
     "fcos_resnet50_fpn": {"score_thresh": 0.15, **SMALL},
 }
 

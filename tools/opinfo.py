@@ -232,13 +232,14 @@ def main() -> int:
     logging.disable()
     wrong = 0
     interfaces = [options.through] if options.through else INTERFACES
-    runs = itertools.product(interfaces, options.dtypes.split(","))
-    with Table("opinfo", "Operators") as table, torch.no_grad():
-        for turn, (interface, name) in enumerate(runs):
-            chosen = ops[turn % options.every :: options.every]
-            totals = sweep(chosen, getattr(torch, name), options.samples, interface)
-            table.add(f"{name}, `{interface}`", {each.title(): totals[each] for each in VERDICTS})
-            wrong += totals["WRONG"]
+    turns = itertools.count()
+    for interface in interfaces:
+        with Table(f"opinfo {interface}", f"`{interface}`") as table, torch.no_grad():
+            for name in options.dtypes.split(","):
+                chosen = ops[next(turns) % options.every :: options.every]
+                totals = sweep(chosen, getattr(torch, name), options.samples, interface)
+                table.add(f"`{name}`", {each.title(): totals[each] for each in VERDICTS})
+                wrong += totals["WRONG"]
     return 1 if wrong else 0
 
 

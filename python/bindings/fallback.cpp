@@ -23,6 +23,13 @@ std::string schema_text(const Node& node) {
              : "";
 }
 
+/// The same elements as a new object, whose memory `owner` keeps alive.
+Tensor with_owner(const Tensor& tensor, std::shared_ptr<void> owner) {
+  Tensor result(tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(), std::move(owner));
+  result.provenance.is_conjugate = tensor.provenance.is_conjugate;
+  return result;
+}
+
 /// Calls a `fuseline._program.fallback.Fallback`.
 class PythonFallback : public Fallback {
  public:
@@ -47,8 +54,7 @@ class PythonFallback : public Fallback {
     const Datum lent = map_leaves(Tuple{arguments}, [](const Datum& leaf) -> Datum {
       if (!leaf.is<Tensor>()) return leaf;
       const auto& tensor = leaf.as<Tensor>();
-      return Tensor(tensor.dtype(), tensor.sizes(), tensor.strides(), tensor.data(),
-                    std::shared_ptr<void>(tensor.data(), [held = keeper_of(tensor)](void*) {}));
+      return with_owner(tensor, {tensor.data(), [held = keeper_of(tensor)](void*) {}});
     });
     const nb::object results = object_.attr("run")(
         node.kind, schema_text(node), whereabouts(node.source), Exchange().export_outputs({lent}));
@@ -78,12 +84,11 @@ class PythonFallback : public Fallback {
       const auto distance =
           reinterpret_cast<uintptr_t>(result.data()) - reinterpret_cast<uintptr_t>(argument.data());
       if (distance < static_cast<uintptr_t>(argument.span() * size_of(argument.dtype())))
-        return {result.dtype(), result.sizes(), result.strides(), result.data(), argument.owner()};
+        return with_owner(result, argument.owner());
     }
     // It may be a view of a foreign tensor, which a write must reach.
     const nb::handle object = static_cast<PyObject*>(result.owner().get());
-    const std::shared_ptr<void> owner(result.data(), [held = foreign_owner(object)](void*) {});
-    return {result.dtype(), result.sizes(), result.strides(), result.data(), owner};
+    return with_owner(result, {result.data(), [held = foreign_owner(object)](void*) {}});
   }
 
   nb::object object_;

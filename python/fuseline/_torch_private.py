@@ -236,7 +236,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    """Those that a call of `module` runs, with the ones that are registered for all modules."""
+    """The hooks that a call of `module` runs, with those that are registered for all modules."""
     shared = torch.nn.modules.module
     tables = [shared._global_forward_pre_hooks, shared._global_forward_hooks]
     tables += [module._forward_pre_hooks, module._forward_hooks]

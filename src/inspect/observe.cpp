@@ -40,6 +40,7 @@ std::vector<Tensor> copy_memory(const std::vector<Tensor>& tensors) {
     const Tensor& tensor = tensors[index];
     copies.emplace_back(tensor.dtype(), tensor.sizes(), tensor.strides(),
                         static_cast<char*>(block.data()) + byte, block.owner());
+    copies.back().provenance.is_conjugate = tensor.provenance.is_conjugate;
   }
   return copies;
 }

@@ -102,12 +102,6 @@ Sym make_complex(const Sym& real, const Sym& imag, const Layout& layout) {
 
 Sym times_i(const Sym& x) { return make_complex(-imag_part(x), real_part(x)); }
 
-Sym squared_magnitude(const Sym& x) {
-  if (!is_complex(x.dtype())) return x * x;
-  const Parts z = Parts::of(x);
-  return fma(z.real, z.real, z.imag * z.imag);
-}
-
 Sym hypot(const Sym& a, const Sym& b) {
   // Scaling by a power of two is exact, and brings the squares into range.
   const bool is_double = a.dtype() == DType::kFloat64;

@@ -20,9 +20,6 @@ Sym make_complex(const Sym& real, const Sym& imag, const Layout& layout);
 
 Sym times_i(const Sym& x);
 
-/// `x` times its conjugate, as a real tensor.
-Sym squared_magnitude(const Sym& x);
-
 /// The square root of `a * a + b * b`, without overflow or underflow on the way.
 Sym hypot(const Sym& a, const Sym& b);
 

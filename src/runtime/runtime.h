@@ -12,8 +12,6 @@ using Task = FuselineTask;
 using Context = FuselineContext;
 using Entry = FuselineEntry;
 
-inline constexpr int kMaxThreads = kFuselineMaxThreads;
-
 inline constexpr auto& call = fuseline_call;
 inline constexpr auto& parallel_for = fuseline_parallel_for;
 inline constexpr auto& default_thread_count = fuseline_count_processors;

@@ -8,7 +8,17 @@ import torch
 import fuseline
 from built import Library
 from lines import check_line
-from support import INF, NAN, assert_same, assert_same_values, cases, check, kernels_of, sample
+from support import (
+    INF,
+    NAN,
+    assert_same,
+    assert_same_values,
+    cases,
+    check,
+    function_of,
+    kernels_of,
+    sample,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
@@ -109,3 +119,17 @@ def test_numpy_arrays_of_these_dtypes_cross():
     for x in (sample(4, dtype=torch.complex64), torch.tensor([1, 65535]).to(torch.uint16)):
         result = fuseline.compile(lambda x: torch.stack([x, x]))(x.numpy())
         assert_same_values(torch.from_numpy(result), torch.stack([x, x]))
+
+
+@cases("""
+    torch.svd(z)[2] * 2, torch.nonzero(z, as_tuple=True)
+    torch.linalg.inv(z.conj()), torch.linalg.matrix_exp(z.mH * 0.1), torch.linalg.pinv(z.mH)
+    z.conj().imag, z.conj().imag * 2, torch.linalg.pinv(z.conj().imag)
+    (w := z.clone()).conj().addr_(z[0], z[1]), w
+""")
+@pytest.mark.filterwarnings("ignore:Fuseline runs")
+def test_conjugates_reach_pytorch_and_come_back(line):
+    function, z = function_of(line, ["z"]), sample(4, 4, dtype=torch.complex128)
+    program = fuseline.compile(function)
+    for given in z, z, z.conj():
+        assert_same_values(program(given), function(given))

@@ -118,3 +118,16 @@ def test_an_open_size_that_stays_is_copied():
     x = sample(1, 2, 4)
     x[..., 2] = NAN
     assert_same(fuseline.compile(graph)(x), body(x))
+
+
+def test_the_old_interpolate_of_scripts_refuses_to_antialias():
+    graph = fuseline.parse("""
+        graph(%x : Tensor):
+          %size : int = prim::Constant[value=2]()
+          %none : NoneType = prim::Constant()
+          %mode : str = prim::Constant[value="bilinear"]()
+          %yes : bool = prim::Constant[value=1]()
+          %y : Tensor = aten::__interpolate(%x, %size, %none, %mode, %none, %none, %yes)
+          return (%y)""")
+    with pytest.raises(fuseline.InvalidProgram, match="cannot antialias"):
+        fuseline.compile(graph)(sample(1, 1, 6, 6))

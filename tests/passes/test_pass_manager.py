@@ -1,6 +1,5 @@
 """`fuseline.PassManager` and its hooks."""
 
-
 import numpy as np
 import pytest
 

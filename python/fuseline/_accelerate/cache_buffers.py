@@ -21,7 +21,7 @@ _LEAST_CAPACITY = 256  # Pages that no token reaches take no memory.
 
 @dataclasses.dataclass(eq=False)
 class Buffers:
-    """Those of the layers that hold the same tokens, and go on to do so."""
+    """The buffers of the layers that hold the same tokens, and go on to do so."""
 
     tensors: list[torch.Tensor]  # The keys and the values of each layer, in turn.
     limit: int | None  # The most tokens that are kept from one step to the next.

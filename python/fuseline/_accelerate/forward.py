@@ -31,7 +31,7 @@ class Forward:
         self._module, self._path, self.shared = module, path, shared
         self.earlier: Callable[..., Any] | None = vars(module).get("forward")
         self._runner: ModuleRunner | None = None
-        self.compiled_calls = self.eager_calls = 0  # Those that came from outside.
+        self.compiled_calls = self.eager_calls = 0  # Only calls from outside the module count.
         self.places = collections.Counter[str]()  # Where all calls have run, and why.
         vars(module).update(forward=self, __reduce_ex__=types.MethodType(_reduce_as_before, module))
 

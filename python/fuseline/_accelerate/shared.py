@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Shared:
     def __init__(self, root: torch.nn.Module, options: Options) -> None:
         self._root, self.options = root, options
-        self.paths: dict[int, str] = {}  # Of the modules and tensors that were recorded, by id.
+        self.paths: dict[int, str] = {}  # The paths of recorded modules and tensors, by id.
         self.weights = OutsideWeights(self.paths)
         self.programs = ProgramCache(options, None)
         self.runners: weakref.WeakSet[ModuleRunner] = weakref.WeakSet()

@@ -18,7 +18,7 @@ class Assignments:
         self._recording, self._own_state, self._is_standalone = recording, own_state, is_standalone
 
     def split(self, changes: list[Change]) -> tuple[list[Change], list[Change]]:
-        """Those of `changes` that a graph can make too, and the others."""
+        """The `changes` that a graph can make too, and the others."""
         writes, others = list[Change](), list[Change]()
         roots: set[int] = set()  # Two attributes that are given one tensor would have to share it.
         for change in changes:

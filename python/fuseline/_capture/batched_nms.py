@@ -7,7 +7,7 @@ returns comes to stand for the operator's.
 
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -37,7 +37,7 @@ def is_running_in(frame: FrameType) -> bool:
 
 def replace(recording: "Recording", frame: FrameType) -> Callable[[Any], None] | None:
     """Takes over a call that starts. The function that it returns takes the call's result."""
-    variables: Any = frame.f_locals
+    variables = cast(dict[str, Any], frame.f_locals)
     boxes, scores, classes, threshold = given = tuple(variables[name] for name in _PARAMETERS)
     is_usual = (
         all(type(tensor) is StandIn for tensor in (boxes, scores, classes))

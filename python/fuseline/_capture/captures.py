@@ -42,7 +42,7 @@ class Capture:
     integer_positions: list[int]  # For each int among the arguments, its place as an input or -1.
 
     family: Family
-    places: list[int]  # Those of a call's leaves that are inputs.
+    places: list[int]  # Which of a call's leaves are inputs.
     facts: dict[str, str]
     reads_data: bool
     has_outside_weights: bool

@@ -55,8 +55,8 @@ class OwnCopy:
         self.root: Any = None
         self.weights: dict[int, tuple[torch.Tensor, Weight]] = {}  # By the tensor's id.
         self.excerpts: set[int] = set()  # The ids of those that did not start their storage.
-        self.private: dict[int, torch.Tensor] = {}  # Those that nothing else shares memory with.
-        self.paths: dict[int, str] = {}  # Of modules and tensors, by their ids.
+        self.private: dict[int, torch.Tensor] = {}  # Tensors that share no memory with others.
+        self.paths: dict[int, str] = {}  # The paths of modules and tensors, by their ids.
         self.scope = ""  # The path of the module whose `forward` is recorded.
         self.state_count = 0  # How many weights have turned out to be written.
         self.assigned: list[tuple[dict[str, Any], str]] = []  # Slots that calls have set.

@@ -19,7 +19,7 @@ _PERHAPS_WITH_VECTORS = "aten::_linalg_eigh", "aten::_linalg_svd"
 
 
 def tensors_in(argument: Any) -> list[torch.Tensor]:
-    """Those that an argument of an operator is, or has in its lists."""
+    """The tensors that an argument of an operator is, or has in its lists."""
     if isinstance(argument, list | tuple):
         return [tensor for item in argument for tensor in tensors_in(item)]
     return [argument] if isinstance(argument, torch.Tensor) else []
@@ -87,7 +87,7 @@ class Operator:
         return False
 
     def foreign_attributes(self, values: list[Any]) -> dict[str, Any]:
-        """Those of a node that is to run in PyTorch."""
+        """The attributes of a node that is to run in PyTorch."""
         named = {name: value for (name, _), value in zip(self._parameters, values, strict=True)}
         attributes = attributes_of(self.op, named)
         overload = private.schema_of(self.op).overload_name

@@ -75,7 +75,7 @@ class OutsideState(State):
     def __init__(self, known: Any) -> None:
         super().__init__(known)
         self._names: set[str] = set()
-        self._modules: list[dict[str, Any]] = []  # Their dicts.
+        self._modules: list[dict[str, Any]] = []  # The dict of each Python module.
         self._unnamed: dict[
             str, list[Any]
         ] = {}  # The attributes of classes that no code has named.

@@ -25,7 +25,7 @@ def _with_padding(recording: "Recording", x: Any, padding: torch.Tensor) -> Any:
 
 
 def _padded(recording: "Recording", x: StandIn) -> StandIn:
-    """The same elements as an ordinary tensor."""
+    """The elements of `x` as an ordinary tensor."""
     traced = Traced(recording, x.traced.value, x.traced.real, x.traced.from_arguments)
     return recording.tensors.stand_in(traced)
 

@@ -74,7 +74,7 @@ class RecordedCall:
         self.template: Template | None = None  # Once it is set, it stands for the result.
         self._holes: list[Any] = []
         self._outline: object = None  # What must be equal for another recording to agree.
-        self._own_changes: list[Change] = []  # Those that are known not to be another thread's.
+        self._own_changes: list[Change] = []  # Changes that cannot be another thread's.
         self._other_threads = time_of_other_threads() if is_trial or is_strict else {}
 
     def __enter__(self) -> "RecordedCall":
@@ -159,7 +159,7 @@ class RecordedCall:
     # Becoming a graph.
 
     def own_changes(self) -> list[Change]:
-        """Those of the program's own module."""
+        """What the call has changed in the program's own module."""
         return changes_in(self._own_state)
 
     def changes(self) -> list[Change]:

@@ -70,7 +70,7 @@ class CodeRunner:
         self._state_count = 0
         self._lock, self._process = threading.RLock(), os.getpid()
         self._example: Any = None  # For `build`.
-        self.pieces: list[Compiled] = []  # Those of the last call, if its Python has run.
+        self.pieces: list[Compiled] = []  # What the last call ran, if its Python ran too.
         self._whole: Compiled | None = None  # The capture that such a call has become.
         program._serve_code(parts_of, not source.is_trusted)
 

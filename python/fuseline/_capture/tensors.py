@@ -46,7 +46,7 @@ class Tensors:
         self._recording, self._recorder, self._state = recording, recorder, state
         self._own, self._outside, self._programs = resources
         self.held: list[Any] = []  # The graph's inputs after the arguments.
-        self.pieces: list[Compiled] = []  # Those that have run.
+        self.pieces: list[Compiled] = []  # The parts of the graph that have already run.
 
         # The real tensors that the code has used, by their ids, and those inputs and constants
         # again by the ids of their values.
@@ -54,7 +54,7 @@ class Tensors:
         self._roots: dict[int, Traced] = {}
         self._weights: dict[int, tuple[torch.Tensor, Weight]] = {}
 
-        self.operands: dict[int, Traced] = {}  # Those of the operators that have not yet run.
+        self.operands: dict[int, Traced] = {}  # The operands of operators that have not yet run.
         self._unknown: list[weakref.ref[Traced]] = []
         self._stand_ins: list[weakref.ref[StandIn]] = []
         self._trial_copies: dict[Any, Any] = {}

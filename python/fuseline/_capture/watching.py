@@ -78,7 +78,7 @@ class Watcher:
     def __init__(self, recording: "Recording", state: OutsideState | None) -> None:
         self._recording, self._state = recording, state
         self._settings: set[Any] = set()
-        self._seeded: list[random.Random] = []  # Those that the call has made, with a fixed seed.
+        self._seeded: list[random.Random] = []  # Generators that the call made with a fixed seed.
         self.makes_literals = False
         self.replacements = dict(REPLACEMENTS) if recording.is_symbolic else {}
         if state is not None:

@@ -34,7 +34,7 @@ def picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    """Those of its subgraphs too."""
+    """The nodes of `module` and of its subgraphs."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes]
 

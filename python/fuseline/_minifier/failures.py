@@ -14,7 +14,7 @@ Fails = Callable[[Any, list[Any]], object]
 
 
 def describe_error(error: BaseException) -> str:
-    """Its type and message. Its first line is what must stay the same."""
+    """The error's type and message. The first line is what must stay the same."""
     error = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises.
     return printable(f"error: {type(error).__name__}: {str(error).strip()}")
 
@@ -78,5 +78,5 @@ def call_in_torch(kind: str, overload: str | None, arguments: Sequence[Any]) -> 
 
 
 def call_in_aten(kind: str, overload: str | None, arguments: Sequence[Any]) -> list[Any] | None:
-    """The same without custom operators, which may be the very thing that crashes."""
+    """Runs only ATen's operators, since a custom one may be the very thing that crashes."""
     return call_in_torch(kind, overload, arguments) if kind.startswith("aten::") else None

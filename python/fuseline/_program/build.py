@@ -86,7 +86,7 @@ def outline(value: Any) -> Any:
 
 
 def filled(value: Any) -> Any:
-    """The reverse, with zeros."""
+    """`value`, with a tensor of zeros for each that is only described."""
 
     def zeros(form: _Outline) -> Any:
         library = sys.modules["numpy" if hasattr(form.dtype, "kind") else "torch"]

@@ -53,7 +53,7 @@ def recipe_for(kind: Any) -> Recipe | None:
 
 
 def _field_names(text: str) -> tuple[str, ...]:
-    """Of a type such as `NamedTuple(a : int, b : (int, int))`."""
+    """The names in a type such as `NamedTuple(a : int, b : (int, int))`."""
     names, depth, word = [], 0, ""
     for piece in text.replace("(", " ( ").replace(")", " ) ").split():
         depth += (piece == "(") - (piece == ")")

@@ -59,7 +59,7 @@ def observe(function: Callable[..., Any], inputs: Sequence[Any], seed: int = 0) 
 
 
 def observe_wide(module: torch.fx.GraphModule, inputs: Sequence[Any], shake: int) -> list[Any]:
-    """The same in float64. Unless the seed `shake` is 0, each input moves by a few roundings."""
+    """Observes a run in float64. Unless the seed `shake` is 0, inputs move by a few roundings."""
     generator = torch.Generator().manual_seed(shake)
 
     def widen(value: Any) -> Any:
@@ -152,7 +152,7 @@ def difference(
 def backend_difference(
     module: torch.fx.GraphModule, inputs: Sequence[Any], backend: Any, dynamic: bool = False
 ) -> str | None:
-    """The same for what `backend` makes of the module. It raises what the backend raises."""
+    """Observes what `backend` makes of the module. It raises what the backend raises."""
 
     def compiled(*arguments: Any) -> Any:
         own = copy.deepcopy(module)

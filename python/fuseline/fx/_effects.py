@@ -25,7 +25,7 @@ _CONVERSIONS = {"float", "double", "half", "bfloat16", "long", "int", "bool"}
 
 
 def _tensor_overloads(packet: Any) -> list[Any]:
-    """Those that a call without `out=` can reach."""
+    """The overloads that a call without `out=` can reach."""
     return [
         op
         for op in (getattr(packet, name) for name in packet.overloads())

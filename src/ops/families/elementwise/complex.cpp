@@ -28,7 +28,7 @@ constexpr std::string_view kForAllDTypes[] = {
     "index _unsafe_index index_select gather take take_along_dim embedding masked_select "
     "index_put _unsafe_index_put index_copy index_add index_fill scatter scatter_add masked_fill "
     "masked_scatter select_scatter slice_scatter diagonal_scatter select_backward slice_backward "
-    "where nonzero count_nonzero",
+    "where nonzero nonzero_numpy argwhere count_nonzero",
 
     // Arithmetic.
     "add sub subtract rsub mul multiply div divide true_divide neg negative reciprocal square "
