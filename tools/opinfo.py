@@ -29,6 +29,7 @@ from results import Table
 from support import TOLERANCES, sharing
 
 VERDICTS = ["skipped", "native", "fallback", "refused", "WRONG"]
+WIDER = {dtype: torch.promote_types(dtype, torch.float64) for dtype in TOLERANCES}
 UNINITIALISED = ("empty", "resize")
 
 # Given too few rows, eager resizes the first one's target, and reads past the second one's memory.
@@ -100,13 +101,13 @@ def assert_close(got: Any, want: Any) -> None:
 
 def is_as_accurate(got: Any, want: Any, exact: Any) -> bool:
     """Whether each element is within the tolerance of `exact`, or of eager's greatest error."""
-    if not (is_strided(want) and want.is_floating_point() and exact.dtype == torch.float64):
+    if not (is_strided(want) and want.dtype in WIDER and exact.dtype == WIDER[want.dtype]):
         return False
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return False
     rtol, atol = TOLERANCES[want.dtype]
     error = (want - exact).abs().nan_to_num(0, 0, 0).max().item()
-    is_near = torch.isclose(got.double(), exact, rtol, max(atol, error), equal_nan=True)
+    is_near = torch.isclose(got.to(exact.dtype), exact, rtol, max(atol, error), equal_nan=True)
     return bool((is_near | torch.isclose(got, want, rtol, atol, equal_nan=True)).all())
 
 
@@ -117,7 +118,7 @@ def compare(got: Outcome, function: Function, tensors: list[torch.Tensor]) -> No
         try:
             assert_close(ours, theirs)
         except AssertionError:
-            wide = [x.double() if x.is_floating_point() else x for x in tensors]
+            wide = [x.to(WIDER.get(x.dtype, x.dtype)) for x in tensors]
             if not is_repeatable(function, wide):
                 raise
             if not is_as_accurate(ours, theirs, Outcome(function, wide).values[place]):

@@ -3,6 +3,7 @@
 #include "ops/operator.h"
 #include "passes/alias_analysis.h"
 #include "passes/identity.h"
+#include "passes/node_builder.h"
 #include "passes/replace.h"
 #include "passes/type_tracer.h"
 
@@ -18,6 +19,10 @@ class Inference {
   bool run() {
     for (const Value* input : graph_.inputs()) remember(input, from_type(input->type));
     for (const Node* node : graph_.nodes()) {
+      // What follows a failed assertion never runs, and need not make sense for these types.
+      if (node->kind == "aten::_assert_scalar" && !node->inputs().empty() &&
+          is_constant(node->inputs()[0], false))
+        break;
       const std::optional<std::vector<Arg>> results = infer(*node);
       for (size_t index = 0; results && index < results->size(); ++index) {
         annotate(node->outputs()[index], (*results)[index]);

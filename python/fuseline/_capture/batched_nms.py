@@ -7,7 +7,7 @@ returns comes to stand for the operator's.
 
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -37,7 +37,7 @@ def is_running_in(frame: FrameType) -> bool:
 
 def replace(recording: "Recording", frame: FrameType) -> Callable[[Any], None] | None:
     """Takes over a call that starts. The function that it returns takes the call's result."""
-    variables = cast(dict[str, Any], frame.f_locals)
+    variables = frame.f_locals
     boxes, scores, classes, threshold = given = tuple(variables[name] for name in _PARAMETERS)
     is_usual = (
         all(type(tensor) is StandIn for tensor in (boxes, scores, classes))
@@ -52,7 +52,7 @@ def replace(recording: "Recording", frame: FrameType) -> Callable[[Any], None] |
         no_boxes = torch.empty(0, 4)
 
     def finish(result: StandIn) -> None:
-        vars(result)["traced"] = kept.traced
+        result.__dict__["traced"] = kept.traced
 
     variables["boxes"] = no_boxes
     return finish

@@ -78,3 +78,13 @@ def test_a_branch_with_an_operator_that_fuseline_lacks_runs_in_pytorch():
     program = fuseline.compile(function)
     with pytest.warns(UserWarning, match="linalg_pinv"):
         torch.testing.assert_close(program(torch.eye(2)), torch.eye(2) / 2)
+
+
+def test_a_size_that_python_has_read_is_checked_before_what_relies_on_it():
+    def body(x, mask):
+        rows = x[mask]
+        return (rows * 2).view(int(rows.size(0)) * 4)
+
+    program, x = fuseline.compile(body), torch.randn(3, 4)
+    for mask in torch.tensor([[1, 1, 1], [1, 0, 1], [0, 0, 1], [0, 0, 0]]).bool():
+        torch.testing.assert_close(program(x, mask), body(x, mask))

@@ -6,6 +6,8 @@
 namespace fuseline::ops {
 namespace {
 
+// Each entry is one text of many names.
+// NOLINTBEGIN(bugprone-suspicious-missing-comma)
 constexpr std::string_view kForAllDTypes[] = {
     // Questions about a tensor's type.
     "size sym_size dim numel sym_numel len stride sym_stride storage_offset sym_storage_offset "
@@ -40,6 +42,7 @@ constexpr std::string_view kForAllDTypes[] = {
     "sum sum_to_size mean cumsum diff trace all any linalg_vector_norm linalg_norm norm matmul "
     "linalg_matmul mm bmm mv dot vdot linalg_vecdot inner outer ger kron addmm addmv baddbmm "
     "linear einsum tensordot",
+    // NOLINTEND(bugprone-suspicious-missing-comma)
 };
 
 Sym from_parts(const Sym& real, const Sym& imag, const Invocation& call) {
