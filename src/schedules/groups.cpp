@@ -25,7 +25,7 @@ constexpr int64_t kNominalRows = 4096;
 constexpr int64_t kPlentyOfTiles = 8;
 
 /// A line that leaves the cache is fetched to be written, written back, and fetched to be read.
-constexpr double kIterationsOfALine = 3;
+constexpr double kTransfersOfALine = 3;
 
 /// The most cores that are taken to share one L3.
 constexpr double kCoresOfL3 = 16;
@@ -130,7 +130,7 @@ class CostModel {
   /// core's part of a small one is still there, unless the next nest is shared out in another way.
   double moving(double bytes, double rate) const {
     const double missing = bytes / cores_ < number(resident_bytes(target_)) ? 0.5 : 1;
-    return kIterationsOfALine * missing * bytes / cores_ / rate;
+    return kTransfersOfALine * missing * bytes / cores_ / rate;
   }
 
   std::span<const Footprint> nests_;
