@@ -11,6 +11,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -24,7 +26,8 @@ plugins:
           options:
             allow_inspection: false
             filters: ["!^_"]
-            members_order: source
+            members_order: __all__
+            show_if_no_docstring: true
             separate_signature: true
             show_bases: false
             show_signature_annotations: true
