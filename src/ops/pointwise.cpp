@@ -149,9 +149,10 @@ Sym checked_cast(Tracer& tracer, const Arg& value, DType dtype) {
 void Table::insert_pointwise(std::string_view schemas, Promotion promotion,
                              const std::vector<Role>& roles, const Body& body) {
   for (Schema& schema : parse_schemas(schemas)) {
-    const Operator op{std::move(schema), kElementwise, [=](Invocation& invocation) {
-                        return Arg(run_pointwise(invocation, promotion, roles, body));
-                      }};
+    const auto run = [=](Invocation& invocation) {
+      return Arg(run_pointwise(invocation, promotion, roles, body));
+    };
+    const Operator op{std::move(schema), kElementwise, run, family_};
     operators_[op.schema.name].push_back(op);
     insert_in_place(op);
   }

@@ -20,6 +20,11 @@ def test_core_aten_is_in_the_table():
     assert core <= {schema.partition("(")[0] for schema in _core.schemas()}
 
 
+def test_each_operator_names_the_file_that_declares_it():
+    for family in set(_core.families().values()):
+        assert (ROOT / f"src/ops/families/{family}.cpp").exists(), family
+
+
 def run_tool(name, *arguments):
     """In a process of its own, since importing PyTorch's tests changes its global settings."""
     script = f"import runpy; runpy.run_path({str(ROOT / 'tools' / name)!r}, run_name='__main__')"
