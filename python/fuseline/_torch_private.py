@@ -116,14 +116,30 @@ def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-_AUTOGRAD_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-for _name in "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor":
-    _AUTOGRAD_KEYS = _AUTOGRAD_KEYS.add(getattr(torch._C.DispatchKey, _name))
+def _key_set(*names: str) -> Any:
+    first, *others = (getattr(torch._C.DispatchKey, name) for name in names)
+    keys = torch._C.DispatchKeySet(first)
+    for key in others:
+        keys = keys.add(key)
+    return keys
+
+
+_AUTOGRAD_KEYS = _key_set(
+    "ADInplaceOrView", "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"
+)
+_TRANSFORM_KEYS = _key_set(
+    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode"
+)
 
 
 def without_autograd() -> contextlib.AbstractContextManager[Any]:
     """On this thread, operators then reach a mode whole: `linear`, and not `t` and `addmm`."""
     return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_KEYS)
+
+
+def without_transforms() -> contextlib.AbstractContextManager[Any]:
+    """On this thread, `vmap` and the other transforms of `torch.func` then see no operator."""
+    return torch._C._ExcludeDispatchKeyGuard(_TRANSFORM_KEYS)
 
 
 def autocast_dtype() -> torch.dtype | bool:

@@ -234,7 +234,8 @@ class Recording:
         if len(self.tensors.pieces) >= _MOST_CAUTIOUS_PIECES:
             self.refuse_if_cautious("keeps reading the values of tensors")
         self.effects.note_flush()
-        with self.aside():
+        # The transforms have already been applied to what was recorded.
+        with self.aside(), private.without_transforms():
             self.tensors.flush(*needed)
 
     def make_all_real(self) -> None:

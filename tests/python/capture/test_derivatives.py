@@ -65,6 +65,35 @@ def test_a_transform_is_compiled_and_built(name, tmp_path, recordings):
     assert len(recordings) == recorded
 
 
+def test_an_empty_tensor_may_be_made_within_vmap():
+    def row_of(row):
+        nothing = torch.arange(3)[:0].neg()
+        return row.new_zeros(3) + row + nothing.sum()
+
+    x = sample(5, 3)
+    assert_same_values(fuseline.compile(lambda x: torch.vmap(row_of)(x))(x), x)
+
+
+def test_numbers_may_be_drawn_before_vmap():
+    def body(x):
+        noise = torch.rand(3)
+        return noise, torch.vmap(torch.sin)(x + 1)
+
+    x = sample(5, 3)
+    noise, result = fuseline.compile(body)(x)
+    assert ((noise >= 0) & (noise < 1)).all()
+    assert_same_values(result, (x + 1).sin())
+
+
+@pytest.mark.parametrize(("randomness", "rows"), [("same", 1), ("different", 5)])
+def test_numbers_may_be_drawn_within_vmap(randomness, rows):
+    noisy = torch.vmap(lambda row: torch.rand(3) + row.sin(), randomness=randomness)
+    program = fuseline.compile(lambda x: noisy(x))
+    first, second = (program(torch.zeros(5, 3)) for _ in range(2))
+    assert len(first.unique(dim=0)) == len(second.unique(dim=0)) == rows
+    assert not first.equal(second)
+
+
 def test_one_library_gives_the_forces_on_any_number_of_atoms(tmp_path):
     model, atoms = Forces(), torch.export.Dim("atoms", min=2, max=40)
     fuseline.compile(model, sample(5, 3), dynamic_shapes=({0: atoms},)).build(tmp_path)

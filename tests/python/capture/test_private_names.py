@@ -92,6 +92,15 @@ def test_a_mode_gets_whole_operators():
     assert private.schema_of(aten.square.default).name == "aten::square"
 
 
+def test_transforms_can_be_set_aside():
+    def noisy(x):
+        with private.without_transforms():
+            noise = torch.rand(())  # Otherwise vmap refuses to draw.
+        return x + noise
+
+    assert len(torch.vmap(noisy)(torch.zeros(3)).unique()) == 1
+
+
 def test_a_write_moves_a_tensor_away_from_its_lazy_clone():
     x = torch.ones(4)
     address, clone = x.data_ptr(), private.lazy_clone(x)
