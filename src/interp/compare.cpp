@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <complex>
 
 #include "ir/printer.h"
 
@@ -16,6 +17,9 @@ double tolerance(DType dtype) {
 
 bool is_nan(const Scalar& value) { return std::isnan(value.real()) || std::isnan(value.imag()); }
 
+/// The C library's `hypot` would tie a wheel to glibc 2.35, and its `cabs` does not.
+double magnitude(double real, double imag) { return std::abs(std::complex(real, imag)); }
+
 Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
   if (actual.dtype() != expected.dtype() || actual.sizes() != expected.sizes()) {
     return {0, fmt::format("{} should be {}", actual.str(), expected.str())};
@@ -24,7 +28,7 @@ Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
   const std::vector<Scalar> wanted = expected.values();
   double scale = std::numeric_limits<double>::min();
   for (const Scalar& value : wanted) {
-    const double size = std::hypot(value.real(), value.imag());
+    const double size = magnitude(value.real(), value.imag());
     if (std::isfinite(size)) scale = std::max(scale, size);
   }
 
@@ -33,7 +37,7 @@ Comparison compare_tensors(const Tensor& actual, const Tensor& expected) {
     const Scalar& a = got[index];
     const Scalar& b = wanted[index];
     if (a.has_same_bits(b) || (is_nan(a) && is_nan(b))) continue;
-    const double difference = std::hypot(a.real() - b.real(), a.imag() - b.imag()) / scale;
+    const double difference = magnitude(a.real() - b.real(), a.imag() - b.imag()) / scale;
     if (!is_inexact(actual.dtype()) || !(difference <= tolerance(actual.dtype()))) {
       return {difference, fmt::format("element {} of {} is {} but should be {}", index,
                                       actual.str(), got[index].str(), wanted[index].str())};
