@@ -112,3 +112,12 @@ def test_steps_that_eager_rounds_are_rounded(line):
     function, tensors = prepare(line, torch.bfloat16)
     got = fuseline.compile(function, strict=True)(*tensors)
     torch.testing.assert_close(got, function(*tensors), rtol=0, atol=0)
+
+
+def test_kron_has_eagers_strides_beside_dimensions_of_size_one():
+    a = sample(18).as_strided((2, 3, 3), (1, 6, 2))
+    check(torch.kron, a, sample(6).as_strided((3, 1, 2), (1, 1, 3)))
+
+    inputs = sample(2, 2, 2).permute(1, 2, 0), sample(2).as_strided((2, 1, 1), (1, 2, 2))
+    graph = fuseline.capture(torch.kron, inputs)
+    assert fuseline.interpret(graph, *inputs).stride() == torch.kron(*inputs).stride()

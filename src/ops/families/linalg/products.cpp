@@ -55,13 +55,16 @@ Sym inner(const Sym& a, const Sym& b) {
 Sym kron(Sym a, Sym b) {
   while (a.rank() < b.rank()) a = a.unsqueeze(0);
   while (b.rank() < a.rank()) b = b.unsqueeze(0);
-  Shape sizes(a.rank());
-  for (int64_t dim = a.rank() - 1; dim >= 0; --dim) {
-    sizes[dim] = a.size(dim) * b.size(dim);
-    a = a.unsqueeze(dim + 1);
-    b = b.unsqueeze(dim);
+  Shape outer;
+  Shape inner;
+  Shape sizes;
+  for (int64_t dim = 0; dim < a.rank(); ++dim) {
+    outer.insert(outer.end(), {a.size(dim), 1});
+    inner.insert(inner.end(), {1, b.size(dim)});
+    sizes.push_back(a.size(dim) * b.size(dim));
   }
-  return aten("mul", a, b).reshape(sizes);
+  // The strides that a reshape gives to the new dimensions decide the result's, as in eager.
+  return aten("mul", a.reshape(outer), b.reshape(inner)).reshape(sizes);
 }
 
 Sym cross(const Sym& a, const Sym& b, int64_t dim) {
