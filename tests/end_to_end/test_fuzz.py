@@ -36,9 +36,9 @@ def test_random_programs_match_eager(tmp_path):
 
 
 def test_a_seed_gives_one_program_and_some_have_dynamic_sizes():
-    texts = [str(generate(seed).graph) for seed in range(12)]
-    assert texts == [str(generate(seed).graph) for seed in range(12)]
-    assert any(", n0" in text for text in texts)
+    texts = [str(generate(seed).graph) for seed in range(36)]
+    assert texts == [str(generate(seed).graph) for seed in range(36)]
+    assert sum(", n0" in text for text in texts) >= 3
 
 
 def check_with(monkeypatch, spoil, function, x):

@@ -1,5 +1,6 @@
 """Holds the interpreter and compiled code to what eager PyTorch does with a case."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -226,8 +227,12 @@ class _Reference:
             return eager.apply(operator, arguments if kept else map_tensors(restrided, arguments))
 
         expected = getattr(self._expected, aspect)()
-        answers = (getattr(self._run_eager(step), aspect)() for _ in range(16))
-        return any(answer != expected for answer in answers)
+        for _ in range(16):
+            # Strides for which eager has no answer excuse nothing.
+            with contextlib.suppress(eager.Refused, Unspecified):
+                if getattr(self._run_eager(step), aspect)() != expected:
+                    return True
+        return False
 
     def _has_open_size_of_one(self) -> bool:
         """There a plan may copy where eager makes a view."""
