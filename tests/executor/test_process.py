@@ -133,6 +133,7 @@ def workers_and_processors(first="", **variables):
     code = f"""
         {first}
         fuseline.compile(SQUARE)(np.ones((512, 512), "f"))
+        time.sleep(0.5)  # A worker narrows its mask while it moves, until it has gone to sleep.
         tasks = map(int, os.listdir("/proc/self/task"))
         name = lambda task: open(f"/proc/self/task/{{task}}/comm").read()
         workers = [task for task in tasks if name(task) == "fuseline\\n"]
